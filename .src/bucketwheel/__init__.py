@@ -1,0 +1,1 @@
+"""Bucketwheel: a TCP server for fleets of devices."""

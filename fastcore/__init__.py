@@ -1,0 +1,6 @@
+"""The hot path, in Cython: framers, the socket reader, mailboxes and the bucket table."""
+
+from bucketwheel.fastcore.framing import Framer, FrameStream, FramingError, Raw
+from bucketwheel.fastcore.lines import Lines
+
+__all__ = ["FrameStream", "Framer", "FramingError", "Lines", "Raw"]

@@ -1,0 +1,8 @@
+from typing import Literal
+
+from bucketwheel.fastcore.framing import NativeFramer
+
+class Lines(NativeFramer):
+    def __init__(
+        self, *, max_size: int = ..., tail: Literal["error", "deliver"] = "error"
+    ) -> None: ...
