@@ -1,0 +1,39 @@
+"""One server at a time in a data folder.
+
+The lock is the kernel's, so it ends with the process, however that ends: nothing goes stale.
+"""
+
+import errno
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from bucketwheel.server.errors import StartupError
+
+LOCK_FILE = "lock"
+
+
+@contextmanager
+def claim(path: Path) -> Iterator[None]:
+    """Make the folder, for its owner only, and hold its lock. Never waits for another holder."""
+    with ExitStack() as held:
+        try:
+            path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if not os.access(path, os.W_OK):
+                raise PermissionError(errno.EACCES, "it is not writable")
+            lock = held.enter_context(open(path / LOCK_FILE, "ab"))
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise StartupError(
+                f"The data folder {path} is locked by another running server. "
+                "Stop that server, or choose another folder with --data-dir."
+            ) from None
+        except OSError as error:
+            cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
+            raise StartupError(
+                f"Cannot use {path} as the data folder: {cause}. "
+                "Choose a folder that you can write to with --data-dir."
+            ) from None
+        yield

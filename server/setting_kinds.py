@@ -1,0 +1,101 @@
+"""The kinds of value that a setting can hold.
+
+A kind parses text, as a flag or a variable gives it, and also the matching TOML or Python value.
+Parsing a parsed value changes nothing. A bad value raises ValueError.
+"""
+
+import math
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+Units = Mapping[str, int | Fraction]
+
+BYTES_IN = {"B": 1, "kB": 10**3, "MB": 10**6, "GB": 10**9, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
+SECONDS_IN: Units = {"ms": Fraction(1, 1000), "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+LARGEST_COUNT = 2**31 - 1  # Counts reach C as int.
+LARGEST_SIZE = 2**62
+LONGEST_SECONDS = 10 * 365 * 86400  # Far below what overflows a lock's time-out.
+
+
+@dataclass(frozen=True)
+class Kind:
+    placeholder: str  # Stands for the value in --help.
+    expected: str  # Finishes the sentence "The setting must be ...".
+    parse: Callable[[Any], object]
+    show: Callable[[Any], str] = str
+
+
+def whole_number(least: int, most: int = LARGEST_COUNT) -> Kind:
+    def parse(value: object) -> int:
+        return _whole(_quantity(value, {}), least, most)
+
+    return Kind("N", f"a whole number from {least} to {most:,}", parse)
+
+
+def size(least: int) -> Kind:
+    def parse(value: object) -> int:
+        return _whole(_quantity(value, BYTES_IN), least, LARGEST_SIZE)
+
+    expected = f"a size such as 256MiB, or a whole number of bytes, at least {_show_size(least)}"
+    return Kind("SIZE", expected, parse, _show_size)
+
+
+def _quantity(value: object, units: Units) -> Fraction:
+    """Read a number that is not negative, scaled by its unit if it has one."""
+    if isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < math.inf:
+        return Fraction(value)
+    scales = {"": 1} | {unit.lower(): scale for unit, scale in units.items()}
+    match = re.fullmatch(r"([\d_]*\.?\d+) *([a-z]*)", _text(value).lower())
+    if not match or match[2] not in scales:
+        raise ValueError(value)
+    return Fraction(match[1]) * scales[match[2]]
+
+
+def _whole(number: Fraction, least: int, most: int) -> int:
+    if number.denominator != 1 or not least <= number <= most:
+        raise ValueError(number)
+    return int(number)
+
+
+def _seconds(value: object) -> float:
+    seconds = _quantity(value, SECONDS_IN)
+    if seconds > LONGEST_SECONDS:
+        raise ValueError(value)
+    return float(seconds)
+
+
+def _text(value: object) -> str:
+    if not isinstance(value, str) or not value.strip() or "\0" in value:
+        raise ValueError(value)
+    return value.strip()
+
+
+def _path(value: object) -> Path:
+    return Path(value) if isinstance(value, Path) else Path(os.path.expanduser(_text(value)))
+
+
+def _name_or_class(value: object) -> str | type:
+    return value if isinstance(value, type) else _text(value)
+
+
+def _show_size(count: int) -> str:
+    unit = next(unit for unit in ("GiB", "MiB", "KiB", "B") if count % BYTES_IN[unit] == 0)
+    return f"{count // BYTES_IN[unit]}{unit}"
+
+
+def _show_seconds(seconds: float) -> str:
+    return f"{seconds / 3600:g}h" if seconds and seconds % 3600 == 0 else f"{seconds:g}s"
+
+
+ADDRESS = Kind("ADDRESS", "a host name or an IP address", _text)
+COUNT = whole_number(1)
+DURATION = Kind(
+    "TIME", "a time such as 30, 30s, 20ms or 1h, up to ten years", _seconds, _show_seconds
+)
+NAME_OR_CLASS = Kind("NAME", "a name, or module:Class", _name_or_class)
+PATH = Kind("PATH", "a path", _path)

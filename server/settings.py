@@ -1,0 +1,106 @@
+"""Every setting of the server, each declared once.
+
+A field here is also a flag (--max-buffered), a variable (BUCKETWHEEL_MAX_BUFFERED), a key in a
+config file (max_buffered) and a keyword of Server. A Settings object that exists is valid.
+"""
+
+# ruff: noqa: RUF009 (setting() returns a dataclass field)
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from bucketwheel.server.errors import SettingError, did_you_mean
+from bucketwheel.server.setting_kinds import (
+    ADDRESS,
+    COUNT,
+    DURATION,
+    NAME_OR_CLASS,
+    PATH,
+    Kind,
+    size,
+    whole_number,
+)
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Declaration:
+    default: object
+    kind: Kind
+    help: str
+
+    def parse(self, value: object, source: str) -> object:
+        """Return the value as Settings holds it. An error calls the setting `source`."""
+        if value is None and self.default is None:
+            return None
+        try:
+            return self.kind.parse(value)
+        except ValueError:
+            raise SettingError(f"{source} must be {self.kind.expected}, not {value!r}.") from None
+
+
+def setting(default: T, kind: Kind, help: str) -> T:
+    return field(default=default, metadata={"declaration": Declaration(default, kind, help)})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """How a server runs. Each field also takes its text form, such as "256MiB" or "20ms"."""
+
+    host: str = setting("127.0.0.1", ADDRESS, "Address to listen on.")
+    port: int = setting(7450, whole_number(0, 65535), "Port to listen on; 0 picks a free one.")
+    data_dir: Path | None = setting(
+        None, PATH, "Folder to make, lock and keep data in; the command uses ./bucketwheel-data."
+    )
+    paradigm: str | type[Any] = setting(
+        "thread-pool",
+        NAME_OR_CLASS,
+        "Which thread runs a frame: thread-pool, thread-per-connection, thread-per-request, "
+        "thread-per-object, or your own module:Class.",
+    )
+    threads: int | None = setting(
+        None, COUNT, "Most threads that run handlers; each paradigm has its own default."
+    )
+    min_threads: int = setting(1, COUNT, "Threads that thread-pool keeps when idle.")
+    objects_per_thread: int = setting(
+        1, COUNT, "Devices that thread-per-object gives a thread before it starts the next."
+    )
+    buckets: int = setting(64, whole_number(1, 65536), "Buckets in the table of waiting devices.")
+    backlog: int = setting(4096, COUNT, "Connections that may wait in the OS to be accepted.")
+    max_buffered: int = setting(
+        256 * 2**20, size(1024), "Bytes that the whole server may buffer before reading pauses."
+    )
+    device_backlog: int = setting(
+        1024, COUNT, "Frames that may wait for one device before its reading pauses."
+    )
+    forget_after: float = setting(3600.0, DURATION, "How long an offline device's state is kept.")
+    max_offline_devices: int = setting(
+        100_000, whole_number(0), "Most offline devices whose state is kept."
+    )
+    drain_timeout: float = setting(
+        30.0, DURATION, "How long a stopping server may take to handle what has arrived."
+    )
+
+    def __post_init__(self) -> None:
+        for name, declaration in DECLARATIONS.items():
+            object.__setattr__(self, name, declaration.parse(getattr(self, name), name))
+        if self.threads is not None and self.min_threads > self.threads:
+            raise SettingError(
+                f"min_threads ({self.min_threads}) is above threads ({self.threads}). "
+                "Lower the first or raise the second."
+            )
+
+    def updated(self, changes: Mapping[str, Any]) -> Self:
+        """Return a copy with these changes, or raise SettingError for a bad name or value."""
+        for name in changes:
+            if name not in DECLARATIONS:
+                raise SettingError(f"{name} is not a setting.{did_you_mean(name, DECLARATIONS)}")
+        return replace(self, **changes)
+
+
+DECLARATIONS: Mapping[str, Declaration] = {
+    each.name: each.metadata["declaration"] for each in fields(Settings)
+}
