@@ -1,0 +1,42 @@
+"""Fixtures for tests that run a server in their own process."""
+
+import contextlib
+
+import pytest
+from hypothesis import settings
+
+pytest.register_assert_rewrite("support")
+
+settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
+settings.load_profile("repeatable")
+
+
+@pytest.fixture
+def server_settings():
+    """What serve() starts from. A folder overrides this to run its tests in several ways."""
+    return {}
+
+
+@pytest.fixture
+def serve(server_settings):
+    """serve(app, **settings) starts a server, which is drained and stopped after the test."""
+    from support.harness import Harness
+
+    with contextlib.ExitStack() as running:
+
+        def serve(app, **settings):
+            harness = Harness(app, **server_settings | settings)
+            running.callback(harness.close)
+            return harness
+
+        yield serve
+
+
+@pytest.fixture
+def gate(serve):
+    """A closed gate. Depending on serve makes it open before the servers drain."""
+    from support.waiting import Gate
+
+    gate = Gate()
+    yield gate
+    gate.open()

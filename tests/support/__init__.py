@@ -1,0 +1,1 @@
+"""Code that the tests share, one module for each job."""

@@ -1,0 +1,63 @@
+"""A server running in the test's own process, with the peers that the test connects to it."""
+
+import threading
+import time
+
+from bucketwheel.server import Server
+from support.peer import Peer
+from support.waiting import PATIENCE
+
+PARADIGMS = ["thread-pool", "thread-per-connection", "thread-per-object", "thread-per-request"]
+
+
+def server_threads():
+    return {thread for thread in threading.enumerate() if thread.name.startswith("bucketwheel")}
+
+
+class Harness:
+    def __init__(self, app, **settings):
+        self.server = Server(app, **{"port": 0, "drain_timeout": PATIENCE, **settings})
+        self.server.start()
+        self._port = self.server.port
+        self._peers = []
+        self._stopped = False
+
+    def connect(self):
+        self._peers.append(Peer(self._port))
+        return self._peers[-1]
+
+    def log_in(self, name):
+        """Connect to an app made by support.apps.app_with_login."""
+        peer = self.connect()
+        assert peer.ask(name.encode()) == b"OK"
+        return peer
+
+    def statistics(self):
+        return self.server.statistics()
+
+    def expect(self, **wanted):
+        """Wait until the statistics have these values."""
+        deadline = time.monotonic() + PATIENCE
+        while True:
+            statistics = self.statistics()
+            seen = {name: getattr(statistics, name) for name in wanted}
+            if seen == wanted:
+                return
+            assert time.monotonic() < deadline, f"wanted {wanted}, but have {statistics}"
+            time.sleep(0.001)
+
+    def request_stop(self):
+        self.server.request_stop()
+
+    def wait(self):
+        """Wait for the server to stop, and return whether it drained."""
+        self._stopped = True
+        return self.server.wait()
+
+    def close(self):
+        """Close the peers, then stop the server, which must have nothing left that it cannot do."""
+        for peer in self._peers:
+            peer.close()
+        if not self._stopped:
+            self.request_stop()
+            assert self.wait(), f"the server did not drain: {self.statistics()}"
