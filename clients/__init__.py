@@ -1,1 +1,40 @@
-"""The device's end of a connection."""
+"""The device's end of a connection: a blocking client, a trio client and a simulated fleet.
+
+trio is imported only when TrioClient is asked for, since it cannot load in a process that locust
+has patched.
+"""
+
+from typing import TYPE_CHECKING
+
+from bucketwheel.clients.blocking import BlockingClient
+from bucketwheel.clients.errors import (
+    ClientError,
+    ConnectFailed,
+    ConnectionLost,
+    LoginRejected,
+    ReplyTimeout,
+)
+from bucketwheel.clients.options import Backoff, Login
+
+__all__ = [
+    "Backoff",
+    "BlockingClient",
+    "ClientError",
+    "ConnectFailed",
+    "ConnectionLost",
+    "Login",
+    "LoginRejected",
+    "ReplyTimeout",
+    "TrioClient",
+]
+
+if TYPE_CHECKING:
+    from bucketwheel.clients.trio_client import TrioClient
+else:
+
+    def __getattr__(name):
+        if name != "TrioClient":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from bucketwheel.clients.trio_client import TrioClient
+
+        return TrioClient

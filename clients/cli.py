@@ -1,0 +1,176 @@
+"""`bucketwheel simulate`: progress and errors go to stderr, and the summary to stdout."""
+
+import math
+import resource
+import signal
+import sys
+from typing import NoReturn
+
+import trio
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from bucketwheel.clients.errors import ClientError
+from bucketwheel.clients.fleet import Fleet
+from bucketwheel.clients.options import Options
+from bucketwheel.clients.tally import Tally
+
+SPARE_DESCRIPTORS = 32  # For the standard streams, trio and name look-ups.
+REDRAW_SECONDS = 0.2
+FAILED, BAD_USAGE = 1, 2
+
+
+def simulate(
+    *,
+    host: str = "127.0.0.1",
+    port: int = 7450,
+    devices: int = 100,
+    rate: float = 1.0,
+    seconds: float = 10.0,
+    timeout: float = 10.0,
+    prefix: str = "sim",
+    seed: int | None = None,
+) -> None:
+    """Run a fleet of simulated devices against the collector, and check every reply.
+
+    Exits with 1 if a reply is wrong or missing.
+
+    Parameters
+    ----------
+    host
+        The collector's name or address.
+    port
+        The collector's port.
+    devices
+        How many devices, each with its own connection.
+    rate
+        Readings a second from each device, on average, at random (Poisson) times.
+    seconds
+        How long to send, once every device has logged in.
+    timeout
+        Seconds after which a reply counts as missing.
+    prefix
+        Devices are named PREFIX-1, PREFIX-2 and so on. Fleets that run at once need their own.
+    seed
+        Repeats the same readings at the same times.
+    """
+    for flag, value in ("devices", devices), ("rate", rate), ("seconds", seconds):
+        if not 0 < value < math.inf:
+            _fail(f"--{flag} must be a number above 0, not {value}", BAD_USAGE)
+    if not prefix or not prefix.isprintable() or " " in prefix:
+        _fail(f"--prefix must be one word, not {prefix!r}", BAD_USAGE)
+    try:
+        Options(host, port, timeout=timeout)
+    except ValueError as error:
+        _fail(f"--{error}", BAD_USAGE)
+    _allow_descriptors(devices)
+
+    fleet = Fleet(
+        host=host,
+        port=port,
+        devices=devices,
+        rate=rate,
+        seconds=seconds,
+        timeout=timeout,
+        prefix=prefix,
+        seed=seed,
+    )
+    tally = Tally()
+    try:
+        stopped_by = trio.run(_run, fleet, tally)
+    except ClientError as error:
+        if tally.logged_in:
+            _fail(f"only {tally.logged_in:,} of {devices:,} devices logged in: {error}", FAILED)
+        _fail(f"{error}. Is `bucketwheel serve` running the collector there?", FAILED)
+    print(_summary(fleet, tally, stopped_early=stopped_by is not None))
+    if tally.first_problem:
+        counts = f"{tally.wrong:,} wrong and {tally.missing:,} missing"
+        _fail(f"{counts}; the first was {tally.first_problem}", FAILED)
+    if stopped_by:
+        raise SystemExit(128 + stopped_by)
+
+
+def _allow_descriptors(devices: int) -> None:
+    needed = devices + SPARE_DESCRIPTORS
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft != resource.RLIM_INFINITY and soft < needed:
+        try:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (needed, hard))
+        except (ValueError, OverflowError, OSError):
+            _fail(
+                f"--devices {devices} needs {needed:,} open files, more than this process may "
+                "have: use fewer devices, or raise the hard limit (ulimit -Hn)",
+                BAD_USAGE,
+            )
+
+
+async def _run(fleet: Fleet, tally: Tally) -> int | None:
+    """Run the fleet beside its progress display. Return the signal that stopped it, if one did."""
+    stopped_by: int | None = None
+
+    async def stop_on_signal() -> None:
+        nonlocal stopped_by
+        stopped_by = await anext(signals)
+        nursery.cancel_scope.cancel()
+
+    with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
+        try:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(stop_on_signal)
+                nursery.start_soon(_show_progress, fleet, tally)
+                await fleet.run(tally)
+                nursery.cancel_scope.cancel()
+        except* ClientError as errors:
+            raise errors.exceptions[0] from None
+    return stopped_by
+
+
+async def _show_progress(fleet: Fleet, tally: Tally) -> None:
+    console = Console(stderr=True)
+    if not console.is_terminal:
+        return
+    columns = TextColumn("{task.description}"), BarColumn(20), TextColumn("{task.fields[counts]}")
+    with Progress(*columns, console=console, auto_refresh=False, transient=True) as progress:
+        bar = progress.add_task("Logging in", total=fleet.devices, counts="")
+        while tally.started is None:
+            counts = f"{tally.logged_in:,} of {fleet.devices:,}"
+            progress.update(bar, completed=tally.logged_in, counts=counts, refresh=True)
+            await trio.sleep(REDRAW_SECONDS)
+        progress.update(bar, total=fleet.seconds)
+        while True:
+            elapsed = trio.current_time() - tally.started
+            progress.update(
+                bar,
+                description="Sending" if elapsed < fleet.seconds else "Awaiting replies",
+                completed=elapsed,
+                counts=f"{elapsed:.0f}/{fleet.seconds:g} s  {_counts(tally)}",
+                refresh=True,
+            )
+            await trio.sleep(REDRAW_SECONDS)
+
+
+def _summary(fleet: Fleet, tally: Tally, *, stopped_early: bool) -> str:
+    lines = [
+        f"Devices  {tally.logged_in:,} for {tally.seconds:.1f} s"
+        + (" (stopped early)" if stopped_early else ""),
+        f"Replies  {_counts(tally)}",
+    ]
+    if tally.ok:
+        p50, p99, longest = (tally.latency(quantile) * 1000 for quantile in (0.5, 0.99, 1))
+        asked = fleet.devices * fleet.rate
+        lines += [
+            f"Rate     {tally.ok / tally.seconds:,.1f} OK a second, of {asked:,.1f} asked for",
+            f"Latency  p50 {p50:,.1f} ms, p99 {p99:,.1f} ms, max {longest:,.1f} ms",
+        ]
+    if tally.fell_behind:
+        lines.append("Some readings were never sent: the server or this simulator fell behind.")
+    return "\n".join(lines)
+
+
+def _counts(tally: Tally) -> str:
+    return f"{tally.ok:,} OK, {tally.wrong:,} wrong, {tally.missing:,} missing"
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    print(f"bucketwheel simulate: {message}", file=sys.stderr)
+    raise SystemExit(status)
