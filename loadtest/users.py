@@ -1,0 +1,147 @@
+"""A locust user that is one device on its own connection. Importing this imports locust.
+
+Every login, request and one-way frame is one entry in locust's statistics. A refusal, a time-out,
+a lost connection or a reply that fails its check is a failure there, and is never raised. Nothing
+is retried: the user's next task connects and logs in again.
+"""
+
+import ssl
+import time
+import uuid
+from functools import cached_property
+from urllib.parse import urlsplit
+
+from locust import User
+from locust.env import Environment
+
+from bucketwheel.clients import Backoff, BlockingClient, ClientError, Login
+from bucketwheel.clients.errors import quote
+from bucketwheel.fastcore import Framer, Lines
+
+NO_BACKOFF = Backoff(attempts=1, first=0)  # wait_time sets the pace, outside the measured time.
+
+
+class WrongReply(Exception):
+    """The server answered, but not as it should."""
+
+
+class DeviceUser(User):
+    """Subclass this, and call `self.request()` from your tasks."""
+
+    abstract = True
+
+    framing: Framer = Lines()
+    timeout: float = 10.0
+    greeting: bool = False
+    tls: ssl.SSLContext | None = None
+
+    def __init__(self, environment: Environment) -> None:
+        super().__init__(environment)
+        # Random, since workers on other machines share no counter, and a repeated id would
+        # unseat its twin.
+        self.device_id = f"locust-{uuid.uuid4().hex}"
+
+    def login(self) -> Login | None:
+        """Override this for an app with another login than the collector's, or none."""
+        return Login.hello(self.device_id)
+
+    def accepts(self, reply: bytes) -> bool:
+        """Override this for an app whose refusals do not start with ERR."""
+        return not reply.startswith(b"ERR")
+
+    @cached_property
+    def client(self) -> BlockingClient:
+        """The device's client. Calls made on it directly are not counted."""
+        return BlockingClient(
+            *_parse_host(self.host),
+            login=self.login(),
+            greeting=self.greeting,
+            framing=self.framing,
+            timeout=self.timeout,
+            tls=self.tls,
+            backoff=NO_BACKOFF,
+        )
+
+    def on_start(self) -> None:
+        self.connect()
+
+    def on_stop(self) -> None:
+        self.disconnect()
+
+    def connect(self) -> bool:
+        """Connect and log in, unless connected. Return whether the device is now connected."""
+        start = time.perf_counter()
+        try:
+            if self.client.connect():
+                self._record("login", start)
+        except (ClientError, ValueError) as error:  # A mistyped host shows on the web page too.
+            self._record("login", start, error)
+            return False
+        return True
+
+    def disconnect(self) -> None:
+        if "client" not in vars(self):
+            return
+        start = time.perf_counter()
+        try:
+            self.client.close()
+        except ClientError as error:
+            self._record("close", start, error)
+
+    def request(
+        self, frame: bytes, *, name: str = "request", expect: bytes | None = None
+    ) -> bytes | None:
+        """Send a frame and return its reply, or None if it failed.
+
+        The reply must equal `expect` if that is given, and otherwise pass `accepts`.
+        """
+        if not self.connect():
+            return None
+        start = time.perf_counter()
+        try:
+            reply = self.client.request(frame)
+            if not (self.accepts(reply) if expect is None else reply == expect):
+                raise WrongReply(f"the server answered {quote(reply)}")
+        except (ClientError, WrongReply) as error:
+            self._record(name, start, error)
+            return None
+        self._record(name, start, size=len(reply))
+        return reply
+
+    def send(self, frame: bytes, *, name: str = "send", silent: bool = False) -> None:
+        """Send a frame one way, as BlockingClient.send does."""
+        if not self.connect():
+            return
+        start = time.perf_counter()
+        try:
+            self.client.send(frame, silent=silent)
+        except ClientError as error:
+            self._record(name, start, error)
+        else:
+            self._record(name, start)
+
+    def _record(
+        self, name: str, start: float, error: Exception | None = None, *, size: int = 0
+    ) -> None:
+        # Not request.measure(), which counts a request cut short by the test's end as a success.
+        seconds = time.perf_counter() - start
+        self.environment.events.request.fire(
+            request_type="TCP",
+            name=name,
+            start_time=time.time() - seconds,
+            response_time=seconds * 1000,
+            response_length=size,
+            exception=error,
+            context=self.context(),
+        )
+
+
+def _parse_host(host: str | None) -> tuple[str, int]:
+    text = (host or "").strip()
+    try:
+        url = urlsplit(text if "://" in text else f"tcp://{text}")
+        if url.scheme == "tcp" and url.hostname and url.port and url.path in ("", "/"):
+            return url.hostname, url.port
+    except ValueError:
+        pass
+    raise ValueError(f"the host must look like tcp://127.0.0.1:7450, not {text!r}")
