@@ -18,7 +18,7 @@ lint: build $(VENV)/.extra-lint $(VENV)/.extra-locust
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/cython-lint fastcore/*.pyx fastcore/*.pxd
+	PATH="$(abspath $(BIN)):$$PATH" cython-lint fastcore/*.pyx fastcore/*.pxd
 	$(BIN)/lint-imports --no-cache
 
 clean:

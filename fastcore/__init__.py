@@ -2,5 +2,6 @@
 
 from bucketwheel.fastcore.framing import Framer, FrameStream, FramingError, Raw
 from bucketwheel.fastcore.lines import Lines
+from bucketwheel.fastcore.table import BucketTable
 
-__all__ = ["FrameStream", "Framer", "FramingError", "Lines", "Raw"]
+__all__ = ["BucketTable", "FrameStream", "Framer", "FramingError", "Lines", "Raw"]

@@ -10,6 +10,7 @@ typedef _Atomic int64_t bw_atomic;
 /* Sequentially consistent. Signed atomics wrap around, by the C standard. */
 #define bw_load(cell) atomic_load(cell)
 #define bw_store(cell, value) atomic_store(cell, value)
+#define bw_exchange(cell, value) atomic_exchange(cell, value)
 #define bw_fetch_add(cell, amount) atomic_fetch_add(cell, amount)
 #define bw_fetch_or(cell, bits) atomic_fetch_or(cell, bits)
 #define bw_compare_swap(cell, expected, value) atomic_compare_exchange_weak(cell, expected, value)

@@ -31,6 +31,7 @@ cdef extern from "native.h" nogil:
         pass
     int64_t load "bw_load" (Atomic*)
     void store "bw_store" (Atomic*, int64_t)
+    int64_t exchange "bw_exchange" (Atomic*, int64_t)
     int64_t fetch_add "bw_fetch_add" (Atomic*, int64_t)
     int64_t fetch_or "bw_fetch_or" (Atomic*, int64_t)
     bint compare_swap "bw_compare_swap" (Atomic*, int64_t* expected, int64_t)

@@ -1,1 +1,25 @@
-"""The server."""
+"""The server. An App says what to do with frames, and a Server runs it."""
+
+from bucketwheel.fastcore import Framer, FramingError, Lines, Raw
+from bucketwheel.server.app import Accept, App, Reject
+from bucketwheel.server.devices.connection import CloseReason, Connection
+from bucketwheel.server.devices.device import Device
+from bucketwheel.server.errors import StartupError
+from bucketwheel.server.server import Server
+from bucketwheel.server.settings import Settings
+
+__all__ = [
+    "Accept",
+    "App",
+    "CloseReason",
+    "Connection",
+    "Device",
+    "Framer",
+    "FramingError",
+    "Lines",
+    "Raw",
+    "Reject",
+    "Server",
+    "Settings",
+    "StartupError",
+]

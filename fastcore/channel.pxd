@@ -1,0 +1,94 @@
+from libc.stdint cimport int64_t
+
+from bucketwheel.fastcore.buffer cimport Buffer
+from bucketwheel.fastcore.frame cimport Chain, Frame
+from bucketwheel.fastcore.framing cimport NativeFramer
+from bucketwheel.fastcore.hub cimport Hub
+from bucketwheel.fastcore.links cimport Link
+from bucketwheel.fastcore.mailbox cimport Mailbox
+from bucketwheel.fastcore.native cimport Atomic, Mutex
+
+
+# Each only ever gives way to a later one.
+cdef enum Output:
+    OPEN
+    MUTED  # Takes no more replies; shuts once the earlier ones have left.
+    SHUT
+    DEAD  # Nothing more can be sent, and what was unsent is gone.
+
+
+cdef enum Stop:
+    KEEP_READING
+    READ_WHAT_ARRIVED  # Up to what the kernel holds when the reader first sees this.
+    READ_NO_MORE  # Whole frames already read are still handled.
+    REFUSE_INPUT  # Even those are discarded.
+
+
+# What the reader needs to know, copied under the lock.
+cdef struct Status:
+    Py_ssize_t pending  # Frames read and not yet answered.
+    Py_ssize_t pending_bytes
+    int holds  # While there are any, nothing is framed.
+    Stop stop
+    Output output
+    bint superseded
+    bint was_reset  # A send found out; the next read will look like a clean end.
+    bint wants_sealing
+    int64_t blocked_since  # When the socket, now full, last took a byte. 0 if it is not full.
+
+
+cdef class Channel:
+    cdef Hub hub
+    cdef public object connection
+    cdef NativeFramer framer  # Changes only while the channel is held.
+    cdef Link reader_call  # Guarded by the reader's bell.
+    cdef Atomic backed_up  # A hint that park() is worth its lock.
+
+    cdef Mutex mutex  # Guards all that follows.
+    cdef int fd  # Only the reader closes it, so it alone may use it without the lock.
+    cdef Status status
+    cdef Link frames  # The pending ones, in request order.
+    cdef Link parked  # Mailboxes whose next frame waits for our output to drain.
+    cdef Buffer unsent
+    cdef Buffer unsealed  # Under TLS replies wait here, for the reader to encrypt them.
+    cdef bint sealed
+    cdef Py_ssize_t early_bytes  # Replies that wait for an earlier frame's.
+    cdef Py_ssize_t input_bytes
+    cdef Py_ssize_t charged  # Our share of hub.buffered.
+    cdef Py_ssize_t call_reader_at  # When pending has fallen to this; -1 for never.
+    cdef bint input_ended
+    cdef void* successor  # Borrowed: it is held, so it cannot close.
+    cdef char[24] close_reason
+
+    # For turns.
+    cdef bint park(self, Frame* frame, Mailbox mailbox) noexcept nogil
+    cdef int answer(self, Frame* frame, object reply) except -1
+    cdef void fail(self, Frame* frame) noexcept nogil
+    cdef void flush(self) noexcept nogil
+
+    # For the reader.
+    cdef Status look(self) noexcept nogil
+    cdef Status expect(self, Chain frames, Py_ssize_t input_bytes, bint hold) noexcept nogil
+    cdef void call_reader_when(self, Py_ssize_t pending) noexcept nogil
+    cdef int seal(self, object stream_filter) except -1
+    cdef void end_input(self, const char* reason) noexcept nogil
+    cdef Status finish(self) noexcept nogil
+    cdef void give_up(self, const char* reason) noexcept nogil
+    cdef void close(self) noexcept nogil
+
+    cdef void ask_to_stop(self, Stop stop, const char* reason) noexcept nogil
+    cdef void drop_hold(self) noexcept nogil
+    cdef bytes encode(self, object reply)
+
+    # With the lock held.
+    cdef void queue(self, const char* data, Py_ssize_t size) noexcept nogil
+    cdef bint takes_reply(self) noexcept nogil
+    cdef void retire(self, Frame* frame) noexcept nogil
+    cdef void release_replies(self) noexcept nogil
+    cdef void write(self) noexcept nogil
+    cdef void mute(self) noexcept nogil
+    cdef void kill(self) noexcept nogil
+    cdef void update(self) noexcept nogil
+    cdef bint is_full(self, Py_ssize_t early_bytes) noexcept nogil
+    cdef void note_reason(self, const char* reason) noexcept nogil
+    cdef void call_reader(self) noexcept nogil

@@ -1,0 +1,419 @@
+"""The part of a connection that threads share: its pending frames, its replies and its socket.
+
+Replies leave whole and in request order. After a frame that failed, none leaves at all. Sending
+and closing both hold the lock, and closing clears the descriptor, so a late reply can never reach
+a connection that has reused it. Nothing here blocks; what the socket will not take is left to the
+reader.
+"""
+
+from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_GET_SIZE
+from libc.errno cimport EPIPE, errno
+from libc.stdlib cimport free
+from libc.string cimport memcpy, strncpy
+from posix cimport unistd
+
+from bucketwheel.fastcore.buffer cimport (
+    allocate, buffer_append, buffer_clear, buffer_consume
+)
+from bucketwheel.fastcore.frame cimport ANSWERED, FAILED, UNFINISHED, frame_cost
+from bucketwheel.fastcore.links cimport is_linked, link_init, link_last, link_remove, pop_first
+from bucketwheel.fastcore.native cimport (
+    lock, mutex_destroy, mutex_init, now, peek, poke, tally, unlock
+)
+from bucketwheel.fastcore.sockets cimport (
+    SHUT_WR, reset_on_close, send, shutdown, unread, would_block
+)
+
+from bucketwheel.fastcore.framing import Raw
+
+cdef enum:
+    MAX_UNSENT_BYTES = 1 << 20  # Past this, the connection's frames wait.
+    MAX_SEND_BACKLOG_BYTES = 16 << 20  # send() cannot wait, so it gets more room and then raises.
+    EAGER_FLUSH_BYTES = 64 << 10  # More than this is not worth saving up for the end of the turn.
+
+
+cdef class Channel:
+    def __cinit__(self, Hub hub not None, int fd):
+        """Takes over the descriptor, which the reader will close."""
+        self.hub = hub
+        self.fd = fd
+        self.call_reader_at = -1
+        mutex_init(&self.mutex, NULL)
+        link_init(&self.frames, NULL)
+        link_init(&self.parked, NULL)
+        link_init(&self.reader_call, NULL)
+
+    def __dealloc__(self):
+        cdef Frame* frame
+        while is_linked(&self.frames):  # Only after an abandoned drain.
+            frame = <Frame*>pop_first(&self.frames)
+            free(frame.reply)
+            free(frame)
+        mutex_destroy(&self.mutex)
+
+    # For turns
+
+    cdef bint park(self, Frame* frame, Mailbox mailbox) noexcept nogil:
+        """Take over the mailbox, if its next frame would add to output that is backed up."""
+        if not peek(&self.backed_up):
+            return False
+        mailbox.settle_length()
+        lock(&self.mutex)
+        # Early replies wait for the oldest frame, so they must not make it wait for them.
+        cdef bint oldest = self.frames.next == &frame.on_channel
+        cdef bint parked = (
+            self.status.output == OPEN and not self.status.superseded
+            and self.is_full(0 if oldest else self.early_bytes)
+        )
+        if parked:
+            link_last(&self.parked, &mailbox.entry.link)
+        unlock(&self.mutex)
+        return parked
+
+    cdef int answer(self, Frame* frame, object reply) except -1:
+        """Finish a frame, which may free it. If this raises, the frame is still unfinished."""
+        cdef bytes prefix = b"", suffix = b""
+        cdef Py_ssize_t size
+        if type(reply) is bytes and self.framer.only_wraps:
+            prefix, suffix = self.framer.prefix, self.framer.suffix
+        else:
+            reply = b"" if reply is None else self.encode(reply)
+        size = len(prefix) + PyBytes_GET_SIZE(reply) + len(suffix)
+
+        lock(&self.mutex)
+        if self.frames.next == &frame.on_channel or not self.hub.replies_in_order:
+            if size and self.takes_reply():
+                self.queue(PyBytes_AS_STRING(prefix), PyBytes_GET_SIZE(prefix))
+                self.queue(PyBytes_AS_STRING(reply), PyBytes_GET_SIZE(reply))
+                self.queue(PyBytes_AS_STRING(suffix), PyBytes_GET_SIZE(suffix))
+            self.retire(frame)
+            self.release_replies()
+        else:
+            frame.progress = ANSWERED
+            frame.reply_size = size
+            frame.reply = <char*>allocate(size + 1)
+            copy_in(copy_in(copy_in(frame.reply, prefix), <bytes>reply), suffix)
+            self.early_bytes += size
+            self.update()
+        unlock(&self.mutex)
+        return 0
+
+    cdef void fail(self, Frame* frame) noexcept nogil:
+        """Finish a frame without a reply, so that no later one can pass for its."""
+        lock(&self.mutex)
+        frame.progress = FAILED
+        self.release_replies()
+        unlock(&self.mutex)
+
+    cdef void flush(self) noexcept nogil:
+        lock(&self.mutex)
+        self.write()
+        unlock(&self.mutex)
+
+    cdef bytes encode(self, object reply):
+        if not isinstance(reply, (bytes, bytearray, memoryview)):
+            advice = ', such as b"OK" or text.encode()' if isinstance(reply, str) else ""
+            raise TypeError(f"cannot send {type(reply).__name__}: return bytes{advice}")
+        if not isinstance(reply, Raw):
+            reply = self.framer.encode(bytes(reply))
+        return bytes(memoryview(reply))
+
+    # For the server
+
+    def send(self, data):
+        """Send at once, between whole replies. Raises ConnectionError if that cannot be done."""
+        cdef bytes wire = self.encode(data)
+        cdef bint backed_up = False, accepted = False
+        lock(&self.mutex)
+        if self.status.output == OPEN:
+            backed_up = self.unsent.size + self.unsealed.size >= (
+                MAX_UNSENT_BYTES if self.hub.over_budget() else MAX_SEND_BACKLOG_BYTES
+            )
+            if not backed_up:
+                self.queue(PyBytes_AS_STRING(wire), PyBytes_GET_SIZE(wire))
+                self.write()
+                accepted = self.status.output == OPEN
+        unlock(&self.mutex)
+        if not accepted:
+            raise ConnectionError("the peer does not read" if backed_up else "it is offline")
+
+    def stop_sending(self):
+        lock(&self.mutex)
+        self.mute()
+        self.write()
+        unlock(&self.mutex)
+
+    def drain(self, reason):
+        """Read what has arrived, handle it, flush and close."""
+        self.ask_to_stop(READ_WHAT_ARRIVED, reason.encode())
+
+    def stop_reading(self, reason):
+        """Handle what has been read, flush and close."""
+        self.ask_to_stop(READ_NO_MORE, reason.encode())
+
+    def refuse(self, reason):
+        """Discard what has been read, flush and close."""
+        self.ask_to_stop(REFUSE_INPUT, reason.encode())
+
+    def hand_over(self, Channel successor not None):
+        """Drain, and hold a newer connection of the same device until our last frame is posted."""
+        successor.hold()
+        lock(&self.mutex)
+        cdef bint reading = not self.input_ended
+        if reading:
+            self.successor = <void*>successor
+        self.status.superseded = True
+        self.update()
+        unlock(&self.mutex)
+        self.ask_to_stop(READ_WHAT_ARRIVED, b"superseded")
+        if not reading:
+            successor.drop_hold()
+
+    def hold(self):
+        """Frame nothing until release(). Only for a channel that is new, or already held."""
+        lock(&self.mutex)
+        self.status.holds += 1
+        unlock(&self.mutex)
+
+    def release(self):
+        self.drop_hold()
+
+    @property
+    def can_send(self):
+        return self.look().output == OPEN
+
+    @property
+    def pending(self):
+        """How many frames have been read and not yet answered."""
+        return self.look().pending
+
+    @property
+    def has_work(self):
+        """Whether closing it now would lose input or replies."""
+        lock(&self.mutex)
+        cdef bint has_work = self.fd >= 0 and (
+            self.charged or self.status.pending or not self.input_ended and unread(self.fd)
+        )
+        unlock(&self.mutex)
+        return has_work
+
+    @property
+    def reason(self):
+        """Why it closed or is closing, or an empty string."""
+        cdef char[24] reason
+        lock(&self.mutex)
+        reason = self.close_reason
+        unlock(&self.mutex)
+        return reason.decode()
+
+    cdef void ask_to_stop(self, Stop stop, const char* reason) noexcept nogil:
+        lock(&self.mutex)
+        self.note_reason(reason)
+        if stop > self.status.stop:
+            self.status.stop = stop
+        self.call_reader()
+        unlock(&self.mutex)
+
+    cdef void drop_hold(self) noexcept nogil:
+        lock(&self.mutex)
+        self.status.holds -= 1
+        self.call_reader()
+        unlock(&self.mutex)
+
+    # For the reader
+
+    cdef Status look(self) noexcept nogil:
+        lock(&self.mutex)
+        cdef Status status = self.status
+        unlock(&self.mutex)
+        return status
+
+    cdef Status expect(self, Chain frames, Py_ssize_t input_bytes, bint hold) noexcept nogil:
+        """Give frames their place in the order of replies, before they go to a mailbox."""
+        cdef Frame* frame = frames.first
+        lock(&self.mutex)
+        while frame != NULL:
+            link_last(&self.frames, &frame.on_channel)
+            self.status.pending_bytes += frame_cost(frame)
+            frame = frame.next_in_mailbox
+        self.status.pending += frames.length
+        self.status.holds += hold
+        self.input_bytes = input_bytes
+        self.update()
+        cdef Status status = self.status
+        unlock(&self.mutex)
+        return status
+
+    cdef void call_reader_when(self, Py_ssize_t pending) noexcept nogil:
+        lock(&self.mutex)
+        self.call_reader_at = pending
+        self.release_replies()
+        unlock(&self.mutex)
+
+    cdef int seal(self, object stream_filter) except -1:
+        """Pass waiting replies through the filter and send them, with whatever it has to say."""
+        lock(&self.mutex)
+        cdef Buffer plain = self.unsealed
+        cdef bint last = self.sealed and self.status.output == MUTED
+        self.unsealed = Buffer(NULL, NULL, 0, 0)
+        self.status.wants_sealing = False
+        unlock(&self.mutex)
+        cdef bytes wire
+        try:
+            wire = stream_filter.outgoing(plain.data[:plain.size] if plain.size else b"", last)
+        finally:
+            buffer_clear(&plain)
+        lock(&self.mutex)
+        if self.status.output < SHUT:
+            buffer_append(&self.unsent, PyBytes_AS_STRING(wire), PyBytes_GET_SIZE(wire))
+        if last:
+            self.sealed = False
+        self.write()
+        unlock(&self.mutex)
+        return 0
+
+    cdef void end_input(self, const char* reason) noexcept nogil:
+        """Every frame has been posted."""
+        lock(&self.mutex)
+        self.note_reason(reason)
+        self.input_ended = True
+        self.input_bytes = 0
+        cdef void* successor = self.successor
+        self.update()
+        unlock(&self.mutex)
+        if successor != NULL:
+            (<Channel>successor).drop_hold()
+
+    cdef Status finish(self) noexcept nogil:
+        """After the end of input: shut the sending side once every frame has its answer."""
+        lock(&self.mutex)
+        if self.status.pending:
+            self.call_reader_at = 0
+        elif self.status.output == OPEN and not self.status.holds:
+            self.mute()
+            self.write()
+        cdef Status status = self.status
+        unlock(&self.mutex)
+        return status
+
+    cdef void give_up(self, const char* reason) noexcept nogil:
+        """Stop waiting for the peer. Frames that have arrived are still handled."""
+        lock(&self.mutex)
+        reset_on_close(self.fd)
+        self.kill()
+        self.update()
+        unlock(&self.mutex)
+        self.ask_to_stop(READ_WHAT_ARRIVED, reason)
+
+    cdef void close(self) noexcept nogil:
+        lock(&self.mutex)
+        unistd.close(self.fd)
+        self.fd = -1
+        self.kill()
+        self.update()
+        unlock(&self.mutex)
+        self.hub.reader_bell.withdraw(&self.reader_call)
+
+    # With the lock held
+
+    cdef void queue(self, const char* data, Py_ssize_t size) noexcept nogil:
+        buffer_append(&self.unsealed if self.sealed else &self.unsent, data, size)
+
+    cdef bint takes_reply(self) noexcept nogil:
+        if self.status.superseded and self.is_full(0):
+            self.mute()  # Its frames cannot wait for it to read: the new connection is behind them.
+        if self.status.output != OPEN:
+            tally(&self.hub.dropped_replies, 1)
+        return self.status.output == OPEN
+
+    cdef void retire(self, Frame* frame) noexcept nogil:
+        link_remove(&frame.on_channel)
+        self.status.pending -= 1
+        self.status.pending_bytes -= frame_cost(frame)
+        self.early_bytes -= frame.reply_size
+        free(frame.reply)
+        free(frame)
+
+    cdef void release_replies(self) noexcept nogil:
+        """Queue the replies that were waiting for the frame just finished."""
+        cdef Frame* frame = <Frame*>self.frames.next.member
+        while frame != NULL and frame.progress != UNFINISHED:
+            if frame.progress == FAILED:
+                self.mute()
+            elif frame.reply_size and self.takes_reply():
+                self.queue(frame.reply, frame.reply_size)
+            self.retire(frame)
+            frame = <Frame*>self.frames.next.member
+        if self.status.pending <= self.call_reader_at:
+            self.call_reader_at = -1
+            self.call_reader()
+        if self.unsent.size + self.unsealed.size >= EAGER_FLUSH_BYTES:
+            self.write()
+
+    cdef void write(self) noexcept nogil:
+        cdef Py_ssize_t sent
+        cdef bint was_blocked = self.status.blocked_since != 0
+        if self.unsent.size:
+            sent = send(self.fd, self.unsent.data, self.unsent.size)
+            if sent < 0 and not would_block():
+                self.status.was_reset = errno != EPIPE  # EPIPE: the peer had closed in good order.
+                self.kill()
+                self.call_reader()
+            else:
+                buffer_consume(&self.unsent, max(sent, 0))
+                if not self.unsent.size:
+                    self.status.blocked_since = 0
+                elif sent > 0 or not was_blocked:
+                    self.status.blocked_since = now()
+                if self.unsent.size and not was_blocked:
+                    self.call_reader()
+        if self.sealed:
+            if self.unsealed.size or self.status.output == MUTED:
+                self.status.wants_sealing = True
+                self.call_reader()
+        elif self.status.output == MUTED and not self.unsent.size:
+            shutdown(self.fd, SHUT_WR)
+            self.status.output = SHUT
+        self.update()
+
+    cdef void mute(self) noexcept nogil:
+        if self.status.output == OPEN:
+            self.status.output = MUTED
+
+    cdef void kill(self) noexcept nogil:
+        self.status.output = DEAD
+        self.status.blocked_since = 0
+        buffer_clear(&self.unsent)
+        buffer_clear(&self.unsealed)
+
+    cdef void update(self) noexcept nogil:
+        """Bring what follows from the sizes up to date: the budget, and the parked mailboxes."""
+        cdef Py_ssize_t output = self.unsent.size + self.unsealed.size + self.early_bytes
+        cdef Py_ssize_t total = self.input_bytes + self.status.pending_bytes + output
+        if total != self.charged:
+            tally(&self.hub.buffered.value, total - self.charged)
+            self.charged = total
+        poke(&self.backed_up, self.status.blocked_since != 0 or output >= MAX_UNSENT_BYTES)
+        if is_linked(&self.parked) and (
+            self.status.output != OPEN or self.status.superseded or not self.is_full(0)
+        ):
+            while is_linked(&self.parked):
+                (<Mailbox>pop_first(&self.parked)).requeue()
+
+    cdef bint is_full(self, Py_ssize_t early_bytes) noexcept nogil:
+        return self.unsent.size + self.unsealed.size + early_bytes >= MAX_UNSENT_BYTES or (
+            self.status.blocked_since != 0 and self.hub.over_budget()
+        )
+
+    cdef void note_reason(self, const char* reason) noexcept nogil:
+        if not self.close_reason[0]:
+            strncpy(self.close_reason, reason, sizeof(self.close_reason) - 1)
+
+    cdef void call_reader(self) noexcept nogil:
+        if self.fd >= 0:
+            self.hub.reader_bell.ring(&self.reader_call)
+
+
+cdef inline char* copy_in(char* target, bytes data) noexcept:
+    memcpy(target, PyBytes_AS_STRING(data), PyBytes_GET_SIZE(data))
+    return target + PyBytes_GET_SIZE(data)

@@ -1,0 +1,24 @@
+from libc.stdint cimport int64_t
+
+from bucketwheel.fastcore.doorbell cimport Doorbell
+from bucketwheel.fastcore.native cimport Atomic
+from bucketwheel.fastcore.table cimport PaddedAtomic, Table
+from bucketwheel.fastcore.waking cimport Sleepers
+
+
+cdef class Hub:
+    cdef readonly Table table
+    cdef Doorbell reader_bell  # Intakes that the reader should look at.
+    cdef readonly Doorbell loop_bell  # Intakes that have closed, or have discarded bytes.
+    cdef Sleepers watchdog  # Asleep while the server is idle.
+    cdef Sleepers standby  # Waiting to hear that there are too few workers.
+    cdef Atomic stalled  # Ids wait and none is being fetched.
+
+    cdef int64_t max_buffered
+    cdef int64_t device_backlog
+    cdef bint replies_in_order
+
+    cdef PaddedAtomic buffered  # Bytes of input, waiting frames and unsent replies.
+    cdef Atomic frames, discarded_bytes, dropped_replies, paused_connections
+
+    cdef bint over_budget(self) noexcept nogil

@@ -1,0 +1,93 @@
+from libc.stdint cimport int64_t
+
+from bucketwheel.fastcore.buffer cimport Buffer
+from bucketwheel.fastcore.channel cimport Channel, Status
+from bucketwheel.fastcore.frame cimport Chain, Frame
+from bucketwheel.fastcore.framing cimport Cursor, Cut, Ending, NativeFramer
+from bucketwheel.fastcore.hub cimport Hub
+from bucketwheel.fastcore.links cimport Link, is_linked, link_last
+from bucketwheel.fastcore.mailbox cimport Mailbox
+from bucketwheel.fastcore.native cimport Atomic
+from bucketwheel.fastcore.poller cimport Watch
+
+cdef enum:
+    READ_BYTES = 64 << 10
+    RATION_BYTES = 4 << 10  # What a connection may hold unfinished while the budget is spent.
+
+
+cdef enum Source:
+    FLOWING
+    CUT_OFF  # By the peer or the network: an unfinished frame is an error.
+    STOPPED  # By us: an unfinished frame is only discarded.
+
+
+# Whose turn it is to finish a large frame while the budget is spent.
+cdef enum Favour:
+    NO_FAVOUR
+    WANTED
+    GRANTED
+    USED
+
+
+cdef struct Report:
+    Link link
+    void* intake
+    bint closed
+
+
+cdef class Intake:
+    cdef Hub hub
+    cdef readonly Channel channel
+    cdef readonly Mailbox lobby
+    cdef object identify
+    cdef Report noise_report, close_report
+    cdef Atomic skipped  # Noise not yet reported.
+
+    # admit() sets these while the channel is held. Otherwise they are the reader's.
+    cdef Mailbox mailbox
+    cdef NativeFramer other_framer  # The one to follow the login's; after that, the login's.
+    cdef bint logging_in
+    cdef Frame* first_frame
+    cdef Cursor cursor
+
+    # The reader's alone.
+    cdef object stream_filter
+    cdef Status status  # As last seen.
+    cdef Buffer input
+    cdef Source source
+    cdef Ending ending
+    cdef const char* reason
+    cdef Py_ssize_t left_to_read  # -1 for no limit.
+    cdef bint starved  # The input holds no whole frame.
+    cdef bint in_handshake, paused, ended, peer_is_done, needs_gil
+    cdef Favour favour
+    cdef int64_t clock  # When the present round of the reader began.
+    cdef int64_t opened_at, heard_at  # Both move on by the length of every pause.
+    cdef int64_t paused_at, lingering_since
+    cdef readonly int64_t received, thrown_away  # For other threads, only once it has closed.
+    cdef Link everyone, due
+    cdef Watch watch
+    cdef int ready
+
+    cdef void advance(self, bint readable, char* scratch) noexcept nogil
+    cdef void obey(self) noexcept nogil
+    cdef Py_ssize_t room(self) noexcept nogil
+    cdef Py_ssize_t allowance(self) noexcept nogil
+    cdef void read(self, Py_ssize_t most, char* scratch) noexcept nogil
+    cdef void peer_ended(self, bint in_good_order, const char* reason) noexcept nogil
+    cdef void unfilter(self, const char* data, Py_ssize_t size) noexcept
+    cdef void frame_input(self) noexcept nogil
+    cdef Py_ssize_t cut_frames(self, const char* data, Py_ssize_t size) noexcept nogil
+    cdef void route(self, Frame* frame, Py_ssize_t input_bytes) noexcept nogil
+    cdef void post(self, Chain frames, Mailbox mailbox, Py_ssize_t input_bytes) noexcept nogil
+    cdef void post_fault(self, const char* data, Py_ssize_t size, const char* problem,
+                         void* error) noexcept nogil
+    cdef void break_off(self, const char* data, Py_ssize_t size, Cut* cut) noexcept nogil
+    cdef void end(self) noexcept nogil
+    cdef void throw_away(self, Py_ssize_t size) noexcept nogil
+    cdef void set_paused(self, bint paused) noexcept nogil
+
+
+cdef inline void make_due(Intake intake, Link* due) noexcept nogil:
+    if not is_linked(&intake.due):
+        link_last(due, &intake.due)

@@ -1,0 +1,339 @@
+"""The input of one connection: read, frame and post, for as long as there is room.
+
+    socket -> stream filter (PROXY, TLS) -> framer -> identify -> mailbox
+
+Only the reader thread runs this. It needs no GIL, except in steps that are written in Python.
+Overload pauses reading and never drops. A connection pauses when
+
+- its device has device_backlog frames waiting, or it has 1 MiB of them itself;
+- the server's budget is spent and it has any frame waiting. One with none still gets a small
+  ration, so that those who filled the budget do not stall the rest;
+- it is held, by a login or by an older connection of the same device.
+"""
+
+from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_GET_SIZE
+from cpython.ref cimport Py_INCREF
+from libc.errno cimport ETIMEDOUT, errno
+from libc.stdio cimport snprintf
+from libc.string cimport strcpy, strlen
+
+from bucketwheel.fastcore.buffer cimport buffer_append, buffer_clear, buffer_consume
+from bucketwheel.fastcore.channel cimport READ_NO_MORE, READ_WHAT_ARRIVED, REFUSE_INPUT
+from bucketwheel.fastcore.frame cimport (
+    FAULT, LOGIN, MESSAGE, chain_extend, chain_of, frame_data, new_frame
+)
+from bucketwheel.fastcore.framing cimport (
+    BROKEN, CLEAN_END, FRAME, MORE_MAY_COME, NEED_MORE, NOISE, TIMED_OUT, Framer, Outcome,
+    for_one_stream
+)
+from bucketwheel.fastcore.links cimport link_init
+from bucketwheel.fastcore.native cimport exchange, fetch_add, now, peek, tally
+from bucketwheel.fastcore.sockets cimport MSG_PEEK, recv, unread, would_block
+
+cdef enum:
+    MAX_PENDING_BYTES = 1 << 20
+    RATION_FRAMES = 16
+    REPORTS_AT_ONCE = 512
+
+
+cdef class Intake:
+    def __init__(self, Channel channel not None, Mailbox lobby not None, Framer framer not None, *,
+                 bint logging_in, identify=None, stream_filter=None):
+        """Frames go to the lobby until admit(), or to the mailbox that identify(frame) returns."""
+        self.hub = channel.hub
+        self.channel = channel
+        self.lobby = self.mailbox = lobby
+        channel.framer = for_one_stream(framer)
+        self.logging_in = logging_in
+        self.identify = identify
+        self.stream_filter = stream_filter
+        self.in_handshake = stream_filter is not None
+        channel.sealed = self.in_handshake and stream_filter.encrypts
+        self.left_to_read = -1
+        self.starved = True
+        self.reason = b"closed"
+        self.opened_at = self.heard_at = now()
+        self.watch.owner = channel.reader_call.member = <void*>self
+        link_init(&self.everyone, <void*>self)
+        link_init(&self.due, <void*>self)
+        self.noise_report.intake = self.close_report.intake = <void*>self
+        self.close_report.closed = True
+        link_init(&self.noise_report.link, &self.noise_report)
+        link_init(&self.close_report.link, &self.close_report)
+
+    def __dealloc__(self):
+        buffer_clear(&self.input)
+
+    def prepare(self, Framer framer not None):
+        """Have admit() switch to this framer. Apart, since copying a user's framer can raise."""
+        self.other_framer = for_one_stream(framer)
+
+    def admit(self, Mailbox mailbox not None, bytes first_frame):
+        """End the login, while it still holds the channel."""
+        self.logging_in = False
+        self.mailbox = mailbox
+        if self.other_framer is not None:
+            self.channel.framer, self.other_framer = self.other_framer, self.channel.framer
+            self.cursor.mode = 0
+        if first_frame is not None:
+            self.first_frame = new_frame(MESSAGE, <void*>self.channel, first_frame,
+                                         len(first_frame), now(), 0)
+
+    cdef void advance(self, bint readable, char* scratch) noexcept nogil:
+        """Do all that can be done now, with at most one read."""
+        cdef Frame* first_frame
+        cdef Py_ssize_t allowance = 0
+        self.status = self.channel.look()
+        self.obey()
+        if not self.status.holds:
+            self.needs_gil = (self.stream_filter is not None or self.identify is not None
+                              or self.channel.framer.needs_gil)
+            if self.first_frame != NULL:
+                first_frame, self.first_frame = self.first_frame, NULL
+                self.route(first_frame, self.input.size)
+            if not self.starved:
+                self.frame_input()
+
+        if self.starved and self.source == FLOWING:
+            allowance = self.allowance()
+            if allowance and (readable or self.left_to_read == 0):
+                self.read(allowance, scratch)
+                self.obey()
+
+        if self.starved and self.source != FLOWING and not self.status.holds:
+            self.end()
+        else:
+            self.set_paused(not (self.starved and self.source == FLOWING and self.allowance()))
+            if self.paused and not self.status.holds and self.status.pending:
+                self.channel.call_reader_when(self.status.pending // 2)
+            elif not self.status.holds and (not self.starved or self.left_to_read == 0
+                                            and not self.paused):
+                self.hub.reader_bell.ring(&self.channel.reader_call)
+
+    cdef void obey(self) noexcept nogil:
+        """Act on what other threads have asked for."""
+        if self.status.stop == READ_WHAT_ARRIVED and self.left_to_read < 0:
+            self.left_to_read = unread(self.channel.fd)
+        elif self.status.stop >= READ_NO_MORE and self.source == FLOWING:
+            self.source = STOPPED
+        if self.status.stop == REFUSE_INPUT:
+            self.source = STOPPED
+            self.starved = True
+
+    cdef Py_ssize_t room(self) noexcept nogil:
+        """How many more frames may be posted."""
+        cdef Py_ssize_t pending = self.status.pending
+        if self.status.holds or self.status.pending_bytes >= MAX_PENDING_BYTES:
+            return 0
+        cdef Py_ssize_t room = self.hub.device_backlog - max(pending, peek(&self.mailbox.length))
+        if self.hub.over_budget():
+            room = 0 if pending else min(room, RATION_FRAMES)
+        # Only our own frames call the reader back, so we must have one before we wait for others'.
+        return max(room, 0 if pending else 1)
+
+    cdef Py_ssize_t allowance(self) noexcept nogil:
+        """How many bytes may be read."""
+        if not self.room():
+            return 0
+        if not self.hub.over_budget():
+            self.favour = NO_FAVOUR
+            return READ_BYTES
+        if self.input.size < RATION_BYTES:
+            return RATION_BYTES
+        if self.favour == NO_FAVOUR:
+            self.favour = WANTED
+        return RATION_BYTES if self.favour == GRANTED else 0
+
+    cdef void read(self, Py_ssize_t most, char* scratch) noexcept nogil:
+        cdef Py_ssize_t size, used
+        if self.left_to_read == 0:
+            # All that had arrived is read. Only look whether the peer's own end had arrived too.
+            size = recv(self.channel.fd, scratch, 1, MSG_PEEK)
+            if size > 0 or (size < 0 and would_block()):
+                self.source = STOPPED
+                return
+        else:
+            size = recv(self.channel.fd, scratch,
+                        most if self.left_to_read < 0 else min(most, self.left_to_read), 0)
+        if size <= 0:
+            if size == 0 and not self.channel.look().was_reset:
+                self.peer_is_done = True
+                # Under TLS only close_notify is a clean end: anyone on the way can forge a FIN.
+                self.peer_ended(self.stream_filter is None, b"eof")
+            elif size == 0 or not would_block():
+                self.peer_is_done = True
+                self.peer_ended(False, b"reset")
+                if size and errno == ETIMEDOUT:
+                    self.reason = b"keepalive-timeout"
+                self.channel.give_up(self.reason)
+            return
+
+        self.received += size
+        self.set_paused(False)
+        self.heard_at = self.clock
+        if self.left_to_read > 0:
+            self.left_to_read -= size
+        if self.stream_filter is not None:
+            with gil:
+                self.unfilter(scratch, size)
+            self.status = self.channel.look()  # The filter may have started the connect hook.
+            self.frame_input()
+        elif self.input.size:
+            buffer_append(&self.input, scratch, size)
+            self.frame_input()
+        else:
+            used = self.cut_frames(scratch, size)
+            buffer_append(&self.input, scratch + used, size - used)
+
+    cdef void peer_ended(self, bint in_good_order, const char* reason) noexcept nogil:
+        self.source = CUT_OFF
+        self.reason = reason
+        if in_good_order and self.input.size and self.starved:
+            self.ending = CLEAN_END
+            self.frame_input()
+
+    cdef void unfilter(self, const char* data, Py_ssize_t size) noexcept:
+        cdef bytes plain = self.stream_filter.incoming(data[:size])
+        buffer_append(&self.input, PyBytes_AS_STRING(plain), PyBytes_GET_SIZE(plain))
+        self.in_handshake = not self.stream_filter.ready
+        if self.stream_filter.encrypts:
+            self.channel.seal(self.stream_filter)
+        if self.stream_filter.failure:
+            self.channel.stop_reading(self.stream_filter.failure)
+            self.source = CUT_OFF
+        elif self.stream_filter.ended:
+            self.source, self.ending, self.reason = CUT_OFF, CLEAN_END, b"eof"
+        elif not self.in_handshake and not self.stream_filter.encrypts:
+            self.stream_filter = None
+
+    cdef void frame_input(self) noexcept nogil:
+        buffer_consume(&self.input, self.cut_frames(self.input.data, self.input.size))
+        if self.starved and self.ending == TIMED_OUT:
+            self.ending = MORE_MAY_COME
+            if self.input.size:  # The framer could not resynchronise.
+                self.source, self.reason = CUT_OFF, b"frame-timeout"
+
+    cdef Py_ssize_t cut_frames(self, const char* data, Py_ssize_t size) noexcept nogil:
+        """Post the frames in data for which there is room. Returns how many bytes that used."""
+        cdef Chain frames = Chain(NULL, NULL, 0)
+        cdef Py_ssize_t room = self.room(), used = 0
+        cdef Outcome outcome = FRAME
+        cdef Frame* frame
+        cdef Cut cut
+        while used < size and frames.length < room:
+            outcome = self.channel.framer.cut(&self.cursor, data + used, size - used, self.ending,
+                                              &cut)
+            if outcome == NEED_MORE or outcome == BROKEN:
+                break
+            used += cut.used
+            if outcome == NOISE:
+                tally(&self.hub.discarded_bytes, cut.used)
+                if not fetch_add(&self.skipped, cut.used):
+                    self.hub.loop_bell.ring(&self.noise_report.link)
+            elif outcome == FRAME:
+                if self.favour != NO_FAVOUR:
+                    self.favour = USED if self.favour >= GRANTED else NO_FAVOUR
+                frame = new_frame(LOGIN if self.logging_in else MESSAGE, <void*>self.channel,
+                                  cut.frame, cut.size, self.clock, 0)
+                if self.logging_in or self.identify is not None:
+                    self.route(frame, size - used)
+                    room = self.room()
+                else:
+                    chain_extend(&frames, chain_of(frame))
+        if frames.length:
+            self.post(frames, self.mailbox, size - used)
+        elif not self.status.holds:
+            self.status = self.channel.expect(frames, size - used, False)
+        if outcome == BROKEN:
+            self.break_off(data + used, size - used, &cut)
+            used = size
+        self.starved = used == size or outcome == NEED_MORE
+        return used
+
+    cdef void route(self, Frame* frame, Py_ssize_t input_bytes) noexcept nogil:
+        if frame.kind == LOGIN:
+            self.post(chain_of(frame), self.lobby, input_bytes)
+        elif self.identify is None:
+            self.post(chain_of(frame), self.mailbox, input_bytes)
+        else:
+            with gil:
+                try:
+                    self.mailbox = self.identify(frame_data(frame)[:frame.size])
+                except BaseException as error:
+                    self.mailbox = self.lobby
+                    frame.kind = FAULT
+                    frame.payload = <void*>error
+                    Py_INCREF(error)
+                self.post(chain_of(frame), self.mailbox, input_bytes)
+
+    cdef void post(self, Chain frames, Mailbox mailbox, Py_ssize_t input_bytes) noexcept nogil:
+        self.status = self.channel.expect(frames, input_bytes, frames.first.kind == LOGIN)
+        mailbox.post(frames)
+
+    cdef void post_fault(self, const char* data, Py_ssize_t size, const char* problem,
+                         void* error) noexcept nogil:
+        """Hand bytes that make no frame to the error hook, behind the frames before them."""
+        cdef Frame* frame = new_frame(FAULT, <void*>self.channel, data, size, self.clock,
+                                      strlen(problem) + 1)
+        strcpy(frame_data(frame) + size, problem)
+        frame.payload = error
+        tally(&self.hub.discarded_bytes, size)
+        # Under identify they are no device's, and the last one named may have gone offline.
+        if self.identify is None:
+            self.post(chain_of(frame), self.mailbox, 0)
+        else:
+            self.post(chain_of(frame), self.lobby, 0)
+
+    cdef void break_off(self, const char* data, Py_ssize_t size, Cut* cut) noexcept nogil:
+        self.source = STOPPED
+        self.channel.ask_to_stop(READ_NO_MORE, b"framing-error")
+        if not self.channel.framer.needs_gil:
+            self.post_fault(data, size, cut.problem, NULL)
+            return
+        with gil:
+            error = self.channel.framer.failure(cut)
+            Py_INCREF(error)
+            self.post_fault(data, size, b"", <void*>error)
+
+    cdef void end(self) noexcept nogil:
+        cdef char[96] problem
+        if self.input.size and self.source == CUT_OFF:
+            snprintf(problem, sizeof(problem), "the last frame is unfinished after %zd bytes (%s)",
+                     self.input.size, self.reason)
+            self.post_fault(self.input.data, self.input.size, problem, NULL)
+        else:
+            self.throw_away(self.input.size)
+        buffer_clear(&self.input)
+        self.set_paused(False)
+        self.favour = NO_FAVOUR
+        self.ended = True
+        self.channel.end_input(self.reason)
+
+    cdef void throw_away(self, Py_ssize_t size) noexcept nogil:
+        self.thrown_away += size
+        tally(&self.hub.discarded_bytes, size)
+
+    cdef void set_paused(self, bint paused) noexcept nogil:
+        if paused == self.paused:
+            return
+        self.paused = paused
+        tally(&self.hub.paused_connections, 1 if paused else -1)
+        if paused:
+            self.paused_at = self.clock
+        else:
+            # The peer is not to blame for time in which we did not listen.
+            self.opened_at += self.clock - self.paused_at
+            self.heard_at += self.clock - self.paused_at
+
+
+def take_reports(Hub hub not None):
+    """Answer the loop's bell: a list of (intake, bytes of noise skipped, whether it has closed)."""
+    cdef void* callers[REPORTS_AT_ONCE]
+    cdef Report* report
+    cdef Intake intake
+    reports = []
+    for index in range(hub.loop_bell.answer(callers, REPORTS_AT_ONCE)):
+        report = <Report*>callers[index]
+        intake = <Intake>report.intake
+        reports.append((intake, exchange(&intake.skipped, 0), report.closed))
+    return reports

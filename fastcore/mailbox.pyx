@@ -1,0 +1,96 @@
+"""One device's waiting frames.
+
+    idle --first frame--> scheduled --end of a turn with no frame left--> idle
+
+A scheduled mailbox is in exactly one place: in the table, parked, or with the one thread that
+fetched it. That is all it takes to run a device's frames in order and never two at once.
+
+The table borrows a mailbox. Its owner keeps it alive until it is idle and nothing can post to it.
+"""
+
+from cpython.ref cimport Py_INCREF
+
+from bucketwheel.fastcore.frame cimport CALL, chain_extend, chain_of, new_frame
+from bucketwheel.fastcore.links cimport link_init
+from bucketwheel.fastcore.native cimport lock, mutex_destroy, mutex_init, now, peek, tally, unlock
+
+
+cdef class Mailbox:
+    def __cinit__(self, Hub hub not None):
+        self.hub = hub
+        mutex_init(&self.mutex, NULL)
+        link_init(&self.entry.link, <void*>self)
+
+    def __dealloc__(self):
+        mutex_destroy(&self.mutex)
+
+    cdef void post(self, Chain frames) noexcept nogil:
+        """Add frames, from any thread. The caller then wakes a sleeper."""
+        tally(&self.length, frames.length)
+        lock(&self.mutex)
+        chain_extend(&self.arrivals, frames)
+        cdef bint was_idle = not self.scheduled
+        self.scheduled = True
+        unlock(&self.mutex)
+        if was_idle:
+            self.hub.table.put(&self.entry)
+
+    def post_call(self, function, channel):
+        """Have function() run as a turn, after the frames now waiting, on behalf of a channel."""
+        payload = function, channel
+        cdef Frame* frame = new_frame(CALL, <void*>channel, NULL, 0, now(), 0)
+        Py_INCREF(payload)
+        frame.payload = <void*>payload
+        self.post(chain_of(frame))
+        self.hub.table.sleepers.wake_one()
+        self.hub.watchdog.wake_one()
+
+    cdef Frame* first(self) noexcept nogil:
+        """The oldest frame, or NULL. Takes all arrivals at once, to lock once for many frames."""
+        if self.taken == NULL:
+            lock(&self.mutex)
+            self.taken = self.arrivals.first
+            self.arrivals = Chain(NULL, NULL, 0)
+            unlock(&self.mutex)
+        return self.taken
+
+    cdef Frame* pop(self) noexcept nogil:
+        """Remove the frame that first() returned."""
+        cdef Frame* frame = self.taken
+        self.taken = frame.next_in_mailbox
+        self.popped += 1
+        return frame
+
+    cdef void settle_length(self) noexcept nogil:
+        if self.popped:
+            tally(&self.length, -self.popped)
+            self.popped = 0
+
+    cdef void end_turn(self) noexcept nogil:
+        self.settle_length()
+        # A poster that sees `scheduled` leaves its frame to us. Looking and going idle under one
+        # lock keeps a late arrival from being stranded.
+        lock(&self.mutex)
+        cdef bint more = self.taken != NULL or self.arrivals.length
+        self.scheduled = more
+        unlock(&self.mutex)
+        if more:
+            self.requeue()
+
+    cdef void requeue(self) noexcept nogil:
+        """Go to the back of the table, behind every other device."""
+        self.hub.table.put(&self.entry)
+        self.hub.table.sleepers.wake_one()
+        self.hub.watchdog.wake_one()
+
+    @property
+    def idle(self):
+        lock(&self.mutex)
+        cdef bint scheduled = self.scheduled
+        unlock(&self.mutex)
+        return not scheduled
+
+    @property
+    def waiting(self):
+        """How many frames wait, counting those of a turn that is running."""
+        return peek(&self.length)

@@ -1,0 +1,118 @@
+"""Every rule about how long the server waits for a peer. The reader applies them in sweeps.
+
+One sweep over all connections, a few times a second, costs less than a timer for each. While the
+server itself has paused a connection's reading, only the write time-out runs.
+"""
+
+from bucketwheel.fastcore.channel cimport READ_NO_MORE, Status
+from bucketwheel.fastcore.framing cimport TIMED_OUT
+from bucketwheel.fastcore.intake cimport (
+    FLOWING, GRANTED, NO_FAVOUR, RATION_BYTES, USED, WANTED, make_due
+)
+from bucketwheel.fastcore.native cimport MILLISECOND, SECOND, duration, peek, poke
+from bucketwheel.fastcore.sockets cimport unacknowledged, unread
+
+cdef int64_t CALM_SWEEP = SECOND
+cdef int64_t BRISK_SWEEP = 25 * MILLISECOND
+# For a peer that holds what another needs: memory, or the device's place.
+cdef int64_t SHORT_PATIENCE = 3 * SECOND
+# Closing with input unread resets the connection, which can destroy the last reply on its way.
+cdef int64_t LINGER_QUIET = 100 * MILLISECOND
+cdef int64_t LINGER_DELIVERED = SECOND
+cdef int64_t LINGER_MOST = 5 * SECOND
+
+
+cdef class Patience:
+    def __init__(self, Hub hub not None, *, login_timeout=None, frame_timeout=None,
+                 write_timeout=None, idle_timeout=None):
+        """In seconds; None is no limit."""
+        self.hub = hub
+        self.login_timeout = duration(login_timeout)
+        self.frame_timeout = duration(frame_timeout)
+        self.idle_timeout = duration(idle_timeout)
+        poke(&self.write_timeout, duration(write_timeout))
+
+    def shorten_write_timeout(self, seconds):
+        poke(&self.write_timeout, min(peek(&self.write_timeout), duration(seconds)))
+        self.hub.reader_bell.ring(NULL)
+
+    cdef int64_t sweep(self, Link* everyone, Link* due, int64_t time) noexcept nogil:
+        """Add the intakes that need attention to `due`. Returns when to sweep again."""
+        cdef Link* link = everyone.next
+        cdef void* longest_waiting = NULL
+        cdef bint favour_is_taken = False, lingering = False
+        while link != everyone:
+            if self.inspect(<Intake>link.member, time):
+                make_due(<Intake>link.member, due)
+            lingering |= (<Intake>link.member).lingering_since != 0
+            if (<Intake>link.member).favour >= GRANTED:
+                favour_is_taken = True
+            elif (<Intake>link.member).favour == WANTED and (
+                longest_waiting == NULL
+                or (<Intake>link.member).paused_at < (<Intake>longest_waiting).paused_at
+            ):
+                longest_waiting = link.member
+            link = link.next
+
+        # With the budget spent on unfinished frames, none would ever finish. So one at a time may.
+        self.crowded = longest_waiting != NULL
+        if self.crowded and not favour_is_taken:
+            (<Intake>longest_waiting).favour = GRANTED
+            make_due(<Intake>longest_waiting, due)
+
+        if lingering or self.crowded or favour_is_taken:
+            return time + BRISK_SWEEP
+        cdef int64_t shortest = min(self.login_timeout, self.frame_timeout, self.idle_timeout,
+                                    peek(&self.write_timeout))
+        return time + max(BRISK_SWEEP, min(CALM_SWEEP, shortest // 4))
+
+    cdef bint inspect(self, Intake intake, int64_t time) noexcept nogil:
+        """Act on a time-out that has passed. Returns whether the reader should look at it."""
+        if intake.lingering_since:
+            return True
+        # The reader is called whenever the socket fills, so our copy of that is good enough here.
+        if intake.status.blocked_since or intake.favour == USED:
+            intake.status = intake.channel.look()
+        cdef Status status = intake.status
+        if status.blocked_since and time - status.blocked_since > (
+            min(SHORT_PATIENCE, peek(&self.write_timeout)) if status.superseded or self.crowded
+            else peek(&self.write_timeout)
+        ):
+            intake.channel.give_up(b"write-timeout")
+
+        if intake.favour == USED and not status.pending or (
+            intake.favour != NO_FAVOUR and not self.hub.over_budget()
+        ):
+            intake.favour = NO_FAVOUR
+            return True
+        if intake.source != FLOWING or status.holds:
+            return False
+
+        cdef int64_t silence = time - intake.heard_at
+        if (self.crowded and intake.input.size >= RATION_BYTES and silence > SHORT_PATIENCE
+                and intake.starved and not unread(intake.channel.fd)):
+            intake.channel.ask_to_stop(READ_NO_MORE, b"buffer-full")
+        elif intake.paused:
+            pass
+        elif (intake.logging_in or intake.in_handshake) and (
+            time - intake.opened_at > self.login_timeout
+        ):
+            intake.channel.ask_to_stop(READ_NO_MORE, b"login-timeout")
+        elif intake.input.size and silence > self.frame_timeout:
+            intake.ending = TIMED_OUT
+            intake.starved = False
+            return True
+        elif silence > self.idle_timeout:
+            if intake.channel.look().pending:
+                intake.heard_at = time  # It waits for us.
+            else:
+                intake.channel.ask_to_stop(READ_NO_MORE, b"idle-timeout")
+        return False
+
+    cdef bint has_lingered(self, Intake intake) noexcept nogil:
+        """Whether a connection whose sending side we have shut can now be closed."""
+        cdef int64_t lingered = intake.clock - intake.lingering_since
+        return lingered > LINGER_MOST or (
+            (lingered > LINGER_DELIVERED or intake.clock - intake.heard_at > LINGER_QUIET)
+            and not unacknowledged(intake.channel.fd)
+        )

@@ -1,0 +1,60 @@
+/* The socket calls that differ between systems. None blocks. */
+#pragma once
+#include <errno.h>
+#include <fcntl.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <sys/ioctl.h>
+#include <sys/socket.h>
+
+static inline int bw_would_block(void) {
+    return errno == EAGAIN || errno == EWOULDBLOCK || errno == EINTR;
+}
+
+static inline ssize_t bw_send(int fd, const char *data, size_t size) {
+#ifdef MSG_NOSIGNAL
+    return send(fd, data, size, MSG_NOSIGNAL);
+#else
+    return send(fd, data, size, 0); /* Python ignores SIGPIPE. */
+#endif
+}
+
+static inline int bw_accept(int listener, struct sockaddr_storage *peer) {
+    socklen_t size = sizeof *peer;
+    int on = 1;
+#ifdef __linux__
+    int fd = accept4(listener, (struct sockaddr *)peer, &size, SOCK_NONBLOCK | SOCK_CLOEXEC);
+#else
+    int fd = accept(listener, (struct sockaddr *)peer, &size);
+    if (fd >= 0) {
+        fcntl(fd, F_SETFL, O_NONBLOCK);
+        fcntl(fd, F_SETFD, FD_CLOEXEC);
+    }
+#endif
+    if (fd >= 0)
+        setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
+    return fd;
+}
+
+/* Bytes that the kernel has received and we have not read. */
+static inline int bw_unread(int fd) {
+    int count = 0;
+    return ioctl(fd, FIONREAD, &count) ? 0 : count;
+}
+
+/* Bytes that we have sent and the peer's kernel has not acknowledged. */
+static inline int bw_unacknowledged(int fd) {
+    int count = 0;
+#ifdef SO_NWRITE
+    socklen_t size = sizeof count;
+    return getsockopt(fd, SOL_SOCKET, SO_NWRITE, &count, &size) ? 0 : count;
+#else
+    return ioctl(fd, TIOCOUTQ, &count) ? 0 : count;
+#endif
+}
+
+/* Make close() reset the connection, and free what the kernel still holds for it. */
+static inline void bw_reset_on_close(int fd) {
+    struct linger at_once = {1, 0};
+    setsockopt(fd, SOL_SOCKET, SO_LINGER, &at_once, sizeof at_once);
+}

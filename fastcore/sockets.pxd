@@ -1,0 +1,15 @@
+cdef extern from "sockets.h" nogil:
+    cdef struct sockaddr_storage:
+        int ss_family
+
+    const int MSG_PEEK
+    const int SHUT_WR
+    Py_ssize_t recv(int fd, void* data, size_t size, int flags)
+    int shutdown(int fd, int how)
+
+    bint would_block "bw_would_block" ()
+    Py_ssize_t send "bw_send" (int fd, const char* data, size_t size)
+    int accept "bw_accept" (int listener, sockaddr_storage* peer)
+    int unread "bw_unread" (int fd)
+    int unacknowledged "bw_unacknowledged" (int fd)
+    void reset_on_close "bw_reset_on_close" (int fd)

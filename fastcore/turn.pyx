@@ -1,0 +1,352 @@
+"""A turn: one thread runs a few of one device's frames, then lets other devices go first.
+
+It ends after 64 frames or 2 ms, but never interrupts a handler. Replies are saved up and leave in
+one call at its end; if a later handler is slow, the watchdog sends them. Nothing that an app raises
+gets out of a turn.
+"""
+
+cimport cython
+from cpython.pythread cimport PyThread_get_thread_ident
+from cpython.ref cimport Py_DECREF
+
+from libc.stdlib cimport free
+
+from bucketwheel.fastcore.frame cimport CALL, LOGIN, MESSAGE, frame_data
+from bucketwheel.fastcore.links cimport is_linked, link_init, link_last, link_remove, pop_first
+from bucketwheel.fastcore.native cimport (
+    MILLISECOND, lock, mutex_destroy, mutex_init, now, peek, tally, unlock
+)
+
+from bucketwheel.fastcore.framing import FramingError
+
+cdef extern from *:
+    "static _Thread_local void *this_threads_turn;"
+    void* this_threads_turn
+
+cdef Py_ssize_t TURN_FRAMES = 64
+cdef int64_t TURN_TIME = 2 * MILLISECOND
+cdef int64_t LATE = 4 * MILLISECOND  # Past TURN_TIME, so the turn starts no further call.
+
+
+cdef class Runner:
+    """What the turns of one server share: the app's functions, and who is running now.
+
+    on_login(request) and on_failure(request, error) each finish the request they are given.
+    """
+
+    def __cinit__(self, Hub hub not None, *, handler, batch, ordered, on_login, on_failure):
+        self.hub = hub
+        self.handler = handler
+        self.batch = batch or 0
+        self.ordered = ordered
+        self.on_login = on_login
+        self.on_failure = on_failure
+        mutex_init(&self.mutex, NULL)
+        link_init(&self.running, NULL)
+        link_init(&self.unflushed, NULL)
+        link_init(&self.lobbies, NULL)
+
+    def __dealloc__(self):
+        mutex_destroy(&self.mutex)
+
+    def limit_logins(self, Py_ssize_t most):
+        lock(&self.mutex)
+        self.max_greetings = most
+        while self.greetings < most and is_linked(&self.lobbies):
+            self.greetings += 1
+            pass_greeting(<Mailbox>pop_first(&self.lobbies))
+        unlock(&self.mutex)
+
+    cdef bint let_greet(self, Mailbox lobby) noexcept:
+        """Count a lobby's turn in, or take over the lobby until there is room for it."""
+        if lobby.may_greet:
+            lobby.may_greet = False
+            return True
+        lock(&self.mutex)
+        cdef bint has_room = self.greetings < self.max_greetings
+        if has_room:
+            self.greetings += 1
+        else:
+            link_last(&self.lobbies, &lobby.entry.link)
+        unlock(&self.mutex)
+        return has_room
+
+    cdef void end_greeting(self) noexcept:
+        lock(&self.mutex)
+        if is_linked(&self.lobbies) and self.greetings <= self.max_greetings:
+            pass_greeting(<Mailbox>pop_first(&self.lobbies))
+        else:
+            self.greetings -= 1
+        unlock(&self.mutex)
+
+    cdef void flush_late_replies(self, int64_t time) noexcept nogil:
+        lock(&self.mutex)
+        cdef Link* link = self.unflushed.next
+        while link != &self.unflushed:
+            link = link.next
+            if time - (<Turn>link.previous.member).started_at > LATE:
+                (<Turn>link.previous.member).channel.flush()
+                link_remove(link.previous)
+        unlock(&self.mutex)
+
+    cdef bint is_busy(self) noexcept nogil:
+        lock(&self.mutex)
+        cdef bint busy = is_linked(&self.running)
+        unlock(&self.mutex)
+        return busy
+
+    def running_turns(self):
+        """The turns that are running now, oldest first."""
+        turns = []  # Growing it starts no collection, so no Python code runs under the lock.
+        lock(&self.mutex)
+        cdef Link* link = self.running.next
+        try:
+            while link != &self.running:
+                turns.append(<Turn>link.member)
+                link = link.next
+        finally:
+            unlock(&self.mutex)
+        return turns
+
+
+cdef inline void pass_greeting(Mailbox lobby) noexcept nogil:
+    lobby.may_greet = True  # So that a later lobby cannot take its place.
+    lobby.requeue()
+
+
+@cython.final
+cdef class Request:
+    """A frame in the hands of Python code, which answers it or fails it, once."""
+
+    cdef Frame* frame
+    cdef Channel channel
+    cdef readonly bytes data
+
+    @property
+    def connection(self):
+        return self.channel.connection
+
+    def answer(self, reply):
+        """If this raises, the request is still open."""
+        if self.frame == NULL:
+            raise RuntimeError("this request is already finished")
+        self.channel.answer(self.frame, reply)
+        self.frame = NULL
+
+    def fail(self):
+        """Harmless once the request is finished."""
+        if self.frame != NULL:
+            self.channel.fail(self.frame)
+            self.frame = NULL
+
+
+cdef Turn new_turn(Runner runner, Mailbox mailbox, Manner manner):
+    cdef Turn turn = Turn.__new__(Turn)
+    turn.runner = runner
+    turn.mailbox = mailbox
+    turn.manner = manner
+    turn.channel = <Channel>mailbox.first().channel
+    turn.holds_mailbox = True
+    turn.device = mailbox.device
+    link_init(&turn.running, <void*>turn)
+    link_init(&turn.unflushed, <void*>turn)
+    return turn
+
+
+def current_turn():
+    """The turn that the calling thread is running, or None."""
+    return None if this_threads_turn == NULL else <Turn>this_threads_turn
+
+
+@cython.final
+cdef class Turn:
+    @property
+    def connection(self):
+        """The connection that carried the frame."""
+        return self.channel.connection
+
+    @property
+    def seconds(self):
+        """How long it has been running."""
+        return (now() - self.started_at) / 1e9
+
+    @property
+    def thread(self):
+        """The ident of the thread that runs it."""
+        return self.thread_id
+
+    def run(self):
+        """Run it on the calling thread. Every turn that is fetched must be run, once."""
+        cdef Frame* frame
+        cdef Py_ssize_t frames = 0
+        if not self.holds_mailbox or self.started_at:
+            raise RuntimeError("this turn has already been run")
+        self.begin()
+        try:
+            frame = self.next_frame()
+            while frame != NULL:
+                if frame.kind != MESSAGE:
+                    self.run_other(frame)
+                    break
+                frames += self.run_batch(frame) if self.runner.batch else self.run_message(frame)
+                if (self.manner.one_call or not self.holds_mailbox or frames >= TURN_FRAMES
+                        or self.mailbox.first() == NULL or now() - self.started_at > TURN_TIME):
+                    break
+                frame = self.next_frame()
+        finally:
+            tally(&self.runner.hub.frames, frames)
+            self.end()
+
+    cdef void begin(self) noexcept:
+        global this_threads_turn
+        this_threads_turn = <void*>self
+        self.thread_id = PyThread_get_thread_ident()
+        self.started_at = now()
+        lock(&self.runner.mutex)
+        link_last(&self.runner.running, &self.running)
+        unlock(&self.runner.mutex)
+        self.runner.hub.watchdog.wake_one()
+
+    cdef void end(self) noexcept:
+        global this_threads_turn
+        this_threads_turn = NULL
+        self.flush()
+        self.release_mailbox()
+        if self.device is None:
+            self.runner.end_greeting()
+        lock(&self.runner.mutex)
+        link_remove(&self.running)
+        unlock(&self.runner.mutex)
+
+    cdef Frame* next_frame(self) noexcept:
+        """Take the frame for the next call, or NULL if the turn ends here."""
+        cdef Frame* frame = self.mailbox.first()
+        if frame.channel != <void*>self.channel:
+            if self.manner.one_connection:
+                return NULL
+            self.switch_to(<Channel>frame.channel)
+        if frame.kind != CALL and self.channel.park(frame, self.mailbox):
+            self.holds_mailbox = False
+            return NULL
+        if self.owes_flush and not self.is_exposed:
+            self.is_exposed = True
+            lock(&self.runner.mutex)
+            link_last(&self.runner.unflushed, &self.unflushed)
+            unlock(&self.runner.mutex)
+        return self.mailbox.pop()
+
+    cdef int run_message(self, Frame* frame) except -1:
+        if self.manner.overlap:
+            self.release_mailbox()
+        try:
+            reply = self.runner.handler(self.device, frame_data(frame)[:frame.size])
+        except BaseException as error:
+            self.fail(frame, error)
+        else:
+            self.answer(frame, reply)
+        return 1
+
+    cdef Py_ssize_t run_batch(self, Frame* first) except -1:
+        cdef Frame* frame = first
+        cdef Frame* following
+        cdef Py_ssize_t index, count = 1
+        cdef list data = [frame_data(first)[:first.size]]
+        while count < self.runner.batch:
+            following = self.mailbox.first()
+            if following == NULL or following.kind != MESSAGE or (
+                following.channel != first.channel
+                and (self.manner.one_connection or peek(&(<Channel>following.channel).backed_up))
+            ):
+                break
+            frame.next_in_mailbox = following
+            frame = self.mailbox.pop()
+            data.append(frame_data(frame)[:frame.size])
+            count += 1
+        if self.manner.overlap:
+            self.release_mailbox()
+
+        failure = None
+        try:
+            replies = one_reply_each(self.runner.handler(self.device, data), count)
+        except BaseException as error:
+            failure = error
+        frame = first
+        for index in range(count):
+            following = frame.next_in_mailbox  # Finishing a frame frees it.
+            self.switch_to(<Channel>frame.channel)
+            if failure is None:
+                self.answer(frame, replies[index])
+            else:
+                self.fail(frame, failure)
+            frame = following
+        return count
+
+    cdef int run_other(self, Frame* frame) except -1:
+        if frame.kind == LOGIN:
+            return self.call_hook(self.runner.on_login, frame, None)
+        if frame.payload == NULL:
+            return self.fail(frame, FramingError((frame_data(frame) + frame.size).decode()))
+        payload = <object>frame.payload
+        Py_DECREF(payload)
+        if frame.kind != CALL:
+            return self.fail(frame, payload)
+        free(frame)
+        payload[0]()
+        return 0
+
+    cdef int answer(self, Frame* frame, object reply) except -1:
+        self.owes_flush = True
+        try:
+            self.channel.answer(frame, reply)
+        except BaseException as error:
+            self.fail(frame, error)
+        return 0
+
+    cdef int fail(self, Frame* frame, object error) except -1:
+        return self.call_hook(self.runner.on_failure, frame, error)
+
+    cdef int call_hook(self, object hook, Frame* frame, object error) except -1:
+        cdef Request request = Request.__new__(Request)
+        request.frame = frame
+        request.channel = self.channel
+        request.data = frame_data(frame)[:frame.size]
+        self.flush()  # The hook may be slow.
+        self.owes_flush = True
+        try:
+            hook(request) if error is None else hook(request, error)
+        finally:
+            request.fail()
+        return 0
+
+    cdef void release_mailbox(self) noexcept:
+        if self.holds_mailbox:
+            self.holds_mailbox = False
+            self.mailbox.end_turn()
+
+    cdef void switch_to(self, Channel channel) noexcept:
+        if channel is not self.channel:
+            self.flush()
+            self.channel = channel
+
+    cdef void flush(self) noexcept:
+        if self.is_exposed:
+            self.is_exposed = False
+            lock(&self.runner.mutex)
+            link_remove(&self.unflushed)
+            unlock(&self.runner.mutex)
+        if self.owes_flush:
+            self.owes_flush = False
+            self.channel.flush()
+
+
+cdef object one_reply_each(object replies, Py_ssize_t count):
+    if replies is None:
+        return (None,) * count
+    if not isinstance(replies, (list, tuple)):
+        raise TypeError(
+            f"a batch handler must return a list of replies, not {type(replies).__name__}"
+        )
+    replies = tuple(replies)
+    if len(replies) != count:
+        raise ValueError(f"a batch handler returned {len(replies)} replies for {count} frames")
+    return replies

@@ -1,0 +1,41 @@
+"""Thread per connection: a frame runs on the thread of the connection that carried it.
+
+The thread starts with its connection and ends after that connection's last turn. At the limit,
+further connections wait in the OS queue.
+"""
+
+from bucketwheel.fastcore.turn import Turn
+from bucketwheel.fastcore.turns import Desk, Turns
+from bucketwheel.paradigms.base import Options, Paradigm
+from bucketwheel.paradigms.threads import Threads
+
+
+class ThreadPerConnection(Paradigm):
+    default_threads = 10_000
+    one_connection_per_turn = True
+
+    def __init__(self, turns: Turns, threads: Threads, options: Options) -> None:
+        super().__init__(turns, threads, options)
+        self._desks: dict[object, Desk] = {}
+
+    def run(self) -> None:
+        """Nothing to do: connections bring their own threads."""
+
+    def max_logins(self) -> int:
+        return self.threads.limit  # A login holds up no thread but its own.
+
+    def room_for_connections(self) -> int:
+        return self.threads.room
+
+    def connection_opened(self, connection: object) -> bool:
+        desk = Desk()
+        if not self.threads.try_start(self.turns.serve, desk, self._owner_of):
+            return False
+        self._desks[connection] = desk
+        return True
+
+    def connection_closed(self, connection: object) -> None:
+        self.turns.close_desk(self._desks.pop(connection))
+
+    def _owner_of(self, turn: Turn) -> Desk:
+        return self._desks[turn.connection]

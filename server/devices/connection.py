@@ -1,0 +1,61 @@
+"""One socket, as an app sees it. Any thread may call its methods, and none blocks."""
+
+from enum import StrEnum
+from typing import TYPE_CHECKING, Any
+
+from bucketwheel.fastcore.channel import Channel
+from bucketwheel.fastcore.intake import Intake
+
+if TYPE_CHECKING:
+    from bucketwheel.server.devices.device import Device
+
+
+class CloseReason(StrEnum):
+    EOF = "eof"  # The peer closed.
+    RESET = "reset"
+    CLOSED = "closed"  # The app did.
+    REJECTED = "rejected"
+    SUPERSEDED = "superseded"  # A newer login has the same id.
+    SHUTDOWN = "shutdown"
+    FRAMING_ERROR = "framing-error"
+    BUFFER_FULL = "buffer-full"  # It stalled in a large frame while others needed the memory.
+    LOGIN_TIMEOUT = "login-timeout"
+    FRAME_TIMEOUT = "frame-timeout"
+    WRITE_TIMEOUT = "write-timeout"
+    IDLE_TIMEOUT = "idle-timeout"
+    KEEPALIVE_TIMEOUT = "keepalive-timeout"
+    POLL_FAILED = "poll-failed"  # The kernel would not watch one more socket.
+
+
+class Connection:
+    __slots__ = ("__weakref__", "_channel", "_devices", "_intake", "_uses", "id", "peer", "state")
+
+    _intake: Intake  # Until it is released.
+
+    def __init__(self, channel: Channel, peer: tuple[str, int]) -> None:
+        self.peer = peer
+        self.id: str | None = None  # What its login accepted.
+        self.state: dict[Any, Any] = {}
+        self._channel = channel
+        # The registry's lock guards these two.
+        self._devices: dict[str, Device] = {}
+        self._uses = 1  # The socket, and each call that is waiting to run on its behalf.
+
+    def send(self, data: bytes) -> None:
+        """Send at once, between whole replies. Raises ConnectionError if it cannot be sent."""
+        self._channel.send(data)
+
+    def close(self) -> None:
+        """Stop reading, handle what was read, flush and close."""
+        self._channel.stop_reading(CloseReason.CLOSED)
+
+    def __str__(self) -> str:
+        address = format_address(*self.peer)
+        return address if self.id is None else f"{self.id!r} at {address}"
+
+    def __repr__(self) -> str:
+        return f"<Connection {self}>"
+
+
+def format_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

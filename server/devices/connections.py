@@ -1,0 +1,84 @@
+"""The two ends of a connection's life, both on the loop's thread.
+
+In between it is the reader's, which closes the descriptor and then reports back.
+"""
+
+import logging
+from functools import partial
+
+from bucketwheel.fastcore.channel import Channel
+from bucketwheel.fastcore.hub import Hub
+from bucketwheel.fastcore.intake import Intake, take_reports
+from bucketwheel.fastcore.mailbox import Mailbox
+from bucketwheel.fastcore.reader import Reader
+from bucketwheel.server.app import App
+from bucketwheel.server.devices.connection import CloseReason, Connection
+from bucketwheel.server.devices.hooks import HookRunner
+from bucketwheel.server.devices.registry import Registry
+from bucketwheel.server.logs import log
+from bucketwheel.server.statistics import Counts
+
+# These need no line in the log. A framing error has had one already.
+ORDINARY_CLOSES = {
+    CloseReason.EOF,
+    CloseReason.RESET,
+    CloseReason.CLOSED,
+    CloseReason.SUPERSEDED,
+    CloseReason.SHUTDOWN,
+    CloseReason.FRAMING_ERROR,
+}
+
+
+class Connections:
+    def __init__(
+        self, app: App, hub: Hub, reader: Reader, registry: Registry, hooks: HookRunner
+    ) -> None:
+        self.closes = Counts()
+        self._app = app
+        self._hub = hub
+        self._reader = reader
+        self._registry = registry
+        self._hooks = hooks
+
+    def create(self, fd: int, peer: tuple[str, int]) -> Connection:
+        """If this raises, the descriptor is still the caller's. Otherwise start() must follow."""
+        hooks = self._app.hooks
+        channel = Channel(self._hub, fd)
+        connection = channel.connection = Connection(channel, peer)
+        connection._intake = Intake(
+            channel,
+            Mailbox(self._hub),
+            self._app.login_framing or self._app.framing,
+            logging_in=hooks.login is not None,
+            identify=hooks.identify and partial(self._hooks.identify, connection),
+        )
+        return connection
+
+    def start(self, connection: Connection) -> None:
+        hooks = self._app.hooks
+        intake = connection._intake
+        self._registry.add(connection, is_own_device=not hooks.login and not hooks.identify)
+        self._hooks.connect(connection)
+        self._reader.add(intake)
+
+    def take_reports(self) -> None:
+        for intake, skipped, closed in take_reports(self._hub):
+            connection: Connection = intake.channel.connection
+            if skipped:
+                log.warning("%s: skipped %d bytes that are in no frame", connection, skipped)
+            if closed:
+                self._on_closed(connection, intake)
+
+    def _on_closed(self, connection: Connection, intake: Intake) -> None:
+        reason = CloseReason(intake.channel.reason)
+        self.closes.add(reason)
+        # The reason goes into the template, so that each has its own share of the log.
+        if intake.thrown_away:
+            template = f"%s: closed ({reason}), discarding %d bytes of input"
+            log.warning(template, connection, intake.thrown_away)
+        else:
+            is_ordinary = reason in ORDINARY_CLOSES or not intake.received
+            level = logging.DEBUG if is_ordinary else logging.WARNING
+            log.log(level, f"%s: closed ({reason})", connection)
+        was_silent = not intake.received and not self._app.hooks.connect
+        self._registry.remove(connection, reason, was_silent=was_silent)

@@ -1,0 +1,75 @@
+"""One device, as an app sees it. Any thread may call its methods, and none blocks."""
+
+from typing import Any
+
+from bucketwheel.fastcore.mailbox import Mailbox
+from bucketwheel.fastcore.turn import current_turn
+from bucketwheel.server.devices.connection import Connection
+from bucketwheel.server.logs import excerpt, log
+from bucketwheel.server.statistics import Counts
+
+MAX_ID_LENGTH = 1024
+
+
+class Device:
+    __slots__ = (
+        "__weakref__",
+        "_connections",
+        "_counts",
+        "_latest",
+        "_mailbox",
+        "_seat",
+        "id",
+        "state",
+    )
+
+    def __init__(self, id: str, mailbox: Mailbox, connection: Connection, counts: Counts) -> None:
+        self.id = id
+        self.state: dict[Any, Any] = {}  # A cache: it goes when the device is forgotten.
+        self._mailbox = mailbox
+        self._counts = counts
+        # The registry's lock guards changes to these three.
+        self._connections: dict[Connection, None] = {}  # The open ones, oldest first.
+        self._seat: Connection | None = None  # The open one that last logged in with this id.
+        self._latest = connection
+
+    @property
+    def connection(self) -> Connection:
+        """In a hook, the connection that carried the frame. Elsewhere, the device's latest."""
+        turn = current_turn()
+        if turn is not None and turn.device is self:
+            carrier: Connection = turn.connection
+            return carrier
+        return self._seat or self._latest
+
+    def send(self, data: bytes) -> None:
+        """Send at once, between whole replies. Raises ConnectionError if the device is offline."""
+        try:
+            (self._seat or self.connection).send(data)
+        except ConnectionError as error:
+            raise ConnectionError(f"cannot send to {self.id!r}: {error}") from None
+
+    def close(self) -> None:
+        """Stop reading from `connection`, handle what was read, flush and close it."""
+        self.connection.close()
+
+    def discard(self, frame: bytes, reason: str) -> None:
+        """Count and log a frame that the app throws away."""
+        self._counts.add("discarded_frames")
+        self._counts.add("discarded_bytes", len(frame))
+        log.warning("device %r: discarded %s: %s", self.id, excerpt(frame), reason)
+
+    def __repr__(self) -> str:
+        return f"<Device {self.id!r}>"
+
+
+def checked_id(id: object) -> str:
+    """An id is text, so that a command line can name it. A number stands for its digits."""
+    if isinstance(id, int) and not isinstance(id, bool):
+        id = str(id)
+    if not isinstance(id, str):
+        advice = ": decode it" if isinstance(id, bytes | bytearray) else ""
+        raise TypeError(f"a device id must be a str, not {type(id).__name__}{advice}")
+    if not 0 < len(id) <= MAX_ID_LENGTH:
+        raise ValueError(f"a device id must have 1 to {MAX_ID_LENGTH} characters, not {len(id)}")
+    return id

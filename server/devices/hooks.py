@@ -1,0 +1,103 @@
+"""Runs the hooks of an app, other than the message hook, and acts on what they return.
+
+Whatever a hook raises stops here: it is counted and logged, and goes to the error hook if a frame
+caused it.
+"""
+
+from bucketwheel.fastcore import FramingError
+from bucketwheel.fastcore.mailbox import Mailbox
+from bucketwheel.fastcore.turn import Request, current_turn
+from bucketwheel.server.app import Accept, App, Reject
+from bucketwheel.server.devices.connection import CloseReason, Connection
+from bucketwheel.server.devices.device import Device, checked_id
+from bucketwheel.server.devices.registry import Registry
+from bucketwheel.server.logs import excerpt, log
+from bucketwheel.server.statistics import Counts
+
+
+class HookRunner:
+    registry: Registry
+
+    def __init__(self, app: App, counts: Counts) -> None:
+        self._app = app
+        self._hooks = app.hooks
+        self._counts = counts
+
+    def connect(self, connection: Connection) -> None:
+        """Have the hook run as the connection's first turn. No frame is cut until it returns."""
+        if (hook := self._hooks.connect) is None:
+            return
+        channel = connection._channel
+
+        def greet() -> None:
+            try:
+                if (greeting := hook(connection)) is not None:
+                    channel.send(greeting)
+            except BaseException as error:
+                if channel.can_send or not isinstance(error, ConnectionError):
+                    self._counts.add("errors")
+                    log.exception("%s: the connect hook failed", connection)
+                channel.stop_sending()
+            channel.release()
+
+        channel.hold()
+        connection._intake.lobby.post_call(greet, channel)
+
+    def login(self, request: Request) -> None:
+        assert self._hooks.login is not None
+        connection: Connection = request.connection
+        try:
+            verdict = self._hooks.login(connection, request.data)
+            if not isinstance(verdict, Accept | Reject | None):
+                raise TypeError(f"login must return Accept, Reject or None, not {verdict!r:.80}")
+            if isinstance(verdict, Accept) and self._app.login_framing:
+                connection._intake.prepare(self._app.framing)
+            # Queued before the device can be found, so that no command gets ahead of it.
+            request.answer(verdict and verdict.reply)
+        except BaseException as error:
+            self.failure(request, error)
+        else:
+            if isinstance(verdict, Accept):
+                connection.id = verdict.id
+                device = self.registry.log_in(verdict.id, connection)
+                connection._intake.admit(device._mailbox, request.data if verdict.handle else None)
+            elif verdict is not None:
+                connection._channel.refuse(CloseReason.REJECTED)
+        finally:
+            connection._channel.release()
+
+    def identify(self, connection: Connection, frame: bytes) -> Mailbox:
+        """On the reader's thread, which makes what this raises a turn of the error hook."""
+        assert self._hooks.identify is not None
+        id = checked_id(self._hooks.identify(connection, frame))
+        return self.registry.identify(id, connection)._mailbox
+
+    def disconnect(self, device: Device, reason: CloseReason) -> None:
+        assert self._hooks.disconnect is not None
+        try:
+            self._hooks.disconnect(device, reason)
+        except BaseException:
+            self._counts.add("errors")
+            log.exception("device %r: the disconnect hook failed", device.id)
+
+    def failure(self, request: Request, error: BaseException) -> None:
+        """A request that this leaves unanswered fails, and its connection sends nothing more."""
+        connection: Connection = request.connection
+        self._counts.add("errors")
+        _log_failure(connection, request.data, error)
+        try:
+            reply = self._hooks.error and self._hooks.error(connection, request.data, error)
+            if reply is not None:
+                request.answer(reply)
+        except BaseException:
+            log.exception("%s: the error hook failed", connection)
+
+
+def _log_failure(connection: Connection, frame: bytes, error: BaseException) -> None:
+    who = str(connection)
+    if (turn := current_turn()) and turn.device and turn.device.id != connection.id:
+        who = f"{turn.device.id!r} at {who}"
+    if isinstance(error, FramingError):
+        log.warning("%s: %s: %s", who, error, excerpt(frame))
+    else:
+        log.error("%s: failed on %s", who, excerpt(frame), exc_info=error)

@@ -1,0 +1,178 @@
+"""Which devices are known, and which connections carry each. Any thread may call it.
+
+    online --its last connection closes--> offline --forget_after, or too many--> forgotten
+
+The registry is also what keeps connections and mailboxes alive while fastcore borrows them: a
+connection until it has closed and nothing is left to run for it, a device until it is idle.
+"""
+
+import itertools
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Protocol
+
+from bucketwheel.fastcore.hub import Hub
+from bucketwheel.fastcore.mailbox import Mailbox
+from bucketwheel.server.devices.connection import CloseReason, Connection
+from bucketwheel.server.devices.device import Device
+from bucketwheel.server.settings import Settings
+from bucketwheel.server.statistics import Counts
+
+# Under identify. Past this, the device that the socket named first goes offline.
+MAX_DEVICES_PER_CONNECTION = 100_000
+
+Farewell = Callable[[Device, CloseReason], None]
+
+
+class Listener(Protocol):
+    def connection_closed(self, connection: Connection) -> None: ...
+    def device_forgotten(self, device: Device) -> None: ...
+
+
+class Registry:
+    def __init__(
+        self,
+        hub: Hub,
+        settings: Settings,
+        counts: Counts,
+        listener: Listener,
+        farewell: Farewell | None,
+    ) -> None:
+        """farewell runs as a device's turn, after its last connection has closed."""
+        self._hub = hub
+        self._settings = settings
+        self._counts = counts
+        self._listener = listener
+        self._farewell = farewell
+        self._lock = threading.Lock()  # Guards all that follows. No hook runs under it.
+        self._connections: set[Connection] = set()
+        self._devices: dict[str, Device] = {}
+        self._offline: OrderedDict[Device, float] = OrderedDict()  # Since when; oldest first.
+        self._numbers = itertools.count(1)
+
+    def connections(self) -> list[Connection]:
+        with self._lock:
+            return list(self._connections)
+
+    def sizes(self) -> dict[str, int]:
+        with self._lock:
+            return {
+                "connections": len(self._connections),
+                "devices": len(self._devices),
+                "offline_devices": len(self._offline),
+            }
+
+    def add(self, connection: Connection, *, is_own_device: bool) -> None:
+        with self._lock:
+            self._connections.add(connection)
+            if is_own_device:
+                id = f"connection-{next(self._numbers)}"
+                self._attach(self._new_device(id, connection._intake.lobby, connection), connection)
+
+    def log_in(self, id: str, connection: Connection) -> Device:
+        """The newest login wins. Its frames wait until the older connection's are all posted."""
+        with self._lock:
+            device = self._named(id, connection)
+            older, device._seat = device._seat, connection
+            if older is not None:
+                del device._connections[older], older._devices[id]
+                older._channel.hand_over(connection._channel)
+            return device
+
+    def identify(self, id: str, connection: Connection) -> Device:
+        if device := connection._devices.get(id):  # The usual case needs no lock.
+            device._latest = connection
+            return device
+        with self._lock:
+            if len(connection._devices) >= MAX_DEVICES_PER_CONNECTION:
+                first = next(each for each in connection._devices if each != connection.id)
+                self._detach(connection._devices.pop(first), connection, CloseReason.CLOSED)
+            return self._named(id, connection)
+
+    def remove(self, connection: Connection, reason: CloseReason, *, was_silent: bool) -> None:
+        """The socket has closed, and every frame that it carried has been handled."""
+        with self._lock:
+            devices, connection._devices = connection._devices, {}
+            for device in devices.values():
+                if was_silent:  # Such as a port probe: there never was a device.
+                    self._forget(device)
+                else:
+                    self._detach(device, connection, reason)
+            self._end_use(connection)
+        self.forget_overdue()
+
+    def forget_overdue(self) -> None:
+        with self._lock:
+            too_many = len(self._offline) - self._settings.max_offline_devices
+            too_old = time.monotonic() - self._settings.forget_after
+            overdue: list[Device] = []
+            for device, since in self._offline.items():
+                if len(overdue) >= too_many and since > too_old:
+                    break
+                if device._mailbox.idle:
+                    overdue.append(device)
+            for device in overdue:
+                self._forget(device)
+
+    # With the lock held
+
+    def _named(self, id: str, connection: Connection) -> Device:
+        device = self._devices.get(id) or self._new_device(id, Mailbox(self._hub), connection)
+        self._attach(device, connection)
+        return device
+
+    def _new_device(self, id: str, mailbox: Mailbox, connection: Connection) -> Device:
+        device = self._devices[id] = mailbox.device = Device(id, mailbox, connection, self._counts)
+        return device
+
+    def _attach(self, device: Device, connection: Connection) -> None:
+        self._offline.pop(device, None)
+        connection._devices[device.id] = device
+        device._connections[connection] = None
+        device._latest = connection
+
+    def _detach(self, device: Device, connection: Connection, reason: CloseReason) -> None:
+        del device._connections[connection]
+        if device._seat is connection:
+            device._seat = None
+        if device._connections:
+            device._latest = next(reversed(device._connections))
+        elif self._farewell is None:
+            self._go_offline(device, connection)
+        else:
+            connection._uses += 1
+            device._mailbox.post_call(
+                lambda: self._say_farewell(device, connection, reason), connection._channel
+            )
+
+    def _go_offline(self, device: Device, connection: Connection) -> None:
+        if device._mailbox is connection._intake.lobby:
+            self._forget(device)  # It was only this connection, so it cannot come back.
+        else:
+            self._offline[device] = time.monotonic()
+
+    def _forget(self, device: Device) -> None:
+        del self._devices[device.id]
+        self._offline.pop(device, None)
+        device._mailbox.device = None
+        self._listener.device_forgotten(device)
+
+    def _end_use(self, connection: Connection) -> None:
+        connection._uses -= 1
+        if not connection._uses:
+            self._connections.remove(connection)
+            self._listener.connection_closed(connection)
+            connection._channel.connection = None
+            del connection._intake
+
+    # As a turn
+
+    def _say_farewell(self, device: Device, connection: Connection, reason: CloseReason) -> None:
+        if self._farewell is not None and not device._connections:
+            self._farewell(device, reason)
+        with self._lock:
+            if not device._connections:
+                self._go_offline(device, connection)
+            self._end_use(connection)

@@ -1,0 +1,166 @@
+"""The running parts of a server, put together on the loop's thread, and the order they stop in."""
+
+import asyncio
+import socket
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from bucketwheel.fastcore.hub import Hub
+from bucketwheel.fastcore.patience import Patience
+from bucketwheel.fastcore.reader import Reader
+from bucketwheel.fastcore.turn import Runner
+from bucketwheel.fastcore.watchdog import Watchdog
+from bucketwheel.paradigms import Paradigm
+from bucketwheel.server.app import App
+from bucketwheel.server.crew import Crew
+from bucketwheel.server.devices.connection import CloseReason, Connection
+from bucketwheel.server.devices.connections import Connections
+from bucketwheel.server.devices.hooks import HookRunner
+from bucketwheel.server.devices.registry import Registry
+from bucketwheel.server.logs import log
+from bucketwheel.server.net.acceptor import Acceptor
+from bucketwheel.server.settings import Settings
+from bucketwheel.server.statistics import Counts, Statistics
+
+DRAIN_POLL_SECONDS = 0.002
+JOIN_SECONDS = 5.0
+NAMES_SHOWN = 20
+
+
+class Engine:
+    def __init__(
+        self,
+        app: App,
+        settings: Settings,
+        paradigm: type[Paradigm],
+        listeners: list[socket.socket],
+        on_crash: Callable[[], None],
+    ) -> None:
+        assert app.hooks.message is not None
+        self._settings = settings
+        self._loop = asyncio.get_running_loop()
+        self._counts = Counts()
+        self._draining = False
+        self._hub = Hub(
+            buckets=settings.buckets,
+            max_buffered=settings.max_buffered,
+            device_backlog=settings.device_backlog,
+            replies_in_order=app.replies == "in-order",
+        )
+        hooks = HookRunner(app, self._counts)
+        self._runner = Runner(
+            self._hub,
+            handler=app.hooks.message,
+            batch=app.batch,
+            ordered=app.ordered,
+            on_login=hooks.login,
+            on_failure=hooks.failure,
+        )
+        self._crew = Crew(
+            paradigm, settings, self._runner, on_room=self._on_room, on_crash=on_crash
+        )
+        self._registry = hooks.registry = Registry(
+            self._hub, settings, self._counts, self._crew, app.hooks.disconnect and hooks.disconnect
+        )
+        self._patience = Patience(self._hub)
+        self._reader = Reader(self._hub, self._patience)
+        self._watchdog = Watchdog(self._runner)
+        self._connections = Connections(app, self._hub, self._reader, self._registry, hooks)
+        self._acceptor = Acceptor(
+            listeners,
+            self._connections,
+            self._counts,
+            room=self._crew.paradigm.room_for_connections,
+            admit=self._admit,
+        )
+        self._threads = [
+            threading.Thread(target=self._reader.run, name="bucketwheel-reader", daemon=True),
+            threading.Thread(target=self._watchdog.run, name="bucketwheel-watchdog", daemon=True),
+        ]
+
+    def start(self) -> None:
+        for thread in self._threads:
+            thread.start()
+        self._crew.start()
+        self._loop.add_reader(self._hub.loop_bell.fd, self._connections.take_reports)
+        self._acceptor.resume()
+
+    def tick(self) -> None:
+        self._registry.forget_overdue()
+
+    async def stop(self, give_up: Callable[[], bool]) -> bool:
+        """Drain, until done, the time-out or give_up(). Returns whether nothing was abandoned."""
+        deadline = time.monotonic() + self._settings.drain_timeout
+        self._draining = True
+        self._acceptor.stop(self._settings.backlog)
+        # A peer that never reads must not use up the time that its own frames need.
+        self._patience.shorten_write_timeout(self._settings.drain_timeout / 2)
+        for connection in self._registry.connections():
+            connection._channel.drain(CloseReason.SHUTDOWN)
+
+        while self._has_connections() and time.monotonic() < deadline and not give_up():
+            await asyncio.sleep(DRAIN_POLL_SECONDS)
+        drained = not self._has_connections() or not self._report_abandoned()
+
+        self._loop.remove_reader(self._hub.loop_bell.fd)
+        self._crew.stop(JOIN_SECONDS if drained else 0)
+        while self._acceptor.waiting:
+            self._connections.start(self._acceptor.waiting.popleft())  # For the reader to close.
+        self._reader.stop()
+        self._watchdog.stop()
+        for thread in self._threads:
+            thread.join(JOIN_SECONDS)
+        self._hub.close()
+        return drained and not self._crew.crashed
+
+    def statistics(self) -> Statistics:
+        native, counts = self._hub.counters(), self._counts.snapshot()
+        native["discarded_bytes"] += counts["discarded_bytes"]
+        return Statistics(
+            **native,
+            **self._registry.sizes(),
+            threads_alive=self._crew.threads.alive,
+            errors=counts["errors"],
+            discarded_frames=counts["discarded_frames"],
+            accept_pauses=counts["accept_pauses"],
+            closes=dict(self._connections.closes.snapshot()),
+        )
+
+    def _admit(self, connection: Connection) -> bool:
+        if not self._crew.paradigm.connection_opened(connection):
+            return False
+        if self._draining:
+            self._loop.call_soon(connection._channel.drain, CloseReason.SHUTDOWN)
+        return True
+
+    def _on_room(self) -> None:
+        if self._acceptor.is_paused:
+            with suppress(RuntimeError):  # The loop has closed.
+                self._loop.call_soon_threadsafe(self._acceptor.resume)
+
+    def _has_connections(self) -> bool:
+        return bool(self._acceptor.waiting or self._registry.sizes()["connections"])
+
+    def _report_abandoned(self) -> bool:
+        """Name what is left undone. False if the only wait was for peers to finish closing."""
+        connections = [*self._registry.connections(), *self._acceptor.waiting]
+        undone = {each: each._channel.pending for each in connections if each._channel.has_work}
+        running = self._runner.running_turns()
+        if not (undone or running or len(self._hub.table)):
+            return False
+        log.error(
+            "abandoned %d unanswered frames, and any unread input or unsent replies, of %d "
+            "connections: %s. Handlers still running: %s",
+            sum(undone.values()),
+            len(undone),
+            _first([f"{name} ({frames} frames)" for name, frames in undone.items()]),
+            _first([repr(turn.device.id) if turn.device else "a login" for turn in running]),
+        )
+        return True
+
+
+def _first(names: list[str]) -> str:
+    more = f" and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else ""
+    return (", ".join(names[:NAMES_SHOWN]) or "none") + more

@@ -1,0 +1,105 @@
+"""Accept connections for as long as there is room for them. Runs on the loop's thread.
+
+Without room, or without descriptors, it stops watching the listeners. New connections then wait in
+the OS queue, and those already open are served as before.
+"""
+
+import asyncio
+import os
+import socket
+from collections import deque
+from collections.abc import Callable
+
+from bucketwheel.fastcore.accepting import accept_batch
+from bucketwheel.server.devices.connection import Connection
+from bucketwheel.server.devices.connections import Connections
+from bucketwheel.server.logs import log
+from bucketwheel.server.statistics import Counts
+
+RETRY_SECONDS = 0.1
+
+
+class Acceptor:
+    def __init__(
+        self,
+        listeners: list[socket.socket],
+        connections: Connections,
+        counts: Counts,
+        *,
+        room: Callable[[], int],
+        admit: Callable[[Connection], bool],
+    ) -> None:
+        self.waiting: deque[Connection] = deque()  # Accepted, and not yet admitted.
+        self._loop = asyncio.get_running_loop()
+        self._listeners = listeners
+        self._connections = connections
+        self._counts = counts
+        self._room = room
+        self._admit = admit
+        self._watching = False
+        self._retry: asyncio.TimerHandle | None = None
+
+    @property
+    def is_paused(self) -> bool:
+        return not self._watching
+
+    def resume(self) -> None:
+        """There may be room. Harmless if there is not."""
+        if self._admit_waiting() and self._listeners and not self._watching:
+            self._watching = True
+            for listener in self._listeners:
+                self._loop.add_reader(listener.fileno(), self._on_readable, listener)
+
+    def stop(self, backlog: int) -> None:
+        """Take what is in the OS queue, whose senders may think it delivered, and stop."""
+        self._stop_watching()
+        listeners, self._listeners = self._listeners, []
+        for listener in listeners:
+            left = backlog + 1
+            while left > 0 and (accepted := self._accept(listener, left)):
+                left -= accepted
+            listener.close()
+        self._admit_waiting()
+
+    def _on_readable(self, listener: socket.socket) -> None:
+        if room := self._room():
+            self._accept(listener, room)
+            self._admit_waiting()
+        else:
+            self._pause("at the limit of connections")
+
+    def _accept(self, listener: socket.socket, most: int) -> int:
+        try:
+            accepted = accept_batch(listener.fileno(), most)
+        except OSError as error:
+            self._pause(str(error.strerror).lower())
+            return 0
+        for fd, peer in accepted:
+            try:
+                self.waiting.append(self._connections.create(fd, peer))
+            except Exception:
+                os.close(fd)
+                log.exception("cannot set up a connection from %s", peer[0])
+        return len(accepted)
+
+    def _admit_waiting(self) -> bool:
+        while self.waiting:
+            if not self._admit(self.waiting[0]):
+                self._pause("no thread for another connection")
+                return False
+            self._connections.start(self.waiting.popleft())
+        return True
+
+    def _pause(self, cause: str) -> None:
+        if self._watching:
+            self._counts.add("accept_pauses")
+            log.warning("not accepting (%s); new connections wait in the OS queue", cause)
+        self._stop_watching()
+        if self._retry is not None:
+            self._retry.cancel()
+        self._retry = self._loop.call_later(RETRY_SECONDS, self.resume)
+
+    def _stop_watching(self) -> None:
+        self._watching = False
+        for listener in self._listeners:
+            self._loop.remove_reader(listener.fileno())

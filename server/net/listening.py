@@ -1,0 +1,55 @@
+"""Open the listening sockets, or say why not."""
+
+import errno
+import resource
+import socket
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+from bucketwheel.server.devices.connection import format_address
+from bucketwheel.server.errors import StartupError
+from bucketwheel.server.settings import Settings
+
+MOST_DESCRIPTORS = 1 << 20
+
+ADVICE = {
+    errno.EADDRINUSE: "Stop the program that has the port, or choose another with --port.",
+    errno.EACCES: "Ports below 1024 need privileges; choose another with --port.",
+}
+
+
+def raise_descriptor_limit() -> None:
+    """Each connection takes one, and the usual soft limit is only 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = MOST_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, MOST_DESCRIPTORS)
+    if 0 <= soft < wanted:
+        with suppress(ValueError, OSError):  # Some systems allow less than their hard limit.
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+@contextmanager
+def listen(settings: Settings) -> Iterator[list[socket.socket]]:
+    """One non-blocking socket for each address of the host, all on the same port."""
+    port = settings.port
+    with ExitStack() as opened:
+        listeners = []
+        try:
+            found = socket.getaddrinfo(settings.host, port, type=socket.SOCK_STREAM)
+            for family, _, _, _, (host, _, *scope) in dict.fromkeys(found):
+                listener = socket.create_server(
+                    (host, port, *scope),
+                    family=family,
+                    backlog=settings.backlog,
+                    dualstack_ipv6=host == "::",
+                )
+                listeners.append(opened.enter_context(listener))
+                listener.setblocking(False)
+                port = listener.getsockname()[1]
+        except (OSError, UnicodeError) as error:
+            number = getattr(error, "errno", None)
+            cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
+            advice = ADVICE.get(number or 0, "Give --host an address of this machine.")
+            raise StartupError(
+                f"Cannot listen on {format_address(settings.host, port)}: {cause}. {advice}"
+            ) from None
+        yield listeners

@@ -1,0 +1,42 @@
+"""What the server counts."""
+
+import threading
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Statistics:
+    """A snapshot. Counts of events run from the server's start."""
+
+    connections: int
+    paused_connections: int
+    devices: int  # Known, whether online or not.
+    offline_devices: int
+    threads_alive: int
+    table_depth: int
+    buffered_bytes: int
+    frames: int  # Given to the message hook.
+    errors: int
+    discarded_bytes: int  # Read or received, and made no frame that was handled.
+    discarded_frames: int  # By device.discard().
+    dropped_replies: int  # Finished after their connection could take no more.
+    accept_pauses: int
+    closes: Mapping[str, int]  # By reason.
+
+
+class Counts:
+    """Events off the hot path, counted from any thread. fastcore counts the rest."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._counts: Counter[str] = Counter()
+
+    def add(self, name: str, amount: int = 1) -> None:
+        with self._lock:
+            self._counts[name] += amount
+
+    def snapshot(self) -> Counter[str]:
+        with self._lock:
+            return self._counts.copy()
