@@ -1,0 +1,61 @@
+"""Read readings.db, while a server writes to it or not.
+
+Rows are read a bounded page at a time, and no transaction is open between pages. So a consumer
+that stalls, such as a pager, neither fills memory nor keeps the server's log from being reused.
+"""
+
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import NamedTuple
+
+from bucketwheel.server.collector.database import explained, open_for_reading, schema_version
+
+PAGE_ROWS = 4096
+PAGE_BYTES = 2**20
+
+
+class Reading(NamedTuple):
+    id: int
+    device: str
+    received_at: float
+    payload: str | bytes
+
+
+class Reader:
+    def __init__(self, path: Path, device: str | None = None) -> None:
+        self._path = path
+        # As bytes, since an id typed in a shell need not be UTF-8.
+        self._device = None if device is None else device.encode(errors="surrogateescape")
+        self._database = open_for_reading(path)
+        self._seen = 0  # Every id up to this one has been read or passed over.
+
+    def unread(self) -> Iterator[Reading]:
+        """Yield, oldest first, what was stored by now and not yielded by an earlier call."""
+        with explained(self._path):
+            if schema_version(self._database, self._path) == 0:
+                return  # The server has made the file, and not yet the table.
+            newest = self._database.execute("SELECT max(id) FROM readings").fetchone()[0] or 0
+            while self._seen < newest:
+                yield from self._next_page(newest)
+
+    def close(self) -> None:
+        self._database.close()
+
+    def _next_page(self, newest: int) -> list[Reading]:
+        page, size = [], 0
+        rows = self._database.execute(
+            "SELECT id, device, received_at, payload FROM readings "
+            "WHERE id > :seen AND id <= :newest "
+            "AND (:device IS NULL OR device = CAST(:device AS TEXT)) ORDER BY id",
+            {"seen": self._seen, "newest": newest, "device": self._device},
+        )
+        with closing(rows):
+            for reading in map(Reading._make, rows):
+                page.append(reading)
+                size += len(reading.payload)
+                if len(page) == PAGE_ROWS or size >= PAGE_BYTES:
+                    self._seen = reading.id
+                    return page
+        self._seen = newest
+        return page

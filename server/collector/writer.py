@@ -1,0 +1,117 @@
+"""Group commit: handlers on any thread hand over lines, and block until those are on disk.
+
+One thread owns the database. Whatever arrives during one commit goes into the next, so a lone
+device never waits for company and a thousand devices share each sync. The queue holds at most
+one entry for each blocked handler, so the server's thread limit bounds it.
+"""
+
+import sqlite3
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from bucketwheel.server.collector.database import open_for_writing
+
+# A commit takes no further handler's lines once it has this many. With one more batch on top,
+# that stays well inside SQLite's 32,766 parameters to a statement.
+FULL_COMMIT_ROWS = 4096
+
+Row = tuple[str, float, str | bytes]
+
+
+class NotStored(Exception):
+    """The lines may not be on disk, so they must not be acknowledged."""
+
+
+class _Entry:
+    """One handler's rows. The writer sets `failure`, then releases `done`."""
+
+    def __init__(self, rows: list[Row]) -> None:
+        self.rows = rows
+        self.failure: str | None = None
+        self.done = threading.Lock()  # Much cheaper than an Event, and there is one waiter.
+        self.done.acquire()
+
+
+class Writer:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._changed = threading.Condition(threading.Lock())  # Guards the next two.
+        self._waiting: deque[_Entry] = deque()
+        self._open = False
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Open the database. On leaving, commit what still waits, then close it."""
+        with closing(open_for_writing(self._path)) as database:
+            thread = threading.Thread(
+                target=self._run, args=[database], name="collector-writer", daemon=True
+            )
+            self._open = True
+            thread.start()
+            try:
+                yield
+            finally:
+                with self._changed:
+                    self._open = False
+                    self._changed.notify()
+                thread.join()
+
+    def append(self, device: str, lines: Sequence[bytes]) -> None:
+        """Return once all the lines are durable, in this order, or raise NotStored."""
+        if not lines:
+            return
+        now = time.time()
+        entry = _Entry([(device, now, _payload(line)) for line in lines])
+        with self._changed:
+            if not self._open:
+                raise NotStored("the server is stopping")
+            self._waiting.append(entry)
+            self._changed.notify()
+        entry.done.acquire()
+        if entry.failure is not None:
+            raise NotStored(entry.failure)
+
+    def _run(self, database: sqlite3.Connection) -> None:
+        while group := self._next_group():
+            failure = None
+            try:
+                _insert(database, [row for entry in group for row in entry.rows])
+            except Exception as error:  # Whatever it is, handlers wait to hear of it.
+                failure = str(error) or type(error).__name__
+            while group:
+                entry = group.popleft()
+                entry.failure = failure
+                entry.done.release()
+
+    def _next_group(self) -> deque[_Entry]:
+        """Wait for entries. The group is empty only when the writer is closed and drained."""
+        group: deque[_Entry] = deque()
+        rows = 0
+        with self._changed:
+            self._changed.wait_for(lambda: self._waiting or not self._open)
+            while self._waiting and rows < FULL_COMMIT_ROWS:
+                group.append(self._waiting.popleft())
+                rows += len(group[-1].rows)
+        return group
+
+
+def _insert(database: sqlite3.Connection, rows: list[Row]) -> None:
+    # One statement, which is also one transaction. executemany would give up the GIL and queue
+    # for it again at every row.
+    places = ",".join(["(?,?,?)"] * len(rows))
+    database.execute(
+        f"INSERT INTO readings (device, received_at, payload) VALUES {places}",
+        [value for row in rows for value in row],
+    )
+
+
+def _payload(line: bytes) -> str | bytes:
+    """Text where SQLite's own tools would show all of it, else a blob."""
+    try:
+        return line if b"\0" in line else line.decode()
+    except UnicodeDecodeError:
+        return line

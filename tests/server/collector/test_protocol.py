@@ -1,0 +1,86 @@
+import pytest
+
+from bucketwheel.server import Server
+from bucketwheel.server.collector import collector
+from bucketwheel.server.collector import writer as writer_module
+from support.collector import converse, logged_in, stored
+
+MIB = 2**20
+
+
+@pytest.fixture
+def port(tmp_path):
+    with Server(collector(str(tmp_path)), data_dir=str(tmp_path), port=0) as server:
+        yield server.port
+
+
+@pytest.mark.parametrize(
+    "sent",
+    [
+        b"HELLO Meter-1\n21.5\n",
+        b"hello Meter-1\r\n21.5\r\n",
+        b"  Hello \t Meter-1  \r21.5\r",
+        b"\xef\xbb\xbfHELLO Meter-1\n21.5\n",
+        b"\xef\xbb\xbf\r\n \nHELLO Meter-1\n\n \t\n21.5\n\n",
+    ],
+)
+def test_a_hello_as_people_type_it(tmp_path, port, sent):
+    assert converse(port, sent) == [b"OK", b"OK"]
+    assert stored(tmp_path) == [("Meter-1", "21.5")]
+
+
+def test_any_payload_is_stored_as_it_came(tmp_path, port):
+    name = "é'\";--" + "x" * 121
+    texts = ["007", "1e3", " padded ", "°C", "HELLO again", "'); DROP TABLE readings; --", "\f"]
+    blobs = [b"a\0b", b"\xff\xfe", b"\xed\xa0\x80", bytes(set(range(256)) - set(b"\r\n"))]
+    lines = [f"HELLO {name}".encode(), *map(str.encode, texts), *blobs]
+    assert converse(port, b"\n".join(lines) + b"\n") == [b"OK"] * len(lines)
+    assert stored(tmp_path) == [(name, payload) for payload in texts + blobs]
+
+
+@pytest.mark.parametrize("first", [b"21.5", b"HELLO", b"HELLOm", b"HELLO a b", b"\xff\0"])
+def test_another_first_line_gets_the_expected_form(tmp_path, port, first):
+    assert converse(port, first + b"\nHELLO m\n1\n") == [b"ERR expected HELLO <device-id>"]
+    assert stored(tmp_path) == []
+
+
+@pytest.mark.parametrize(
+    "name", [b"x" * 129, b"\xff", b"a\0", b"\x1b[2J", "a\u202e".encode(), "a\xa0b".encode()]
+)
+def test_a_bad_id_is_refused(port, name):
+    [reply] = converse(port, b"HELLO " + name + b"\n")
+    assert reply.startswith(b"ERR a device id is 1 to 128 bytes")
+
+
+def test_a_line_is_refused_as_soon_as_it_passes_the_limit(tmp_path, port):
+    with logged_in(port, "m") as (peer, replies):
+        peer.sendall(b"x" * MIB + b"\n" + b"y" * (MIB + 1))
+        assert replies.read() == b"OK\nERR a line is longer than the limit of 1048576 bytes\n"
+    assert stored(tmp_path) == [("m", "x" * MIB)]
+
+
+@pytest.mark.parametrize(("sent", "accepted"), [(b"HELLO m\n21.5\n21.", 2), (b"HELLO m", 0)])
+def test_an_unterminated_last_line_is_logged_and_refused(tmp_path, port, caplog, sent, accepted):
+    *replies, last = converse(port, sent)
+    assert replies == [b"OK"] * accepted
+    assert last.startswith(b"ERR ")
+    assert last.removeprefix(b"ERR ").decode() in caplog.text
+    assert stored(tmp_path) == [("m", "21.5")] * bool(accepted)
+
+
+def test_each_line_of_a_batch_that_does_not_fit_gets_err(tmp_path, monkeypatch, caplog):
+    open_for_writing = writer_module.open_for_writing
+
+    def open_small(path):
+        database = open_for_writing(path)
+        database.execute("PRAGMA max_page_count = 1")  # No page beyond those it has.
+        return database
+
+    monkeypatch.setattr(writer_module, "open_for_writing", open_small)
+    big = b"x" * 10_000
+    with Server(collector(tmp_path), port=0) as server:
+        replies = converse(server.port, b"HELLO m\n%s\n\n%s\n" % (big, big))
+        assert server.statistics().discarded_frames == 2
+    assert replies == [b"OK"] + [b"ERR not stored: database or disk is full"] * 2
+    assert "disk is full" in caplog.text
+    assert stored(tmp_path) == []
