@@ -12,8 +12,14 @@ class SettingError(StartupError, ValueError):
     """A setting does not exist, or cannot have the value it was given."""
 
 
-def did_you_mean(typed: str, known: Iterable[str]) -> str:
-    """Return " Did you mean X?" for the known name nearest to `typed`, or "" if none is near."""
+def nearest(typed: str, known: Iterable[str]) -> str | None:
+    """Return the known name that `typed` looks like a slip for, if any."""
     by_folded = {name.casefold(): name for name in known}
-    nearest = get_close_matches(typed.casefold(), by_folded, n=1)
-    return f" Did you mean {by_folded[nearest[0]]}?" if nearest else ""
+    matches = get_close_matches(typed.casefold(), by_folded, n=1)
+    return by_folded[matches[0]] if matches else None
+
+
+def did_you_mean(typed: str, known: Iterable[str]) -> str:
+    """Return " Did you mean X?" to end a message with, or "" if no known name is near."""
+    name = nearest(typed, known)
+    return f" Did you mean {name}?" if name else ""

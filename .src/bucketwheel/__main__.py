@@ -1,0 +1,31 @@
+"""The bucketwheel command. Each subcommand's code is imported only when it is chosen."""
+
+import sys
+from importlib.metadata import version
+
+from cyclopts import App, CycloptsError
+
+COMMANDS = {
+    "bucketwheel.server.cli.serve:serve": "Run your app, or the collector.",
+    "bucketwheel.server.cli.readings:readings": "Show what the collector has stored.",
+    "bucketwheel.clients.cli:simulate": "Load a server with a fleet of simulated devices.",
+}
+
+
+def main() -> None:
+    app = App(
+        name="bucketwheel",
+        help="A TCP server for fleets of devices.",
+        version=lambda: version("bucketwheel"),
+    )
+    for path, summary in COMMANDS.items():
+        app.command(path, help=summary)
+    try:
+        app(print_error=False, exit_on_error=False)
+    except CycloptsError as error:
+        print(f"bucketwheel: {error}\nAdd --help to see what is accepted.", file=sys.stderr)
+        sys.exit(2)
+
+
+if __name__ == "__main__":
+    main()

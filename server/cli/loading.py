@@ -1,0 +1,69 @@
+"""Find the user's App from MODULE[:APP] or FILE.py[:APP].
+
+A target that names nothing raises StartupError. An error in the user's own code passes through.
+"""
+
+import importlib
+import importlib.util
+import pkgutil
+import sys
+from pathlib import Path
+from types import ModuleType
+
+from bucketwheel.server.app import App
+from bucketwheel.server.errors import StartupError, did_you_mean, nearest
+
+FORMS = "Give MODULE:APP or FILE.py[:APP], or nothing to run the collector."
+
+
+def load_app(target: str) -> App:
+    source, colon, name = target.rpartition(":")
+    if not colon or name.endswith(".py"):
+        source, name = target, ""
+    module = _import_file(Path(source)) if source.endswith(".py") else _import_module(source)
+    return _find_app(module, name or "app")
+
+
+def _import_file(path: Path) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(path.stem, path.absolute())
+    if not (path.is_file() and spec and spec.loader):
+        near = nearest(path.stem, (each.stem for each in path.parent.glob("*.py")))
+        fix = f"Did you mean {path.with_stem(near)}?" if near else FORMS
+        raise StartupError(f"There is no file {path}. {fix}")
+    sys.path.insert(0, str(path.resolve().parent))  # As `python FILE.py` does, for its siblings.
+    module = importlib.util.module_from_spec(spec)
+    sys.modules.setdefault(spec.name, module)  # A queue.py must not unseat the real one.
+    spec.loader.exec_module(module)
+    return module
+
+
+def _import_module(name: str) -> ModuleType:
+    if not name or name.startswith(".") or "/" in name:
+        hint = f" Did you mean {name}.py?" if Path(f"{name}.py").is_file() else ""
+        raise StartupError(f"{name!r} is neither a module nor a .py file.{hint} {FORMS}")
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise  # The module is there, and one of its own imports failed.
+    package = name.split(".")[:-1]
+    beside = pkgutil.iter_modules([str(Path(*package))], "".join(f"{part}." for part in package))
+    hint = did_you_mean(name, (each.name for each in beside))
+    if package and Path(*package).with_suffix(".py").is_file():
+        hint = f" Did you mean {':'.join(name.rsplit('.', 1))}?"
+    raise StartupError(f"There is no module {name} in this folder or installed.{hint} {FORMS}")
+
+
+def _find_app(module: ModuleType, name: str) -> App:
+    found = getattr(module, name, None)
+    if isinstance(found, App):
+        return found
+    where = getattr(module, "__file__", None) or module.__name__
+    if hasattr(module, name):
+        cause = f"{name} in {where} is of type {type(found).__name__}, not bucketwheel.server.App."
+    else:
+        cause = f"{where} has nothing named {name}."
+    apps = [key for key, value in vars(module).items() if isinstance(value, App)]
+    if apps:
+        raise StartupError(f"{cause} Did you mean :{nearest(name, apps) or ' or :'.join(apps)}?")
+    raise StartupError(f"{cause} Add `{name} = App()` at its top level.")

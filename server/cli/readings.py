@@ -1,0 +1,84 @@
+"""bucketwheel readings: print what the collector has stored, one reading on each line."""
+
+import base64
+import io
+import json as jsonlib
+import signal
+import sys
+import time
+from contextlib import closing
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from bucketwheel.server.cli.sources import load_settings, setting_flags
+from bucketwheel.server.cli.terminal import printable, short_errors
+from bucketwheel.server.collector import DATABASE_FILE
+from bucketwheel.server.collector.reader import Reader, Reading
+
+POLL_SECONDS = 0.1
+
+
+@setting_flags(["data_dir"])
+def readings(
+    id: str | None = None,
+    /,
+    *,
+    follow: Annotated[bool, Parameter(alias="-f", negative=False)] = False,
+    json: Annotated[bool, Parameter(negative=False)] = False,
+    config: Annotated[Path | None, Parameter(metavar="FILE.toml")] = None,
+    **flags: str,
+) -> None:
+    """Show what the collector has stored, oldest first. The server may be running.
+
+    Parameters
+    ----------
+    id
+        Show only this device's readings.
+    follow
+        Then keep showing new readings, until Ctrl-C.
+    json
+        Print one JSON object on each line.
+    config
+        The server's config file, to take the data folder from.
+    """
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # End quietly under `| head`, as cat does.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    render = _as_json if json else _as_text
+
+    with short_errors():
+        data_dir = load_settings(flags, config).data_dir
+        assert data_dir is not None
+        with closing(Reader(data_dir / DATABASE_FILE, id)) as reader:
+            found = False
+            while True:
+                for reading in reader.unread():
+                    found = True
+                    print(render(reading))
+                if not follow:
+                    break
+                sys.stdout.flush()
+                time.sleep(POLL_SECONDS)
+    if not found:
+        whose = "" if id is None else f" from {printable(id)}"
+        print(f"No readings{whose} in {data_dir} yet.", file=sys.stderr)
+
+
+def _as_text(reading: Reading) -> str:
+    when = datetime.fromtimestamp(reading.received_at, UTC).isoformat(timespec="milliseconds")
+    if isinstance(reading.payload, bytes):
+        payload = reading.payload.decode("latin-1").encode("unicode_escape").decode()
+    else:
+        payload = printable(reading.payload.replace("\\", "\\\\"))
+    return f"{when.removesuffix('+00:00')}Z  {printable(reading.device)}  {payload}"
+
+
+def _as_json(reading: Reading) -> str:
+    fields = reading._asdict()
+    if isinstance(reading.payload, bytes):
+        fields |= {"payload": None, "payload_base64": base64.b64encode(reading.payload).decode()}
+    # Unlike msgspec, this escapes all but printable ASCII, so the C1 controls too.
+    return jsonlib.dumps(fields)

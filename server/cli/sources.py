@@ -1,0 +1,121 @@
+"""Where a command's settings come from: flags outrank variables, which outrank the config file.
+
+A name that is no setting is refused in each of them, and an error names the value's source.
+"""
+
+import inspect
+import os
+import tomllib
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Annotated, TypeVar
+
+from cyclopts import Group, Parameter
+
+from bucketwheel.server.errors import SettingError, did_you_mean, nearest
+from bucketwheel.server.settings import DECLARATIONS, Settings
+
+PREFIX = "BUCKETWHEEL_"
+CONFIG_VARIABLE = f"{PREFIX}CONFIG"
+DEFAULT_DATA_DIR = Path("bucketwheel-data")
+HELP_GROUP = Group(
+    "Settings",
+    help="Each is also a variable (`BUCKETWHEEL_DATA_DIR`) and a config key (`data_dir`). "
+    "A flag outranks a variable, which outranks the file.",
+)
+
+Command = TypeVar("Command", bound=Callable[..., object])
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def variable(name: str) -> str:
+    return PREFIX + name.upper()
+
+
+def setting_flags(names: Iterable[str]) -> Callable[[Command], Command]:
+    """Show cyclopts a flag for each named setting, in place of the command's **flags."""
+
+    def decorate(command: Command) -> Command:
+        signature = inspect.signature(command)
+        *own, _ = signature.parameters.values()
+        flags = [_as_parameter(name) for name in names]
+        command.__annotations__ |= {each.name: each.annotation for each in flags}
+        vars(command)["__signature__"] = signature.replace(parameters=own + flags)
+        return command
+
+    return decorate
+
+
+def load_settings(flags: Mapping[str, str], config: Path | None) -> Settings:
+    """Merge the three sources. The result always has a data_dir."""
+    # An empty variable counts as unset, as in `BUCKETWHEEL_PORT= bucketwheel serve`.
+    variables = {key: text for key, text in os.environ.items() if key.startswith(PREFIX) and text}
+    named_config = variables.pop(CONFIG_VARIABLE, None)
+    if config is None and named_config:
+        config = Path(named_config)
+    return Settings().updated(
+        {"data_dir": DEFAULT_DATA_DIR}
+        | (_from_file(config) if config else {})
+        | _from_variables(variables)
+        | {name: DECLARATIONS[name].parse(text, flag(name)) for name, text in flags.items()}
+    )
+
+
+def _as_parameter(name: str) -> inspect.Parameter:
+    declaration = DECLARATIONS[name]
+    default = declaration.default
+    described = Parameter(
+        help=declaration.help,
+        metavar=declaration.kind.placeholder,
+        show_default=False if default is None else declaration.kind.show(default),
+        group=HELP_GROUP,
+    )
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[str, described]
+    )
+
+
+def _from_variables(variables: Mapping[str, str]) -> dict[str, object]:
+    values = {}
+    names = {variable(name): name for name in DECLARATIONS}
+    for key, text in variables.items():
+        if key not in names:
+            # Without the prefix, or every variable would look like every other.
+            near = nearest(key.removeprefix(PREFIX), [*DECLARATIONS, "config"])
+            fix = f"Did you mean {variable(near)}?" if near else "Unset it."
+            raise SettingError(f"The variable {key} is not a setting. {fix}")
+        values[names[key]] = DECLARATIONS[names[key]].parse(text, key)
+    return values
+
+
+def _from_file(path: Path) -> dict[str, object]:
+    try:
+        table = tomllib.loads(path.expanduser().read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise SettingError(
+            f"Cannot read the config file {path}: {error.strerror}. "
+            f"Check --config or {CONFIG_VARIABLE}."
+        ) from None
+    except UnicodeDecodeError:
+        raise SettingError(f"The config file {path} is not UTF-8. Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise SettingError(
+            f"The config file {path} is not TOML: {error}. "
+            'Write lines such as port = 7450, and quote text: max_buffered = "64MiB".'
+        ) from None
+
+    values = {}
+    for key, value in table.items():
+        name = key.lower().replace("-", "_")
+        if isinstance(value, dict):
+            raise SettingError(f"{path} has a table [{key}]. Put settings at the top level.")
+        if name not in DECLARATIONS:
+            fix = did_you_mean(name, DECLARATIONS) or " See bucketwheel serve --help."
+            raise SettingError(f"{key} in {path} is not a setting.{fix}")
+        if name in values:
+            raise SettingError(f"{path} sets {name} twice. Remove one of them.")
+        values[name] = DECLARATIONS[name].parse(value, f"{key} in {path}")
+    return values
