@@ -4,9 +4,11 @@ import math
 import resource
 import signal
 import sys
-from typing import NoReturn
+from collections.abc import Sequence
+from typing import Annotated, NoReturn
 
 import trio
+from cyclopts import Parameter, Token
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
@@ -20,16 +22,27 @@ REDRAW_SECONDS = 0.2
 FAILED, BAD_USAGE = 1, 2
 
 
+def _whole_number(_: type, tokens: Sequence[Token]) -> int:
+    """cyclopts by itself would round 1.5 to 2."""
+    try:
+        return int(tokens[0].value)
+    except ValueError:
+        raise ValueError("it must be a whole number") from None
+
+
+Whole = Annotated[int, Parameter(converter=_whole_number)]
+
+
 def simulate(
     *,
     host: str = "127.0.0.1",
-    port: int = 7450,
-    devices: int = 100,
+    port: Whole = 7450,
+    devices: Whole = 100,
     rate: float = 1.0,
     seconds: float = 10.0,
     timeout: float = 10.0,
     prefix: str = "sim",
-    seed: int | None = None,
+    seed: Whole | None = None,
 ) -> None:
     """Run a fleet of simulated devices against the collector, and check every reply.
 
