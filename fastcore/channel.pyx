@@ -155,18 +155,19 @@ cdef class Channel:
         """Discard what has been read, flush and close."""
         self.ask_to_stop(REFUSE_INPUT, reason.encode())
 
-    def hand_over(self, Channel successor not None):
+    def hand_over(self, Channel successor):
         """Drain, and hold a newer connection of the same device until our last frame is posted."""
-        successor.hold()
+        if successor is not None:
+            successor.hold()
         lock(&self.mutex)
         cdef bint reading = not self.input_ended
-        if reading:
+        if reading and successor is not None:
             self.successor = <void*>successor
         self.status.superseded = True
         self.update()
         unlock(&self.mutex)
         self.ask_to_stop(READ_WHAT_ARRIVED, b"superseded")
-        if not reading:
+        if not reading and successor is not None:
             successor.drop_hold()
 
     def hold(self):
@@ -300,6 +301,9 @@ cdef class Channel:
         """Stop waiting for the peer. Frames that have arrived are still handled."""
         lock(&self.mutex)
         reset_on_close(self.fd)
+        if self.unsent.size:
+            self.close_reason[0] = 0  # Lost replies matter more than why it began to close.
+        self.note_reason(reason)
         self.kill()
         self.update()
         unlock(&self.mutex)
@@ -381,6 +385,8 @@ cdef class Channel:
             self.status.output = MUTED
 
     cdef void kill(self) noexcept nogil:
+        if self.unsent.size or self.unsealed.size:
+            tally(&self.hub.dropped_replies, 1)  # At least: their boundaries are not kept.
         self.status.output = DEAD
         self.status.blocked_since = 0
         buffer_clear(&self.unsent)

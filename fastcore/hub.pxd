@@ -1,7 +1,8 @@
 from libc.stdint cimport int64_t
 
 from bucketwheel.fastcore.doorbell cimport Doorbell
-from bucketwheel.fastcore.native cimport Atomic
+from bucketwheel.fastcore.links cimport Link
+from bucketwheel.fastcore.native cimport Atomic, Mutex
 from bucketwheel.fastcore.table cimport PaddedAtomic, Table
 from bucketwheel.fastcore.waking cimport Sleepers
 
@@ -13,6 +14,10 @@ cdef class Hub:
     cdef Sleepers watchdog  # Asleep while the server is idle.
     cdef Sleepers standby  # Waiting to hear that there are too few workers.
     cdef Atomic stalled  # Ids wait and none is being fetched.
+
+    cdef Mutex mutex  # Guards the next two.
+    cdef Link logins  # Intakes whose login has been read and has not returned, oldest first.
+    cdef int64_t logins_read
 
     cdef int64_t max_buffered
     cdef int64_t device_backlog

@@ -1,9 +1,17 @@
 """What all parts of one server share: the table, the limits, the counters and the bells."""
 
-from bucketwheel.fastcore.native cimport peek
+from bucketwheel.fastcore.links cimport link_init
+from bucketwheel.fastcore.native cimport mutex_destroy, mutex_init, peek
 
 
 cdef class Hub:
+    def __cinit__(self):
+        mutex_init(&self.mutex, NULL)
+        link_init(&self.logins, NULL)
+
+    def __dealloc__(self):
+        mutex_destroy(&self.mutex)
+
     def __init__(self, *, buckets, max_buffered, device_backlog, replies_in_order):
         self.table = Table(buckets)
         self.max_buffered = max_buffered

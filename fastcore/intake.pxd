@@ -1,4 +1,4 @@
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint64_t
 
 from bucketwheel.fastcore.buffer cimport Buffer
 from bucketwheel.fastcore.channel cimport Channel, Status
@@ -43,6 +43,11 @@ cdef class Intake:
     cdef Report noise_report, close_report
     cdef Atomic skipped  # Noise not yet reported.
 
+    # Guarded by the hub's lock.
+    cdef Link login
+    cdef uint64_t login_hash
+    cdef readonly int64_t login_number  # Rises in the order that logins were read.
+
     # admit() sets these while the channel is held. Otherwise they are the reader's.
     cdef Mailbox mailbox
     cdef NativeFramer other_framer  # The one to follow the login's; after that, the login's.
@@ -79,6 +84,7 @@ cdef class Intake:
     cdef void frame_input(self) noexcept nogil
     cdef Py_ssize_t cut_frames(self, const char* data, Py_ssize_t size) noexcept nogil
     cdef void route(self, Frame* frame, Py_ssize_t input_bytes) noexcept nogil
+    cdef void note_login(self, Frame* frame) noexcept nogil
     cdef void post(self, Chain frames, Mailbox mailbox, Py_ssize_t input_bytes) noexcept nogil
     cdef void post_fault(self, const char* data, Py_ssize_t size, const char* problem,
                          void* error) noexcept nogil

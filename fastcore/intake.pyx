@@ -26,8 +26,8 @@ from bucketwheel.fastcore.framing cimport (
     BROKEN, CLEAN_END, FRAME, MORE_MAY_COME, NEED_MORE, NOISE, TIMED_OUT, Framer, Outcome,
     for_one_stream
 )
-from bucketwheel.fastcore.links cimport link_init
-from bucketwheel.fastcore.native cimport exchange, fetch_add, now, peek, tally
+from bucketwheel.fastcore.links cimport link_init, link_remove
+from bucketwheel.fastcore.native cimport exchange, fetch_add, lock, now, peek, tally, unlock
 from bucketwheel.fastcore.sockets cimport MSG_PEEK, recv, unread, would_block
 
 cdef enum:
@@ -55,6 +55,7 @@ cdef class Intake:
         self.opened_at = self.heard_at = now()
         self.watch.owner = channel.reader_call.member = <void*>self
         link_init(&self.everyone, <void*>self)
+        link_init(&self.login, <void*>self)
         link_init(&self.due, <void*>self)
         self.noise_report.intake = self.close_report.intake = <void*>self
         self.close_report.closed = True
@@ -78,6 +79,22 @@ cdef class Intake:
         if first_frame is not None:
             self.first_frame = new_frame(MESSAGE, <void*>self.channel, first_frame,
                                          len(first_frame), now(), 0)
+
+    def follows_same_login(self):
+        """Whether a login with the same bytes was read before ours, and has yet to return."""
+        lock(&self.hub.mutex)
+        cdef Link* link = self.hub.logins.next  # Few are ahead, since logins start in this order.
+        while link != &self.login and (<Intake>link.member).login_hash != self.login_hash:
+            link = link.next
+        unlock(&self.hub.mutex)
+        return link != &self.login
+
+    def end_login(self):
+        """Call this when the login hook has returned, whatever it said."""
+        lock(&self.hub.mutex)
+        link_remove(&self.login)
+        unlock(&self.hub.mutex)
+        self.channel.drop_hold()
 
     cdef void advance(self, bint readable, char* scratch) noexcept nogil:
         """Do all that can be done now, with at most one read."""
@@ -252,6 +269,7 @@ cdef class Intake:
 
     cdef void route(self, Frame* frame, Py_ssize_t input_bytes) noexcept nogil:
         if frame.kind == LOGIN:
+            self.note_login(frame)
             self.post(chain_of(frame), self.lobby, input_bytes)
         elif self.identify is None:
             self.post(chain_of(frame), self.mailbox, input_bytes)
@@ -265,6 +283,18 @@ cdef class Intake:
                     frame.payload = <void*>error
                     Py_INCREF(error)
                 self.post(chain_of(frame), self.mailbox, input_bytes)
+
+    cdef void note_login(self, Frame* frame) noexcept nogil:
+        cdef uint64_t login_hash = 0
+        cdef Py_ssize_t index
+        for index in range(frame.size):
+            login_hash = login_hash * 1099511628211ULL + <unsigned char>frame_data(frame)[index]
+        lock(&self.hub.mutex)
+        self.login_hash = login_hash
+        self.hub.logins_read += 1
+        self.login_number = self.hub.logins_read
+        link_last(&self.hub.logins, &self.login)
+        unlock(&self.hub.mutex)
 
     cdef void post(self, Chain frames, Mailbox mailbox, Py_ssize_t input_bytes) noexcept nogil:
         self.status = self.channel.expect(frames, input_bytes, frames.first.kind == LOGIN)

@@ -94,12 +94,12 @@ cdef class Turns:
         thread that is in this method may call it.
         """
         cdef Sleeper* sleeper
-        while True:
+        while not load(&self.is_closed):
             self.pass_on(desk, owner_of)
             if desk.inbox:
                 desk.inbox.popleft().run()
                 continue
-            if load(&desk.closed) or load(&self.is_closed):
+            if load(&desk.closed):
                 return
             sleeper = self.sleepers.join(&desk.sleeper)
             if self.sleepers.doze(sleeper, 0 if self.must_stay_awake(desk) else NEVER):
@@ -116,7 +116,7 @@ cdef class Turns:
         cdef Desk owner
         # Beside a computing handler each step of that chain waits for the GIL, so wake them all.
         cdef bint hurry = peek(&self.hub.stalled) and exchange(&self.hub.stalled, False)
-        while hurry or not load(&self.sleepers.on_their_way):
+        while load(&self.sleepers.on_their_way) < (32 if hurry else 1):
             turn = self.take()
             if turn is None:
                 break

@@ -97,7 +97,8 @@ class Engine:
         self._acceptor.stop(self._settings.backlog)
         # A peer that never reads must not use up the time that its own frames need.
         self._patience.shorten_write_timeout(self._settings.drain_timeout / 2)
-        for connection in self._registry.connections():
+        connections = self._registry.connections()
+        for connection in connections:
             connection._channel.drain(CloseReason.SHUTDOWN)
 
         while self._has_connections() and time.monotonic() < deadline and not give_up():
@@ -113,7 +114,11 @@ class Engine:
         for thread in self._threads:
             thread.join(JOIN_SECONDS)
         self._hub.close()
-        return drained and not self._crew.crashed
+        if unread := [
+            str(each) for each in connections if each._channel.reason == CloseReason.WRITE_TIMEOUT
+        ]:
+            log.error("abandoned replies that were not being read, of %s", _first(unread))
+        return drained and not unread and not self._crew.crashed
 
     def statistics(self) -> Statistics:
         native, counts = self._hub.counters(), self._counts.snapshot()
@@ -150,6 +155,7 @@ class Engine:
         running = self._runner.running_turns()
         if not (undone or running or len(self._hub.table)):
             return False
+        self._counts.add("discarded_frames", sum(undone.values()))
         log.error(
             "abandoned %d unanswered frames, and any unread input or unsent replies, of %d "
             "connections: %s. Handlers still running: %s",

@@ -20,7 +20,7 @@ class Statistics:
     frames: int  # Given to the message hook.
     errors: int
     discarded_bytes: int  # Read or received, and made no frame that was handled.
-    discarded_frames: int  # By device.discard().
+    discarded_frames: int  # By device.discard(), or by a drain that was abandoned.
     dropped_replies: int  # Finished after their connection could take no more.
     accept_pauses: int
     closes: Mapping[str, int]  # By reason.

@@ -4,7 +4,7 @@ from typing import Any
 
 from bucketwheel.fastcore.mailbox import Mailbox
 from bucketwheel.fastcore.turn import current_turn
-from bucketwheel.server.devices.connection import Connection
+from bucketwheel.server.devices.connection import CloseReason, Connection
 from bucketwheel.server.logs import excerpt, log
 from bucketwheel.server.statistics import Counts
 
@@ -19,6 +19,7 @@ class Device:
         "_latest",
         "_mailbox",
         "_seat",
+        "_seat_lost_to",
         "id",
         "state",
     )
@@ -28,9 +29,10 @@ class Device:
         self.state: dict[Any, Any] = {}  # A cache: it goes when the device is forgotten.
         self._mailbox = mailbox
         self._counts = counts
-        # The registry's lock guards changes to these three.
+        # The registry's lock guards changes to these.
         self._connections: dict[Connection, None] = {}  # The open ones, oldest first.
         self._seat: Connection | None = None  # The open one that last logged in with this id.
+        self._seat_lost_to: CloseReason | None = None
         self._latest = connection
 
     @property

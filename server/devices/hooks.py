@@ -4,6 +4,8 @@ Whatever a hook raises stops here: it is counted and logged, and goes to the err
 caused it.
 """
 
+import threading
+
 from bucketwheel.fastcore import FramingError
 from bucketwheel.fastcore.mailbox import Mailbox
 from bucketwheel.fastcore.turn import Request, current_turn
@@ -14,6 +16,11 @@ from bucketwheel.server.devices.registry import Registry
 from bucketwheel.server.logs import excerpt, log
 from bucketwheel.server.statistics import Counts
 
+# A device that reconnects without waiting for its reply has several logins running at once, and
+# its frames keep their order only if those take effect in order. Its id is not known until they
+# return, so an accepted login waits this long, at most, for earlier ones with the same bytes.
+EARLIER_LOGIN_SECONDS = 0.5
+
 
 class HookRunner:
     registry: Registry
@@ -22,6 +29,7 @@ class HookRunner:
         self._app = app
         self._hooks = app.hooks
         self._counts = counts
+        self._login_ended = threading.Condition()
 
     def connect(self, connection: Connection) -> None:
         """Have the hook run as the connection's first turn. No frame is cut until it returns."""
@@ -46,12 +54,18 @@ class HookRunner:
     def login(self, request: Request) -> None:
         assert self._hooks.login is not None
         connection: Connection = request.connection
+        intake = connection._intake
         try:
             verdict = self._hooks.login(connection, request.data)
             if not isinstance(verdict, Accept | Reject | None):
                 raise TypeError(f"login must return Accept, Reject or None, not {verdict!r:.80}")
             if isinstance(verdict, Accept) and self._app.login_framing:
-                connection._intake.prepare(self._app.framing)
+                intake.prepare(self._app.framing)
+            if isinstance(verdict, Accept) and intake.follows_same_login():
+                with self._login_ended:
+                    self._login_ended.wait_for(
+                        lambda: not intake.follows_same_login(), EARLIER_LOGIN_SECONDS
+                    )
             # Queued before the device can be found, so that no command gets ahead of it.
             request.answer(verdict and verdict.reply)
         except BaseException as error:
@@ -60,11 +74,13 @@ class HookRunner:
             if isinstance(verdict, Accept):
                 connection.id = verdict.id
                 device = self.registry.log_in(verdict.id, connection)
-                connection._intake.admit(device._mailbox, request.data if verdict.handle else None)
+                intake.admit(device._mailbox, request.data if verdict.handle else None)
             elif verdict is not None:
                 connection._channel.refuse(CloseReason.REJECTED)
         finally:
-            connection._channel.release()
+            intake.end_login()
+            with self._login_ended:
+                self._login_ended.notify_all()
 
     def identify(self, connection: Connection, frame: bytes) -> Mailbox:
         """On the reader's thread, which makes what this raises a turn of the error hook."""

@@ -75,10 +75,13 @@ class Registry:
         """The newest login wins. Its frames wait until the older connection's are all posted."""
         with self._lock:
             device = self._named(id, connection)
-            older, device._seat = device._seat, connection
-            if older is not None:
-                del device._connections[older], older._devices[id]
-                older._channel.hand_over(connection._channel)
+            seated = device._seat
+            if seated and seated._intake.login_number > connection._intake.login_number:
+                connection._channel.hand_over(None)  # Its look-up was slow, and it has lost.
+                return device
+            if seated:
+                seated._channel.hand_over(connection._channel)
+            device._seat, device._seat_lost_to = connection, None
             return device
 
     def identify(self, id: str, connection: Connection) -> Device:
@@ -136,12 +139,13 @@ class Registry:
     def _detach(self, device: Device, connection: Connection, reason: CloseReason) -> None:
         del device._connections[connection]
         if device._seat is connection:
-            device._seat = None
+            device._seat, device._seat_lost_to = None, reason
         if device._connections:
             device._latest = next(reversed(device._connections))
         elif self._farewell is None:
             self._go_offline(device, connection)
         else:
+            reason = device._seat_lost_to or reason  # A superseded one may be the last to close.
             connection._uses += 1
             device._mailbox.post_call(
                 lambda: self._say_farewell(device, connection, reason), connection._channel

@@ -17,6 +17,7 @@ from bucketwheel.server.logs import log
 from bucketwheel.server.statistics import Counts
 
 RETRY_SECONDS = 0.1
+AT_LIMIT = "at the limit of connections: see --threads"
 
 
 class Acceptor:
@@ -45,7 +46,11 @@ class Acceptor:
 
     def resume(self) -> None:
         """There may be room. Harmless if there is not."""
-        if self._admit_waiting() and self._listeners and not self._watching:
+        if not self._admit_waiting() or self._watching or not self._listeners:
+            return
+        if not self._room():
+            self._pause(AT_LIMIT)
+        else:
             self._watching = True
             for listener in self._listeners:
                 self._loop.add_reader(listener.fileno(), self._on_readable, listener)
@@ -66,7 +71,7 @@ class Acceptor:
             self._accept(listener, room)
             self._admit_waiting()
         else:
-            self._pause("at the limit of connections")
+            self._pause(AT_LIMIT)
 
     def _accept(self, listener: socket.socket, most: int) -> int:
         try:
