@@ -9,8 +9,9 @@ import sqlite3
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from itertools import pairwise
 from pathlib import Path
 
 from bucketwheel.server.collector.database import open_for_writing
@@ -27,11 +28,12 @@ class NotStored(Exception):
 
 
 class _Entry:
-    """One handler's rows. The writer sets `failure`, then releases `done`."""
+    """One handler's rows. The writer sets `failure` and `wake_next` before `done` is released."""
 
     def __init__(self, rows: list[Row]) -> None:
         self.rows = rows
         self.failure: str | None = None
+        self.wake_next: Callable[[], None] | None = None
         self.done = threading.Lock()  # Much cheaper than an Event, and there is one waiter.
         self.done.acquire()
 
@@ -72,24 +74,20 @@ class Writer:
             self._waiting.append(entry)
             self._changed.notify()
         entry.done.acquire()
+        # Each handler wakes the next, so that one at a time heads for the GIL, not a whole group.
+        if entry.wake_next is not None:
+            entry.wake_next()
         if entry.failure is not None:
             raise NotStored(entry.failure)
 
     def _run(self, database: sqlite3.Connection) -> None:
         while group := self._next_group():
-            failure = None
-            try:
-                _insert(database, [row for entry in group for row in entry.rows])
-            except Exception as error:  # Whatever it is, handlers wait to hear of it.
-                failure = str(error) or type(error).__name__
-            while group:
-                entry = group.popleft()
-                entry.failure = failure
-                entry.done.release()
+            _commit(database, group)
+            del group  # Or an idle writer would keep its last payloads in memory.
 
-    def _next_group(self) -> deque[_Entry]:
+    def _next_group(self) -> list[_Entry]:
         """Wait for entries. The group is empty only when the writer is closed and drained."""
-        group: deque[_Entry] = deque()
+        group: list[_Entry] = []
         rows = 0
         with self._changed:
             self._changed.wait_for(lambda: self._waiting or not self._open)
@@ -97,6 +95,17 @@ class Writer:
                 group.append(self._waiting.popleft())
                 rows += len(group[-1].rows)
         return group
+
+
+def _commit(database: sqlite3.Connection, group: list[_Entry]) -> None:
+    try:
+        _insert(database, [row for entry in group for row in entry.rows])
+    except Exception as error:  # Whatever it is, handlers wait to hear of it.
+        for entry in group:
+            entry.failure = str(error) or type(error).__name__
+    for entry, following in pairwise(group):
+        entry.wake_next = following.done.release
+    group[0].done.release()
 
 
 def _insert(database: sqlite3.Connection, rows: list[Row]) -> None:
