@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 NATIVE := $(wildcard fastcore/*.pyx fastcore/*.pxd fastcore/*.h)
 
-.PHONY: run build test sanitize test-poll lint clean
+.PHONY: run build test test-install sanitize test-poll lint clean
 
 run: build
 	@exec $(BIN)/bucketwheel serve $(ARGS)
@@ -31,6 +31,9 @@ sanitize: build $(VENV)/.extra-test
 test-poll: build $(VENV)/.extra-test
 	$(call variant,poll,-DBUCKETWHEEL_POLL)
 	PYTHONPATH=build/poll/lib $(BIN)/pytest -q tests/contract -k thread-pool $(ARGS)
+
+test-install:
+	PYTHON=$(PYTHON) .ci/test-install
 
 lint: build $(VENV)/.extra-lint $(VENV)/.extra-locust
 	$(BIN)/ruff check .
