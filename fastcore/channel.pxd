@@ -42,6 +42,8 @@ cdef class Channel:
     cdef public object connection
     cdef NativeFramer framer  # Changes only while the channel is held.
     cdef Link reader_call  # Guarded by the reader's bell.
+    cdef Link unflushed  # Guarded by the hub's unflushed_mutex.
+    cdef Atomic will_flush
     cdef Atomic backed_up  # A hint that park() is worth its lock.
 
     cdef Mutex mutex  # Guards all that follows.
@@ -65,6 +67,7 @@ cdef class Channel:
     cdef int answer(self, Frame* frame, object reply) except -1
     cdef void fail(self, Frame* frame) noexcept nogil
     cdef void flush(self) noexcept nogil
+    cdef void flush_soon(self) noexcept nogil
 
     # For the reader.
     cdef Status look(self) noexcept nogil
@@ -92,3 +95,6 @@ cdef class Channel:
     cdef bint is_full(self, Py_ssize_t early_bytes) noexcept nogil
     cdef void note_reason(self, const char* reason) noexcept nogil
     cdef void call_reader(self) noexcept nogil
+
+
+cdef void flush_waiting_channels(Hub hub) noexcept nogil

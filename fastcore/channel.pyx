@@ -6,6 +6,7 @@ a connection that has reused it. Nothing here blocks; what the socket will not t
 reader.
 """
 
+cimport cython
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_GET_SIZE
 from libc.errno cimport EPIPE, errno
 from libc.stdlib cimport free
@@ -16,9 +17,12 @@ from bucketwheel.fastcore.buffer cimport (
     allocate, buffer_append, buffer_clear, buffer_consume
 )
 from bucketwheel.fastcore.frame cimport ANSWERED, FAILED, UNFINISHED, frame_cost
-from bucketwheel.fastcore.links cimport is_linked, link_init, link_last, link_remove, pop_first
+from bucketwheel.fastcore.links cimport (
+    is_linked, link_init, link_last, link_move_all, link_remove, pop_first
+)
 from bucketwheel.fastcore.native cimport (
-    lock, mutex_destroy, mutex_init, now, peek, poke, tally, unlock
+    exchange, load, lock, mutex_destroy, mutex_init, now, peek, poke, sched_yield, store, tally,
+    unlock
 )
 from bucketwheel.fastcore.sockets cimport (
     SHUT_WR, reset_on_close, send, shutdown, unread, would_block
@@ -32,6 +36,7 @@ cdef enum:
     EAGER_FLUSH_BYTES = 64 << 10  # More than this is not worth saving up for the end of the turn.
 
 
+@cython.no_gc_clear  # __dealloc__ needs the hub.
 cdef class Channel:
     def __cinit__(self, Hub hub not None, int fd):
         """Takes over the descriptor, which the reader will close."""
@@ -41,10 +46,20 @@ cdef class Channel:
         mutex_init(&self.mutex, NULL)
         link_init(&self.frames, NULL)
         link_init(&self.parked, NULL)
+        link_init(&self.unflushed, <void*>self)
         link_init(&self.reader_call, NULL)
 
     def __dealloc__(self):
         cdef Frame* frame
+        if self.hub is None:
+            return
+        lock(&self.hub.unflushed_mutex)
+        while self.hub.being_flushed == <void*>self:  # For one call of send, at most.
+            unlock(&self.hub.unflushed_mutex)
+            sched_yield()
+            lock(&self.hub.unflushed_mutex)
+        link_remove(&self.unflushed)
+        unlock(&self.hub.unflushed_mutex)
         while is_linked(&self.frames):  # Only after an abandoned drain.
             frame = <Frame*>pop_first(&self.frames)
             free(frame.reply)
@@ -109,6 +124,14 @@ cdef class Channel:
         lock(&self.mutex)
         self.write()
         unlock(&self.mutex)
+
+    cdef void flush_soon(self) noexcept nogil:
+        """Leave it to the watchdog, which comes within a millisecond or two."""
+        if not load(&self.will_flush) and not exchange(&self.will_flush, True):
+            lock(&self.hub.unflushed_mutex)
+            link_last(&self.hub.unflushed, &self.unflushed)
+            unlock(&self.hub.unflushed_mutex)
+            self.hub.watchdog.wake_one()
 
     cdef bytes encode(self, object reply):
         if not isinstance(reply, (bytes, bytearray, memoryview)):
@@ -418,6 +441,24 @@ cdef class Channel:
     cdef void call_reader(self) noexcept nogil:
         if self.fd >= 0:
             self.hub.reader_bell.ring(&self.reader_call)
+
+
+cdef void flush_waiting_channels(Hub hub) noexcept nogil:
+    cdef Link waiting
+    cdef void* channel
+    link_init(&waiting, NULL)
+    lock(&hub.unflushed_mutex)
+    link_move_all(&hub.unflushed, &waiting)
+    while is_linked(&waiting):
+        channel = pop_first(&waiting)
+        # Cleared first: whoever queues a reply and still sees it set knows this flush is to come.
+        store(&(<Channel>channel).will_flush, False)
+        hub.being_flushed = channel
+        unlock(&hub.unflushed_mutex)
+        (<Channel>channel).flush()
+        lock(&hub.unflushed_mutex)
+        hub.being_flushed = NULL
+    unlock(&hub.unflushed_mutex)
 
 
 cdef inline char* copy_in(char* target, bytes data) noexcept:

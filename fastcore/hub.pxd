@@ -4,7 +4,10 @@ from bucketwheel.fastcore.doorbell cimport Doorbell
 from bucketwheel.fastcore.links cimport Link
 from bucketwheel.fastcore.native cimport Atomic, Mutex
 from bucketwheel.fastcore.table cimport PaddedAtomic, Table
-from bucketwheel.fastcore.waking cimport Sleepers
+from bucketwheel.fastcore.waking cimport Sleeper, Sleepers
+
+cdef enum:
+    WAKE_BATCH = 128
 
 
 cdef class Hub:
@@ -13,11 +16,17 @@ cdef class Hub:
     cdef readonly Doorbell loop_bell  # Intakes that have closed, or have discarded bytes.
     cdef Sleepers watchdog  # Asleep while the server is idle.
     cdef Sleepers standby  # Waiting to hear that there are too few workers.
-    cdef Atomic stalled  # Ids wait and none is being fetched.
+    cdef Atomic computing  # A handler has lately kept the GIL from the others.
+    cdef Atomic turns_begun
+    cdef Atomic quick_turns  # How many in a row, up to a point.
 
     cdef Mutex mutex  # Guards the next two.
     cdef Link logins  # Intakes whose login has been read and has not returned, oldest first.
     cdef int64_t logins_read
+
+    cdef Mutex unflushed_mutex  # Taken before a channel's, never after.
+    cdef Link unflushed  # Channels for the watchdog to flush at its next tick.
+    cdef void* being_flushed
 
     cdef int64_t max_buffered
     cdef int64_t device_backlog
@@ -27,3 +36,7 @@ cdef class Hub:
     cdef Atomic frames, discarded_bytes, dropped_replies, paused_connections
 
     cdef bint over_budget(self) noexcept nogil
+    cdef void wake_workers(self) noexcept nogil
+    cdef void wake_owner(self, Sleeper** address) noexcept nogil
+    cdef void note_turn(self, bint quick) noexcept nogil
+    cdef bint turns_are_quick(self) noexcept nogil

@@ -1,16 +1,22 @@
 """What all parts of one server share: the table, the limits, the counters and the bells."""
 
 from bucketwheel.fastcore.links cimport link_init
-from bucketwheel.fastcore.native cimport mutex_destroy, mutex_init, peek
+from bucketwheel.fastcore.native cimport mutex_destroy, mutex_init, peek, poke
+
+cdef enum:
+    QUICK_STREAK = 8
 
 
 cdef class Hub:
     def __cinit__(self):
         mutex_init(&self.mutex, NULL)
         link_init(&self.logins, NULL)
+        mutex_init(&self.unflushed_mutex, NULL)
+        link_init(&self.unflushed, NULL)
 
     def __dealloc__(self):
         mutex_destroy(&self.mutex)
+        mutex_destroy(&self.unflushed_mutex)
 
     def __init__(self, *, buckets, max_buffered, device_backlog, replies_in_order):
         self.table = Table(buckets)
@@ -24,6 +30,29 @@ cdef class Hub:
 
     cdef bint over_budget(self) noexcept nogil:
         return peek(&self.buffered.value) >= self.max_buffered
+
+    cdef void wake_workers(self) noexcept nogil:
+        # A computing handler lets go of the GIL every 5 ms, and gets it back after those that were
+        # queued for it by then. So beside one, the more threads queue the better.
+        self.table.sleepers.wake_up_to(
+            min(self.table.waiting(), WAKE_BATCH if peek(&self.computing) else 1)
+        )
+
+    cdef void wake_owner(self, Sleeper** address) noexcept nogil:
+        """Beside a computing handler: let it queue for the GIL now, not once its id is fetched."""
+        if peek(&self.table.sleepers.on_their_way) < WAKE_BATCH:
+            self.table.sleepers.wake_at(address)
+
+    cdef void note_turn(self, bint quick) noexcept nogil:
+        cdef int64_t streak = peek(&self.quick_turns)
+        if streak != (QUICK_STREAK if quick else 0):
+            poke(&self.quick_turns, streak + 1 if quick else 0)
+        if not quick:
+            self.wake_workers()  # A worker that read them meant to run them all itself.
+
+    cdef bint turns_are_quick(self) noexcept nogil:
+        """Whether the next handler will probably be done before another thread could be woken."""
+        return peek(&self.quick_turns) == QUICK_STREAK
 
     def counters(self):
         return {

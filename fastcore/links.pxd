@@ -32,6 +32,11 @@ cdef inline void link_remove(Link* link) noexcept nogil:
     link.previous = link.next = link
 
 
+cdef inline void link_move_all(Link* source, Link* empty) noexcept nogil:
+    link_last(source, empty)
+    link_remove(source)
+
+
 cdef inline void* pop_first(Link* head) noexcept nogil:
     """Remove and return the first member, or NULL."""
     cdef Link* link = head.next

@@ -2,6 +2,7 @@ from bucketwheel.fastcore.frame cimport Chain, Frame
 from bucketwheel.fastcore.hub cimport Hub
 from bucketwheel.fastcore.native cimport Atomic, Mutex
 from bucketwheel.fastcore.table cimport Entry
+from bucketwheel.fastcore.waking cimport Sleeper
 
 
 cdef class Mailbox:
@@ -18,6 +19,8 @@ cdef class Mailbox:
     cdef Frame* taken  # Older than every arrival.
     cdef Py_ssize_t popped
     cdef bint may_greet
+    cdef object last_desk  # Where its last turn went, if threads own their turns.
+    cdef Sleeper** last_desk_sleeper
 
     cdef void post(self, Chain frames) noexcept nogil
     cdef Frame* first(self) noexcept nogil

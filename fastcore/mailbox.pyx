@@ -33,6 +33,8 @@ cdef class Mailbox:
         self.scheduled = True
         unlock(&self.mutex)
         if was_idle:
+            if self.last_desk_sleeper != NULL and peek(&self.hub.computing):
+                self.hub.wake_owner(self.last_desk_sleeper)
             self.hub.table.put(&self.entry)
 
     def post_call(self, function, channel):

@@ -1,9 +1,12 @@
-/* What Cython cannot spell: C11 atomics, and the clock that condition variables wait on. */
+/* What Cython cannot spell: C11 atomics, clocks, and how threads wait on each system. */
 #pragma once
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdint.h>
 #include <time.h>
+#ifdef __linux__
+#include <sys/prctl.h>
+#endif
 
 typedef _Atomic int64_t bw_atomic;
 
@@ -13,16 +16,19 @@ typedef _Atomic int64_t bw_atomic;
 #define bw_exchange(cell, value) atomic_exchange(cell, value)
 #define bw_fetch_add(cell, amount) atomic_fetch_add(cell, amount)
 #define bw_fetch_or(cell, bits) atomic_fetch_or(cell, bits)
-#define bw_compare_swap(cell, expected, value) atomic_compare_exchange_weak(cell, expected, value)
+#define bw_compare_swap(cell, expected, value) atomic_compare_exchange_strong(cell, expected, value)
 
 /* Relaxed: for counters and hints, on which no other memory depends. */
 #define bw_peek(cell) atomic_load_explicit(cell, memory_order_relaxed)
 #define bw_poke(cell, value) atomic_store_explicit(cell, value, memory_order_relaxed)
 #define bw_tally(cell, amount) ((void)atomic_fetch_add_explicit(cell, amount, memory_order_relaxed))
 
-static inline int64_t bw_now(void) {
+#define bw_now() bw_read_clock(CLOCK_MONOTONIC)
+#define bw_cpu_time() bw_read_clock(CLOCK_PROCESS_CPUTIME_ID)
+
+static inline int64_t bw_read_clock(clockid_t clock) {
     struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
+    clock_gettime(clock, &time);
     return (int64_t)time.tv_sec * 1000000000 + time.tv_nsec;
 }
 
@@ -47,5 +53,16 @@ static inline int bw_cond_wait(pthread_cond_t *cond, pthread_mutex_t *mutex, int
 #else
     struct timespec until = {deadline / 1000000000, deadline % 1000000000};
     return pthread_cond_timedwait(cond, mutex, &until) == 0;
+#endif
+}
+
+/* Since Linux 6.16 a process's waiting threads share a small hash table, sized by the number of
+ * cores, and every wake-up walks a chain of it. Older kernels refuse the call and do not need it. */
+static inline void bw_expect_many_waiters(void) {
+#ifdef __linux__
+    enum { FUTEX_HASH = 78, SET_SLOTS = 1, GET_SLOTS = 2, SLOTS = 16384 };
+    int slots = prctl(FUTEX_HASH, GET_SLOTS, 0L, 0L, 0L);
+    if (slots > 0 && slots < SLOTS)
+        prctl(FUTEX_HASH, SET_SLOTS, (long)SLOTS, 0L, 0L);
 #endif
 }

@@ -40,6 +40,8 @@ cdef extern from "native.h" nogil:
     void tally "bw_tally" (Atomic*, int64_t)
 
     int64_t now "bw_now" ()
+    int64_t cpu_time "bw_cpu_time" ()
+    void expect_many_waiters "bw_expect_many_waiters" ()
     void condition_init "bw_cond_init" (Condition*)
     bint wait_until "bw_cond_wait" (Condition*, Mutex*, int64_t deadline)
 

@@ -10,7 +10,6 @@ cdef class Patience:
     cdef Hub hub
     cdef int64_t login_timeout, frame_timeout, idle_timeout
     cdef Atomic write_timeout
-    cdef Atomic given_up
     cdef bint crowded  # Someone waited for room at the last sweep.
 
     cdef int64_t sweep(self, Link* everyone, Link* due, int64_t time) noexcept nogil

@@ -9,7 +9,7 @@ from bucketwheel.fastcore.framing cimport TIMED_OUT
 from bucketwheel.fastcore.intake cimport (
     FLOWING, GRANTED, NO_FAVOUR, RATION_BYTES, USED, WANTED, make_due
 )
-from bucketwheel.fastcore.native cimport MILLISECOND, SECOND, duration, peek, poke, tally
+from bucketwheel.fastcore.native cimport MILLISECOND, SECOND, duration, peek, poke
 from bucketwheel.fastcore.sockets cimport unacknowledged, unread
 
 cdef int64_t CALM_SWEEP = SECOND
@@ -35,11 +35,6 @@ cdef class Patience:
     def shorten_write_timeout(self, seconds):
         poke(&self.write_timeout, min(peek(&self.write_timeout), duration(seconds)))
         self.hub.reader_bell.ring(NULL)
-
-    @property
-    def write_timeouts(self):
-        """How many peers have lost replies by not reading them."""
-        return peek(&self.given_up)
 
     cdef int64_t sweep(self, Link* everyone, Link* due, int64_t time) noexcept nogil:
         """Add the intakes that need attention to `due`. Returns when to sweep again."""
@@ -83,7 +78,6 @@ cdef class Patience:
             min(SHORT_PATIENCE, peek(&self.write_timeout)) if status.superseded or self.crowded
             else peek(&self.write_timeout)
         ):
-            tally(&self.given_up, 1)
             intake.channel.give_up(b"write-timeout")
 
         if intake.favour == USED and not status.pending or (

@@ -1,8 +1,12 @@
-"""The one thread that polls, reads and closes every socket.
+"""Polls, reads and closes every socket, on one thread at a time.
 
 Each round it gathers the connections that are due (ready, called by another thread, or picked by a
 sweep) and brings each up to date. It takes the GIL only for a round with a step in Python, and
 then once for the whole round.
+
+The reader has a thread of its own. But while handlers are quick, waking a worker costs more than
+its turn does. So then that thread rests, and a worker with nothing to do borrows the reader for a
+round and runs the turns itself. If one proves slow, the watchdog wakes the reader's thread.
 
 A connection always closes the same way: its input ends, its frames are answered, the replies
 leave, the sending side is shut, and what the peer still sends is discarded for a short while.
@@ -11,39 +15,26 @@ leave, the sending side is shut, and what the peer still sends is discarded for 
 import os
 
 from libc.errno cimport errno
-from libc.stdint cimport int64_t
+from posix.unistd cimport usleep
 
 from bucketwheel.fastcore.channel cimport DEAD, SHUT
-from bucketwheel.fastcore.hub cimport Hub
-from bucketwheel.fastcore.intake cimport READ_BYTES, WANTED, Intake, make_due
-from bucketwheel.fastcore.links cimport (
-    Link, is_linked, link_init, link_last, link_remove, pop_first
-)
-from bucketwheel.fastcore.native cimport MILLISECOND, Atomic, load, now, store
-from bucketwheel.fastcore.patience cimport Patience
+from bucketwheel.fastcore.intake cimport WANTED, make_due
+from bucketwheel.fastcore.links cimport is_linked, link_init, link_last, link_remove, pop_first
+from bucketwheel.fastcore.native cimport MILLISECOND, NEVER, exchange, load, now, store, tally
 from bucketwheel.fastcore.poller cimport (
-    MAX_EVENTS, READABLE, WRITABLE, Event, Poller, Watch, poller_close, poller_open, poller_set,
-    poller_wait
+    MAX_EVENTS, READABLE, WRITABLE, Event, poller_close, poller_open, poller_set, poller_wait
 )
 from bucketwheel.fastcore.sockets cimport recv, unread, would_block
+from bucketwheel.fastcore.waking cimport Sleeper
 
 cdef int64_t SOON = 25 * MILLISECOND
 
 
 cdef class Reader:
-    cdef Hub hub
-    cdef Patience patience
-    cdef Atomic stopping
-    # The rest belongs to the thread in run().
-    cdef Poller poller
-    cdef Watch bell
-    cdef Link everyone, due
-    cdef int64_t clock, next_sweep
-    cdef char[READ_BYTES] scratch
-
     def __init__(self, Hub hub not None, Patience patience not None):
         self.hub = hub
         self.patience = patience
+        self.resting = Sleepers()
         link_init(&self.everyone, NULL)
         link_init(&self.due, NULL)
         if not (poller_open(&self.poller)
@@ -58,28 +49,58 @@ cdef class Reader:
         """Have run() close what is still open, as it is, and return."""
         store(&self.stopping, True)
         self.hub.reader_bell.ring(NULL)
+        self.resting.wake_one()
 
     def run(self):
         with nogil:
             while not load(&self.stopping):
-                self.gather()
-                if self.round_needs_gil():
-                    with gil:
-                        self.serve_round()
-                else:
-                    self.serve_round()
-                self.wake_workers()
+                if not self.borrow():
+                    self.rest()
+                    continue
+                while not load(&self.stopping):
+                    self.run_round(NEVER)
+                    if self.hub.table.waiting():
+                        self.hub.wake_workers()
+                        self.hub.watchdog.wake_one()
+                        if self.hub.turns_are_quick():
+                            break
+                self.give_back()
+                self.rest()
+            while not self.borrow():
+                self.hub.reader_bell.ring(NULL)
+                usleep(100)
             while self.answer_bell():
                 pass
             while is_linked(&self.everyone):
                 self.close(<Intake>self.everyone.next.member)
             poller_close(&self.poller)
 
-    cdef void gather(self) noexcept nogil:
+    cdef bint borrow(self) noexcept nogil:
+        return not load(&self.in_use) and not exchange(&self.in_use, True)
+
+    cdef void give_back(self) noexcept nogil:
+        store(&self.in_use, False)
+        self.hub.watchdog.wake_one()  # It sees to it that somebody reads again.
+
+    cdef void run_round(self, int64_t deadline) noexcept nogil:
+        """Wait for something to do until the deadline, which may be 0, and do it."""
+        self.gather(deadline)
+        if self.round_needs_gil():
+            with gil:
+                self.serve_round()
+        else:
+            self.serve_round()
+        tally(&self.rounds, 1)
+
+    cdef void rest(self) noexcept nogil:
+        cdef Sleeper* sleeper = self.resting.join(NULL)
+        if self.resting.sleep(sleeper, 0 if load(&self.stopping) else NEVER):
+            self.resting.arrive()
+
+    cdef void gather(self, int64_t deadline) noexcept nogil:
         cdef Event[MAX_EVENTS] events
-        cdef int index, count = poller_wait(
-            &self.poller, events, max(self.next_sweep - self.clock, 0) // MILLISECOND + 1
-        )
+        cdef int64_t wait = deadline and max(min(deadline, self.next_sweep) - now(), 0)
+        cdef int index, count = poller_wait(&self.poller, events, wait and wait // MILLISECOND + 1)
         self.clock = now()
         for index in range(count):
             if events[index].owner == NULL:
@@ -108,11 +129,6 @@ cdef class Reader:
     cdef void serve_round(self) noexcept nogil:
         while is_linked(&self.due):
             self.serve(<Intake>pop_first(&self.due))
-
-    cdef void wake_workers(self) noexcept nogil:
-        if self.hub.table.waiting():
-            self.hub.table.sleepers.wake_one()
-            self.hub.watchdog.wake_one()
 
     cdef void serve(self, Intake intake) noexcept nogil:
         cdef int ready = intake.ready, interest = 0

@@ -14,6 +14,7 @@ cdef struct Manner:
     bint one_call
     bint one_connection
     bint overlap
+    bint hands_over  # The thread goes to sleep or ends after a turn, rather than take the next.
 
 
 cdef class Runner:
@@ -22,15 +23,13 @@ cdef class Runner:
     cdef Py_ssize_t batch  # 0 if the handler takes one frame rather than a list.
     cdef bint ordered
 
-    cdef Mutex mutex  # Guards what follows. Taken before a channel's, never after.
+    cdef Mutex mutex  # Guards what follows.
     cdef Link running  # Turns.
-    cdef Link unflushed  # Turns that began another call with a reply still unsent.
     cdef Py_ssize_t greetings, max_greetings  # Turns of lobbies.
     cdef Link lobbies  # Mailboxes that wait for one of those to end.
 
     cdef bint let_greet(self, Mailbox lobby) noexcept
     cdef void end_greeting(self) noexcept
-    cdef void flush_late_replies(self, int64_t time) noexcept nogil
     cdef bint is_busy(self) noexcept nogil
 
 
@@ -41,8 +40,8 @@ cdef class Turn:
     cdef Manner manner
     cdef readonly object device  # None for a connection that has none yet, as in a login.
     cdef Channel channel  # The one that carried the present frame.
-    cdef bint holds_mailbox, owes_flush, is_exposed
-    cdef Link running, unflushed
+    cdef bint holds_mailbox, owes_flush
+    cdef Link running
     cdef int64_t started_at
     cdef unsigned long thread_id
 

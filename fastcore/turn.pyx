@@ -1,7 +1,7 @@
 """A turn: one thread runs a few of one device's frames, then lets other devices go first.
 
 It ends after 64 frames or 2 ms, but never interrupts a handler. Replies are saved up and leave in
-one call at its end; if a later handler is slow, the watchdog sends them. Nothing that an app raises
+one call at its end, unless the watchdog comes by first. Nothing that an app raises
 gets out of a turn.
 """
 
@@ -14,7 +14,7 @@ from libc.stdlib cimport free
 from bucketwheel.fastcore.frame cimport CALL, LOGIN, MESSAGE, frame_data
 from bucketwheel.fastcore.links cimport is_linked, link_init, link_last, link_remove, pop_first
 from bucketwheel.fastcore.native cimport (
-    MILLISECOND, lock, mutex_destroy, mutex_init, now, peek, tally, unlock
+    MICROSECOND, MILLISECOND, lock, mutex_destroy, mutex_init, now, peek, tally, unlock
 )
 
 from bucketwheel.fastcore.framing import FramingError
@@ -25,7 +25,8 @@ cdef extern from *:
 
 cdef Py_ssize_t TURN_FRAMES = 64
 cdef int64_t TURN_TIME = 2 * MILLISECOND
-cdef int64_t LATE = 4 * MILLISECOND  # Past TURN_TIME, so the turn starts no further call.
+cdef int64_t QUICK_CALL = 100 * MICROSECOND
+cdef int64_t LONG_QUEUE = 16
 
 
 cdef class Runner:
@@ -43,7 +44,6 @@ cdef class Runner:
         self.on_failure = on_failure
         mutex_init(&self.mutex, NULL)
         link_init(&self.running, NULL)
-        link_init(&self.unflushed, NULL)
         link_init(&self.lobbies, NULL)
 
     def __dealloc__(self):
@@ -77,16 +77,6 @@ cdef class Runner:
             pass_greeting(<Mailbox>pop_first(&self.lobbies))
         else:
             self.greetings -= 1
-        unlock(&self.mutex)
-
-    cdef void flush_late_replies(self, int64_t time) noexcept nogil:
-        lock(&self.mutex)
-        cdef Link* link = self.unflushed.next
-        while link != &self.unflushed:
-            link = link.next
-            if time - (<Turn>link.previous.member).started_at > LATE:
-                (<Turn>link.previous.member).channel.flush()
-                link_remove(link.previous)
         unlock(&self.mutex)
 
     cdef bint is_busy(self) noexcept nogil:
@@ -149,7 +139,6 @@ cdef Turn new_turn(Runner runner, Mailbox mailbox, Manner manner):
     turn.holds_mailbox = True
     turn.device = mailbox.device
     link_init(&turn.running, <void*>turn)
-    link_init(&turn.unflushed, <void*>turn)
     return turn
 
 
@@ -178,7 +167,7 @@ cdef class Turn:
     def run(self):
         """Run it on the calling thread. Every turn that is fetched must be run, once."""
         cdef Frame* frame
-        cdef Py_ssize_t frames = 0
+        cdef Py_ssize_t frames = 0, calls = 0
         if not self.holds_mailbox or self.started_at:
             raise RuntimeError("this turn has already been run")
         self.begin()
@@ -188,6 +177,7 @@ cdef class Turn:
                 if frame.kind != MESSAGE:
                     self.run_other(frame)
                     break
+                calls += 1
                 frames += self.run_batch(frame) if self.runner.batch else self.run_message(frame)
                 if (self.manner.one_call or not self.holds_mailbox or frames >= TURN_FRAMES
                         or self.mailbox.first() == NULL or now() - self.started_at > TURN_TIME):
@@ -195,6 +185,11 @@ cdef class Turn:
                 frame = self.next_frame()
         finally:
             tally(&self.runner.hub.frames, frames)
+            self.runner.hub.note_turn(
+                now() - self.started_at < QUICK_CALL * max(calls, 1)
+                # Giving up the GIL after each turn is slow too, if a computing handler takes it.
+                and not (self.manner.hands_over and peek(&self.runner.hub.computing))
+            )
             self.end()
 
     cdef void begin(self) noexcept:
@@ -205,12 +200,20 @@ cdef class Turn:
         lock(&self.runner.mutex)
         link_last(&self.runner.running, &self.running)
         unlock(&self.runner.mutex)
+        tally(&self.runner.hub.turns_begun, 1)
         self.runner.hub.watchdog.wake_one()
 
     cdef void end(self) noexcept:
         global this_threads_turn
         this_threads_turn = NULL
-        self.flush()
+        cdef Hub hub = self.runner.hub
+        if self.owes_flush and (self.manner.hands_over or not hub.turns_are_quick()) and (
+            hub.table.waiting() + peek(&hub.table.sleepers.on_their_way) > LONG_QUEUE
+        ):
+            # Many wait for the GIL, and the watchdog sends without it, and in batches.
+            self.channel.flush_soon()
+        else:
+            self.flush()
         self.release_mailbox()
         if self.device is None:
             self.runner.end_greeting()
@@ -228,11 +231,8 @@ cdef class Turn:
         if frame.kind != CALL and self.channel.park(frame, self.mailbox):
             self.holds_mailbox = False
             return NULL
-        if self.owes_flush and not self.is_exposed:
-            self.is_exposed = True
-            lock(&self.runner.mutex)
-            link_last(&self.runner.unflushed, &self.unflushed)
-            unlock(&self.runner.mutex)
+        if self.owes_flush:
+            self.channel.flush_soon()  # The next handler may be slow.
         return self.mailbox.pop()
 
     cdef int run_message(self, Frame* frame) except -1:
@@ -329,11 +329,6 @@ cdef class Turn:
             self.channel = channel
 
     cdef void flush(self) noexcept:
-        if self.is_exposed:
-            self.is_exposed = False
-            lock(&self.runner.mutex)
-            link_remove(&self.unflushed)
-            unlock(&self.runner.mutex)
         if self.owes_flush:
             self.owes_flush = False
             self.channel.flush()

@@ -9,14 +9,26 @@ from collections import deque
 cimport cython
 from libc.stdint cimport int64_t
 
-from bucketwheel.fastcore.hub cimport Hub
+from bucketwheel.fastcore.hub cimport WAKE_BATCH, Hub
 from bucketwheel.fastcore.mailbox cimport Mailbox
 from bucketwheel.fastcore.native cimport (
-    MILLISECOND, NEVER, Atomic, deadline_after, exchange, load, now, peek, store
+    MICROSECOND, NEVER, Atomic, compare_swap, deadline_after, exchange, fetch_add, load, now, peek,
+    store
 )
+from bucketwheel.fastcore.reader cimport Reader
 from bucketwheel.fastcore.table cimport Entry, Table
 from bucketwheel.fastcore.turn cimport Manner, Runner, Turn, new_turn
 from bucketwheel.fastcore.waking cimport Sleeper, Sleepers
+
+# Waking an owner takes longer than a quick turn, so one more is woken meanwhile.
+cdef int64_t OWNERS_AHEAD = 2
+cdef int64_t GIL_WAS_FREE = 500 * MICROSECOND
+
+# A desk's thread counts as on its way while it is still starting with a turn waiting for it.
+cdef enum:
+    STARTING
+    EXPECTED
+    ARRIVED
 
 
 @cython.final
@@ -26,6 +38,7 @@ cdef class Desk:
     cdef object inbox
     cdef Sleeper* sleeper  # Guarded by the lock of the sleepers.
     cdef Atomic closed
+    cdef Atomic arrival
 
     def __cinit__(self):
         self.inbox = deque()
@@ -34,22 +47,30 @@ cdef class Desk:
 @cython.final
 cdef class Turns:
     cdef Runner runner
+    cdef Reader reader
     cdef Hub hub
     cdef Table table
     cdef Sleepers sleepers
     cdef Manner manner
     cdef Atomic is_closed
 
-    def __init__(self, Runner runner not None, *, one_call, one_connection, overlap):
+    def __init__(self, Runner runner not None, Reader reader not None, *, one_call, one_connection,
+                 overlap):
         self.runner = runner
+        self.reader = reader
         self.hub = runner.hub
         self.table = self.hub.table
         self.sleepers = self.table.sleepers
-        self.manner = Manner(one_call, one_connection, overlap and not runner.ordered)
+        self.manner = Manner(one_call, one_connection, overlap and not runner.ordered, one_call)
 
     @property
     def closed(self):
         return load(&self.is_closed) != 0
+
+    @property
+    def held_up(self):
+        """How many turns wait while a handler computes; 0 if none does."""
+        return min(self.table.waiting(), WAKE_BATCH) if peek(&self.hub.computing) else 0
 
     def close(self):
         """Hand out no more turns, and wake every thread that waits for one."""
@@ -69,6 +90,25 @@ cdef class Turns:
                 return new_turn(self.runner, mailbox, self.manner)
         return None
 
+    cdef bint wait(self, Sleeper* sleeper, int64_t deadline) noexcept:
+        """Sleep until woken, or read the sockets meanwhile. Returns whether it was woken."""
+        if deadline == 0 or load(&self.sleepers.on_their_way):
+            return self.sleepers.doze(sleeper, deadline)
+        if not (self.hub.turns_are_quick() and self.reader.borrow()):
+            if not load(&self.reader.in_use):
+                self.reader.resting.wake_one()
+            return self.sleepers.doze(sleeper, deadline)
+        self.reader.run_round(0)  # First keeping the GIL, which a computing handler would take.
+        if self.table.waiting() or not self.sleepers.listen_to(sleeper, self.hub.reader_bell):
+            self.reader.give_back()
+        else:
+            with nogil:
+                self.reader.run_round(deadline)
+                self.reader.give_back()
+        return self.sleepers.sleep(sleeper, 0)
+
+    # For threads that run any turn
+
     def fetch(self, timeout=None):
         """Return the next turn, or None after timeout seconds or once closed."""
         cdef Turn turn = self.take()
@@ -79,7 +119,7 @@ cdef class Turns:
         cdef bint woken
         while turn is None and not load(&self.is_closed) and now() < deadline:
             sleeper = self.sleepers.join(NULL)
-            woken = self.sleepers.doze(
+            woken = self.wait(
                 sleeper, 0 if self.table.waiting() or load(&self.is_closed) else deadline
             )
             turn = self.take()
@@ -87,67 +127,97 @@ cdef class Turns:
                 self.table.arrive()
         return turn
 
+    def wait_for_shortage(self):
+        """Block until another thread would help, and return True. Returns False once closed."""
+        cdef Sleepers standby = self.hub.standby
+        cdef Sleeper* sleeper
+        cdef int64_t woken_at, begun
+        while not load(&self.is_closed):
+            with nogil:
+                sleeper = standby.join(NULL)
+                if standby.sleep(sleeper, 0 if load(&self.is_closed) else NEVER):
+                    standby.arrive()
+                woken_at, begun = now(), peek(&self.hub.turns_begun)
+            # If the GIL came at once, the workers are blocked. If it did not and they began no
+            # turn meanwhile, they compute at length. Otherwise they are simply busy, and another
+            # thread would only queue for the GIL.
+            if self.table.lacks_workers() and (
+                begun == peek(&self.hub.turns_begun)
+                or now() - woken_at < GIL_WAS_FREE and not self.hub.turns_are_quick()
+            ):
+                return not load(&self.is_closed)
+        return False
+
+    # For threads that own their turns
+
     def serve(self, Desk desk not None, owner_of):
         """Run the desk's turns on the calling thread, until it is closed.
 
         owner_of(turn) returns the desk for a turn, or None if it has seen to the turn itself. Any
         thread that is in this method may call it.
         """
-        cdef Sleeper* sleeper
+        if exchange(&desk.arrival, ARRIVED) == EXPECTED:
+            self.sleepers.arrive()
         while not load(&self.is_closed):
-            self.pass_on(desk, owner_of)
             if desk.inbox:
+                if not self.hub.turns_are_quick():
+                    self.hand_out(desk, owner_of, False)  # Others should not wait for this turn.
                 desk.inbox.popleft().run()
-                continue
-            if load(&desk.closed):
-                return
-            sleeper = self.sleepers.join(&desk.sleeper)
-            if self.sleepers.doze(sleeper, 0 if self.must_stay_awake(desk) else NEVER):
-                self.sleepers.arrive()
-
-    cdef bint must_stay_awake(self, Desk desk) except -1:
-        return bool(desk.inbox) or load(&desk.closed) or load(&self.is_closed) or (
-            self.table.waiting() and not load(&self.sleepers.on_their_way)
-        )
-
-    cdef int pass_on(self, Desk desk, object owner_of) except -1:
-        """Hand out turns until one owner is on its way, who will carry on from there."""
-        cdef Turn turn
-        cdef Desk owner
-        # Beside a computing handler each step of that chain waits for the GIL, so wake them all.
-        cdef bint hurry = peek(&self.hub.stalled) and exchange(&self.hub.stalled, False)
-        while load(&self.sleepers.on_their_way) < (32 if hurry else 1):
-            turn = self.take()
-            if turn is None:
+            elif load(&desk.closed):
                 break
-            owner = owner_of(turn)
-            if owner is not None:
-                owner.inbox.append(turn)
-                if owner is not desk:
-                    self.sleepers.wake_at(&owner.sleeper)
-        return 0
+            else:
+                self.hand_out_and_wait(desk, owner_of)
+        self.hub.wake_workers()
 
     def close_desk(self, Desk desk not None):
         """Have serve(desk) return once the desk's turns have run out."""
         store(&desk.closed, True)
         self.sleepers.wake_at(&desk.sleeper)
 
-    def wait_for_shortage(self):
-        """Block until another thread would help, and return True. Returns False once closed."""
-        cdef Sleepers standby = self.hub.standby
-        cdef Sleeper* sleeper
-        cdef int64_t woken_at, fetched
-        while not load(&self.is_closed):
-            with nogil:
-                sleeper = standby.join(NULL)
-                if standby.sleep(sleeper, 0 if load(&self.is_closed) else NEVER):
-                    standby.arrive()
-                woken_at, fetched = now(), load(&self.table.fetches.value)
-            # If the GIL came at once, the workers are blocked. If it did not and they fetched
-            # nothing meanwhile, they compute at length. Otherwise they are simply busy, and
-            # another thread would only queue for the GIL.
-            if self.table.lacks_workers() and (
-                now() - woken_at < MILLISECOND or fetched == load(&self.table.fetches.value)
-            ):
-                return not load(&self.is_closed)
-        return False
+    cdef int hand_out_and_wait(self, Desk desk, object owner_of) except -1:
+        cdef Desk last = self.hand_out(desk, owner_of, True)
+        if last is None and desk.inbox:
+            return 0
+        cdef Sleeper* sleeper = self.sleepers.join(&desk.sleeper)
+        cdef bint needed = bool(desk.inbox) or load(&desk.closed) or load(&self.is_closed)
+        cdef bint woken
+        if last is None:
+            needed |= self.table.waiting() and not load(&self.sleepers.on_their_way)
+            woken = self.wait(sleeper, 0 if needed else NEVER)
+        else:
+            with nogil:  # Or that owner would wake only to wait for the GIL.
+                self.call(last)
+                needed |= not load(&self.sleepers.on_their_way)
+                woken = self.sleepers.sleep(sleeper, 0 if needed else NEVER)
+        if woken:
+            self.sleepers.arrive()
+        return 0
+
+    cdef Desk hand_out(self, Desk desk, object owner_of, bint keep_last):
+        """Hand out turns until enough owners are on their way, who will carry on from there."""
+        cdef Turn turn
+        cdef Desk owner
+        cdef int64_t wanted = 2 * WAKE_BATCH if peek(&self.hub.computing) else OWNERS_AHEAD
+        while load(&self.sleepers.on_their_way) < wanted:
+            turn = self.take()
+            if turn is None:
+                break
+            turn.manner.hands_over = True
+            owner = owner_of(turn)
+            if owner is None:
+                continue
+            turn.mailbox.last_desk = owner
+            turn.mailbox.last_desk_sleeper = &owner.sleeper
+            owner.inbox.append(turn)
+            if owner is not desk:
+                if keep_last and load(&self.sleepers.on_their_way) + 1 >= wanted:
+                    return owner
+                self.call(owner)
+        return None
+
+    cdef void call(self, Desk desk) noexcept nogil:
+        cdef int64_t arrival = STARTING
+        if not self.sleepers.wake_at(&desk.sleeper) and load(&desk.arrival) == STARTING:
+            fetch_add(&self.sleepers.on_their_way, 1)
+            if not compare_swap(&desk.arrival, &arrival, EXPECTED):
+                self.sleepers.arrive()

@@ -16,8 +16,8 @@ from libc.stdlib cimport free
 from bucketwheel.fastcore.buffer cimport allocate
 from bucketwheel.fastcore.links cimport is_linked, link_init, link_last, link_remove, pop_first
 from bucketwheel.fastcore.native cimport (
-    condition_destroy, condition_init, fetch_add, load, lock, mutex_destroy, mutex_init, notify,
-    unlock, wait_until
+    condition_destroy, condition_init, expect_many_waiters, fetch_add, load, lock, mutex_destroy,
+    mutex_init, notify, unlock, wait_until
 )
 
 
@@ -44,6 +44,7 @@ cdef class Sleepers:
             link_init(&sleeper.link, sleeper)
             condition_init(&sleeper.condition)
         sleeper.woken = False
+        sleeper.bell = NULL
         sleeper.address = address
         if address != NULL:
             address[0] = sleeper
@@ -51,6 +52,14 @@ cdef class Sleepers:
         fetch_add(&self.count, 1)
         unlock(&self.mutex)
         return sleeper
+
+    cdef bint listen_to(self, Sleeper* sleeper, Doorbell bell) noexcept nogil:
+        """Be woken by this bell from now on. False if the wake-up has come already."""
+        lock(&self.mutex)
+        sleeper.bell = <void*>bell
+        cdef bint woken = sleeper.woken
+        unlock(&self.mutex)
+        return not woken
 
     cdef bint sleep(self, Sleeper* sleeper, int64_t deadline) noexcept nogil:
         """Wait, or with a deadline of 0 just leave. If this returns True, call arrive()."""
@@ -108,5 +117,16 @@ cdef class Sleepers:
         link_remove(&sleeper.link)
         fetch_add(&self.on_their_way, 1)
         fetch_add(&self.count, -1)
+        cdef void* bell = sleeper.bell
         unlock(&self.mutex)
-        notify(&sleeper.condition)  # After unlocking, or it would wake only to wait for the lock.
+        # After unlocking, or it would wake only to wait for the lock.
+        if bell == NULL:
+            notify(&sleeper.condition)
+        else:
+            (<Doorbell>bell).ring(NULL)
+
+
+def prepare_for_many_threads():
+    """Keep wake-ups cheap in a process with thousands of sleepers. Can block for 20 ms, once."""
+    with nogil:
+        expect_many_waiters()

@@ -1,9 +1,14 @@
 """Thread per request: every call of a handler gets a new thread, which is never used again.
 
-At the limit, frames wait in their mailboxes.
+Starting a thread is slow, so one is always started ahead. It waits for a turn, orders its own
+replacement, runs the turn and ends. At the limit, frames wait in their mailboxes.
 """
 
-from bucketwheel.paradigms.base import Paradigm
+import threading
+
+from bucketwheel.fastcore.turns import Turns
+from bucketwheel.paradigms.base import Options, Paradigm
+from bucketwheel.paradigms.threads import Threads
 
 
 class ThreadPerRequest(Paradigm):
@@ -11,7 +16,20 @@ class ThreadPerRequest(Paradigm):
     one_call_per_turn = True
     overlaps = True
 
+    def __init__(self, turns: Turns, threads: Threads, options: Options) -> None:
+        super().__init__(turns, threads, options)
+        self._lock = threading.Lock()
+        self._ahead = 1  # Threads that are ordered and have no turn yet.
+
     def run(self) -> None:
-        while self.threads.wait_for_room() and (turn := self.turns.fetch()):
-            self.threads.start(turn.run)
-            del turn
+        self.threads.start_brief(self._run_one_turn)
+
+    def _run_one_turn(self) -> None:
+        if turn := self.turns.fetch():
+            with self._lock:
+                # Beside a computing handler, starting them one by one would take 5 ms each.
+                missing = max(0, 1 + self.turns.held_up - (self._ahead - 1))
+                self._ahead += missing - 1
+            for _ in range(missing):
+                self.threads.start_brief(self._run_one_turn)
+            turn.run()

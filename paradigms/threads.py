@@ -3,6 +3,8 @@
 A thread that the system cannot start counts as the limit: it is logged, and tried again.
 """
 
+import _thread
+import itertools
 import logging
 import threading
 import time
@@ -12,6 +14,8 @@ from collections.abc import Callable
 log = logging.getLogger("bucketwheel")
 
 RETRY_SECONDS = 0.1
+
+Work = Callable[..., object]
 
 
 class _NotWaitedFor(threading.Event):
@@ -27,90 +31,131 @@ class Threads:
         """on_room is called when a thread that ends takes the count below the limit."""
         self.limit = limit
         self._on_room = on_room
-        self._changed = threading.Condition(threading.Lock())  # Guards all that follows.
-        self._counted: set[threading.Thread] = set()
-        self._running: set[threading.Thread] = set()
+        self._numbers = itertools.count(1)
+        self._lock = threading.Lock()  # Guards all that follows.
+        self._changed = threading.Condition(self._lock)
+        self._counted = 0
+        self._running = 0  # Counted or not.
+        self._retired: set[int] = set()
+        self._owed: deque[Work] = deque()
         self._ending: deque[threading.Thread] = deque(maxlen=256)  # Older ones are long gone.
-        self._started = 0
         self._closed = False
 
     @property
     def alive(self) -> int:
-        return len(self._counted)
+        return self._counted
 
     @property
     def room(self) -> int:
-        return max(0, self.limit - len(self._counted))
+        return max(0, self.limit - self._counted)
 
-    def try_start(self, work: Callable[..., object], *args: object, counted: bool = True) -> bool:
+    def try_start(self, work: Work, *args: object, counted: bool = True) -> bool:
         """Run work(*args) on a new thread, if that can be done now."""
-        thread = threading.Thread(target=self._run, args=(work, args), name="new", daemon=True)
+        name = f"bucketwheel-worker-{next(self._numbers)}"
+        thread = threading.Thread(None, self._run, name, (work, args, counted), daemon=True)
         thread._started = _NotWaitedFor()  # type: ignore[attr-defined]
-        with self._changed:
-            if counted:
-                if len(self._counted) >= self.limit:
-                    return False
-                self._counted.add(thread)
-            self._running.add(thread)
-            self._started += 1
-            thread.name = f"bucketwheel-worker-{self._started}"
-        try:
-            thread.start()
-        except RuntimeError as error:
-            with self._changed:
-                self._counted.discard(thread)
-                self._running.discard(thread)
-            log.warning("cannot start a thread beside the %d running (%s)", self.alive, error)
-            return False
-        return True
+        return self._launch(counted, thread.start)
 
-    def start(self, work: Callable[..., object], *args: object, counted: bool = True) -> bool:
+    def start(self, work: Work, *args: object, counted: bool = True) -> bool:
         """Like try_start, but waits until it can. False only if the server stopped first."""
         while not self.try_start(work, *args, counted=counted):
-            with self._changed:
+            with self._lock:
                 if self._closed:
                     return False
                 self._changed.wait(RETRY_SECONDS)
         return True
 
+    def start_brief(self, work: Work) -> None:
+        """From one of these threads: run work() on a new one, now or as soon as there is room.
+
+        It is a bare thread, since a threading.Thread would double the cost of a short job.
+        """
+        with self._lock:
+            self._owed.append(work)
+        self._start_owed()
+
     def wait_for_room(self) -> bool:
         """Block until the count is below the limit. False once the server has stopped."""
-        with self._changed:
-            while len(self._counted) >= self.limit and not self._closed:
-                self._changed.wait()
+        with self._lock:
+            self._changed.wait_for(lambda: self.room or self._closed)
             return not self._closed
 
     def retire(self, *, keep: int) -> bool:
         """Count the calling thread out, unless that would leave too few. If so, it must end."""
-        with self._changed:
-            if len(self._counted) <= keep:
+        with self._lock:
+            if self._counted <= keep:
                 return False
-            self._counted.discard(threading.current_thread())
+            self._counted -= 1
+            self._retired.add(threading.get_ident())
             return True
 
     def close(self) -> None:
-        with self._changed:
+        with self._lock:
             self._closed = True
             self._changed.notify_all()
 
     def join(self, timeout: float) -> None:
         deadline = time.monotonic() + timeout
-        with self._changed:
+        with self._lock:
             self._changed.wait_for(lambda: not self._running, timeout)
             ending = list(self._ending)
         for thread in ending:
             thread.join(max(0, deadline - time.monotonic()))
 
-    def _run(self, work: Callable[..., object], args: tuple[object, ...]) -> None:
-        thread = threading.current_thread()
+    def _launch(self, counted: bool, start: Work, *args: object) -> bool:
+        with self._lock:
+            if counted and self._counted >= self.limit:
+                return False
+            self._counted += counted
+            self._running += 1
+        try:
+            start(*args)
+        except RuntimeError as error:
+            with self._lock:
+                self._counted -= counted
+                self._running -= 1
+            log.warning("cannot start a thread beside the %d running (%s)", self.alive, error)
+            return False
+        return True
+
+    def _start_owed(self) -> bool:
+        """False if the system refused a thread for which there was room."""
+        while self._owed and self._counted < self.limit and not self._closed:
+            try:
+                work = self._owed.popleft()
+            except IndexError:
+                break
+            if not self._launch(True, _thread.start_new_thread, self._run_bare, (work,)):
+                self._owed.append(work)
+                return self._counted >= self.limit
+        return True
+
+    def _run(self, work: Work, args: tuple[object, ...], counted: bool) -> None:
         try:
             work(*args)
         finally:
-            with self._changed:
-                was_full = len(self._counted) >= self.limit
-                self._counted.discard(thread)
-                self._running.discard(thread)
-                self._ending.append(thread)
-                self._changed.notify_all()
-            if was_full:
-                self._on_room()
+            self._ending.append(threading.current_thread())
+            self._end(counted)
+
+    def _run_bare(self, work: Work) -> None:
+        try:
+            work()
+        finally:
+            # If it called current_thread(), Python before 3.13 would list it for ever.
+            threading._active.pop(threading.get_ident(), None)  # type: ignore[attr-defined]
+            self._end(True)
+
+    def _end(self, counted: bool) -> None:
+        with self._lock:
+            was_full = self._counted >= self.limit
+            if self._retired and threading.get_ident() in self._retired:
+                self._retired.remove(threading.get_ident())
+            else:
+                self._counted -= counted
+        while self._owed and not self._start_owed():
+            time.sleep(RETRY_SECONDS)
+        with self._lock:
+            self._running -= 1
+            self._changed.notify_all()
+        if was_full:
+            self._on_room()

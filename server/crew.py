@@ -2,12 +2,16 @@
 
 from collections.abc import Callable
 
+from bucketwheel.fastcore.reader import Reader
 from bucketwheel.fastcore.turn import Runner
+from bucketwheel.fastcore.waking import prepare_for_many_threads
 from bucketwheel.paradigms import Options, Paradigm, Threads, Turns
 from bucketwheel.server.devices.connection import Connection
 from bucketwheel.server.devices.device import Device
 from bucketwheel.server.logs import log
 from bucketwheel.server.settings import Settings
+
+MANY_THREADS = 256
 
 
 class Crew:
@@ -16,6 +20,7 @@ class Crew:
         kind: type[Paradigm],
         settings: Settings,
         runner: Runner,
+        reader: Reader,
         *,
         on_room: Callable[[], None],
         on_crash: Callable[[], None],
@@ -24,6 +29,7 @@ class Crew:
         self.threads = Threads(settings.threads or kind.default_threads, on_room)
         self._turns = Turns(
             runner,
+            reader,
             one_call=kind.one_call_per_turn,
             one_connection=kind.one_connection_per_turn,
             overlap=kind.overlaps,
@@ -34,6 +40,8 @@ class Crew:
         runner.limit_logins(self.paradigm.max_logins())
 
     def start(self) -> None:
+        if self.threads.limit > MANY_THREADS:
+            prepare_for_many_threads()
         self.threads.start(self._run, counted=False)
 
     def stop(self, timeout: float) -> None:

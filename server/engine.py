@@ -49,6 +49,8 @@ class Engine:
             device_backlog=settings.device_backlog,
             replies_in_order=app.replies == "in-order",
         )
+        self._patience = Patience(self._hub)
+        self._reader = Reader(self._hub, self._patience)
         hooks = HookRunner(app, self._counts)
         self._runner = Runner(
             self._hub,
@@ -59,14 +61,12 @@ class Engine:
             on_failure=hooks.failure,
         )
         self._crew = Crew(
-            paradigm, settings, self._runner, on_room=self._on_room, on_crash=on_crash
+            paradigm, settings, self._runner, self._reader, on_room=self._on_room, on_crash=on_crash
         )
         self._registry = hooks.registry = Registry(
             self._hub, settings, self._counts, self._crew, app.hooks.disconnect and hooks.disconnect
         )
-        self._patience = Patience(self._hub)
-        self._reader = Reader(self._hub, self._patience)
-        self._watchdog = Watchdog(self._runner)
+        self._watchdog = Watchdog(self._runner, self._reader)
         self._connections = Connections(app, self._hub, self._reader, self._registry, hooks)
         self._acceptor = Acceptor(
             listeners,
