@@ -26,6 +26,14 @@ class _NotWaitedFor(threading.Event):
         return True
 
 
+def _bury_stand_in() -> None:
+    """On a bare thread, current_thread() makes a stand-in, which would seem alive for ever."""
+    listed = threading._active  # type: ignore[attr-defined]
+    if stand_in := listed.pop(threading.get_ident(), None):
+        stand_in.is_alive = lambda: False
+        stand_in.join = lambda timeout=None: None
+
+
 class Threads:
     def __init__(self, limit: int, on_room: Callable[[], None] = lambda: None) -> None:
         """on_room is called when a thread that ends takes the count below the limit."""
@@ -68,7 +76,7 @@ class Threads:
     def start_brief(self, work: Work) -> None:
         """From one of these threads: run work() on a new one, now or as soon as there is room.
 
-        It is a bare thread, since a threading.Thread would double the cost of a short job.
+        It is a bare thread, since a threading.Thread would add half to the cost of a short job.
         """
         with self._lock:
             self._owed.append(work)
@@ -141,8 +149,7 @@ class Threads:
         try:
             work()
         finally:
-            # If it called current_thread(), Python before 3.13 would list it for ever.
-            threading._active.pop(threading.get_ident(), None)  # type: ignore[attr-defined]
+            _bury_stand_in()
             self._end(True)
 
     def _end(self, counted: bool) -> None:

@@ -110,6 +110,7 @@ def test_no_handler_starts_once_the_drain_is_abandoned(serve, gate):
     server.request_stop()
     assert not server.wait()
     gate.open()  # By now the lifespan has closed what handlers need.
+    server.expect(threads_alive=0)
     eventually(lambda: server_threads() <= threads)
     assert handled == [b"wait"]
 

@@ -1,5 +1,6 @@
 """What each paradigm does at its thread limit, and when the system refuses a thread."""
 
+import _thread
 import threading
 
 import pytest
@@ -101,11 +102,12 @@ def test_a_thread_that_cannot_start_is_logged_and_tried_again(
     peers = block(server, 1)
     gate.expect()
 
-    def refuse(thread):
+    def refuse(*_):
         raise RuntimeError("can't start new thread")
 
     with monkeypatch.context() as patch:
         patch.setattr(threading.Thread, "start", refuse)
+        patch.setattr(_thread, "start_new_thread", refuse)
         peers += block(server, 4)
         eventually(lambda: "can't start new thread" in caplog.text)
     if paradigm != "thread-per-object":  # As at its limit, those devices now share a thread.
