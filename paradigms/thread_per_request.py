@@ -23,6 +23,7 @@ class ThreadPerRequest(Paradigm):
 
     def run(self) -> None:
         self.threads.start_brief(self._run_one_turn)
+        self.threads.retry_brief()
 
     def _run_one_turn(self) -> None:
         if turn := self.turns.fetch():

@@ -39,6 +39,7 @@ class Threads:
         """on_room is called when a thread that ends takes the count below the limit."""
         self.limit = limit
         self._on_room = on_room
+        self._refused = threading.Event()
         self._numbers = itertools.count(1)
         self._lock = threading.Lock()  # Guards all that follows.
         self._changed = threading.Condition(self._lock)
@@ -74,13 +75,22 @@ class Threads:
         return True
 
     def start_brief(self, work: Work) -> None:
-        """From one of these threads: run work() on a new one, now or as soon as there is room.
+        """Run work() on a new thread, now or as soon as there is room. Needs retry_brief().
 
         It is a bare thread, since a threading.Thread would add half to the cost of a short job.
         """
         with self._lock:
             self._owed.append(work)
         self._start_owed()
+
+    def retry_brief(self) -> None:
+        """Until the server stops, try again for brief threads that the system refused."""
+        while self._refused.wait():
+            self._refused.clear()
+            with self._lock:
+                if self._changed.wait_for(lambda: self._closed, RETRY_SECONDS):
+                    return
+            self._start_owed()
 
     def wait_for_room(self) -> bool:
         """Block until the count is below the limit. False once the server has stopped."""
@@ -101,6 +111,7 @@ class Threads:
         with self._lock:
             self._closed = True
             self._changed.notify_all()
+        self._refused.set()
 
     def join(self, timeout: float) -> None:
         deadline = time.monotonic() + timeout
@@ -126,8 +137,7 @@ class Threads:
             return False
         return True
 
-    def _start_owed(self) -> bool:
-        """False if the system refused a thread for which there was room."""
+    def _start_owed(self) -> None:
         while self._owed and self._counted < self.limit and not self._closed:
             try:
                 work = self._owed.popleft()
@@ -135,8 +145,8 @@ class Threads:
                 break
             if not self._launch(True, _thread.start_new_thread, self._run_bare, (work,)):
                 self._owed.append(work)
-                return self._counted >= self.limit
-        return True
+                self._refused.set()
+                break
 
     def _run(self, work: Work, args: tuple[object, ...], counted: bool) -> None:
         try:
@@ -159,8 +169,7 @@ class Threads:
                 self._retired.remove(threading.get_ident())
             else:
                 self._counted -= counted
-        while self._owed and not self._start_owed():
-            time.sleep(RETRY_SECONDS)
+        self._start_owed()
         with self._lock:
             self._running -= 1
             self._changed.notify_all()
