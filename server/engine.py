@@ -49,7 +49,13 @@ class Engine:
             device_backlog=settings.device_backlog,
             replies_in_order=app.replies == "in-order",
         )
-        self._patience = Patience(self._hub)
+        self._patience = Patience(
+            self._hub,
+            login_timeout=settings.login_timeout or None,
+            frame_timeout=settings.frame_timeout or None,
+            write_timeout=settings.write_timeout or None,
+            idle_timeout=settings.idle_timeout or None,
+        )
         self._reader = Reader(self._hub, self._patience)
         hooks = HookRunner(app, self._counts)
         self._runner = Runner(

@@ -80,6 +80,18 @@ class Settings:
     max_offline_devices: int = setting(
         100_000, whole_number(0), "Most offline devices whose state is kept."
     )
+    login_timeout: float = setting(
+        30.0, DURATION, "How long a peer may take to log in, TLS included; 0 is no limit."
+    )
+    frame_timeout: float = setting(
+        60.0, DURATION, "How long a peer may be silent in mid-frame; 0 is no limit."
+    )
+    write_timeout: float = setting(
+        60.0, DURATION, "How long a peer may take none of its waiting replies; 0 is no limit."
+    )
+    idle_timeout: float = setting(
+        0.0, DURATION, "How long a peer may be silent between frames; 0 is no limit."
+    )
     drain_timeout: float = setting(
         30.0, DURATION, "How long a stopping server may take to handle what has arrived."
     )
