@@ -1,6 +1,7 @@
 from libc.stdint cimport int64_t
 
 from bucketwheel.fastcore.doorbell cimport Doorbell
+from bucketwheel.fastcore.histogram cimport Histogram
 from bucketwheel.fastcore.links cimport Link
 from bucketwheel.fastcore.native cimport Atomic, Mutex
 from bucketwheel.fastcore.table cimport PaddedAtomic, Table
@@ -20,9 +21,10 @@ cdef class Hub:
     cdef Atomic turns_begun
     cdef Atomic quick_turns  # How many in a row, up to a point.
 
-    cdef Mutex mutex  # Guards the next two.
+    cdef Mutex mutex  # Guards the next three.
     cdef Link logins  # Intakes whose login has been read and has not returned, oldest first.
     cdef int64_t logins_read
+    cdef Link grown  # Watched mailboxes that have had more frames.
 
     cdef Mutex unflushed_mutex  # Taken before a channel's, never after.
     cdef Link unflushed  # Channels for the watchdog to flush at its next tick.
@@ -33,7 +35,8 @@ cdef class Hub:
     cdef bint replies_in_order
 
     cdef PaddedAtomic buffered  # Bytes of input, waiting frames and unsent replies.
-    cdef Atomic frames, discarded_bytes, dropped_replies, paused_connections
+    cdef Atomic frames, discarded_bytes, dropped_replies, paused_connections, deadline_misses
+    cdef Histogram waiting_time, handler_time
 
     cdef bint over_budget(self) noexcept nogil
     cdef void wake_workers(self) noexcept nogil

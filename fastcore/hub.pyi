@@ -1,6 +1,8 @@
 from bucketwheel.fastcore.doorbell import Doorbell
 from bucketwheel.fastcore.table import Table
 
+BUCKET_BOUNDS: tuple[float, ...]
+
 class Hub:
     def __init__(
         self, *, buckets: int, max_buffered: int, device_backlog: int, replies_in_order: bool
@@ -10,4 +12,5 @@ class Hub:
     @property
     def loop_bell(self) -> Doorbell: ...
     def counters(self) -> dict[str, int]: ...
+    def histograms(self) -> dict[str, tuple[tuple[int, ...], float]]: ...
     def close(self) -> None: ...

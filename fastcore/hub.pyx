@@ -1,16 +1,21 @@
 """What all parts of one server share: the table, the limits, the counters and the bells."""
 
+from bucketwheel.fastcore.histogram cimport BUCKETS, upper_bound
 from bucketwheel.fastcore.links cimport link_init
 from bucketwheel.fastcore.native cimport mutex_destroy, mutex_init, peek, poke
 
 cdef enum:
     QUICK_STREAK = 8
 
+# In seconds. The last bucket also takes all that is longer.
+BUCKET_BOUNDS = tuple([upper_bound(bucket) / 1e9 for bucket in range(<int>BUCKETS)])
+
 
 cdef class Hub:
     def __cinit__(self):
         mutex_init(&self.mutex, NULL)
         link_init(&self.logins, NULL)
+        link_init(&self.grown, NULL)
         mutex_init(&self.unflushed_mutex, NULL)
         link_init(&self.unflushed, NULL)
 
@@ -61,10 +66,20 @@ cdef class Hub:
             "dropped_replies": peek(&self.dropped_replies),
             "paused_connections": peek(&self.paused_connections),
             "buffered_bytes": peek(&self.buffered.value),
-            "table_depth": self.table.waiting(),
+            "table_depth": len(self.table) + peek(&self.table.held),
+            "deadline_misses": peek(&self.deadline_misses),
         }
+
+    def histograms(self):
+        """For each name: (the count in each of BUCKET_BOUNDS, the sum of seconds)."""
+        return {"waiting_time": read(&self.waiting_time), "handler_time": read(&self.handler_time)}
 
     def close(self):
         self.table.close()
         self.reader_bell.close()
         self.loop_bell.close()
+
+
+cdef tuple read(Histogram* histogram):
+    counts = [peek(&histogram.counts[bucket]) for bucket in range(<int>BUCKETS)]
+    return tuple(counts), peek(&histogram.total) / 1e9

@@ -1,5 +1,6 @@
 from bucketwheel.fastcore.frame cimport Chain, Frame
 from bucketwheel.fastcore.hub cimport Hub
+from bucketwheel.fastcore.links cimport Link
 from bucketwheel.fastcore.native cimport Atomic, Mutex
 from bucketwheel.fastcore.table cimport Entry
 from bucketwheel.fastcore.waking cimport Sleeper
@@ -10,21 +11,33 @@ cdef class Mailbox:
     cdef public object device  # None for a lobby, where a connection waits for its login.
     cdef Entry entry  # In the table, in a list of parked mailboxes, or in neither during a turn.
     cdef Atomic length
+    cdef Atomic handled
+    cdef Atomic deadline  # In nanoseconds from a frame's arrival; 0 for none.
+    cdef Link grown  # Guarded by the hub's lock.
 
-    cdef Mutex mutex  # Guards the next two.
+    cdef Mutex mutex  # Guards this group. Taken before the hub's.
     cdef Chain arrivals
     cdef bint scheduled
+    cdef bint watched
+    cdef object last_desk  # Where its last turn went, if threads own their turns.
+    cdef Sleeper** last_desk_sleeper
 
     # These belong to whoever fetched the id.
     cdef Frame* taken  # Older than every arrival.
     cdef Py_ssize_t popped
     cdef bint may_greet
-    cdef object last_desk  # Where its last turn went, if threads own their turns.
-    cdef Sleeper** last_desk_sleeper
+    cdef list buffers  # Of a pipeline's stages, while it has items in them.
+    cdef Frame* in_flight  # The oldest of those items' frames.
 
     cdef void post(self, Chain frames) noexcept nogil
     cdef Frame* first(self) noexcept nogil
+    cdef Frame* oldest(self) noexcept nogil
+    cdef void remember_desk(self, object desk, Sleeper** sleeper) noexcept
+    cdef void watch(self, bint watched) noexcept nogil
     cdef Frame* pop(self) noexcept nogil
     cdef void settle_length(self) noexcept nogil
     cdef void end_turn(self) noexcept nogil
     cdef void requeue(self) noexcept nogil
+
+
+cdef Mailbox next_grown(Hub hub)

@@ -11,8 +11,10 @@ The table borrows a mailbox. Its owner keeps it alive until it is idle and nothi
 from cpython.ref cimport Py_INCREF
 
 from bucketwheel.fastcore.frame cimport CALL, chain_extend, chain_of, new_frame
-from bucketwheel.fastcore.links cimport link_init
-from bucketwheel.fastcore.native cimport lock, mutex_destroy, mutex_init, now, peek, tally, unlock
+from bucketwheel.fastcore.links cimport is_linked, link_init, link_last, link_remove, pop_first
+from bucketwheel.fastcore.native cimport (
+    duration, lock, mutex_destroy, mutex_init, now, peek, poke, tally, unlock
+)
 
 
 cdef class Mailbox:
@@ -20,6 +22,7 @@ cdef class Mailbox:
         self.hub = hub
         mutex_init(&self.mutex, NULL)
         link_init(&self.entry.link, <void*>self)
+        link_init(&self.grown, <void*>self)
 
     def __dealloc__(self):
         mutex_destroy(&self.mutex)
@@ -31,10 +34,15 @@ cdef class Mailbox:
         chain_extend(&self.arrivals, frames)
         cdef bint was_idle = not self.scheduled
         self.scheduled = True
+        if self.watched:
+            lock(&self.hub.mutex)
+            if not is_linked(&self.grown):
+                link_last(&self.hub.grown, &self.grown)
+            unlock(&self.hub.mutex)
+        if was_idle and self.last_desk_sleeper != NULL and peek(&self.hub.computing):
+            self.hub.wake_owner(self.last_desk_sleeper)
         unlock(&self.mutex)
         if was_idle:
-            if self.last_desk_sleeper != NULL and peek(&self.hub.computing):
-                self.hub.wake_owner(self.last_desk_sleeper)
             self.hub.table.put(&self.entry)
 
     def post_call(self, function, channel):
@@ -56,6 +64,25 @@ cdef class Mailbox:
             unlock(&self.mutex)
         return self.taken
 
+    cdef Frame* oldest(self) noexcept nogil:
+        """The oldest frame that is not finished, or NULL."""
+        return self.first() if self.in_flight == NULL else self.in_flight
+
+    cdef void remember_desk(self, object desk, Sleeper** sleeper) noexcept:
+        lock(&self.mutex)
+        desk, self.last_desk = self.last_desk, desk  # The old one is let go outside the lock.
+        self.last_desk_sleeper = sleeper
+        unlock(&self.mutex)
+
+    cdef void watch(self, bint watched) noexcept nogil:
+        """While it is watched, next_grown() tells of its new frames."""
+        lock(&self.mutex)
+        self.watched = watched
+        lock(&self.hub.mutex)
+        link_remove(&self.grown)
+        unlock(&self.hub.mutex)
+        unlock(&self.mutex)
+
     cdef Frame* pop(self) noexcept nogil:
         """Remove the frame that first() returned."""
         cdef Frame* frame = self.taken
@@ -73,7 +100,7 @@ cdef class Mailbox:
         # A poster that sees `scheduled` leaves its frame to us. Looking and going idle under one
         # lock keeps a late arrival from being stranded.
         lock(&self.mutex)
-        cdef bint more = self.taken != NULL or self.arrivals.length
+        cdef bint more = self.taken != NULL or self.in_flight != NULL or self.arrivals.length
         self.scheduled = more
         unlock(&self.mutex)
         if more:
@@ -96,3 +123,19 @@ cdef class Mailbox:
     def waiting(self):
         """How many frames wait, counting those of a turn that is running."""
         return peek(&self.length)
+
+    @property
+    def frames(self):
+        """How many have been handled."""
+        return peek(&self.handled)
+
+    def set_deadline(self, seconds):
+        """Count each frame that is finished later than this after its arrival."""
+        poke(&self.deadline, 0 if seconds is None else max(duration(seconds), 1))
+
+
+cdef Mailbox next_grown(Hub hub):
+    lock(&hub.mutex)
+    cdef void* mailbox = pop_first(&hub.grown)
+    unlock(&hub.mutex)
+    return None if mailbox == NULL else <Mailbox>mailbox

@@ -36,6 +36,8 @@ cdef class Table:
     cdef PaddedAtomic inserts
     cdef PaddedAtomic fetches
     cdef PaddedAtomic published  # Ids that are in a bucket and that no fetch has reserved.
+    cdef Atomic held  # Ids that a strategy has fetched and that still wait for a worker.
+    cdef Atomic paused  # Workers are to see no ids, and so to sleep.
 
     cdef bint put(self, Entry* entry) noexcept nogil
     cdef Entry* take(self) noexcept

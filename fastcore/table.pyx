@@ -100,7 +100,7 @@ cdef class Table:
         return <Entry*>link
 
     cdef int64_t waiting(self) noexcept nogil:
-        return load(&self.published.value)
+        return 0 if load(&self.paused) else load(&self.published.value) + load(&self.held)
 
     cdef bint lacks_workers(self) noexcept nogil:
         return self.waiting() and not (

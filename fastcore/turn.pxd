@@ -1,4 +1,3 @@
-cimport cython
 from libc.stdint cimport int64_t
 
 from bucketwheel.fastcore.channel cimport Channel
@@ -9,12 +8,21 @@ from bucketwheel.fastcore.mailbox cimport Mailbox
 from bucketwheel.fastcore.native cimport Mutex
 
 
-# How a paradigm wants its turns cut.
+# How a paradigm and a strategy want their turns cut.
 cdef struct Manner:
     bint one_call
     bint one_connection
     bint overlap
     bint hands_over  # The thread goes to sleep or ends after a turn, rather than take the next.
+
+
+cdef enum Phase:
+    ISSUED
+    BEGUN
+    REVOKED  # Its mailbox is back in the table.
+
+
+cdef class Turn
 
 
 cdef class Runner:
@@ -23,31 +31,39 @@ cdef class Runner:
     cdef Py_ssize_t batch  # 0 if the handler takes one frame rather than a list.
     cdef bint ordered
 
-    cdef Mutex mutex  # Guards what follows.
-    cdef Link running  # Turns.
+    cdef Mutex mutex  # Guards what follows, and each turn's phase and link.
+    cdef void* issuer  # Who may issue turns now, or NULL.
+    cdef Link issued, running  # Turns.
     cdef Py_ssize_t greetings, max_greetings  # Turns of lobbies.
     cdef Link lobbies  # Mailboxes that wait for one of those to end.
 
+    cdef Turn issue(self, void* issuer, Manner manner)
+    cdef Turn blank_turn(self)
+    cdef void set_issuer(self, void* issuer) noexcept
     cdef bint let_greet(self, Mailbox lobby) noexcept
     cdef void end_greeting(self) noexcept
     cdef bint is_busy(self) noexcept nogil
 
 
-@cython.final
 cdef class Turn:
     cdef Runner runner
     cdef Mailbox mailbox
     cdef Manner manner
     cdef readonly object device  # None for a connection that has none yet, as in a login.
+    cdef public object stage  # A strategy's choice among a pipeline's stages, or None.
     cdef Channel channel  # The one that carried the present frame.
+    cdef Phase phase
+    cdef Link link
     cdef bint holds_mailbox, owes_flush
-    cdef Link running
-    cdef int64_t started_at
+    cdef int64_t oldest_arrival, started_at, call_started_at
     cdef unsigned long thread_id
 
-    cdef void begin(self) noexcept
-    cdef void end(self) noexcept
-    cdef Frame* next_frame(self) noexcept
+    cdef bint begin(self) except -1
+    cdef void end(self, Py_ssize_t frames, Py_ssize_t calls) noexcept
+    cdef Py_ssize_t call(self) except -2
+    cdef bint may_run(self, Frame* frame) noexcept
+    cdef bint may_add(self, Frame* frame) noexcept
+    cdef Frame* pop(self) noexcept
     cdef int run_message(self, Frame* frame) except -1
     cdef Py_ssize_t run_batch(self, Frame* first) except -1
     cdef int run_other(self, Frame* frame) except -1
@@ -59,4 +75,4 @@ cdef class Turn:
     cdef void flush(self) noexcept
 
 
-cdef Turn new_turn(Runner runner, Mailbox mailbox, Manner manner)
+cdef tuple one_result_each(object results, Py_ssize_t count)

@@ -8,7 +8,7 @@ class Runner:
         self,
         hub: Hub,
         *,
-        handler: Callable[[Any, Any], object],
+        handler: Any,
         batch: int | None,
         ordered: bool,
         on_login: Callable[[Request], None],
@@ -26,6 +26,13 @@ class Request:
     def fail(self) -> None: ...
 
 class Turn:
+    stage: int | None
+    @property
+    def arrived_at(self) -> float: ...
+    @property
+    def backlog(self) -> int: ...
+    @property
+    def runnable(self) -> tuple[int, ...]: ...
     @property
     def device(self) -> Any: ...
     @property

@@ -12,10 +12,12 @@ from cpython.ref cimport Py_DECREF
 from libc.stdlib cimport free
 
 from bucketwheel.fastcore.frame cimport CALL, LOGIN, MESSAGE, frame_data
+from bucketwheel.fastcore.histogram cimport observe
 from bucketwheel.fastcore.links cimport is_linked, link_init, link_last, link_remove, pop_first
 from bucketwheel.fastcore.native cimport (
-    MICROSECOND, MILLISECOND, lock, mutex_destroy, mutex_init, now, peek, tally, unlock
+    MICROSECOND, MILLISECOND, lock, mutex_destroy, mutex_init, now, peek, store, tally, unlock
 )
+from bucketwheel.fastcore.table cimport Entry
 
 from bucketwheel.fastcore.framing import FramingError
 
@@ -43,11 +45,53 @@ cdef class Runner:
         self.on_login = on_login
         self.on_failure = on_failure
         mutex_init(&self.mutex, NULL)
+        link_init(&self.issued, NULL)
         link_init(&self.running, NULL)
         link_init(&self.lobbies, NULL)
 
     def __dealloc__(self):
         mutex_destroy(&self.mutex)
+
+    cdef Turn issue(self, void* issuer, Manner manner):
+        """Fetch the next id from the table and make its turn. None if there is none to be had."""
+        cdef Entry* entry = self.hub.table.take()
+        while entry != NULL and (<Mailbox>entry.link.member).device is None and not (
+            self.let_greet(<Mailbox>entry.link.member)
+        ):
+            entry = self.hub.table.take()
+        if entry == NULL:
+            return None
+        cdef Turn turn = self.blank_turn()
+        turn.runner = self
+        turn.manner = manner
+        turn.mailbox = <Mailbox>entry.link.member
+        turn.device = turn.mailbox.device
+        turn.channel = <Channel>turn.mailbox.oldest().channel
+        turn.oldest_arrival = turn.mailbox.oldest().arrived_at
+        turn.holds_mailbox = True
+        link_init(&turn.link, <void*>turn)
+        lock(&self.mutex)
+        cdef bint allowed = issuer == self.issuer
+        if allowed:
+            link_last(&self.issued, &turn.link)
+        else:
+            revoke(turn)
+        unlock(&self.mutex)
+        return turn if allowed else None
+
+    cdef Turn blank_turn(self):
+        return Turn.__new__(Turn)
+
+    cdef void set_issuer(self, void* issuer) noexcept:
+        """Revoke every turn that has not begun, wherever it is kept. With NULL, issue no more."""
+        lock(&self.mutex)
+        self.issuer = issuer
+        store(&self.hub.table.paused, issuer == NULL)
+        while is_linked(&self.issued):
+            revoke(<Turn>self.issued.next.member)
+        unlock(&self.mutex)
+        self.hub.wake_workers()
+        self.hub.watchdog.wake_one()
 
     def limit_logins(self, Py_ssize_t most):
         lock(&self.mutex)
@@ -104,6 +148,14 @@ cdef inline void pass_greeting(Mailbox lobby) noexcept nogil:
     lobby.requeue()
 
 
+cdef inline void revoke(Turn turn) noexcept nogil:
+    """With the runner's lock held."""
+    link_remove(&turn.link)
+    turn.phase = REVOKED
+    turn.mailbox.may_greet = turn.device is None
+    turn.mailbox.requeue()
+
+
 @cython.final
 cdef class Request:
     """A frame in the hands of Python code, which answers it or fails it, once."""
@@ -130,25 +182,35 @@ cdef class Request:
             self.frame = NULL
 
 
-cdef Turn new_turn(Runner runner, Mailbox mailbox, Manner manner):
-    cdef Turn turn = Turn.__new__(Turn)
-    turn.runner = runner
-    turn.mailbox = mailbox
-    turn.manner = manner
-    turn.channel = <Channel>mailbox.first().channel
-    turn.holds_mailbox = True
-    turn.device = mailbox.device
-    link_init(&turn.running, <void*>turn)
-    return turn
-
-
 def current_turn():
     """The turn that the calling thread is running, or None."""
     return None if this_threads_turn == NULL else <Turn>this_threads_turn
 
 
-@cython.final
+@cython.no_gc_clear  # __dealloc__ needs the runner and the mailbox.
 cdef class Turn:
+    def __dealloc__(self):
+        if self.runner is not None and self.started_at == 0:
+            lock(&self.runner.mutex)
+            if self.phase == ISSUED:  # A paradigm has dropped it, and the device must not hang.
+                revoke(self)
+            unlock(&self.runner.mutex)
+
+    @property
+    def arrived_at(self):
+        """When the device's oldest unfinished frame was read, on the monotonic clock."""
+        return self.oldest_arrival / 1e9
+
+    @property
+    def backlog(self):
+        """How many frames are in the device's mailbox."""
+        return peek(&self.mailbox.length)
+
+    @property
+    def runnable(self):
+        """For each stage, how many items it could take now. A message hook is one stage."""
+        return (self.backlog,)
+
     @property
     def connection(self):
         """The connection that carried the frame."""
@@ -166,47 +228,58 @@ cdef class Turn:
 
     def run(self):
         """Run it on the calling thread. Every turn that is fetched must be run, once."""
-        cdef Frame* frame
-        cdef Py_ssize_t frames = 0, calls = 0
-        if not self.holds_mailbox or self.started_at:
-            raise RuntimeError("this turn has already been run")
-        self.begin()
+        cdef Py_ssize_t finished, frames = 0, calls = 0
+        cdef int64_t time
+        if not self.begin():
+            return
         try:
-            frame = self.next_frame()
-            while frame != NULL:
-                if frame.kind != MESSAGE:
-                    self.run_other(frame)
+            while True:
+                finished = self.call()
+                time = now()
+                if finished >= 0:
+                    observe(&self.runner.hub.handler_time, time - self.call_started_at)
+                    frames += finished
+                    calls += 1
+                self.call_started_at = time
+                if (finished < 0 or self.manner.one_call or not self.holds_mailbox
+                        or max(frames, calls) >= TURN_FRAMES or time - self.started_at > TURN_TIME
+                        or self.mailbox.oldest() == NULL):
                     break
-                calls += 1
-                frames += self.run_batch(frame) if self.runner.batch else self.run_message(frame)
-                if (self.manner.one_call or not self.holds_mailbox or frames >= TURN_FRAMES
-                        or self.mailbox.first() == NULL or now() - self.started_at > TURN_TIME):
-                    break
-                frame = self.next_frame()
         finally:
-            tally(&self.runner.hub.frames, frames)
-            self.runner.hub.note_turn(
-                now() - self.started_at < QUICK_CALL * max(calls, 1)
-                # Giving up the GIL after each turn is slow too, if a computing handler takes it.
-                and not (self.manner.hands_over and peek(&self.runner.hub.computing))
-            )
-            self.end()
+            self.end(frames, calls)
 
-    cdef void begin(self) noexcept:
+    cdef bint begin(self) except -1:
+        """False if it was revoked."""
         global this_threads_turn
-        this_threads_turn = <void*>self
-        self.thread_id = PyThread_get_thread_ident()
-        self.started_at = now()
+        cdef int64_t time = now()
         lock(&self.runner.mutex)
-        link_last(&self.runner.running, &self.running)
+        cdef Phase phase = self.phase
+        if phase == ISSUED:
+            self.phase = BEGUN
+            self.thread_id = PyThread_get_thread_ident()
+            self.started_at = self.call_started_at = time
+            link_remove(&self.link)
+            link_last(&self.runner.running, &self.link)
         unlock(&self.runner.mutex)
-        tally(&self.runner.hub.turns_begun, 1)
-        self.runner.hub.watchdog.wake_one()
+        if phase == BEGUN:
+            raise RuntimeError("this turn has already been run")
+        if phase == ISSUED:
+            this_threads_turn = <void*>self
+            tally(&self.runner.hub.turns_begun, 1)
+            self.runner.hub.watchdog.wake_one()
+        return phase == ISSUED
 
-    cdef void end(self) noexcept:
+    cdef void end(self, Py_ssize_t frames, Py_ssize_t calls) noexcept:
         global this_threads_turn
         this_threads_turn = NULL
         cdef Hub hub = self.runner.hub
+        tally(&hub.frames, frames)
+        tally(&self.mailbox.handled, frames)
+        hub.note_turn(
+            self.call_started_at - self.started_at < QUICK_CALL * max(calls, 1)
+            # Giving up the GIL after each turn is slow too, if a computing handler takes it.
+            and not (self.manner.hands_over and peek(&hub.computing))
+        )
         if self.owes_flush and (self.manner.hands_over or not hub.turns_are_quick()) and (
             hub.table.waiting() + peek(&hub.table.sleepers.on_their_way) > LONG_QUEUE
         ):
@@ -218,22 +291,43 @@ cdef class Turn:
         if self.device is None:
             self.runner.end_greeting()
         lock(&self.runner.mutex)
-        link_remove(&self.running)
+        link_remove(&self.link)
         unlock(&self.runner.mutex)
 
-    cdef Frame* next_frame(self) noexcept:
-        """Take the frame for the next call, or NULL if the turn ends here."""
+    cdef Py_ssize_t call(self) except -2:
+        """Call the handler once. Returns how many frames that finished, or -1 to end the turn."""
         cdef Frame* frame = self.mailbox.first()
+        if not self.may_run(frame):
+            return -1
+        if frame.kind != MESSAGE:
+            self.run_other(self.mailbox.pop())
+            return -1
+        return self.run_batch(self.pop()) if self.runner.batch else self.run_message(self.pop())
+
+    cdef bint may_run(self, Frame* frame) noexcept:
+        """Get ready to make a call for this frame. False if the turn has to end instead."""
         if frame.channel != <void*>self.channel:
             if self.manner.one_connection:
-                return NULL
+                return False
             self.switch_to(<Channel>frame.channel)
         if frame.kind != CALL and self.channel.park(frame, self.mailbox):
             self.holds_mailbox = False
-            return NULL
+            return False
         if self.owes_flush:
             self.channel.flush_soon()  # The next handler may be slow.
-        return self.mailbox.pop()
+        return True
+
+    cdef bint may_add(self, Frame* frame) noexcept:
+        """Whether a later frame may join the one that may_run() allowed."""
+        return frame != NULL and frame.kind == MESSAGE and (
+            frame.channel == <void*>self.channel
+            or not (self.manner.one_connection or peek(&(<Channel>frame.channel).backed_up))
+        )
+
+    cdef Frame* pop(self) noexcept:
+        cdef Frame* frame = self.mailbox.pop()
+        observe(&self.runner.hub.waiting_time, self.call_started_at - frame.arrived_at)
+        return frame
 
     cdef int run_message(self, Frame* frame) except -1:
         if self.manner.overlap:
@@ -251,15 +345,10 @@ cdef class Turn:
         cdef Frame* following
         cdef Py_ssize_t index, count = 1
         cdef list data = [frame_data(first)[:first.size]]
-        while count < self.runner.batch:
-            following = self.mailbox.first()
-            if following == NULL or following.kind != MESSAGE or (
-                following.channel != first.channel
-                and (self.manner.one_connection or peek(&(<Channel>following.channel).backed_up))
-            ):
-                break
+        while count < self.runner.batch and self.may_add(self.mailbox.first()):
+            following = self.pop()
             frame.next_in_mailbox = following
-            frame = self.mailbox.pop()
+            frame = following
             data.append(frame_data(frame)[:frame.size])
             count += 1
         if self.manner.overlap:
@@ -267,7 +356,7 @@ cdef class Turn:
 
         failure = None
         try:
-            replies = one_reply_each(self.runner.handler(self.device, data), count)
+            replies = one_result_each(self.runner.handler(self.device, data), count)
         except BaseException as error:
             failure = error
         frame = first
@@ -295,6 +384,9 @@ cdef class Turn:
         return 0
 
     cdef int answer(self, Frame* frame, object reply) except -1:
+        cdef int64_t deadline = peek(&self.mailbox.deadline)
+        if deadline and now() - frame.arrived_at > deadline:
+            tally(&self.runner.hub.deadline_misses, 1)
         self.owes_flush = True
         try:
             self.channel.answer(frame, reply)
@@ -334,7 +426,7 @@ cdef class Turn:
             self.channel.flush()
 
 
-cdef object one_reply_each(object replies, Py_ssize_t count):
+cdef tuple one_result_each(object replies, Py_ssize_t count):
     if replies is None:
         return (None,) * count
     if not isinstance(replies, (list, tuple)):

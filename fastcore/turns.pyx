@@ -10,14 +10,14 @@ cimport cython
 from libc.stdint cimport int64_t
 
 from bucketwheel.fastcore.hub cimport WAKE_BATCH, Hub
-from bucketwheel.fastcore.mailbox cimport Mailbox
 from bucketwheel.fastcore.native cimport (
     MICROSECOND, NEVER, Atomic, compare_swap, deadline_after, exchange, fetch_add, load, now, peek,
     store
 )
 from bucketwheel.fastcore.reader cimport Reader
-from bucketwheel.fastcore.table cimport Entry, Table
-from bucketwheel.fastcore.turn cimport Manner, Runner, Turn, new_turn
+from bucketwheel.fastcore.schedule cimport Schedule
+from bucketwheel.fastcore.table cimport Table
+from bucketwheel.fastcore.turn cimport REVOKED, Manner, Runner, Turn
 from bucketwheel.fastcore.waking cimport Sleeper, Sleepers
 
 # Waking an owner takes longer than a quick turn, so one more is woken meanwhile.
@@ -39,6 +39,9 @@ cdef class Desk:
     cdef Sleeper* sleeper  # Guarded by the lock of the sleepers.
     cdef Atomic closed
     cdef Atomic arrival
+    # Its own thread's alone: the turns that wait here, if there are several and a strategy.
+    cdef object ready
+    cdef Schedule ready_for
 
     def __cinit__(self):
         self.inbox = deque()
@@ -52,6 +55,7 @@ cdef class Turns:
     cdef Table table
     cdef Sleepers sleepers
     cdef Manner manner
+    cdef Schedule schedule
     cdef Atomic is_closed
 
     def __init__(self, Runner runner not None, Reader reader not None, *, one_call, one_connection,
@@ -72,23 +76,32 @@ cdef class Turns:
         """How many turns wait while a handler computes; 0 if none does."""
         return min(self.table.waiting(), WAKE_BATCH) if peek(&self.hub.computing) else 0
 
+    def resume(self, Schedule schedule):
+        """Hand out turns, as the schedule picks them or with None in the table's own order."""
+        self.pause()
+        self.schedule = schedule
+        # A thread that is still fetching by an earlier schedule must not be issued a turn.
+        self.runner.set_issuer(<void*>self if schedule is None else <void*>schedule)
+
+    def pause(self):
+        """Let no more turns begin, and put those that were handed out back into the table."""
+        if self.schedule is not None:
+            self.schedule.close()
+        self.runner.set_issuer(NULL)
+
     def close(self):
-        """Hand out no more turns, and wake every thread that waits for one."""
+        """After pause(): wake every thread that waits for a turn, to find there are no more."""
         store(&self.is_closed, True)
         self.sleepers.wake_up_to(NEVER)
         self.hub.standby.wake_up_to(NEVER)
 
     cdef Turn take(self):
-        cdef Entry* entry
-        cdef Mailbox mailbox
-        while not load(&self.is_closed):
-            entry = self.table.take()
-            if entry == NULL:
-                break
-            mailbox = <Mailbox>entry.link.member
-            if mailbox.device is not None or self.runner.let_greet(mailbox):
-                return new_turn(self.runner, mailbox, self.manner)
-        return None
+        if load(&self.is_closed) or load(&self.table.paused):
+            return None
+        cdef Schedule schedule = self.schedule
+        if schedule is None:
+            return self.runner.issue(<void*>self, self.manner)
+        return schedule.take(<void*>schedule, self.manner)
 
     cdef bint wait(self, Sleeper* sleeper, int64_t deadline) noexcept:
         """Sleep until woken, or read the sockets meanwhile. Returns whether it was woken."""
@@ -159,10 +172,11 @@ cdef class Turns:
         if exchange(&desk.arrival, ARRIVED) == EXPECTED:
             self.sleepers.arrive()
         while not load(&self.is_closed):
-            if desk.inbox:
-                if not self.hub.turns_are_quick():
-                    self.hand_out(desk, owner_of, False)  # Others should not wait for this turn.
-                desk.inbox.popleft().run()
+            if desk.inbox or desk.ready:
+                # Others should not wait for a slow turn, and a strategy should see all our own.
+                if not self.hub.turns_are_quick() or self.schedule is not None:
+                    self.hand_out(desk, owner_of, False)
+                self.run_next(desk)
             elif load(&desk.closed):
                 break
             else:
@@ -173,6 +187,23 @@ cdef class Turns:
         """Have serve(desk) return once the desk's turns have run out."""
         store(&desk.closed, True)
         self.sleepers.wake_at(&desk.sleeper)
+
+    cdef int run_next(self, Desk desk) except -1:
+        cdef Schedule schedule = self.schedule
+        cdef Turn turn
+        if desk.ready_for is not schedule:
+            desk.ready, desk.ready_for = None, schedule  # What it held has been revoked.
+        if schedule is not None and (desk.ready is not None or len(desk.inbox) > 1):
+            if desk.ready is None:
+                desk.ready = schedule.new_ready_set()
+            turn = schedule.choose(desk.ready, desk.inbox)
+            if turn is None:
+                desk.ready = None
+        else:
+            turn = desk.inbox.popleft() if desk.inbox else None
+        if turn is not None:
+            turn.run()
+        return 0
 
     cdef int hand_out_and_wait(self, Desk desk, object owner_of) except -1:
         cdef Desk last = self.hand_out(desk, owner_of, True)
@@ -203,11 +234,15 @@ cdef class Turns:
             if turn is None:
                 break
             turn.manner.hands_over = True
-            owner = owner_of(turn)
+            try:
+                owner = owner_of(turn)
+            except LookupError:
+                if turn.phase != REVOKED:
+                    raise
+                continue  # It has run elsewhere meanwhile, and its owner is gone.
             if owner is None:
                 continue
-            turn.mailbox.last_desk = owner
-            turn.mailbox.last_desk_sleeper = &owner.sleeper
+            turn.mailbox.remember_desk(owner, &owner.sleeper)
             owner.inbox.append(turn)
             if owner is not desk:
                 if keep_last and load(&self.sleepers.on_their_way) + 1 >= wanted:

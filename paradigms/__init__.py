@@ -3,7 +3,7 @@
 from bucketwheel.fastcore.turn import Turn
 from bucketwheel.fastcore.turns import Desk, Turns
 from bucketwheel.paradigms.base import Options, Paradigm
-from bucketwheel.paradigms.names import PARADIGMS, UnknownParadigm, load
+from bucketwheel.paradigms.names import PARADIGMS
 from bucketwheel.paradigms.thread_per_connection import ThreadPerConnection
 from bucketwheel.paradigms.thread_per_object import ThreadPerObject
 from bucketwheel.paradigms.thread_per_request import ThreadPerRequest
@@ -22,6 +22,4 @@ __all__ = [
     "Threads",
     "Turn",
     "Turns",
-    "UnknownParadigm",
-    "load",
 ]

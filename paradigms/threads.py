@@ -98,6 +98,13 @@ class Threads:
             self._changed.wait_for(lambda: self.room or self._closed)
             return not self._closed
 
+    def raise_limit(self, limit: int) -> None:
+        with self._lock:
+            self.limit = max(self.limit, limit)
+            self._changed.notify_all()
+        self._start_owed()
+        self._on_room()
+
     def retire(self, *, keep: int) -> bool:
         """Count the calling thread out, unless that would leave too few. If so, it must end."""
         with self._lock:

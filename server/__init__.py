@@ -1,7 +1,8 @@
 """The server. An App says what to do with frames, and a Server runs it."""
 
 from bucketwheel.fastcore import Framer, FramingError, Lines, Raw
-from bucketwheel.server.app import Accept, App, Reject
+from bucketwheel.fastcore.stages import Reply
+from bucketwheel.server.app import Accept, App, Reject, Stage
 from bucketwheel.server.devices.connection import CloseReason, Connection
 from bucketwheel.server.devices.device import Device
 from bucketwheel.server.errors import StartupError
@@ -19,7 +20,9 @@ __all__ = [
     "Lines",
     "Raw",
     "Reject",
+    "Reply",
     "Server",
     "Settings",
+    "Stage",
     "StartupError",
 ]

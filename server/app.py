@@ -5,16 +5,18 @@ function unchanged, so a test can call it directly.
 """
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, TypeVar, overload
 
 from bucketwheel.fastcore import Framer, Lines
 from bucketwheel.server.devices.connection import CloseReason, Connection
-from bucketwheel.server.devices.device import Device, checked_id
+from bucketwheel.server.devices.device import Device, checked_deadline, checked_id, checked_priority
 from bucketwheel.server.errors import StartupError
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+ONE_HANDLER = "An app has one @app.message hook or one app.pipeline(...), and no more."
 
 
 @dataclass(frozen=True)
@@ -25,9 +27,17 @@ class Accept:
     reply: bytes | None = None
     _: KW_ONLY
     handle: bool = False
+    # For strategies. Each that is not None is set on the device.
+    group: Hashable | None = None
+    priority: float | None = None
+    deadline: float | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "id", checked_id(self.id))
+        hash(self.group)
+        if self.priority is not None:
+            checked_priority(self.priority)
+        checked_deadline(self.deadline)
 
 
 @dataclass(frozen=True)
@@ -35,6 +45,17 @@ class Reject:
     """A login's no: the reply is sent, and the connection closed."""
 
     reply: bytes | None = None
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A step of a pipeline, with options. At most `buffer` items of a device wait before it."""
+
+    function: Callable[[Device, Any], object]
+    batch: int | None = None
+    _: KW_ONLY
+    buffer: int | None = None
+    name: str | None = None
 
 
 @dataclass
@@ -63,6 +84,7 @@ class App:
         self.replies = replies
         self.hooks = Hooks()
         self.batch: int | None = None
+        self.stages: tuple[Stage, ...] = ()
         self.login_framing: Framer | None = None
 
     @overload
@@ -71,15 +93,33 @@ class App:
     def message(self, /, *, batch: int | None = None) -> Callable[[F], F]: ...
     def message(self, function: Any = None, /, *, batch: int | None = None) -> Any:
         """(device, frame) -> reply or None. With batch=N, (device, frames) -> a reply for each."""
-        if batch is not None and (type(batch) is not int or batch < 1):
-            raise StartupError(f"batch must be a whole number from 1, not {batch!r}.")
+        _check_count("batch", batch)
 
         def register(function: F) -> F:
+            if self.stages:
+                raise StartupError(ONE_HANDLER)
             self._register("message", function, "device", "frames" if batch else "frame")
             self.batch = batch
             return function
 
         return register if function is None else register(function)
+
+    def pipeline(self, *stages: Stage | Callable[[Device, Any], object]) -> None:
+        """Instead of a message hook: each stage is (device, item) -> the next item.
+
+        None drops the item, Reply(data) drops and acknowledges it, and the last stage gives the
+        reply.
+        """
+        if not stages:
+            raise StartupError("A pipeline needs at least one stage.")
+        if self.stages or self.hooks.message:
+            raise StartupError(ONE_HANDLER)
+        checked = tuple(each if isinstance(each, Stage) else Stage(each) for each in stages)
+        for stage in checked:
+            _check_count("batch", stage.batch)
+            _check_count("buffer", stage.buffer)
+            _check_function(stage.function, "a stage", "device", "items" if stage.batch else "item")
+        self.stages = checked
 
     @overload
     def login(self, function: F, /) -> F: ...
@@ -116,28 +156,43 @@ class App:
         return self._register("lifespan", function)
 
     def _register(self, hook: str, function: F, *parameters: str) -> F:
-        name = getattr(function, "__name__", repr(function))
-        if not callable(function):
-            raise StartupError(f"@app.{hook} takes a function, not {name}.")
         if getattr(self.hooks, hook) is not None:
-            raise StartupError(f"{name} is a second @app.{hook} hook, and an app has only one.")
-        if _is_async(function) or _is_async(type(function).__call__):
             raise StartupError(
-                f"{name} is `async def`. Make it a plain `def`: hooks run on threads and may block."
+                f"{name_of(function)} is a second @app.{hook} hook, and an app has only one."
             )
-        if inspect.isgeneratorfunction(function) != (hook == "lifespan"):
-            rule = "must `yield` once" if hook == "lifespan" else "must `return`, not `yield`"
-            raise StartupError(f"{name} is an @app.{hook} hook, so it {rule}.")
-        try:
-            inspect.signature(function, follow_wrapped=False).bind(*parameters)
-        except TypeError:
-            raise StartupError(
-                f"{name} is an @app.{hook} hook, so it must take ({', '.join(parameters)})."
-            ) from None
-        except ValueError:
-            pass  # Written in C, with no signature to check.
+        _check_function(function, f"an @app.{hook} hook", *parameters, yields=hook == "lifespan")
         setattr(self.hooks, hook, function)
         return function
+
+
+def name_of(function: object) -> str:
+    return getattr(function, "__name__", repr(function))
+
+
+def _check_function(function: object, role: str, *parameters: str, yields: bool = False) -> None:
+    name = name_of(function)
+    if not callable(function):
+        raise StartupError(f"{name} is {role}, so it must be a function.")
+    if _is_async(function) or _is_async(type(function).__call__):
+        raise StartupError(
+            f"{name} is `async def`. Make it a plain `def`: hooks run on threads and may block."
+        )
+    if inspect.isgeneratorfunction(function) != yields:
+        rule = "must `yield` once" if yields else "must `return`, not `yield`"
+        raise StartupError(f"{name} is {role}, so it {rule}.")
+    try:
+        inspect.signature(function, follow_wrapped=False).bind(*parameters)
+    except TypeError:
+        raise StartupError(
+            f"{name} is {role}, so it must take ({', '.join(parameters)})."
+        ) from None
+    except ValueError:
+        pass  # Written in C, with no signature to check.
+
+
+def _check_count(option: str, count: object) -> None:
+    if count is not None and (type(count) is not int or count < 1):
+        raise StartupError(f"{option} must be a whole number from 1, not {count!r}.")
 
 
 def _is_async(function: object) -> bool:

@@ -1,53 +1,120 @@
-"""The paradigm at work: its instance, its threads and its turns."""
+"""The paradigm and the strategy at work, and changing them. Runs on the loop's thread."""
 
-from collections.abc import Callable
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Self
 
 from bucketwheel.fastcore.reader import Reader
+from bucketwheel.fastcore.schedule import Schedule
+from bucketwheel.fastcore.stages import Step
 from bucketwheel.fastcore.turn import Runner
 from bucketwheel.fastcore.waking import prepare_for_many_threads
-from bucketwheel.paradigms import Options, Paradigm, Threads, Turns
+from bucketwheel.paradigms import Options, Paradigm, Threads, Turns, names
+from bucketwheel.paradigms.strategies import Strategy, Tuning
+from bucketwheel.paradigms.strategies.ready_set import ReadySet
+from bucketwheel.paradigms.strategies.round_robin import RoundRobin
 from bucketwheel.server.devices.connection import Connection
 from bucketwheel.server.devices.device import Device
+from bucketwheel.server.errors import SettingError
 from bucketwheel.server.logs import log
 from bucketwheel.server.settings import Settings
 
 MANY_THREADS = 256
+POLL_SECONDS = 0.002
+JOIN_SECONDS = 5.0
+
+
+@dataclass(frozen=True)
+class Choice:
+    """What the settings ask for, with names resolved and defaults filled in."""
+
+    paradigm: type[Paradigm]
+    threads: int
+    options: Options
+    strategy: type[Strategy]
+    ageing: float
+    max_wait: float
+
+    @classmethod
+    def of(cls, settings: Settings) -> Self:
+        try:
+            paradigm = names.paradigms.load(settings.paradigm)
+            strategy = names.strategies.load(settings.strategy)
+        except names.UnknownName as error:
+            raise SettingError(str(error)) from None
+        return cls(
+            paradigm,
+            settings.threads or paradigm.default_threads,
+            Options(settings.min_threads, settings.objects_per_thread),
+            strategy,
+            settings.ageing,
+            settings.max_wait,
+        )
 
 
 class Crew:
     def __init__(
         self,
-        kind: type[Paradigm],
-        settings: Settings,
+        choice: Choice,
         runner: Runner,
         reader: Reader,
+        steps: Sequence[Step],
         *,
         on_room: Callable[[], None],
         on_crash: Callable[[], None],
     ) -> None:
+        self.choice = choice
         self.crashed = False
-        self.threads = Threads(settings.threads or kind.default_threads, on_room)
-        self._turns = Turns(
-            runner,
-            reader,
-            one_call=kind.one_call_per_turn,
-            one_connection=kind.one_connection_per_turn,
-            overlap=kind.overlaps,
-        )
-        options = Options(settings.min_threads, settings.objects_per_thread)
-        self.paradigm = kind(self._turns, self.threads, options)
+        self._runner = runner
+        self._reader = reader
+        self._steps = steps
+        self._on_room = on_room
         self._on_crash = on_crash
-        runner.limit_logins(self.paradigm.max_logins())
+        self.paradigm = self._new_paradigm(choice)
+        self._schedule = self._new_schedule(choice)
 
     def start(self) -> None:
-        if self.threads.limit > MANY_THREADS:
-            prepare_for_many_threads()
-        self.threads.start(self._run, counted=False)
+        self._resume(self._schedule)
+        self.paradigm.threads.start(self._run, self.paradigm, counted=False)
 
-    def stop(self, timeout: float) -> None:
-        self._turns.close()
-        self.threads.close()
-        self.threads.join(timeout)
+    def stop(self, *, wait: bool) -> None:
+        self.paradigm.turns.pause()
+        _dismiss(self.paradigm, JOIN_SECONDS if wait else 0)
+
+    async def change(
+        self,
+        choice: Choice,
+        connections: Callable[[], list[Connection]],
+        timeout: float,
+        give_up: Callable[[], bool],
+    ) -> None:
+        """Switch to another choice, or raise SettingError and leave everything as it was."""
+        old, schedule = self.choice, self._new_schedule(choice)
+        same_threads = (choice.paradigm, choice.options) == (old.paradigm, old.options)
+        if same_threads and choice.threads >= old.threads:
+            # No thread has to go, so this need not wait, and works while handlers are stuck.
+            self.choice = choice
+            self.paradigm.threads.raise_limit(choice.threads)
+            self._resume(schedule)
+            return
+
+        successor = self._new_paradigm(choice)
+        _check_room(successor, len(connections()))
+        fallback = self._new_schedule(old)
+        self.paradigm.turns.pause()
+        try:
+            await self._wait_for_running_turns(timeout, give_up)
+            # No turn runs and we do not yield, so no connection comes or goes from here on.
+            _introduce(successor, connections())
+        except BaseException:
+            _dismiss(successor, JOIN_SECONDS)
+            self._resume(fallback)
+            raise
+        _dismiss(self.paradigm, JOIN_SECONDS)
+        self.paradigm, self.choice, self._schedule = successor, choice, schedule
+        self.start()
 
     def connection_closed(self, connection: Connection) -> None:
         self.paradigm.connection_closed(connection)
@@ -55,11 +122,75 @@ class Crew:
     def device_forgotten(self, device: Device) -> None:
         self.paradigm.device_forgotten(device)
 
-    def _run(self) -> None:
+    def _new_paradigm(self, choice: Choice) -> Paradigm:
+        kind = choice.paradigm
+        turns = Turns(
+            self._runner,
+            self._reader,
+            one_call=kind.one_call_per_turn,
+            one_connection=kind.one_connection_per_turn,
+            overlap=kind.overlaps,
+        )
+        return kind(turns, Threads(choice.threads, self._on_room), choice.options)
+
+    def _new_schedule(self, choice: Choice) -> Schedule | None:
+        kind, tuning = choice.strategy, Tuning(choice.ageing, self._steps)
+        if kind is RoundRobin:
+            return None  # The table's own order.
+        return Schedule(
+            self._runner,
+            lambda: ReadySet(kind(tuning), choice.max_wait),
+            one_call=kind.one_call_per_turn,
+            watches_growth=kind.grew is not Strategy.grew,
+        )
+
+    def _resume(self, schedule: Schedule | None) -> None:
+        if self.choice.threads > MANY_THREADS:
+            prepare_for_many_threads()
+        self._runner.limit_logins(self.paradigm.max_logins())
+        self.paradigm.turns.resume(schedule)
+
+    async def _wait_for_running_turns(self, timeout: float, give_up: Callable[[], bool]) -> None:
+        deadline = time.monotonic() + timeout
+        while running := self._runner.running_turns():
+            if give_up():
+                raise SettingError("Nothing was changed: the server is stopping.")
+            if time.monotonic() > deadline:
+                who = repr(running[0].device.id) if running[0].device else "a login"
+                raise SettingError(
+                    f"Nothing was changed: {len(running)} turns were still running after the drain "
+                    f"time-out of {timeout:g} s, the oldest for {who}."
+                )
+            await asyncio.sleep(POLL_SECONDS)
+
+    def _run(self, paradigm: Paradigm) -> None:
         try:
-            self.paradigm.run()
+            paradigm.run()
         except BaseException:
             # Better to stop than to go on accepting frames that nobody will handle.
             log.exception("the paradigm failed, so the server is stopping")
             self.crashed = True
             self._on_crash()
+
+
+def _check_room(paradigm: Paradigm, connections: int) -> None:
+    if (room := paradigm.room_for_connections()) < connections:
+        raise SettingError(
+            f"Nothing was changed: {connections} connections are open, and "
+            f"{names.paradigms.name_of(type(paradigm))} would have threads for only {room}. "
+            f"Give threads={connections} or more."
+        )
+
+
+def _introduce(paradigm: Paradigm, connections: list[Connection]) -> None:
+    _check_room(paradigm, len(connections))
+    if not all(paradigm.connection_opened(each) for each in connections):
+        raise SettingError(
+            f"Nothing was changed: the system would not start {len(connections)} threads."
+        )
+
+
+def _dismiss(paradigm: Paradigm, timeout: float) -> None:
+    paradigm.turns.close()
+    paradigm.threads.close()
+    paradigm.threads.join(timeout)

@@ -10,11 +10,11 @@ from contextlib import suppress
 from bucketwheel.fastcore.hub import Hub
 from bucketwheel.fastcore.patience import Patience
 from bucketwheel.fastcore.reader import Reader
+from bucketwheel.fastcore.stages import StagedRunner, Step
 from bucketwheel.fastcore.turn import Runner
 from bucketwheel.fastcore.watchdog import Watchdog
-from bucketwheel.paradigms import Paradigm
-from bucketwheel.server.app import App
-from bucketwheel.server.crew import Crew
+from bucketwheel.server.app import App, Stage, name_of
+from bucketwheel.server.crew import Choice, Crew
 from bucketwheel.server.devices.connection import CloseReason, Connection
 from bucketwheel.server.devices.connections import Connections
 from bucketwheel.server.devices.hooks import HookRunner
@@ -34,11 +34,10 @@ class Engine:
         self,
         app: App,
         settings: Settings,
-        paradigm: type[Paradigm],
+        choice: Choice,
         listeners: list[socket.socket],
         on_crash: Callable[[], None],
     ) -> None:
-        assert app.hooks.message is not None
         self._settings = settings
         self._loop = asyncio.get_running_loop()
         self._counts = Counts()
@@ -58,16 +57,17 @@ class Engine:
         )
         self._reader = Reader(self._hub, self._patience)
         hooks = HookRunner(app, self._counts)
-        self._runner = Runner(
+        self.steps = [_step(stage, settings) for stage in app.stages]
+        self._runner = (StagedRunner if self.steps else Runner)(
             self._hub,
-            handler=app.hooks.message,
+            handler=self.steps or app.hooks.message,
             batch=app.batch,
             ordered=app.ordered,
             on_login=hooks.login,
             on_failure=hooks.failure,
         )
         self._crew = Crew(
-            paradigm, settings, self._runner, self._reader, on_room=self._on_room, on_crash=on_crash
+            choice, self._runner, self._reader, self.steps, on_room=self._on_room, on_crash=on_crash
         )
         self._registry = hooks.registry = Registry(
             self._hub, settings, self._counts, self._crew, app.hooks.disconnect and hooks.disconnect
@@ -78,7 +78,7 @@ class Engine:
             listeners,
             self._connections,
             self._counts,
-            room=self._crew.paradigm.room_for_connections,
+            room=lambda: self._crew.paradigm.room_for_connections(),
             admit=self._admit,
         )
         self._threads = [
@@ -96,6 +96,11 @@ class Engine:
     def tick(self) -> None:
         self._registry.forget_overdue()
 
+    async def change(self, choice: Choice, give_up: Callable[[], bool]) -> None:
+        timeout = self._settings.drain_timeout
+        await self._crew.change(choice, self._registry.connections, timeout, give_up)
+        self._acceptor.resume()
+
     async def stop(self, give_up: Callable[[], bool]) -> bool:
         """Drain, until done, the time-out or give_up(). Returns whether nothing was abandoned."""
         deadline = time.monotonic() + self._settings.drain_timeout
@@ -112,7 +117,7 @@ class Engine:
         drained = not self._has_connections() or not self._report_abandoned()
 
         self._loop.remove_reader(self._hub.loop_bell.fd)
-        self._crew.stop(JOIN_SECONDS if drained else 0)
+        self._crew.stop(wait=drained)
         while self._acceptor.waiting:
             self._connections.start(self._acceptor.waiting.popleft())  # For the reader to close.
         self._reader.stop()
@@ -132,7 +137,7 @@ class Engine:
         return Statistics(
             **native,
             **self._registry.sizes(),
-            threads_alive=self._crew.threads.alive,
+            threads_alive=self._crew.paradigm.threads.alive,
             errors=counts["errors"],
             discarded_frames=counts["discarded_frames"],
             accept_pauses=counts["accept_pauses"],
@@ -159,7 +164,7 @@ class Engine:
         connections = [*self._registry.connections(), *self._acceptor.waiting]
         undone = {each: each._channel.pending for each in connections if each._channel.has_work}
         running = self._runner.running_turns()
-        if not (undone or running or len(self._hub.table)):
+        if not (undone or running or self._hub.counters()["table_depth"]):
             return False
         self._counts.add("discarded_frames", sum(undone.values()))
         log.error(
@@ -171,6 +176,11 @@ class Engine:
             _first([repr(turn.device.id) if turn.device else "a login" for turn in running]),
         )
         return True
+
+
+def _step(stage: Stage, settings: Settings) -> Step:
+    capacity = stage.buffer or max(stage.batch or 1, settings.device_backlog)
+    return Step(stage.name or name_of(stage.function), stage.function, stage.batch, capacity)
 
 
 def _first(names: list[str]) -> str:

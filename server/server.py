@@ -10,23 +10,35 @@ import asyncio
 import socket
 import threading
 import time
+from collections.abc import Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, Self
 
 import uvloop
 
-from bucketwheel import paradigms
+from bucketwheel.fastcore.turn import current_turn
+from bucketwheel.paradigms import names
 from bucketwheel.server import data_dir
 from bucketwheel.server.app import App
+from bucketwheel.server.crew import Choice
 from bucketwheel.server.devices.connection import format_address
 from bucketwheel.server.engine import Engine
-from bucketwheel.server.errors import StartupError
+from bucketwheel.server.errors import SettingError, StartupError, did_you_mean
 from bucketwheel.server.logs import RateLimit, log
 from bucketwheel.server.net.listening import listen, raise_descriptor_limit
 from bucketwheel.server.settings import Settings
 from bucketwheel.server.statistics import Statistics
 
+CHANGEABLE = (
+    "paradigm",
+    "strategy",
+    "threads",
+    "min_threads",
+    "objects_per_thread",
+    "ageing",
+    "max_wait",
+)
 TICK_SECONDS = 0.25
 # Abandoned handlers may hold what the lifespan wants to close, so it is not waited for long.
 LAST_WORDS_SECONDS = 2.0
@@ -41,10 +53,8 @@ class Server:
         """Each keyword is a field of Settings."""
         self.app = app
         self.settings = (settings or Settings()).updated(overrides)
-        try:
-            self._paradigm = paradigms.load(self.settings.paradigm)
-        except paradigms.UnknownParadigm as error:
-            raise StartupError(str(error)) from None
+        self._choice = Choice.of(self.settings)
+        self._changing = asyncio.Lock()
         self._thread = threading.Thread(target=self._serve, name="bucketwheel-loop", daemon=True)
         self._started: Future[None] = Future()
         self._rate_limit = RateLimit()
@@ -56,26 +66,39 @@ class Server:
 
     @property
     def paradigm_name(self) -> str:
-        names = {kind: name for name, kind in paradigms.PARADIGMS.items()}
-        kind = self._paradigm
-        return names.get(kind, f"{kind.__module__}:{kind.__qualname__}")
+        return names.paradigms.name_of(self._choice.paradigm)
+
+    @property
+    def strategy_name(self) -> str:
+        return names.strategies.name_of(self._choice.strategy)
 
     @property
     def threads(self) -> int:
         """The limit in force."""
-        return self.settings.threads or self._paradigm.default_threads
+        return self._choice.threads
 
     def statistics(self) -> Statistics:
         return self._engine.statistics()
 
     def start(self) -> None:
         """Return once it is accepting. Raises StartupError, or whatever the lifespan raised."""
-        if self.app.hooks.message is None:
+        if not (self.app.hooks.message or self.app.stages):
             raise StartupError("The app has no handler. Decorate a function with @app.message.")
         self._thread.start()
         if error := self._started.exception():
             self._thread.join()
             raise error
+
+    def change(self, **changes: Any) -> None:
+        """Change any of CHANGEABLE while it runs, or raise SettingError and change nothing.
+
+        A new paradigm, or fewer threads, waits for running turns to end. So not from a hook.
+        """
+        if current_turn() is not None:
+            raise SettingError("A hook cannot change the server: it would wait for itself.")
+        if self._loop is None or self._stop_requests:
+            raise SettingError("Nothing was changed: the server is not running.")
+        asyncio.run_coroutine_threadsafe(self._change(changes), self._loop).result()
 
     def request_stop(self) -> None:
         """Begin the drain, or on a second call give it up. Safe in a signal handler."""
@@ -106,6 +129,27 @@ class Server:
     def __exit__(self, *exception: object) -> None:
         self.stop()
 
+    async def _change(self, changes: Mapping[str, Any]) -> None:
+        for name in changes:
+            if name not in CHANGEABLE:
+                raise SettingError(
+                    f"{name} cannot be set on a running server.{did_you_mean(name, CHANGEABLE)} "
+                    f"These can: {', '.join(CHANGEABLE)}."
+                )
+        async with self._changing:
+            if self._stop_requests:
+                raise SettingError("Nothing was changed: the server is stopping.")
+            settings = self.settings.updated(changes)
+            choice = Choice.of(settings)
+            await self._engine.change(choice, give_up=lambda: self._stop_requests > 0)
+            self.settings, self._choice = settings, choice
+        log.info(
+            "now %s with %s, on up to %d threads",
+            self.paradigm_name,
+            self.strategy_name,
+            self.threads,
+        )
+
     def _serve(self) -> None:
         try:
             with ExitStack() as resources:
@@ -130,7 +174,7 @@ class Server:
         host, self.port = listeners[0].getsockname()[:2]
         self.address = format_address(host, self.port)
         self._loop = asyncio.get_running_loop()
-        self._engine = Engine(self.app, self.settings, self._paradigm, listeners, self.request_stop)
+        self._engine = Engine(self.app, self.settings, self._choice, listeners, self.request_stop)
         self._engine.start()
         self._started.set_result(None)
         while not self._stop_requests:
@@ -138,4 +182,5 @@ class Server:
                 await asyncio.wait_for(self._stop_requested.wait(), TICK_SECONDS)
             self._engine.tick()
             self._rate_limit.tick()
-        return await self._engine.stop(give_up=lambda: self._stop_requests > 1)
+        async with self._changing:
+            return await self._engine.stop(give_up=lambda: self._stop_requests > 1)

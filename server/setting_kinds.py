@@ -97,5 +97,6 @@ COUNT = whole_number(1)
 DURATION = Kind(
     "TIME", "a time such as 30, 30s, 20ms or 1h, up to ten years", _seconds, _show_seconds
 )
+NUMBER = Kind("NUMBER", "a number, 0 or more", lambda value: float(_quantity(value, {})))
 NAME_OR_CLASS = Kind("NAME", "a name, or module:Class", _name_or_class)
 PATH = Kind("PATH", "a path", _path)

@@ -17,6 +17,7 @@ from bucketwheel.server.setting_kinds import (
     COUNT,
     DURATION,
     NAME_OR_CLASS,
+    NUMBER,
     PATH,
     Kind,
     size,
@@ -67,6 +68,18 @@ class Settings:
     min_threads: int = setting(1, COUNT, "Threads that thread-pool keeps when idle.")
     objects_per_thread: int = setting(
         1, COUNT, "Devices that thread-per-object gives a thread before it starts the next."
+    )
+    strategy: str | type[Any] = setting(
+        "round-robin",
+        NAME_OR_CLASS,
+        "Whose turn is next: round-robin, fair, priority, deadline, biggest-queue, min-latency, "
+        "min-cost, chain, or your own module:Class.",
+    )
+    max_wait: float = setting(
+        5.0, DURATION, "Devices that have waited this long get every fourth turn; 0 turns that off."
+    )
+    ageing: float = setting(
+        1.0, NUMBER, "Priority that a device gains for each second it waits; 0 is strict priority."
     )
     buckets: int = setting(64, whole_number(1, 65536), "Buckets in the table of waiting devices.")
     backlog: int = setting(4096, COUNT, "Connections that may wait in the OS to be accepted.")

@@ -1,5 +1,7 @@
 """One device, as an app sees it. Any thread may call its methods, and none blocks."""
 
+import math
+from collections.abc import Hashable
 from typing import Any
 
 from bucketwheel.fastcore.mailbox import Mailbox
@@ -16,10 +18,13 @@ class Device:
         "__weakref__",
         "_connections",
         "_counts",
+        "_deadline",
         "_latest",
         "_mailbox",
+        "_priority",
         "_seat",
         "_seat_lost_to",
+        "group",
         "id",
         "state",
     )
@@ -27,6 +32,9 @@ class Device:
     def __init__(self, id: str, mailbox: Mailbox, connection: Connection, counts: Counts) -> None:
         self.id = id
         self.state: dict[Any, Any] = {}  # A cache: it goes when the device is forgotten.
+        self.group: Hashable | None = None  # Devices with the same group share one fair share.
+        self._priority: float = 0
+        self._deadline: float | None = None
         self._mailbox = mailbox
         self._counts = counts
         # The registry's lock guards changes to these.
@@ -43,6 +51,25 @@ class Device:
             carrier: Connection = turn.connection
             return carrier
         return self._seat or self._latest
+
+    @property
+    def priority(self) -> float:
+        """Higher goes first, under the priority strategy."""
+        return self._priority
+
+    @priority.setter
+    def priority(self, priority: float) -> None:
+        self._priority = checked_priority(priority)
+
+    @property
+    def deadline(self) -> float | None:
+        """Seconds from a frame's arrival to its reply. Later ones are counted as misses."""
+        return self._deadline
+
+    @deadline.setter
+    def deadline(self, seconds: float | None) -> None:
+        self._deadline = checked_deadline(seconds)
+        self._mailbox.set_deadline(seconds)
 
     def send(self, data: bytes) -> None:
         """Send at once, between whole replies. Raises ConnectionError if the device is offline."""
@@ -75,3 +102,15 @@ def checked_id(id: object) -> str:
     if not 0 < len(id) <= MAX_ID_LENGTH:
         raise ValueError(f"a device id must have 1 to {MAX_ID_LENGTH} characters, not {len(id)}")
     return id
+
+
+def checked_priority(priority: float) -> float:
+    if not isinstance(priority, int | float) or not math.isfinite(priority):
+        raise ValueError(f"a priority must be a number, not {priority!r}")
+    return priority
+
+
+def checked_deadline(seconds: float | None) -> float | None:
+    if seconds is not None and not (isinstance(seconds, int | float) and seconds >= 0):
+        raise ValueError(f"a deadline must be 0 or more seconds, or None, not {seconds!r}")
+    return seconds

@@ -74,6 +74,9 @@ class HookRunner:
             if isinstance(verdict, Accept):
                 connection.id = verdict.id
                 device = self.registry.log_in(verdict.id, connection)
+                for term in ("group", "priority", "deadline"):
+                    if (value := getattr(verdict, term)) is not None:
+                        setattr(device, term, value)
                 intake.admit(device._mailbox, request.data if verdict.handle else None)
             elif verdict is not None:
                 connection._channel.refuse(CloseReason.REJECTED)

@@ -72,7 +72,7 @@ def test_one_thread_is_enough_for_logins_and_their_devices(serve, paradigm):
 
 
 def test_the_pool_grows_while_handlers_block_and_shrinks_when_idle(serve, gate, monkeypatch):
-    monkeypatch.setattr(paradigms.load("thread-pool"), "idle_seconds", 0.02)
+    monkeypatch.setattr(paradigms.ThreadPool, "idle_seconds", 0.02)
     server = serve(echo_app(gate), paradigm="thread-pool", min_threads=2)
     server.expect(threads_alive=2)
     peers = block(server, 10)
@@ -85,7 +85,7 @@ def test_the_pool_grows_while_handlers_block_and_shrinks_when_idle(serve, gate, 
 
 
 def test_the_pool_loses_no_frame_to_a_worker_that_is_retiring(serve, monkeypatch):
-    monkeypatch.setattr(paradigms.load("thread-pool"), "idle_seconds", 0.0002)
+    monkeypatch.setattr(paradigms.ThreadPool, "idle_seconds", 0.0002)
     server = serve(echo_app(), paradigm="thread-pool")
     peers = [server.connect() for _ in range(4)]
     for _ in range(200):

@@ -5,7 +5,8 @@ import threading
 
 import pytest
 
-from bucketwheel.paradigms import Paradigm, UnknownParadigm, load
+from bucketwheel.paradigms import Paradigm
+from bucketwheel.paradigms.names import UnknownName, paradigms
 from bucketwheel.server import StartupError
 from support.apps import app_with_login, echo_app
 from support.harness import PARADIGMS
@@ -78,11 +79,11 @@ def test_a_mistyped_name_lists_the_choices(serve):
     ],
 )
 def test_a_wrong_module_or_class_is_named(users_module, name, cause):
-    with pytest.raises(UnknownParadigm, match=cause):
-        load(name)
+    with pytest.raises(UnknownName, match=cause):
+        paradigms.load(name)
 
 
 def test_an_error_inside_the_users_module_stays_its_own(users_module):
     users_module.write_text("import a_library_that_is_missing")
     with pytest.raises(ModuleNotFoundError, match="a_library_that_is_missing"):
-        load("my_paradigms:OneThread")
+        paradigms.load("my_paradigms:OneThread")

@@ -1,0 +1,19 @@
+from bucketwheel.fastcore.turn cimport Manner, Runner, Turn
+
+
+cdef class Schedule:
+    cdef Runner runner
+    cdef object new_ready_set
+    cdef bint one_call, watches_growth
+
+    cdef object lock  # A Python lock, since strategies run under it. Guards all that follows.
+    cdef object ready
+    cdef object lobbies
+    cdef bint lobby_is_next, closed
+    cdef dict watched  # Mailbox -> (its turn, the ready set that holds it).
+
+    cdef Turn take(self, void* issuer, Manner manner)
+    cdef Turn choose(self, object ready, object inbox)
+    cdef int add(self, object ready, Turn turn, double time) except -1
+    cdef Turn pick(self, object ready, double time)
+    cdef int close(self) except -1

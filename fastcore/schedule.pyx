@@ -1,0 +1,91 @@
+"""Turns in the order of a strategy: the table is drained into its ready set, under one lock.
+
+Ids that a ready set holds still count as waiting in the table, so the waking rules are the same.
+Logins have no device for a strategy to judge; they alternate with its picks, oldest first.
+"""
+
+import threading
+from collections import deque
+
+from bucketwheel.fastcore.mailbox cimport Mailbox, next_grown
+from bucketwheel.fastcore.native cimport fetch_add, now
+from bucketwheel.fastcore.turn cimport ISSUED
+
+
+cdef class Schedule:
+    def __init__(self, Runner runner not None, new_ready_set, *, one_call, watches_growth):
+        """A ready set has add(turn, now), grew(turn, now), pick(now) and len(); none raises."""
+        self.runner = runner
+        self.new_ready_set = new_ready_set
+        self.one_call = one_call
+        self.watches_growth = watches_growth
+        self.lock = threading.Lock()
+        self.ready = new_ready_set()
+        self.lobbies = deque()
+        self.watched = {}
+
+    cdef Turn take(self, void* issuer, Manner manner):
+        cdef Turn turn
+        cdef double time
+        manner.one_call |= self.one_call
+        with self.lock:
+            time = now() / 1e9
+            while not self.closed:
+                # Counted before it leaves the table, or a worker could see no work in between.
+                fetch_add(&self.runner.hub.table.held, 1)
+                turn = self.runner.issue(issuer, manner)
+                if turn is None:
+                    fetch_add(&self.runner.hub.table.held, -1)
+                    break
+                if turn.device is None:
+                    self.lobbies.append(turn)
+                else:
+                    self.add(self.ready, turn, time)
+            if self.closed or not (self.lobbies or self.ready):
+                return None
+            self.lobby_is_next = bool(self.lobbies) and not (self.lobby_is_next and self.ready)
+            fetch_add(&self.runner.hub.table.held, -1)
+            return self.lobbies.popleft() if self.lobby_is_next else self.pick(self.ready, time)
+
+    cdef Turn choose(self, object ready, object inbox):
+        """Among the turns of one thread that owns several devices, which has its own ready set."""
+        cdef Turn turn
+        cdef double time
+        with self.lock:
+            time = now() / 1e9
+            while inbox:
+                turn = inbox.popleft()
+                if self.closed or turn.device is None or turn.phase != ISSUED:
+                    return turn
+                self.add(ready, turn, time)
+            return None if self.closed or not ready else self.pick(ready, time)
+
+    cdef int add(self, object ready, Turn turn, double time) except -1:
+        if self.watches_growth:
+            self.watched[turn.mailbox] = turn, ready
+            turn.mailbox.watch(True)
+        ready.add(turn, time)
+        return 0
+
+    cdef Turn pick(self, object ready, double time):
+        cdef Mailbox mailbox = next_grown(self.runner.hub) if self.watches_growth else None
+        cdef Py_ssize_t most = len(self.watched)  # The reader could keep them coming.
+        while mailbox is not None:
+            grown, holder = self.watched[mailbox]
+            holder.grew(grown, time)
+            most -= 1
+            mailbox = next_grown(self.runner.hub) if most else None
+        cdef Turn turn = ready.pick(time)
+        if self.watched.pop(turn.mailbox, None):
+            turn.mailbox.watch(False)
+        return turn
+
+    cdef int close(self) except -1:
+        """The caller then revokes the turns that it held."""
+        with self.lock:
+            if not self.closed:
+                self.closed = True
+                fetch_add(&self.runner.hub.table.held, -len(self.ready) - len(self.lobbies))
+                while self.watched:
+                    (<Mailbox>self.watched.popitem()[0]).watch(False)
+        return 0
