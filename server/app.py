@@ -11,7 +11,13 @@ from typing import Any, Literal, TypeVar, overload
 
 from bucketwheel.fastcore import Framer, Lines
 from bucketwheel.server.devices.connection import CloseReason, Connection
-from bucketwheel.server.devices.device import Device, checked_deadline, checked_id, checked_priority
+from bucketwheel.server.devices.device import (
+    Device,
+    checked_deadline,
+    checked_group,
+    checked_id,
+    checked_priority,
+)
 from bucketwheel.server.errors import StartupError
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -34,7 +40,7 @@ class Accept:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "id", checked_id(self.id))
-        hash(self.group)
+        checked_group(self.group)
         if self.priority is not None:
             checked_priority(self.priority)
         checked_deadline(self.deadline)

@@ -137,9 +137,14 @@ class Crew:
         kind, tuning = choice.strategy, Tuning(choice.ageing, self._steps)
         if kind is RoundRobin:
             return None  # The table's own order.
+        try:
+            kind(tuning)  # Refused now, rather than replaced by round robin later.
+        except Exception as error:
+            name = names.strategies.name_of(kind)
+            raise SettingError(f"The strategy {name} could not be made: {error!r}.") from error
         return Schedule(
             self._runner,
-            lambda: ReadySet(kind(tuning), choice.max_wait),
+            lambda: ReadySet(lambda: kind(tuning), choice.max_wait),
             one_call=kind.one_call_per_turn,
             watches_growth=kind.grew is not Strategy.grew,
         )

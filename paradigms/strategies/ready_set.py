@@ -2,6 +2,7 @@
 
 import logging
 from collections import OrderedDict
+from collections.abc import Callable
 
 from bucketwheel.paradigms.strategies.base import Strategy, Tuning, Waiting
 from bucketwheel.paradigms.strategies.round_robin import RoundRobin
@@ -13,12 +14,15 @@ OVERDUE_EVERY = 4
 
 
 class ReadySet:
-    def __init__(self, strategy: Strategy, max_wait: float) -> None:
+    def __init__(self, new_strategy: Callable[[], Strategy], max_wait: float) -> None:
         """A max_wait of 0 leaves every pick to the strategy."""
-        self._strategy = strategy
         self._max_wait = max_wait
         self._since: OrderedDict[Waiting, float] = OrderedDict()  # Oldest first.
         self._picks_since_overdue = 0
+        try:
+            self._strategy = new_strategy()
+        except BaseException:
+            self._fall_back()
 
     def __len__(self) -> int:
         return len(self._since)
@@ -27,25 +31,26 @@ class ReadySet:
         self._since[waiting] = now
         try:
             self._strategy.add(waiting, now)
-        except Exception:
+        except BaseException:
             self._fall_back()
 
     def grew(self, waiting: Waiting, now: float) -> None:
         try:
             self._strategy.grew(waiting, now)
-        except Exception:
+        except BaseException:
             self._fall_back()
 
     def pick(self, now: float) -> Waiting:
         try:
             return self._pick(now)
-        except Exception:
+        except BaseException:
             self._fall_back()
             return self._pick(now)
 
     def _pick(self, now: float) -> Waiting:
         self._picks_since_overdue += 1
-        if self._max_wait and self._picks_since_overdue >= OVERDUE_EVERY:
+        for_overdue = self._max_wait and self._picks_since_overdue >= OVERDUE_EVERY
+        if for_overdue:
             oldest, since = next(iter(self._since.items()))
             if now - since > self._max_wait:
                 self._picks_since_overdue = 0
@@ -55,6 +60,10 @@ class ReadySet:
                 return oldest
         picked = self._strategy.pick(now)
         del self._since[picked]
+        if for_overdue and now - picked.arrived_at > self._max_wait:
+            # It gets turns, but they may all be going to stages that its oldest item has passed.
+            self._picks_since_overdue = 0
+            picked.stage = None
         return picked
 
     def _fall_back(self) -> None:

@@ -19,12 +19,12 @@ class Device:
         "_connections",
         "_counts",
         "_deadline",
+        "_group",
         "_latest",
         "_mailbox",
         "_priority",
         "_seat",
         "_seat_lost_to",
-        "group",
         "id",
         "state",
     )
@@ -32,7 +32,7 @@ class Device:
     def __init__(self, id: str, mailbox: Mailbox, connection: Connection, counts: Counts) -> None:
         self.id = id
         self.state: dict[Any, Any] = {}  # A cache: it goes when the device is forgotten.
-        self.group: Hashable | None = None  # Devices with the same group share one fair share.
+        self._group: Hashable | None = None
         self._priority: float = 0
         self._deadline: float | None = None
         self._mailbox = mailbox
@@ -51,6 +51,15 @@ class Device:
             carrier: Connection = turn.connection
             return carrier
         return self._seat or self._latest
+
+    @property
+    def group(self) -> Hashable | None:
+        """Devices with the same group have one share between them, under the fair strategy."""
+        return self._group
+
+    @group.setter
+    def group(self, group: Hashable | None) -> None:
+        self._group = checked_group(group)
 
     @property
     def priority(self) -> float:
@@ -102,6 +111,14 @@ def checked_id(id: object) -> str:
     if not 0 < len(id) <= MAX_ID_LENGTH:
         raise ValueError(f"a device id must have 1 to {MAX_ID_LENGTH} characters, not {len(id)}")
     return id
+
+
+def checked_group(group: Hashable | None) -> Hashable | None:
+    try:
+        hash(group)
+    except TypeError:
+        raise ValueError(f"a group must be hashable, such as a str, not {group!r:.80}") from None
+    return group
 
 
 def checked_priority(priority: float) -> float:
