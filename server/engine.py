@@ -11,7 +11,7 @@ from bucketwheel.fastcore.hub import Hub
 from bucketwheel.fastcore.patience import Patience
 from bucketwheel.fastcore.reader import Reader
 from bucketwheel.fastcore.stages import StagedRunner, Step
-from bucketwheel.fastcore.turn import Runner
+from bucketwheel.fastcore.turn import Runner, Turn
 from bucketwheel.fastcore.watchdog import Watchdog
 from bucketwheel.server.app import App, Stage, name_of
 from bucketwheel.server.crew import Choice, Crew
@@ -42,6 +42,7 @@ class Engine:
         self._loop = asyncio.get_running_loop()
         self._counts = Counts()
         self._draining = False
+        self.started_at = time.monotonic()
         self._hub = Hub(
             buckets=settings.buckets,
             max_buffered=settings.max_buffered,
@@ -130,6 +131,16 @@ class Engine:
         ]:
             log.error("abandoned replies that were not being read, of %s", _first(unread))
         return drained and not unread and not self._crew.crashed
+
+    @property
+    def registry(self) -> Registry:
+        return self._registry
+
+    def running_turns(self) -> list[Turn]:
+        return self._runner.running_turns()
+
+    def histograms(self) -> dict[str, tuple[tuple[int, ...], float]]:
+        return self._hub.histograms()
 
     def statistics(self) -> Statistics:
         native, counts = self._hub.counters(), self._counts.snapshot()

@@ -12,7 +12,7 @@ import threading
 import time
 from collections.abc import Mapping
 from concurrent.futures import Future
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractAsyncContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any, Self
 
 import uvloop
@@ -20,6 +20,7 @@ import uvloop
 from bucketwheel.fastcore.turn import current_turn
 from bucketwheel.paradigms import names
 from bucketwheel.server import data_dir
+from bucketwheel.server.admin.doors import Door, open_doors
 from bucketwheel.server.app import App
 from bucketwheel.server.crew import Choice
 from bucketwheel.server.devices.connection import format_address
@@ -47,13 +48,17 @@ LAST_WORDS_SECONDS = 2.0
 class Server:
     port: int  # These two are set by start().
     address: str
+    admin_url: str | None = None  # And this, given admin_port.
     _engine: Engine
 
     def __init__(self, app: App, settings: Settings | None = None, /, **overrides: Any) -> None:
         """Each keyword is a field of Settings."""
         self.app = app
         self.settings = (settings or Settings()).updated(overrides)
+        if self.settings.admin_port is not None and self.settings.data_dir is None:
+            raise SettingError("admin_port needs a data_dir, to keep its token in.")
         self._choice = Choice.of(self.settings)
+        self._doors: list[Door] = []
         self._changing = asyncio.Lock()
         self._thread = threading.Thread(target=self._serve, name="bucketwheel-loop", daemon=True)
         self._started: Future[None] = Future()
@@ -76,6 +81,14 @@ class Server:
     def threads(self) -> int:
         """The limit in force."""
         return self._choice.threads
+
+    @property
+    def is_changing(self) -> bool:
+        return self._changing.locked() and not self.is_stopping
+
+    @property
+    def is_stopping(self) -> bool:
+        return self._stop_requests > 0
 
     def statistics(self) -> Statistics:
         return self._engine.statistics()
@@ -136,9 +149,9 @@ class Server:
                     f"{name} cannot be set on a running server.{did_you_mean(name, CHANGEABLE)} "
                     f"These can: {', '.join(CHANGEABLE)}."
                 )
+        self._refuse_if_stopping()  # The drain holds the lock to its end.
         async with self._changing:
-            if self._stop_requests:
-                raise SettingError("Nothing was changed: the server is stopping.")
+            self._refuse_if_stopping()
             settings = self.settings.updated(changes)
             choice = Choice.of(settings)
             await self._engine.change(choice, give_up=lambda: self._stop_requests > 0)
@@ -150,6 +163,10 @@ class Server:
             self.threads,
         )
 
+    def _refuse_if_stopping(self) -> None:
+        if self.is_stopping:
+            raise SettingError("Nothing was changed: the server is stopping.")
+
     def _serve(self) -> None:
         try:
             with ExitStack() as resources:
@@ -160,6 +177,9 @@ class Server:
                     resources.enter_context(data_dir.claim(self.settings.data_dir))
                 raise_descriptor_limit()
                 listeners = resources.enter_context(listen(self.settings))
+                if (folder := self.settings.data_dir) is not None:
+                    address = self.settings.admin_host, self.settings.admin_port
+                    self._doors = resources.enter_context(open_doors(folder, *address))
                 if self.app.hooks.lifespan is not None:
                     resources.enter_context(contextmanager(self.app.hooks.lifespan)())
                 self._abandoned = not uvloop.run(self._run(listeners))
@@ -175,6 +195,20 @@ class Server:
         self.address = format_address(host, self.port)
         self._loop = asyncio.get_running_loop()
         self._engine = Engine(self.app, self.settings, self._choice, listeners, self.request_stop)
+        async with self._admin_api():
+            return await self._run_engine()
+
+    def _admin_api(self) -> AbstractAsyncContextManager[None]:
+        if not self._doors:
+            return nullcontext()
+        # Only now, since aiohttp is slow to import.
+        from bucketwheel.server.admin.routes import Routes
+        from bucketwheel.server.admin.service import serving
+
+        self.admin_url = self._doors[-1].url
+        return serving(self._doors, Routes(self, self._engine, self._change).table())
+
+    async def _run_engine(self) -> bool:
         self._engine.start()
         self._started.set_result(None)
         while not self._stop_requests:

@@ -56,6 +56,10 @@ class Settings:
     data_dir: Path | None = setting(
         None, PATH, "Folder to make, lock and keep data in; the command uses ./bucketwheel-data."
     )
+    admin_port: int | None = setting(
+        None, whole_number(0, 65535), "Also serve the admin API on this TCP port, with a token."
+    )
+    admin_host: str = setting("127.0.0.1", ADDRESS, "Address that the admin port listens on.")
     paradigm: str | type[Any] = setting(
         "thread-pool",
         NAME_OR_CLASS,

@@ -8,6 +8,11 @@ from cyclopts import App, CycloptsError
 COMMANDS = {
     "bucketwheel.server.cli.serve:serve": "Run your app, or the collector.",
     "bucketwheel.server.cli.readings:readings": "Show what the collector has stored.",
+    "bucketwheel.server.cli.status:status": "Show how a running server is doing.",
+    "bucketwheel.server.cli.top:top": "Watch a running server.",
+    "bucketwheel.server.cli.devices:devices": "List a running server's devices.",
+    "bucketwheel.server.cli.devices:disconnect": "Close a device's connections.",
+    "bucketwheel.server.cli.change:set": "Change a running server's paradigm, strategy or threads.",
     "bucketwheel.clients.cli:simulate": "Load a server with a fleet of simulated devices.",
 }
 

@@ -12,6 +12,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
+from bucketwheel.clients.admin_files import TOKEN_FILE
 from bucketwheel.server.cli.loading import load_app
 from bucketwheel.server.cli.sources import DEFAULT_DATA_DIR, load_settings, setting_flags
 from bucketwheel.server.cli.terminal import log_to_stderr, short_errors
@@ -88,6 +89,8 @@ def _welcome(server: Server, app: str | None, data_dir: Path) -> str:
         f"It runs {app or 'the collector'} under {server.paradigm_name}, "
         f"on up to {server.threads:,} threads. Ctrl-C stops it.",
     ]
+    if server.admin_url is not None:
+        lines.append(f"Its admin API is at {server.admin_url}; token in {data_dir / TOKEN_FILE}")
     if app is not None:
         return "\n".join([*lines, f"Try, in another terminal: nc {host} {server.port}"])
     folder = "" if data_dir == DEFAULT_DATA_DIR else f" --data-dir {shlex.quote(str(data_dir))}"

@@ -17,6 +17,7 @@ from bucketwheel.server.settings import DECLARATIONS, Settings
 
 PREFIX = "BUCKETWHEEL_"
 CONFIG_VARIABLE = f"{PREFIX}CONFIG"
+TOKEN_VARIABLE = f"{PREFIX}ADMIN_TOKEN"  # For the commands that take --admin; not a setting.
 DEFAULT_DATA_DIR = Path("bucketwheel-data")
 HELP_GROUP = Group(
     "Settings",
@@ -53,6 +54,7 @@ def load_settings(flags: Mapping[str, str], config: Path | None) -> Settings:
     """Merge the three sources. The result always has a data_dir."""
     # An empty variable counts as unset, as in `BUCKETWHEEL_PORT= bucketwheel serve`.
     variables = {key: text for key, text in os.environ.items() if key.startswith(PREFIX) and text}
+    variables.pop(TOKEN_VARIABLE, None)
     named_config = variables.pop(CONFIG_VARIABLE, None)
     if config is None and named_config:
         config = Path(named_config)
@@ -84,7 +86,7 @@ def _from_variables(variables: Mapping[str, str]) -> dict[str, object]:
     for key, text in variables.items():
         if key not in names:
             # Without the prefix, or every variable would look like every other.
-            near = nearest(key.removeprefix(PREFIX), [*DECLARATIONS, "config"])
+            near = nearest(key.removeprefix(PREFIX), [*DECLARATIONS, "config", "admin_token"])
             fix = f"Did you mean {variable(near)}?" if near else "Unset it."
             raise SettingError(f"The variable {key} is not a setting. {fix}")
         values[names[key]] = DECLARATIONS[names[key]].parse(text, key)

@@ -14,6 +14,7 @@ class CloseReason(StrEnum):
     EOF = "eof"  # The peer closed.
     RESET = "reset"
     CLOSED = "closed"  # The app did.
+    DISCONNECTED = "disconnected"  # An operator did.
     REJECTED = "rejected"
     SUPERSEDED = "superseded"  # A newer login has the same id.
     SHUTDOWN = "shutdown"

@@ -23,6 +23,7 @@ ORDINARY_CLOSES = {
     CloseReason.EOF,
     CloseReason.RESET,
     CloseReason.CLOSED,
+    CloseReason.DISCONNECTED,
     CloseReason.SUPERSEDED,
     CloseReason.SHUTDOWN,
     CloseReason.FRAMING_ERROR,

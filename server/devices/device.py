@@ -62,6 +62,16 @@ class Device:
         self._group = checked_group(group)
 
     @property
+    def frames(self) -> int:
+        """How many have been handled since it became known."""
+        return self._mailbox.frames
+
+    @property
+    def waiting(self) -> int:
+        """How many frames wait in its mailbox."""
+        return self._mailbox.waiting
+
+    @property
     def priority(self) -> float:
         """Higher goes first, under the priority strategy."""
         return self._priority

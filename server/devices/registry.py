@@ -56,6 +56,28 @@ class Registry:
         with self._lock:
             return list(self._connections)
 
+    def devices(self) -> list[Device]:
+        with self._lock:
+            return list(self._devices.values())
+
+    def find(self, id: str) -> Device | None:
+        with self._lock:
+            return self._devices.get(id)
+
+    def presence(self, device: Device) -> tuple[int, float | None]:
+        """How many connections carry it, and for how many seconds it has been offline, if so."""
+        with self._lock:
+            since = self._offline.get(device)
+            return len(device._connections), None if since is None else time.monotonic() - since
+
+    def disconnect(self, device: Device) -> tuple[int, int]:
+        """Drain its connections. Returns how many, and how many other devices they carry."""
+        with self._lock:
+            for connection in device._connections:
+                connection._channel.drain(CloseReason.DISCONNECTED)
+            carried = set[str]().union(*(each._devices for each in device._connections))
+            return len(device._connections), max(len(carried) - 1, 0)
+
     def sizes(self) -> dict[str, int]:
         with self._lock:
             return {

@@ -1,0 +1,164 @@
+"""A blocking client of a server's admin API.
+
+Each call makes its own connection, so any thread may call, and a restart of the server does no
+harm. It needs only the standard library, uses no proxy and follows no redirect.
+"""
+
+import http.client
+import json
+import os
+import socket
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlencode, urlsplit
+
+from bucketwheel.clients.admin_files import is_token, socket_address
+
+TIMEOUT_SECONDS = 10.0
+CONNECTIONS: dict[str, type[http.client.HTTPConnection]] = {
+    "http": http.client.HTTPConnection,
+    "https": http.client.HTTPSConnection,
+}
+
+Json = dict[str, Any]
+
+
+class AdminError(Exception):
+    """The message is one line that names the cause."""
+
+
+class NoServer(AdminError, ConnectionError):
+    """Nothing listens there."""
+
+
+class Refused(AdminError):
+    """The server answered, with an error."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class AdminClient:
+    def __init__(
+        self,
+        data_dir: str | os.PathLike[str] | None = None,
+        *,
+        url: str | None = None,
+        token: str | None = None,
+        timeout: float = TIMEOUT_SECONDS,
+    ) -> None:
+        """Give the data folder of a server on this machine, or an admin URL and its token."""
+        if (data_dir is None) == (url is None):
+            raise ValueError("Give either a data folder or a URL.")
+        if token is not None and not is_token(token):
+            raise ValueError("The admin token must be one word of printable ASCII.")
+        self._place = _Url(url) if url is not None else _Folder(Path(data_dir or ""))
+        self._headers = {} if token is None else {"Authorization": f"Bearer {token}"}
+        self._timeout = timeout
+
+    def status(self) -> Json:
+        return dict(self.request("GET", "/status"))
+
+    def histograms(self) -> Json:
+        return dict(self.request("GET", "/histograms"))
+
+    def devices(self) -> list[Json]:
+        return list(self.request("GET", "/devices"))
+
+    def device(self, id: str) -> Json:
+        return dict(self.request("GET", "/device", {"id": id}))
+
+    def busiest(self, *, seconds: float = 1.0, limit: int = 10) -> list[Json]:
+        """Watch for that long, and return the devices that had most frames handled or waiting."""
+        query = {"seconds": seconds, "limit": limit}
+        return list(self.request("GET", "/busiest", query, takes=seconds))
+
+    def disconnect(self, id: str) -> Json:
+        return dict(self.request("POST", "/disconnect", {"id": id}))
+
+    def change(self, /, **settings: object) -> Json:
+        """Return the status once it is done. None puts a setting back to its default."""
+        return dict(self.request("PATCH", "/settings", body=settings, takes=None))
+
+    def request(
+        self,
+        method: str,
+        path: str,
+        query: Json | None = None,
+        *,
+        body: object = None,
+        takes: float | None = 0,
+    ) -> Any:
+        """`takes` is added to the time-out for the answer. None waits as long as it takes."""
+        target = self._place.prefix + path
+        if query:
+            target += "?" + urlencode(query, errors="surrogatepass")
+        headers = self._headers | {"Content-Type": "application/json"}
+        try:
+            with closing(self._place.connect(self._timeout)) as connection:
+                connection.sock.settimeout(None if takes is None else self._timeout + takes)
+                text = None if body is None else json.dumps(body).encode()
+                connection.request(method, target, text, headers)
+                response = connection.getresponse()
+                answer = json.loads(response.read())
+        except (FileNotFoundError, NotADirectoryError, ConnectionRefusedError):
+            raise NoServer(f"No server is running {self._place}.") from None
+        except TimeoutError:
+            raise AdminError(f"The server {self._place} did not answer in time.") from None
+        except (ConnectionError, http.client.IncompleteRead):
+            raise AdminError(f"The server {self._place} closed without answering.") from None
+        except OSError as error:
+            cause = error.strerror or error
+            raise AdminError(f"Cannot reach the server {self._place}: {cause}.") from None
+        except (http.client.HTTPException, ValueError):
+            raise self._stranger() from None
+        if response.status == http.client.OK:
+            return answer
+        if isinstance(answer, dict) and "error" in answer:
+            raise Refused(str(answer["error"]), response.status)
+        raise self._stranger()
+
+    def _stranger(self) -> AdminError:
+        return AdminError(f"What answers {self._place} is not an admin API. Is it the admin port?")
+
+
+class _Folder:
+    prefix = ""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def connect(self, timeout: float) -> http.client.HTTPConnection:
+        with socket.socket(socket.AF_UNIX) as opening, socket_address(self._path) as address:
+            opening.settimeout(timeout)
+            opening.connect(address)
+            connection = http.client.HTTPConnection("localhost")
+            connection.sock = opening.dup()
+        return connection
+
+    def __str__(self) -> str:
+        return f"in the data folder {self._path}"
+
+
+class _Url:
+    def __init__(self, url: str) -> None:
+        try:
+            parts = urlsplit(url if "://" in url else f"http://{url}")
+            self._kind = CONNECTIONS[parts.scheme]
+            self._host, self._port = parts.hostname or "", parts.port or self._kind.default_port
+            if self._host.isdigit() or not is_token(self._host + parts.path) or not self._host:
+                raise ValueError
+        except (KeyError, ValueError):
+            raise ValueError(f"{url!r} is not a URL such as http://127.0.0.1:7451.") from None
+        self.prefix = parts.path.rstrip("/")
+        self._url = url
+
+    def connect(self, timeout: float) -> http.client.HTTPConnection:
+        connection = self._kind(self._host, self._port, timeout=timeout)
+        connection.connect()
+        return connection
+
+    def __str__(self) -> str:
+        return f"at {self._url}"

@@ -1,0 +1,114 @@
+"""A status in Prometheus's text format. No label names a device, so the series are few."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields
+from itertools import accumulate
+from typing import Any
+
+from prometheus_client import PROCESS_COLLECTOR, generate_latest
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    InfoMetricFamily,
+    Metric,
+)
+from prometheus_client.registry import Collector
+
+from bucketwheel.fastcore.hub import BUCKET_BOUNDS
+from bucketwheel.server.devices.connection import CloseReason
+from bucketwheel.server.statistics import Statistics
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+PREFIX = "bucketwheel_"
+SHOWN_BUCKETS = range(15, 108, 4)  # One for each doubling, from 8 microseconds to 69 seconds.
+
+GAUGES = {
+    "connections": "Open connections.",
+    "paused_connections": "Connections that are not being read, for backpressure.",
+    "devices": "Known devices, online or not.",
+    "offline_devices": "Known devices with no connection.",
+    "threads": "The limit on threads that run handlers.",
+    "threads_alive": "Threads that can run handlers.",
+    "threads_busy": "Threads that are running a turn.",
+    "utilisation": "Busy threads as a share of the limit.",
+    "stuck_handlers": "Handlers that have been running for over a second.",
+    "table_depth": "Devices that wait for a turn.",
+    "buffered_bytes": "Bytes held in the server's buffers.",
+    "uptime_seconds": "Time since the server started.",
+}
+# Every other number in Statistics counts events. One that is not described here is still shown.
+COUNTERS = {
+    each.name: each.name.replace("_", " ").capitalize() + "."
+    for each in fields(Statistics)
+    if each.type is int and each.name not in GAUGES
+} | {
+    "frames": "Frames given to the handler.",
+    "errors": "Errors in hooks and framing.",
+    "discarded_bytes": "Bytes received that made no handled frame.",
+    "discarded_frames": "Frames thrown away by the app, or by an abandoned drain.",
+    "dropped_replies": "Replies finished after their connection could take no more.",
+    "accept_pauses": "Times that accepting paused.",
+    "deadline_misses": "Frames finished after their device's deadline.",
+}
+HISTOGRAMS = {
+    "waiting_time": "From a frame's arrival to the start of its handler.",
+    "handler_time": "The length of a handler call.",
+}
+STAGE_FAMILIES = [
+    (CounterMetricFamily, "calls", "calls", "Calls of the stage."),
+    (CounterMetricFamily, "items", "items", "Items that the stage has taken."),
+    (CounterMetricFamily, "passed", "passed", "Items that the stage has passed on."),
+    (CounterMetricFamily, "seconds", "seconds", "Time spent in the stage."),
+    (GaugeMetricFamily, "waiting", "waiting", "Items that wait before the stage."),
+    (GaugeMetricFamily, "cost", "cost_seconds", "Time for each item, lately."),
+    (GaugeMetricFamily, "selectivity", "selectivity", "The share of items passed on, lately."),
+]
+
+Histograms = Mapping[str, tuple[Sequence[int], float]]
+
+
+def render(status: Mapping[str, Any], histograms: Histograms) -> bytes:
+    return generate_latest(_Snapshot(status, histograms))
+
+
+@dataclass(frozen=True)
+class _Snapshot(Collector):
+    status: Mapping[str, Any]
+    histograms: Histograms
+
+    def collect(self) -> Iterator[Metric]:
+        scheduling = {name: self.status[name] for name in ("paradigm", "strategy")}
+        yield InfoMetricFamily(f"{PREFIX}scheduling", "The choice in force.", scheduling)
+        for name, help in GAUGES.items():
+            yield GaugeMetricFamily(PREFIX + name, help, self.status[name])
+        for name, help in COUNTERS.items():
+            yield CounterMetricFamily(PREFIX + name, help, self.status[name])
+        yield _closes(self.status["closes"])
+        for name, help in HISTOGRAMS.items():
+            yield _histogram(f"{PREFIX}{name}_seconds", help, *self.histograms[name])
+        if self.status["stages"]:
+            yield from _stages(self.status["stages"])
+        yield from PROCESS_COLLECTOR.collect()
+
+
+def _closes(closes: Mapping[str, int]) -> Metric:
+    family = CounterMetricFamily(f"{PREFIX}closes", "Closed connections.", labels=["reason"])
+    for reason in CloseReason:  # Zeros too, or rate() would miss the first of each.
+        family.add_metric([reason.value], closes.get(reason, 0))
+    return family
+
+
+def _histogram(name: str, help: str, counts: Sequence[int], seconds: float) -> Metric:
+    up_to = list(accumulate(counts))
+    buckets = [(str(BUCKET_BOUNDS[index]), up_to[index]) for index in SHOWN_BUCKETS]
+    return HistogramMetricFamily(name, help, [*buckets, ("+Inf", up_to[-1])], seconds)
+
+
+def _stages(stages: Sequence[Mapping[str, Any]]) -> Iterator[Metric]:
+    for kind, figure, name, help in STAGE_FAMILIES:
+        # Two stages can have the same name, so the position is a label too.
+        family = kind(f"{PREFIX}stage_{name}", help, labels=["position", "stage"])
+        for position, stage in enumerate(stages):
+            family.add_metric([str(position), stage["name"]], stage[figure])
+        yield family

@@ -1,0 +1,58 @@
+"""A server's figures as one JSON object. Its cost does not grow with the number of devices."""
+
+import os
+import time
+from dataclasses import asdict
+from typing import Any
+
+from bucketwheel.fastcore.hub import BUCKET_BOUNDS
+from bucketwheel.server.admin.percentiles import percentiles
+from bucketwheel.server.engine import Engine
+from bucketwheel.server.server import Server
+
+STUCK_SECONDS = 1.0  # Sooner than the log speaks, since someone is looking.
+MOST_STUCK = 20
+STAGE_FIGURES = ("name", "calls", "items", "passed", "waiting", "seconds", "cost", "selectivity")
+
+
+def status_of(server: Server, engine: Engine) -> dict[str, Any]:
+    running = engine.running_turns()
+    histograms = engine.histograms()
+    waits, waiting_seconds = histograms["waiting_time"]
+    calls, handler_seconds = histograms["handler_time"]
+    return {
+        "state": _state(server),
+        "address": server.address,
+        "pid": os.getpid(),
+        "uptime_seconds": time.monotonic() - engine.started_at,
+        "cpu_seconds": time.process_time(),
+        "paradigm": server.paradigm_name,
+        "strategy": server.strategy_name,
+        "threads": server.threads,
+        "min_threads": server.settings.min_threads,
+        "objects_per_thread": server.settings.objects_per_thread,
+        "ageing": server.settings.ageing,
+        "max_wait": server.settings.max_wait,
+        **asdict(engine.statistics()),
+        "threads_busy": len(running),
+        "utilisation": min(len(running) / server.threads, 1.0),
+        "handler_calls": sum(calls),
+        "handler_seconds": handler_seconds,
+        "running_seconds": sum(turn.seconds for turn in running),
+        "waiting_seconds": waiting_seconds,
+        "handler_time": percentiles(calls, BUCKET_BOUNDS),
+        "waiting_time": percentiles(waits, BUCKET_BOUNDS),
+        "stages": [{name: getattr(step, name) for name in STAGE_FIGURES} for step in engine.steps],
+        "stuck_handlers": sum(turn.seconds > STUCK_SECONDS for turn in running),
+        "stuck": [
+            {"device": turn.device and turn.device.id, "seconds": turn.seconds, "where": ""}
+            for turn in running[:MOST_STUCK]
+            if turn.seconds > STUCK_SECONDS
+        ],
+    }
+
+
+def _state(server: Server) -> str:
+    if server.is_stopping:
+        return "draining"
+    return "switching" if server.is_changing else "running"

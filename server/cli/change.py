@@ -1,0 +1,60 @@
+"""bucketwheel set: change how a running server schedules."""
+
+import sys
+import threading
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from bucketwheel.server.cli.figures import counted
+from bucketwheel.server.cli.remote import NEARBY, Target, reaching
+from bucketwheel.server.cli.terminal import printable
+from bucketwheel.server.errors import SettingError
+from bucketwheel.server.server import CHANGEABLE
+
+QUIET_SECONDS = 2.0
+FORM = f"Give NAME=VALUE, as in threads=32. The names are {', '.join(CHANGEABLE)}."
+WAITING = "Waiting for running turns to end, for up to the server's drain time-out."
+
+
+def set(*changes: Annotated[str, Parameter(metavar="NAME=VALUE")], target: Target = NEARBY) -> None:
+    """Change a running server, without dropping a connection. The config file is left alone.
+
+    Parameters
+    ----------
+    changes
+        `NAME=VALUE` for any of paradigm, strategy, threads, min-threads, objects-per-thread,
+        ageing and max-wait. The value `default` puts one back to its default.
+    """
+    with reaching(target) as server:
+        settings = _parse(changes)
+        notice = threading.Timer(QUIET_SECONDS, lambda: print(WAITING, file=sys.stderr))
+        notice.start()
+        try:
+            now = server.change(**settings)
+        except KeyboardInterrupt:
+            print("The server goes on with the change. See `bucketwheel status`.", file=sys.stderr)
+            raise
+        finally:
+            notice.cancel()
+        threads = counted(now["threads"], "thread")
+        text = f"Now {now['paradigm']} with {now['strategy']}, on up to {threads}"
+        for name in settings:
+            if name not in ("paradigm", "strategy", "threads"):
+                text += f", {name}={now[name]}"
+        print(f"{printable(text)}.")
+
+
+def _parse(changes: tuple[str, ...]) -> dict[str, str | None]:
+    if not changes:
+        raise SettingError(f"There is nothing to set. {FORM}")
+    settings: dict[str, str | None] = {}
+    for change in changes:
+        typed, equals, value = change.partition("=")
+        name = typed.strip().lower().replace("-", "_")
+        if not (name and equals):
+            raise SettingError(f"Cannot read {change!r}. {FORM}")
+        if name in settings:
+            raise SettingError(f"{name} is given twice. Remove one of them.")
+        settings[name] = None if value.strip().lower() == "default" else value
+    return settings

@@ -1,0 +1,156 @@
+"""Draw one screen of `top`. No I/O.
+
+Whatever comes from the server is made printable and wrapped in Text, so it is never markup.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+
+from rich.console import Console, OverflowMethod
+from rich.table import Table
+from rich.text import Text
+
+from bucketwheel.clients.admin import Json
+from bucketwheel.server.cli.figures import PERCENTILE_LABELS, duration, rate, size
+from bucketwheel.server.cli.terminal import printable
+from bucketwheel.server.cli.trends import Trends
+
+BARS, ASCII_BARS = "▁▂▃▄▅▆▇█", "_.:-=+*#"
+LABEL_WIDTH, VALUE_WIDTH = 13, 10
+ROOMY_WIDTH, ROOMY_HEIGHT = 70, 24  # Below these, lesser columns and rows are left out.
+MOST_STUCK = 3
+
+# The series, its label, its colour, how to show a value, and the least that fills the height.
+CHARTS: list[tuple[str, str, str, Callable[[float], str], float]] = [
+    ("frames", "Frames/s", "green", rate, 1),
+    ("errors", "Errors/s", "red", rate, 1),
+    ("waiting_p99", "Waiting p99", "yellow", lambda seconds: duration(seconds or None), 0.001),
+    ("utilisation", "Utilisation", "magenta", "{:.0%}".format, 1),
+    ("table_depth", "Table depth", "yellow", "{:,.0f}".format, 8),
+    ("connections", "Connections", "cyan", "{:,.0f}".format, 1),
+    ("cpu", "CPU", "blue", "{:.0%}".format, 1),
+]
+
+
+def draw(trends: Trends, console: Console, height: int) -> Text:
+    """At most that many lines, none wider than the console. What matters most comes first."""
+    status, roomy = trends.latest.status, height >= ROOMY_HEIGHT
+    sections = [
+        _heading(status),
+        _stuck(status, console),
+        _charts(trends, console, len(CHARTS) if roomy else 3),
+        _times(trends, console),
+        _stages(status["stages"], console),
+        _busiest(trends.latest.busiest, console),
+    ]
+    gap = [Text()] if roomy else []
+    lines = [line for section in sections if section for line in (*gap, *section)][len(gap) :]
+    for line in lines:
+        line.rstrip()
+        line.truncate(console.width, overflow="crop")
+    return Text("\n", no_wrap=True).join(lines[:height])
+
+
+def sparkline(values: Sequence[float], least_top: float, bars: str = BARS) -> str:
+    """Scaled from zero. Only zero gets the lowest bar."""
+    top = max([*values, least_top])
+    return "".join(bars[math.ceil(value / top * (len(bars) - 1))] for value in values)
+
+
+def _heading(status: Json) -> list[Text]:
+    colour = "green" if status["state"] == "running" else "yellow"
+    return [
+        Text.assemble(
+            ("Bucketwheel ", "bold"),
+            (printable(status["state"]), f"bold {colour}"),
+            printable(f" on {status['address']}, up {duration(status['uptime_seconds'])}"),
+        ),
+        Text.assemble(
+            (printable(f"{status['paradigm']}, {status['strategy']}"), "bold cyan"),
+            "   threads {threads_busy:,} busy, {threads_alive:,} alive, "
+            "limit {threads:,}".format_map(status),
+        ),
+        Text(
+            f"devices {status['devices']:,} ({status['offline_devices']:,} offline)   "
+            f"paused {status['paused_connections']:,}   "
+            f"buffered {size(status['buffered_bytes'])}   "
+            f"discarded {size(status['discarded_bytes'])}"
+        ),
+    ]
+
+
+def _stuck(status: Json, console: Console) -> list[Text]:
+    rows = [
+        (each["device"] or "a login", duration(each["seconds"]), each["where"])
+        for each in status["stuck"][:MOST_STUCK]
+    ]
+    headings = [f"Stuck handlers: {status['stuck_handlers']:,}", "For", "At"]
+    return _table(console, headings, rows, keep=2, style="bold red")
+
+
+def _charts(trends: Trends, console: Console, count: int) -> list[Text]:
+    bars = ASCII_BARS if console.options.ascii_only else BARS
+    room = console.width - LABEL_WIDTH - VALUE_WIDTH - 2
+    lines = []
+    for name, label, colour, show, least_top in CHARTS[:count]:
+        if values := list(trends.series[name]):
+            chart = sparkline(values[-room:], least_top, bars) if room > 0 else ""
+            value = show(values[-1]).rjust(VALUE_WIDTH)
+            lines.append(
+                Text.assemble(label.ljust(LABEL_WIDTH), (value, "bold"), "  ", (chart, colour))
+            )
+    return lines
+
+
+def _times(trends: Trends, console: Console) -> list[Text]:
+    names = list(PERCENTILE_LABELS) if console.width >= ROOMY_WIDTH else ["p50", "p99"]
+
+    def line(label: str, cells: Iterable[str], style: str = "") -> Text:
+        return Text(label.ljust(LABEL_WIDTH) + "".join(c.rjust(VALUE_WIDTH) for c in cells), style)
+
+    return [line("Time", (PERCENTILE_LABELS[name] for name in names), "bold")] + [
+        line(kind.removesuffix("_time").capitalize(), (duration(times[name]) for name in names))
+        for kind, times in trends.times.items()
+    ]
+
+
+def _stages(stages: list[Json], console: Console) -> list[Text]:
+    rows = [
+        (s["name"], duration(s["cost"]), f"{s['waiting']:,}", f"{s['selectivity']:.0%}")
+        for s in stages
+    ]
+    return _table(console, ["Stage", "Each item", "Waiting", "Passed on"], rows, keep=3)
+
+
+def _busiest(devices: list[Json], console: Console) -> list[Text]:
+    rows = [
+        (d["id"], rate(d["rate"]), f"{d['waiting']:,}", f"{d['frames']:,}", d["peer"])
+        for d in devices
+    ]
+    headings = ["Busiest devices", "Frames/s", "Waiting", "Frames", "Peer"]
+    return _table(console, headings, rows, keep=3) or [Text("No device is sending.", "dim")]
+
+
+def _table(
+    console: Console,
+    headings: list[str],
+    rows: Sequence[Sequence[str]],
+    *,
+    keep: int,
+    style: str = "bold",
+) -> list[Text]:
+    """A name, which gives way when it is long, and figures. A narrow one has `keep` columns."""
+    if not rows:
+        return []
+    shown = slice(None if console.width >= ROOMY_WIDTH else keep)
+    table = Table(box=None, pad_edge=False, expand=True, header_style=style)
+    ending: OverflowMethod = "crop" if console.options.ascii_only else "ellipsis"
+    table.add_column(headings[0], no_wrap=True, ratio=1, overflow=ending)
+    for heading in headings[shown][1:]:
+        table.add_column(heading, no_wrap=True, justify="right", max_width=console.width // 2)
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row[shown]))
+    return [
+        Text.assemble(*((part.text, part.style or "") for part in line))
+        for line in console.render_lines(table, pad=False)
+    ]

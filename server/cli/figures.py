@@ -1,0 +1,42 @@
+"""Numbers as people like to read them."""
+
+from collections.abc import Mapping
+
+PERCENTILE_LABELS = {"p50": "p50", "p90": "p90", "p99": "p99", "p999": "p99.9"}
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    for unit, scale in ("us", 1e6), ("ms", 1e3):
+        if seconds * scale < 999.5:
+            return f"{round(seconds * scale, 2):.3g} {unit}"
+    if seconds < 60:
+        return f"{seconds:.1f} s"
+    minutes, seconds = divmod(int(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    if days:
+        return f"{days}d {hours}h"
+    return f"{hours}h {minutes:02}m" if hours else f"{minutes}m {seconds:02}s"
+
+
+def size(count: float) -> str:
+    for unit, scale in ("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10):
+        if count >= scale:
+            return f"{count / scale:.1f} {unit}"
+    return f"{count:.0f} B"
+
+
+def rate(per_second: float) -> str:
+    return f"{per_second:.1f}" if 0 < per_second < 10 else f"{per_second:,.0f}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def spread(percentiles: Mapping[str, float | None]) -> str:
+    return ", ".join(
+        f"{label} {duration(percentiles[name])}" for name, label in PERCENTILE_LABELS.items()
+    )

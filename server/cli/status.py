@@ -1,0 +1,59 @@
+"""bucketwheel status: a running server's figures, once."""
+
+import json as jsonlib
+from collections.abc import Iterator
+
+from bucketwheel.clients.admin import Json
+from bucketwheel.server.cli.figures import counted, duration, size, spread
+from bucketwheel.server.cli.remote import NEARBY, Switch, Target, reaching
+from bucketwheel.server.cli.terminal import printable
+
+
+def status(*, json: Switch = False, target: Target = NEARBY) -> None:
+    """Show how a running server is doing. Counts and times run from its start.
+
+    Parameters
+    ----------
+    json
+        Print every figure, as one JSON object.
+    """
+    with reaching(target) as server:
+        figures = server.status()
+        if json:
+            print(jsonlib.dumps(figures, indent=2))
+            return
+        for label, text in _lines(figures):
+            print(f"{label:<14}{printable(text)}")
+
+
+def _lines(status: Json) -> Iterator[tuple[str, str]]:
+    fill = status.copy() | {
+        "uptime": duration(status["uptime_seconds"]),
+        "buffered": size(status["buffered_bytes"]),
+        "discarded": size(status["discarded_bytes"]),
+    }
+    for label, template in [
+        ("Server", "{state} on {address}, up {uptime}, process {pid}"),
+        ("Paradigm", "{paradigm}"),
+        ("Strategy", "{strategy}"),
+        ("Threads", "{threads_busy:,} busy, {threads_alive:,} alive, limit {threads:,}"),
+        ("Connections", "{connections:,} open, {paused_connections:,} paused, {buffered} buffered"),
+        ("Devices", "{devices:,} known, {offline_devices:,} offline, {table_depth:,} waiting"),
+        ("Frames", "{frames:,} handled, {deadline_misses:,} past their deadline"),
+        ("Errors", "{errors:,}"),
+        ("Discarded", "{discarded}; frames {discarded_frames:,}, replies {dropped_replies:,}"),
+    ]:
+        yield label, template.format_map(fill)
+    closes = sorted(status["closes"].items(), key=lambda each: -each[1])
+    yield "Closes", ", ".join(f"{count:,} {reason}" for reason, count in closes) or "none"
+    yield "Waiting time", spread(status["waiting_time"])
+    yield "Handler time", spread(status["handler_time"])
+    for stage in status["stages"]:
+        work = f"{counted(stage['items'], 'item')} in {counted(stage['calls'], 'call')}"
+        lately = f"{duration(stage['cost'])} each, {stage['selectivity']:.0%} passed on"
+        yield "Stage", f"{stage['name']}: {work}, {lately}, {stage['waiting']:,} waiting"
+    for stuck in status["stuck"]:
+        who = stuck["device"] or "a login"
+        yield "Stuck", f"{who}, for {duration(stuck['seconds'])}, at {stuck['where']}"
+    if (more := status["stuck_handlers"] - len(status["stuck"])) > 0:
+        yield "Stuck", f"and {more:,} more"
