@@ -17,7 +17,8 @@ from bucketwheel.server.cli.trends import Trends
 
 BARS, ASCII_BARS = "▁▂▃▄▅▆▇█", "_.:-=+*#"
 LABEL_WIDTH, VALUE_WIDTH = 13, 10
-ROOMY_WIDTH, ROOMY_HEIGHT = 70, 24  # Below these, lesser columns and rows are left out.
+ROOMY_WIDTH = 70  # Below this, the lesser columns are left out.
+LEAST_CHARTS, LEAST_DEVICE_LINES = 3, 4  # What a low terminal keeps.
 MOST_STUCK = 3
 
 # The series, its label, its colour, how to show a value, and the least that fills the height.
@@ -34,17 +35,14 @@ CHARTS: list[tuple[str, str, str, Callable[[float], str], float]] = [
 
 def draw(trends: Trends, console: Console, height: int) -> Text:
     """At most that many lines, none wider than the console. What matters most comes first."""
-    status, roomy = trends.latest.status, height >= ROOMY_HEIGHT
-    sections = [
-        _heading(status),
-        _stuck(status, console),
-        _charts(trends, console, len(CHARTS) if roomy else 3),
-        _times(trends, console),
-        _stages(status["stages"], console),
-        _busiest(trends.latest.busiest, console),
-    ]
-    gap = [Text()] if roomy else []
-    lines = [line for section in sections if section for line in (*gap, *section)][len(gap) :]
+    status = trends.latest.status
+    above = [_heading(status), _stuck(status, console)]
+    charts = _charts(trends, console)
+    below = [_times(trends, console), _stages(status["stages"], console)]
+    lines = [line for part in (*above, charts, *below) if part for line in (*part, Text())]
+    if len(lines) + LEAST_DEVICE_LINES > height:
+        lines = [line for part in (*above, charts[:LEAST_CHARTS], *below) for line in part]
+    lines += _busiest(trends.latest.busiest, console)
     for line in lines:
         line.rstrip()
         line.truncate(console.width, overflow="crop")
@@ -88,11 +86,11 @@ def _stuck(status: Json, console: Console) -> list[Text]:
     return _table(console, headings, rows, keep=2, style="bold red")
 
 
-def _charts(trends: Trends, console: Console, count: int) -> list[Text]:
+def _charts(trends: Trends, console: Console) -> list[Text]:
     bars = ASCII_BARS if console.options.ascii_only else BARS
     room = console.width - LABEL_WIDTH - VALUE_WIDTH - 2
     lines = []
-    for name, label, colour, show, least_top in CHARTS[:count]:
+    for name, label, colour, show, least_top in CHARTS:
         if values := list(trends.series[name]):
             chart = sparkline(values[-room:], least_top, bars) if room > 0 else ""
             value = show(values[-1]).rjust(VALUE_WIDTH)
