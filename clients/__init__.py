@@ -15,6 +15,7 @@ from bucketwheel.clients.errors import (
     ReplyTimeout,
 )
 from bucketwheel.clients.options import Backoff, Login
+from bucketwheel.clients.tokens import device_token, read_secret
 
 __all__ = [
     "Backoff",
@@ -26,6 +27,8 @@ __all__ = [
     "LoginRejected",
     "ReplyTimeout",
     "TrioClient",
+    "device_token",
+    "read_secret",
 ]
 
 if TYPE_CHECKING:

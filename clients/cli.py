@@ -3,8 +3,10 @@
 import math
 import resource
 import signal
+import ssl
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Annotated, NoReturn
 
 import trio
@@ -16,6 +18,7 @@ from bucketwheel.clients.errors import ClientError
 from bucketwheel.clients.fleet import Fleet
 from bucketwheel.clients.options import Options
 from bucketwheel.clients.tally import Tally
+from bucketwheel.clients.tokens import read_secret
 
 SPARE_DESCRIPTORS = 32  # For the standard streams, trio and name look-ups.
 REDRAW_SECONDS = 0.2
@@ -43,6 +46,9 @@ def simulate(
     timeout: float = 10.0,
     prefix: str = "sim",
     seed: Whole | None = None,
+    tls: Annotated[bool, Parameter(negative=())] = False,
+    tls_ca: Path | None = None,
+    device_secret_file: Path | None = None,
 ) -> None:
     """Run a fleet of simulated devices against the collector, and check every reply.
 
@@ -66,6 +72,12 @@ def simulate(
         Devices are named PREFIX-1, PREFIX-2 and so on. Fleets that run at once need their own.
     seed
         Repeats the same readings at the same times.
+    tls
+        Use TLS, and trust the system's certificate authorities.
+    tls_ca
+        Use TLS, and trust the authorities in this PEM file.
+    device_secret_file
+        The collector's secret, from which each device makes its token.
     """
     for flag, value in ("devices", devices), ("rate", rate), ("seconds", seconds):
         if not 0 < value < math.inf:
@@ -76,6 +88,13 @@ def simulate(
         Options(host, port, timeout=timeout)
     except ValueError as error:
         _fail(f"--{error}", BAD_USAGE)
+    try:
+        secret = read_secret(device_secret_file) if device_secret_file else None
+        context = ssl.create_default_context(cafile=tls_ca) if tls or tls_ca else None
+    except OSError as error:
+        _fail(f"--tls-ca must be a readable PEM file of certificates: {error.strerror}", BAD_USAGE)
+    except ValueError as error:
+        _fail(str(error), BAD_USAGE)
     _allow_descriptors(devices)
 
     fleet = Fleet(
@@ -87,6 +106,8 @@ def simulate(
         timeout=timeout,
         prefix=prefix,
         seed=seed,
+        tls=context,
+        secret=secret,
     )
     tally = Tally()
     try:

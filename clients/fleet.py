@@ -6,15 +6,17 @@ after it, and latency counts from when a reading was due, so a slow server canno
 """
 
 import random
+import ssl
 from collections.abc import Iterator, Sequence
 from contextlib import AsyncExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import trio
 
 from bucketwheel.clients.errors import ClientError, quote
 from bucketwheel.clients.options import Backoff, Login
 from bucketwheel.clients.tally import Tally
+from bucketwheel.clients.tokens import device_token
 from bucketwheel.clients.trio_client import TrioClient
 
 LOGINS_AT_ONCE = 100  # Fits any usual listen backlog, so that no SYN is dropped and retried.
@@ -32,6 +34,8 @@ class Fleet:
     timeout: float
     prefix: str
     seed: int | None = None
+    tls: ssl.SSLContext | None = None
+    secret: bytes | None = field(default=None, repr=False)
 
     async def run(self, tally: Tally) -> None:
         """Count every reading in `tally`. Raise a ClientError if a device cannot log in."""
@@ -62,7 +66,12 @@ class _Device:
         self._tally = tally
         self._readings = 0
         self.client = TrioClient(
-            fleet.host, fleet.port, login=Login.hello(name), timeout=fleet.timeout, backoff=BACKOFF
+            fleet.host,
+            fleet.port,
+            login=Login.hello(name, device_token(fleet.secret, name) if fleet.secret else None),
+            timeout=fleet.timeout,
+            tls=fleet.tls,
+            backoff=BACKOFF,
         )
 
     async def report(self, start: float) -> None:

@@ -18,7 +18,7 @@ class Login:
     answer logins. `framing` frames both, where they differ from the rest of the connection.
     """
 
-    frame: bytes
+    frame: bytes = field(repr=False)  # It may hold a token.
     _: KW_ONLY
     reply: bytes | Callable[[bytes], bool] | None = b"OK"
     framing: Framer | None = None
@@ -28,9 +28,9 @@ class Login:
             raise TypeError("a login's frame and reply must be bytes: write b'...' or .encode()")
 
     @classmethod
-    def hello(cls, device_id: str) -> Self:
+    def hello(cls, device_id: str, token: str | None = None) -> Self:
         """The collector's login."""
-        return cls(f"HELLO {device_id}".encode())
+        return cls((f"HELLO {device_id} {token}" if token else f"HELLO {device_id}").encode())
 
     def accepts(self, reply: bytes) -> bool:
         return self.reply(reply) if callable(self.reply) else reply == self.reply

@@ -64,7 +64,8 @@ cdef class Intake:
     cdef const char* reason
     cdef Py_ssize_t left_to_read  # -1 for no limit.
     cdef bint starved  # The input holds no whole frame.
-    cdef bint in_handshake, paused, ended, peer_is_done, needs_gil
+    cdef readonly bint in_handshake  # For other threads, only before and after the reader.
+    cdef bint paused, ended, peer_is_done, needs_gil
     cdef Favour favour
     cdef int64_t clock  # When the present round of the reader began.
     cdef int64_t opened_at, heard_at  # Both move on by the length of every pause.
@@ -81,6 +82,8 @@ cdef class Intake:
     cdef void read(self, Py_ssize_t most, char* scratch) noexcept nogil
     cdef void peer_ended(self, bint in_good_order, const char* reason) noexcept nogil
     cdef void unfilter(self, const char* data, Py_ssize_t size) noexcept
+    cdef void heed_failure(self) noexcept
+    cdef void discard(self, const char* data, Py_ssize_t size) noexcept nogil
     cdef void frame_input(self) noexcept nogil
     cdef Py_ssize_t cut_frames(self, const char* data, Py_ssize_t size) noexcept nogil
     cdef void route(self, Frame* frame, Py_ssize_t input_bytes) noexcept nogil

@@ -185,7 +185,8 @@ cdef class Intake:
                 self.channel.give_up(self.reason)
             return
 
-        self.received += size
+        if self.stream_filter is None:
+            self.received += size
         self.set_paused(False)
         self.heard_at = self.clock
         if self.left_to_read > 0:
@@ -212,16 +213,32 @@ cdef class Intake:
     cdef void unfilter(self, const char* data, Py_ssize_t size) noexcept:
         cdef bytes plain = self.stream_filter.incoming(data[:size])
         buffer_append(&self.input, PyBytes_AS_STRING(plain), PyBytes_GET_SIZE(plain))
+        self.received += len(plain)  # A header or a handshake alone is still only a probe.
         self.in_handshake = not self.stream_filter.ready
         if self.stream_filter.encrypts:
             self.channel.seal(self.stream_filter)
         if self.stream_filter.failure:
-            self.channel.stop_reading(self.stream_filter.failure)
-            self.source = CUT_OFF
+            self.heed_failure()
         elif self.stream_filter.ended:
             self.source, self.ending, self.reason = CUT_OFF, CLEAN_END, b"eof"
+            self.peer_is_done = True
         elif not self.in_handshake and not self.stream_filter.encrypts:
             self.stream_filter = None
+
+    cdef void heed_failure(self) noexcept:
+        if self.stream_filter.failure and self.channel.sealed:
+            self.channel.stop_sending()  # No reply can be encrypted now, so count them as dropped.
+        if self.stream_filter.failure and self.source == FLOWING:
+            self.channel.stop_reading(self.stream_filter.failure)
+            self.source, self.reason = CUT_OFF, b"the stream broke"
+
+    cdef void discard(self, const char* data, Py_ssize_t size) noexcept nogil:
+        """Count what comes after the end of input. Under TLS that may be only close_notify."""
+        if self.stream_filter is not None and not self.in_handshake:
+            with gil:
+                if not self.stream_filter.failure:
+                    size = len(self.stream_filter.incoming(data[:size]))
+        self.throw_away(size)
 
     cdef void frame_input(self) noexcept nogil:
         buffer_consume(&self.input, self.cut_frames(self.input.data, self.input.size))

@@ -143,6 +143,7 @@ cdef class Reader:
         if intake.status.wants_sealing:
             with gil:
                 intake.channel.seal(intake.stream_filter)
+                intake.heed_failure()
             intake.status = intake.channel.look()
 
         if not intake.ended:
@@ -167,13 +168,17 @@ cdef class Reader:
             intake.lingering_since = intake.heard_at = self.clock
         cdef Py_ssize_t size = recv(intake.channel.fd, self.scratch, READ_BYTES, 0)
         if size > 0:
-            intake.throw_away(size)
+            intake.discard(self.scratch, size)
             intake.heard_at = self.clock
         elif size == 0 or not would_block():
             return False
         return not self.patience.has_lingered(intake)
 
     cdef void close(self, Intake intake) noexcept nogil:
+        cdef Py_ssize_t size
+        if intake.stream_filter is not None and unread(intake.channel.fd):
+            size = recv(intake.channel.fd, self.scratch, READ_BYTES, 0)
+            intake.discard(self.scratch, max(size, 0))
         intake.throw_away(intake.input.size + unread(intake.channel.fd))
         intake.set_paused(False)
         poller_set(&self.poller, &intake.watch, intake.channel.fd, 0)

@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 from locust import User
 from locust.env import Environment
 
-from bucketwheel.clients import Backoff, BlockingClient, ClientError, Login
+from bucketwheel.clients import Backoff, BlockingClient, ClientError, Login, device_token
 from bucketwheel.clients.errors import quote
 from bucketwheel.fastcore import Framer, Lines
 
@@ -34,6 +34,7 @@ class DeviceUser(User):
     timeout: float = 10.0
     greeting: bool = False
     tls: ssl.SSLContext | None = None
+    secret: bytes | None = None  # The collector's, from which the device makes its token.
 
     def __init__(self, environment: Environment) -> None:
         super().__init__(environment)
@@ -43,7 +44,8 @@ class DeviceUser(User):
 
     def login(self) -> Login | None:
         """Override this for an app with another login than the collector's, or none."""
-        return Login.hello(self.device_id)
+        token = device_token(self.secret, self.device_id) if self.secret else None
+        return Login.hello(self.device_id, token)
 
     def accepts(self, reply: bytes) -> bool:
         """Override this for an app whose refusals do not start with ERR."""

@@ -13,6 +13,7 @@ from bucketwheel.fastcore import Framer, Lines
 from bucketwheel.server.devices.connection import CloseReason, Connection
 from bucketwheel.server.devices.device import Device, checked_id
 from bucketwheel.server.errors import StartupError
+from bucketwheel.server.settings import Settings
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -45,6 +46,7 @@ class Hooks:
     connect: Callable[[Connection], bytes | None] | None = None
     disconnect: Callable[[Device, CloseReason], object] | None = None
     error: Callable[[Connection, bytes, BaseException], bytes | None] | None = None
+    setup: Callable[[Settings, list[str]], object] | None = None
     lifespan: Callable[[], Iterator[object]] | None = None
 
 
@@ -64,6 +66,7 @@ class App:
         self.hooks = Hooks()
         self.batch: int | None = None
         self.login_framing: Framer | None = None
+        self.login_is_secret = False
 
     @overload
     def message(self, function: F, /) -> F: ...
@@ -84,13 +87,21 @@ class App:
     @overload
     def login(self, function: F, /) -> F: ...
     @overload
-    def login(self, /, *, framing: Framer | None = None) -> Callable[[F], F]: ...
-    def login(self, function: Any = None, /, *, framing: Framer | None = None) -> Any:
-        """(connection, frame) -> Accept, Reject, or None to wait for another frame."""
+    def login(
+        self, /, *, framing: Framer | None = None, secret: bool = False
+    ) -> Callable[[F], F]: ...
+    def login(
+        self, function: Any = None, /, *, framing: Framer | None = None, secret: bool = False
+    ) -> Any:
+        """(connection, frame) -> Accept, Reject, or None to wait for another frame.
+
+        With secret=True, no log shows what a connection sent before it was accepted.
+        """
 
         def register(function: F) -> F:
             self._register("login", function, "connection", "frame")
             self.login_framing = None if framing is None else _checked_framer(framing)
+            self.login_is_secret = secret
             return function
 
         return register if function is None else register(function)
@@ -110,6 +121,10 @@ class App:
     def error(self, function: F, /) -> F:
         """(connection, frame, error) -> the reply, or None to send nothing more on it, ever."""
         return self._register("error", function, "connection", "frame", "error")
+
+    def setup(self, function: F, /) -> F:
+        """(settings, hosts it is bound to). Runs first of all, and may raise StartupError."""
+        return self._register("setup", function, "settings", "hosts")
 
     def lifespan(self, function: F, /) -> F:
         """A generator: open resources, yield, and close them after the drain."""

@@ -21,6 +21,7 @@ from bucketwheel.server.devices.hooks import HookRunner
 from bucketwheel.server.devices.registry import Registry
 from bucketwheel.server.logs import log
 from bucketwheel.server.net.acceptor import Acceptor
+from bucketwheel.server.net.filters import Filters
 from bucketwheel.server.settings import Settings
 from bucketwheel.server.statistics import Counts, Statistics
 
@@ -36,6 +37,7 @@ class Engine:
         settings: Settings,
         paradigm: type[Paradigm],
         listeners: list[socket.socket],
+        filters: Filters,
         on_crash: Callable[[], None],
     ) -> None:
         assert app.hooks.message is not None
@@ -73,7 +75,9 @@ class Engine:
             self._hub, settings, self._counts, self._crew, app.hooks.disconnect and hooks.disconnect
         )
         self._watchdog = Watchdog(self._runner, self._reader)
-        self._connections = Connections(app, self._hub, self._reader, self._registry, hooks)
+        self._connections = Connections(
+            app, self._hub, self._reader, self._registry, hooks, filters
+        )
         self._acceptor = Acceptor(
             listeners,
             self._connections,
@@ -96,11 +100,11 @@ class Engine:
     def tick(self) -> None:
         self._registry.forget_overdue()
 
-    async def stop(self, give_up: Callable[[], bool]) -> bool:
+    async def stop(self, give_up: Callable[[], bool], *, leave_queue: bool) -> bool:
         """Drain, until done, the time-out or give_up(). Returns whether nothing was abandoned."""
         deadline = time.monotonic() + self._settings.drain_timeout
         self._draining = True
-        self._acceptor.stop(self._settings.backlog)
+        self._acceptor.stop(0 if leave_queue else self._settings.backlog + 1)
         # A peer that never reads must not use up the time that its own frames need.
         self._patience.shorten_write_timeout(self._settings.drain_timeout / 2)
         connections = self._registry.connections()

@@ -3,13 +3,14 @@
     with Server(app, paradigm="thread-pool", port=0) as server:
         ...  # connect to server.port
 
-It installs no signal handler, and touches the disk only if given data_dir.
+It installs no signal handler, and writes to the disk only if given data_dir.
 """
 
 import asyncio
 import socket
 import threading
 import time
+from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, Self
@@ -19,10 +20,11 @@ import uvloop
 from bucketwheel import paradigms
 from bucketwheel.server import data_dir
 from bucketwheel.server.app import App
-from bucketwheel.server.devices.connection import format_address
+from bucketwheel.server.devices.connection import format_address, unmapped
 from bucketwheel.server.engine import Engine
 from bucketwheel.server.errors import StartupError
 from bucketwheel.server.logs import RateLimit, log
+from bucketwheel.server.net.filters import Filters
 from bucketwheel.server.net.listening import listen, raise_descriptor_limit
 from bucketwheel.server.settings import Settings
 from bucketwheel.server.statistics import Statistics
@@ -33,12 +35,26 @@ LAST_WORDS_SECONDS = 2.0
 
 
 class Server:
-    port: int  # These two are set by start().
+    host: str  # These three are set by start().
+    port: int
     address: str
     _engine: Engine
 
-    def __init__(self, app: App, settings: Settings | None = None, /, **overrides: Any) -> None:
-        """Each keyword is a field of Settings."""
+    def __init__(
+        self,
+        app: App,
+        settings: Settings | None = None,
+        /,
+        *,
+        sockets: Sequence[socket.socket] = (),
+        **overrides: Any,
+    ) -> None:
+        """Each other keyword is a field of Settings.
+
+        Listening `sockets` take the place of host and port. They stay the caller's, and a stop
+        leaves them open, with their queues, for the next server.
+        """
+        self._sockets = sockets
         self.app = app
         self.settings = (settings or Settings()).updated(overrides)
         try:
@@ -72,6 +88,11 @@ class Server:
         """Return once it is accepting. Raises StartupError, or whatever the lifespan raised."""
         if self.app.hooks.message is None:
             raise StartupError("The app has no handler. Decorate a function with @app.message.")
+        if self.settings.device_secret_file and self.app.hooks.setup is None:
+            raise StartupError(
+                "This app would ignore --device-secret-file, which is the collector's. "
+                "Check tokens in its own @app.login hook."
+            )
         self._thread.start()
         if error := self._started.exception():
             self._thread.join()
@@ -115,10 +136,14 @@ class Server:
                 if self.settings.data_dir is not None:
                     resources.enter_context(data_dir.claim(self.settings.data_dir))
                 raise_descriptor_limit()
-                listeners = resources.enter_context(listen(self.settings))
+                filters = Filters(self.settings)
+                listeners = resources.enter_context(listen(self.settings, self._sockets))
+                if self.app.hooks.setup is not None:
+                    hosts = [unmapped(each.getsockname()[0]) for each in listeners]
+                    self.app.hooks.setup(self.settings, hosts)
                 if self.app.hooks.lifespan is not None:
                     resources.enter_context(contextmanager(self.app.hooks.lifespan)())
-                self._abandoned = not uvloop.run(self._run(listeners))
+                self._abandoned = not uvloop.run(self._run(listeners, filters))
             self._stopped_cleanly = not self._abandoned
         except BaseException as error:
             if self._started.done():
@@ -126,11 +151,13 @@ class Server:
             else:
                 self._started.set_exception(error)
 
-    async def _run(self, listeners: list[socket.socket]) -> bool:
-        host, self.port = listeners[0].getsockname()[:2]
-        self.address = format_address(host, self.port)
+    async def _run(self, listeners: list[socket.socket], filters: Filters) -> bool:
+        self.host, self.port = listeners[0].getsockname()[:2]
+        self.address = format_address(self.host, self.port)
         self._loop = asyncio.get_running_loop()
-        self._engine = Engine(self.app, self.settings, self._paradigm, listeners, self.request_stop)
+        self._engine = Engine(
+            self.app, self.settings, self._paradigm, listeners, filters, self.request_stop
+        )
         self._engine.start()
         self._started.set_result(None)
         while not self._stop_requests:
@@ -138,4 +165,7 @@ class Server:
                 await asyncio.wait_for(self._stop_requested.wait(), TICK_SECONDS)
             self._engine.tick()
             self._rate_limit.tick()
-        return await self._engine.stop(give_up=lambda: self._stop_requests > 1)
+            filters.tick()
+        return await self._engine.stop(
+            give_up=lambda: self._stop_requests > 1, leave_queue=bool(self._sockets)
+        )

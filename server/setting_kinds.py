@@ -10,13 +10,18 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
+from ipaddress import IPv4Network, IPv6Network, ip_network
 from pathlib import Path
 from typing import Any
 
 Units = Mapping[str, int | Fraction]
+Networks = tuple[IPv4Network | IPv6Network, ...]
 
 BYTES_IN = {"B": 1, "kB": 10**3, "MB": 10**6, "GB": 10**9, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
 SECONDS_IN: Units = {"ms": Fraction(1, 1000), "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+SWITCH_WORDS = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(
+    ["false", "no", "off", "0"], False
+)
 LARGEST_COUNT = 2**31 - 1  # Counts reach C as int.
 LARGEST_SIZE = 2**62
 LONGEST_SECONDS = 10 * 365 * 86400  # Far below what overflows a lock's time-out.
@@ -28,6 +33,7 @@ class Kind:
     expected: str  # Finishes the sentence "The setting must be ...".
     parse: Callable[[Any], object]
     show: Callable[[Any], str] = str
+    flag_type: object = str  # bool for a flag without a value; list[str] for one that may repeat.
 
 
 def whole_number(least: int, most: int = LARGEST_COUNT) -> Kind:
@@ -79,6 +85,26 @@ def _path(value: object) -> Path:
     return Path(value) if isinstance(value, Path) else Path(os.path.expanduser(_text(value)))
 
 
+def _address(value: object) -> str:
+    return _text(_text(value).removeprefix("[").removesuffix("]"))  # IPv6, as a URL has it.
+
+
+def _networks(value: object) -> Networks:
+    items = value if isinstance(value, list | tuple) else [value]
+    texts = [str(each) if isinstance(each, IPv4Network | IPv6Network) else each for each in items]
+    # Strict, since 10.0.0.5/8 may be a slip that would trust millions of hosts.
+    return tuple(
+        ip_network(each) for text in texts for each in _text(text).replace(",", " ").split()
+    )
+
+
+def _switch(value: object) -> bool:
+    word = str(value).strip().lower()
+    if word not in SWITCH_WORDS:
+        raise ValueError(value)
+    return SWITCH_WORDS[word]
+
+
 def _name_or_class(value: object) -> str | type:
     return value if isinstance(value, type) else _text(value)
 
@@ -92,10 +118,14 @@ def _show_seconds(seconds: float) -> str:
     return f"{seconds / 3600:g}h" if seconds and seconds % 3600 == 0 else f"{seconds:g}s"
 
 
-ADDRESS = Kind("ADDRESS", "a host name or an IP address", _text)
+ADDRESS = Kind("ADDRESS", "a host name or an IP address", _address)
 COUNT = whole_number(1)
 DURATION = Kind(
     "TIME", "a time such as 30, 30s, 20ms or 1h, up to ten years", _seconds, _show_seconds
 )
 NAME_OR_CLASS = Kind("NAME", "a name, or module:Class", _name_or_class)
+NETWORKS = Kind(
+    "CIDR", "addresses or networks, such as 10.0.0.5 or 10.0.0.0/24", _networks, flag_type=list[str]
+)
 PATH = Kind("PATH", "a path", _path)
+SWITCH = Kind("", "true or false", _switch, flag_type=bool)

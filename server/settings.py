@@ -17,8 +17,11 @@ from bucketwheel.server.setting_kinds import (
     COUNT,
     DURATION,
     NAME_OR_CLASS,
+    NETWORKS,
     PATH,
+    SWITCH,
     Kind,
+    Networks,
     size,
     whole_number,
 )
@@ -95,6 +98,22 @@ class Settings:
     drain_timeout: float = setting(
         30.0, DURATION, "How long a stopping server may take to handle what has arrived."
     )
+    tls_cert: Path | None = setting(
+        None, PATH, "Serve TLS with this PEM certificate chain. A renewed file needs no restart."
+    )
+    tls_key: Path | None = setting(None, PATH, "Its PEM private key, unless that is in its file.")
+    tls_client_ca: Path | None = setting(
+        None, PATH, "Require a client certificate from an authority in this PEM file."
+    )
+    proxy_from: Networks | None = setting(
+        None, NETWORKS, "Peers that must send a PROXY header, and are believed. May be repeated."
+    )
+    device_secret_file: Path | None = setting(
+        None, PATH, "The secret behind the tokens that the collector then requires."
+    )
+    allow_anonymous: bool = setting(
+        False, SWITCH, "Let the collector listen beyond loopback with no secret or client CA."
+    )
 
     def __post_init__(self) -> None:
         for name, declaration in DECLARATIONS.items():
@@ -104,6 +123,9 @@ class Settings:
                 f"min_threads ({self.min_threads}) is above threads ({self.threads}). "
                 "Lower the first or raise the second."
             )
+        if self.tls_cert is None and (self.tls_key or self.tls_client_ca):
+            given = "--tls-key" if self.tls_key else "--tls-client-ca"
+            raise SettingError(f"{given} needs --tls-cert, or nothing would be encrypted.")
 
     def updated(self, changes: Mapping[str, Any]) -> Self:
         """Return a copy with these changes, or raise SettingError for a bad name or value."""

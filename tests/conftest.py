@@ -40,3 +40,11 @@ def gate(serve):
     gate = Gate()
     yield gate
     gate.open()
+
+
+@pytest.fixture(scope="session")
+def tls_settings(tmp_path_factory):
+    """Settings for a server that support.certificates.client_context() trusts."""
+    from support.certificates import write_server_files
+
+    return write_server_files(tmp_path_factory.mktemp("tls"))

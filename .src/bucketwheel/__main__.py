@@ -8,6 +8,7 @@ from cyclopts import App, CycloptsError
 COMMANDS = {
     "bucketwheel.server.cli.serve:serve": "Run your app, or the collector.",
     "bucketwheel.server.cli.readings:readings": "Show what the collector has stored.",
+    "bucketwheel.server.cli.token:token": "Print a device's token for the collector.",
     "bucketwheel.clients.cli:simulate": "Load a server with a fleet of simulated devices.",
 }
 

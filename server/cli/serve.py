@@ -12,6 +12,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
+from bucketwheel.server.cli import systemd
 from bucketwheel.server.cli.loading import load_app
 from bucketwheel.server.cli.sources import DEFAULT_DATA_DIR, load_settings, setting_flags
 from bucketwheel.server.cli.terminal import log_to_stderr, short_errors
@@ -44,12 +45,18 @@ def serve(
     sys.path.insert(0, os.getcwd())  # For the user's app or paradigm.
 
     with short_errors():
+        sockets = systemd.inherited_sockets()
         settings = load_settings(flags, config)
         assert settings.data_dir is not None
-        server = Server(collector(settings.data_dir) if app is None else load_app(app), settings)
+        server = Server(
+            collector(settings.data_dir) if app is None else load_app(app),
+            settings,
+            sockets=sockets,
+        )
         log_to_stderr()
         _start_with_signals(server)
 
+    systemd.notify("READY=1")
     _say(_welcome(server, app, settings.data_dir))
     if not server.wait():
         os._exit(1)  # A handler is still running, and an orderly exit might wait for it.
@@ -64,6 +71,7 @@ def _start_with_signals(server: Server) -> None:
         again, stopping = stopping, True
         server.request_stop()
         if not again:
+            systemd.notify("STOPPING=1")
             _say("Stopping once what has arrived is handled. A second signal stops at once.")
         elif not started:
             _say("Abandoned the start: the app's lifespan had not reached its yield.")
@@ -82,12 +90,21 @@ def _say(text: str) -> None:
 
 
 def _welcome(server: Server, app: str | None, data_dir: Path) -> str:
-    host = LOOPBACK_FOR.get(server.settings.host, server.settings.host)
+    settings = server.settings
+    host = LOOPBACK_FOR.get(server.host, server.host)
     lines = [
         f"Bucketwheel is listening on {server.address}",
         f"It runs {app or 'the collector'} under {server.paradigm_name}, "
         f"on up to {server.threads:,} threads. Ctrl-C stops it.",
     ]
+    guards = {
+        "a PROXY header from its proxies": settings.proxy_from,
+        "TLS": settings.tls_cert,
+        "a client certificate": settings.tls_client_ca,
+        "HELLO <device-id> <token>": app is None and settings.device_secret_file,
+    }
+    if required := [name for name, is_set in guards.items() if is_set]:
+        return "\n".join([*lines, f"It requires {', '.join(required)}."])  # So nc would not do.
     if app is not None:
         return "\n".join([*lines, f"Try, in another terminal: nc {host} {server.port}"])
     folder = "" if data_dir == DEFAULT_DATA_DIR else f" --data-dir {shlex.quote(str(data_dir))}"

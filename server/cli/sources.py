@@ -72,9 +72,11 @@ def _as_parameter(name: str) -> inspect.Parameter:
         metavar=declaration.kind.placeholder,
         show_default=False if default is None else declaration.kind.show(default),
         group=HELP_GROUP,
+        negative_iterable=(),
     )
+    annotation = Annotated[declaration.kind.flag_type, described]  # type: ignore[name-defined]
     return inspect.Parameter(
-        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[str, described]
+        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
     )
 
 

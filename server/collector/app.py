@@ -6,22 +6,19 @@ HELLO meter-1   ->  OK
 anything wrong  ->  ERR <cause>
 """
 
-import codecs
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from bucketwheel.server import Accept, App, Connection, Device, FramingError, Lines, Raw, Reject
+from bucketwheel.server import App, Connection, Device, FramingError, Lines, Raw
+from bucketwheel.server.collector.admission import Admission
 from bucketwheel.server.collector.database import DATABASE_FILE
 from bucketwheel.server.collector.writer import NotStored, Writer
 
 BATCH_LINES = 1000  # A device that does not wait pays for one commit in this many lines.
-MAX_ID_BYTES = 128  # The id is stored with every reading.
 BLANK = b" \t"
 
 OK = b"OK"
-BAD_HELLO = b"ERR expected HELLO <device-id>"
-BAD_ID = b"ERR a device id is 1 to %d bytes of printable UTF-8, with no spaces" % MAX_ID_BYTES
 
 
 def collector(data_dir: str | os.PathLike[str]) -> App:
@@ -46,21 +43,11 @@ def collector(data_dir: str | os.PathLike[str]) -> App:
                 device.discard(line, f"not stored: {error}")
         return [reply if line.strip(BLANK) else None for line in lines]
 
-    app.login(hello)
+    admission = Admission()
+    app.setup(admission.set_up)
+    app.login(secret=True)(admission.hello)
     app.error(refuse)
     return app
-
-
-def hello(connection: Connection, line: bytes) -> Accept | Reject | None:
-    words = line.removeprefix(codecs.BOM_UTF8).split(maxsplit=2)
-    if not words:
-        return None
-    if len(words) != 2 or words[0].upper() != b"HELLO":
-        return Reject(reply=BAD_HELLO)
-    name = words[1].decode(errors="surrogateescape")  # A surrogate is not printable.
-    if len(words[1]) > MAX_ID_BYTES or not name.isprintable():
-        return Reject(reply=BAD_ID)
-    return Accept(name, reply=OK)
 
 
 def refuse(connection: Connection, line: bytes, error: BaseException) -> bytes:

@@ -18,6 +18,8 @@ class CloseReason(StrEnum):
     SUPERSEDED = "superseded"  # A newer login has the same id.
     SHUTDOWN = "shutdown"
     FRAMING_ERROR = "framing-error"
+    TLS_ERROR = "tls-error"
+    PROXY_ERROR = "proxy-error"  # A proxy sent no PROXY header, or a bad one.
     BUFFER_FULL = "buffer-full"  # It stalled in a large frame while others needed the memory.
     LOGIN_TIMEOUT = "login-timeout"
     FRAME_TIMEOUT = "frame-timeout"
@@ -28,12 +30,23 @@ class CloseReason(StrEnum):
 
 
 class Connection:
-    __slots__ = ("__weakref__", "_channel", "_devices", "_intake", "_uses", "id", "peer", "state")
+    __slots__ = (
+        "__weakref__",
+        "_channel",
+        "_devices",
+        "_intake",
+        "_uses",
+        "certificate",
+        "id",
+        "peer",
+        "state",
+    )
 
     _intake: Intake  # Until it is released.
 
     def __init__(self, channel: Channel, peer: tuple[str, int]) -> None:
         self.peer = peer
+        self.certificate: dict[str, Any] | None = None  # The verified one, as getpeercert() has it.
         self.id: str | None = None  # What its login accepted.
         self.state: dict[Any, Any] = {}
         self._channel = channel
@@ -55,6 +68,11 @@ class Connection:
 
     def __repr__(self) -> str:
         return f"<Connection {self}>"
+
+
+def unmapped(host: str) -> str:
+    """An IPv6 socket shows the IPv4 address 192.0.2.7 as ::ffff:192.0.2.7."""
+    return host.removeprefix("::ffff:") if "." in host else host
 
 
 def format_address(host: str, port: int) -> str:

@@ -12,13 +12,14 @@ from bucketwheel.fastcore.intake import Intake, take_reports
 from bucketwheel.fastcore.mailbox import Mailbox
 from bucketwheel.fastcore.reader import Reader
 from bucketwheel.server.app import App
-from bucketwheel.server.devices.connection import CloseReason, Connection
+from bucketwheel.server.devices.connection import CloseReason, Connection, unmapped
 from bucketwheel.server.devices.hooks import HookRunner
 from bucketwheel.server.devices.registry import Registry
 from bucketwheel.server.logs import log
+from bucketwheel.server.net.filters import Filters
 from bucketwheel.server.statistics import Counts
 
-# These need no line in the log. A framing error has had one already.
+# These need no line in the log. An error has had one already.
 ORDINARY_CLOSES = {
     CloseReason.EOF,
     CloseReason.RESET,
@@ -26,12 +27,20 @@ ORDINARY_CLOSES = {
     CloseReason.SUPERSEDED,
     CloseReason.SHUTDOWN,
     CloseReason.FRAMING_ERROR,
+    CloseReason.TLS_ERROR,
+    CloseReason.PROXY_ERROR,
 }
 
 
 class Connections:
     def __init__(
-        self, app: App, hub: Hub, reader: Reader, registry: Registry, hooks: HookRunner
+        self,
+        app: App,
+        hub: Hub,
+        reader: Reader,
+        registry: Registry,
+        hooks: HookRunner,
+        filters: Filters,
     ) -> None:
         self.closes = Counts()
         self._app = app
@@ -39,18 +48,20 @@ class Connections:
         self._reader = reader
         self._registry = registry
         self._hooks = hooks
+        self._filters = filters
 
     def create(self, fd: int, peer: tuple[str, int]) -> Connection:
         """If this raises, the descriptor is still the caller's. Otherwise start() must follow."""
         hooks = self._app.hooks
         channel = Channel(self._hub, fd)
-        connection = channel.connection = Connection(channel, peer)
+        connection = channel.connection = Connection(channel, (unmapped(peer[0]), peer[1]))
         connection._intake = Intake(
             channel,
             Mailbox(self._hub),
             self._app.login_framing or self._app.framing,
             logging_in=hooks.login is not None,
             identify=hooks.identify and partial(self._hooks.identify, connection),
+            stream_filter=self._filters.create(connection, on_ready=self._hooks.connect),
         )
         return connection
 
@@ -58,7 +69,8 @@ class Connections:
         hooks = self._app.hooks
         intake = connection._intake
         self._registry.add(connection, is_own_device=not hooks.login and not hooks.identify)
-        self._hooks.connect(connection)
+        if not intake.in_handshake:  # Otherwise its filter does this, once it knows the peer.
+            self._hooks.connect(connection)
         self._reader.add(intake)
 
     def take_reports(self) -> None:
@@ -80,5 +92,6 @@ class Connections:
             is_ordinary = reason in ORDINARY_CLOSES or not intake.received
             level = logging.DEBUG if is_ordinary else logging.WARNING
             log.log(level, f"%s: closed ({reason})", connection)
-        was_silent = not intake.received and not self._app.hooks.connect
+        was_greeted = self._app.hooks.connect is not None and not intake.in_handshake
+        was_silent = not intake.received and not was_greeted
         self._registry.remove(connection, reason, was_silent=was_silent)

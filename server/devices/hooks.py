@@ -100,7 +100,8 @@ class HookRunner:
         """A request that this leaves unanswered fails, and its connection sends nothing more."""
         connection: Connection = request.connection
         self._counts.add("errors")
-        _log_failure(connection, request.data, error)
+        is_secret = self._app.login_is_secret and connection.id is None
+        _log_failure(connection, "a login" if is_secret else excerpt(request.data), error)
         try:
             reply = self._hooks.error and self._hooks.error(connection, request.data, error)
             if reply is not None:
@@ -109,11 +110,11 @@ class HookRunner:
             log.exception("%s: the error hook failed", connection)
 
 
-def _log_failure(connection: Connection, frame: bytes, error: BaseException) -> None:
+def _log_failure(connection: Connection, frame: str, error: BaseException) -> None:
     who = str(connection)
     if (turn := current_turn()) and turn.device and turn.device.id != connection.id:
         who = f"{turn.device.id!r} at {who}"
     if isinstance(error, FramingError):
-        log.warning("%s: %s: %s", who, error, excerpt(frame))
+        log.warning("%s: %s: %s", who, error, frame)
     else:
-        log.error("%s: failed on %s", who, excerpt(frame), exc_info=error)
+        log.error("%s: failed on %s", who, frame, exc_info=error)

@@ -55,12 +55,12 @@ class Acceptor:
             for listener in self._listeners:
                 self._loop.add_reader(listener.fileno(), self._on_readable, listener)
 
-    def stop(self, backlog: int) -> None:
-        """Take what is in the OS queue, whose senders may think it delivered, and stop."""
+    def stop(self, most: int) -> None:
+        """Take up to `most` from each OS queue, whose senders may think it delivered, and stop."""
         self._stop_watching()
         listeners, self._listeners = self._listeners, []
         for listener in listeners:
-            left = backlog + 1
+            left = most
             while left > 0 and (accepted := self._accept(listener, left)):
                 left -= accepted
             listener.close()

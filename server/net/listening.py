@@ -3,7 +3,7 @@
 import errno
 import resource
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
 from bucketwheel.server.devices.connection import format_address
@@ -28,28 +28,47 @@ def raise_descriptor_limit() -> None:
 
 
 @contextmanager
-def listen(settings: Settings) -> Iterator[list[socket.socket]]:
-    """One non-blocking socket for each address of the host, all on the same port."""
-    port = settings.port
+def listen(
+    settings: Settings, given: Sequence[socket.socket] = ()
+) -> Iterator[list[socket.socket]]:
+    """Non-blocking listeners: copies of the given ones, or else new ones for the host and port."""
     with ExitStack() as opened:
-        listeners = []
-        try:
-            found = socket.getaddrinfo(settings.host, port, type=socket.SOCK_STREAM)
-            for family, _, _, _, (host, _, *scope) in dict.fromkeys(found):
-                listener = socket.create_server(
-                    (host, port, *scope),
-                    family=family,
-                    backlog=settings.backlog,
-                    dualstack_ipv6=host == "::",
-                )
-                listeners.append(opened.enter_context(listener))
-                listener.setblocking(False)
-                port = listener.getsockname()[1]
-        except (OSError, UnicodeError) as error:
-            number = getattr(error, "errno", None)
-            cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
-            advice = ADVICE.get(number or 0, "Give --host an address of this machine.")
-            raise StartupError(
-                f"Cannot listen on {format_address(settings.host, port)}: {cause}. {advice}"
-            ) from None
+        found = map(_copy, given) if given else _bind(settings)
+        listeners = [opened.enter_context(each) for each in found]
+        for listener in listeners:
+            listener.setblocking(False)
         yield listeners
+
+
+def _copy(given: socket.socket) -> socket.socket:
+    if given.family not in (socket.AF_INET, socket.AF_INET6) or not given.getsockopt(
+        socket.SOL_SOCKET, socket.SO_ACCEPTCONN
+    ):
+        raise StartupError(
+            f"The given socket {given.getsockname()!r} is no listening TCP socket. "
+            "In a .socket unit, give ListenStream= a port, and leave Accept= off."
+        )
+    return given.dup()
+
+
+def _bind(settings: Settings) -> Iterator[socket.socket]:
+    """One socket for each address of the host, all on the same port."""
+    port = settings.port
+    try:
+        found = socket.getaddrinfo(settings.host, port, type=socket.SOCK_STREAM)
+        for family, _, _, _, (host, _, *scope) in dict.fromkeys(found):
+            listener = socket.create_server(
+                (host, port, *scope),
+                family=family,
+                backlog=settings.backlog,
+                dualstack_ipv6=family == socket.AF_INET6,
+            )
+            port = listener.getsockname()[1]
+            yield listener
+    except (OSError, UnicodeError) as error:
+        number = getattr(error, "errno", None)
+        cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
+        advice = ADVICE.get(number or 0, "Give --host an address of this machine.")
+        raise StartupError(
+            f"Cannot listen on {format_address(settings.host, port)}: {cause}. {advice}"
+        ) from None

@@ -1,4 +1,4 @@
-"""Every test in this folder runs once for each paradigm."""
+"""Every test in this folder runs under each paradigm, over plain TCP and over TLS."""
 
 import pytest
 
@@ -10,6 +10,11 @@ def paradigm(request):
     return request.param
 
 
+@pytest.fixture(params=["tcp", "tls"])
+def transport(request):
+    return request.param
+
+
 @pytest.fixture
-def server_settings(paradigm):
-    return {"paradigm": paradigm}
+def server_settings(paradigm, transport, tls_settings):
+    return {"paradigm": paradigm} | (tls_settings if transport == "tls" else {})

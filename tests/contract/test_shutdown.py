@@ -99,7 +99,9 @@ def test_an_abandoned_drain_names_what_it_left_and_acknowledges_none_of_it(
     assert peer.read_to_end() == b""
 
 
-def test_no_handler_starts_once_the_drain_is_abandoned(serve, gate):
+def test_no_handler_starts_once_the_drain_is_abandoned(serve, gate, paradigm, transport):
+    if (paradigm, transport) == ("thread-per-connection", "tls"):
+        pytest.skip("the second peer waits in the OS queue, where it cannot shake hands")
     app = App()
     handled = echo(app, gate)
     threads = server_threads()

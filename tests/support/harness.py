@@ -4,7 +4,8 @@ import threading
 import time
 
 from bucketwheel.server import Server
-from support.peer import Peer
+from support.certificates import client_context
+from support.peer import Peer, TlsPeer
 from support.waiting import PATIENCE
 
 PARADIGMS = ["thread-pool", "thread-per-connection", "thread-per-object", "thread-per-request"]
@@ -23,7 +24,15 @@ class Harness:
         self._stopped = False
 
     def connect(self):
-        self._peers.append(Peer(self._port))
+        """Over TLS, if the server has a certificate."""
+        return self.connect_tls() if self.server.settings.tls_cert else self.connect_plain()
+
+    def connect_plain(self, host="127.0.0.1"):
+        self._peers.append(Peer(self._port, host))
+        return self._peers[-1]
+
+    def connect_tls(self, context=None, header=b""):
+        self._peers.append(TlsPeer(self._port, context or client_context(), header))
         return self._peers[-1]
 
     def log_in(self, name):

@@ -3,6 +3,7 @@
 import contextlib
 import select
 import socket
+import ssl
 import struct
 import threading
 
@@ -19,14 +20,14 @@ def numbered(count, size=0):
 
 
 class Peer:
-    def __init__(self, port):
-        self._socket = socket.socket()
+    def __init__(self, port, host="127.0.0.1"):
+        self._socket = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
         # Fixed, so that the kernel does not grow it to hide a peer that has stopped reading.
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 128 * 1024)
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._socket.settimeout(PATIENCE)
         try:
-            self._socket.connect(("127.0.0.1", port))
+            self._socket.connect((host, port))
         except OSError:
             self._socket.close()
             raise
@@ -110,3 +111,87 @@ class Peer:
 
     def _receive_more(self):
         assert self._receive(), f"the server closed after {bytes(self._received[-80:])!r}"
+
+
+class TlsPeer(Peer):
+    """The same over TLS, through memory buffers, since an SSLSocket cannot half-close."""
+
+    def __init__(self, port, context, header=b""):
+        super().__init__(port)
+        self.got_close_notify = False
+        self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+        self._tls = context.wrap_bio(self._incoming, self._outgoing, server_hostname="localhost")
+        self._lock = threading.Lock()  # A background sender shares the TLS state.
+        try:
+            self._shake_hands(header)
+        except OSError:
+            self._socket.close()
+            raise
+
+    @property
+    def server_certificate(self):
+        return self._tls.getpeercert()
+
+    def encrypt(self, data):
+        with self._lock:
+            self._tls.write(data)
+            return self._outgoing.read()
+
+    def send(self, data):
+        self.send_raw(self.encrypt(data))
+
+    def send_raw(self, data):
+        self._socket.sendall(data)
+
+    def half_close(self, notify=True):
+        if notify:
+            self.send_raw(self._close_notify())
+        with contextlib.suppress(OSError):  # close_notify may have made the server close already.
+            super().half_close()
+
+    def reset(self):
+        self._tls = None
+        super().reset()
+
+    def close(self):
+        if self._tls and not (self._sender and self._sender.is_alive()):
+            with contextlib.suppress(OSError):
+                self._socket.setblocking(False)
+                self._socket.send(self._close_notify())
+        super().close()
+
+    def _close_notify(self):
+        with self._lock:
+            with contextlib.suppress(ssl.SSLWantReadError):
+                self._tls.unwrap()
+            return self._outgoing.read()
+
+    def _shake_hands(self, header):
+        while True:
+            try:
+                self._tls.do_handshake()
+                return self.send_raw(self._outgoing.read())
+            except ssl.SSLWantReadError:
+                self.send_raw(header + self._outgoing.read())
+                header = b""
+            if not (chunk := self._socket.recv(1 << 16)):
+                raise ConnectionError("the server closed during the handshake")
+            self._incoming.write(chunk)
+
+    def _receive(self):
+        before = len(self._received)
+        while not self._decrypt() and len(self._received) == before:
+            if not (chunk := self._socket.recv(1 << 18)):
+                break
+            with self._lock:
+                self._incoming.write(chunk)
+        return len(self._received) > before
+
+    def _decrypt(self):
+        """Take in every whole record, and return whether the server has said that it is done."""
+        with self._lock, contextlib.suppress(ssl.SSLWantReadError):
+            with contextlib.suppress(ssl.SSLZeroReturnError):
+                while text := self._tls.read(1 << 14):
+                    self._received += text
+            self.got_close_notify = True
+        return self.got_close_notify

@@ -76,12 +76,13 @@ class Running:
 
 
 @contextmanager
-def running(*args, cwd, env=None, command=(COMMAND,)):
+def running(*args, cwd, env=None, command=(COMMAND,), pass_fds=()):
     """Start a command, and kill it on leaving if it has not ended."""
     with subprocess.Popen(
         [*command, *map(str, args)],
         cwd=cwd,
         env=environment(env),
+        pass_fds=pass_fds,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

@@ -1,0 +1,66 @@
+"""Who may connect to the collector, and under which id.
+
+    with a secret                        HELLO <device-id> <token>
+    else with client certificates        HELLO <the certificate's common name>
+    else, on loopback or if allowed      HELLO <any id>
+
+A refused login never becomes a device, so it cannot unseat the real one.
+"""
+
+import codecs
+import hmac
+from ipaddress import ip_address
+
+from bucketwheel.clients.tokens import device_token, read_secret
+from bucketwheel.server import Accept, Connection, Reject, Settings, StartupError
+
+MAX_ID_BYTES = 128  # The id is stored with every reading.
+ID_RULE = f"a device id is 1 to {MAX_ID_BYTES} bytes of printable UTF-8, with no spaces"
+
+BAD_HELLO = b"ERR expected HELLO <device-id>"
+BAD_ID = f"ERR {ID_RULE}".encode()
+BAD_TOKEN = b"ERR wrong token for this device id"
+BAD_NAME = b"ERR the device id must be the certificate's common name"
+
+
+class Admission:
+    def __init__(self) -> None:
+        self._secret: bytes | None = None
+
+    def set_up(self, settings: Settings, hosts: list[str]) -> None:
+        if settings.device_secret_file is not None:
+            try:
+                self._secret = read_secret(settings.device_secret_file)
+            except ValueError as error:
+                raise StartupError(str(error)) from None
+        elif not settings.tls_client_ca and not settings.allow_anonymous:
+            for host in hosts:
+                if not ip_address(host).is_loopback:
+                    raise StartupError(
+                        f"On {host}, anyone who reaches the collector could write as any device. "
+                        "Give --device-secret-file or --tls-client-ca, or, on a network that you "
+                        "trust, --allow-anonymous."
+                    )
+
+    def hello(self, connection: Connection, line: bytes) -> Accept | Reject | None:
+        words = line.removeprefix(codecs.BOM_UTF8).split(maxsplit=3)
+        if not words:
+            return None
+        if len(words) != (3 if self._secret else 2) or words[0].upper() != b"HELLO":
+            return Reject(reply=BAD_HELLO + (b" <token>" if self._secret else b""))
+        name = words[1].decode(errors="surrogateescape")
+        if not is_device_id(name):
+            return Reject(reply=BAD_ID)
+        if self._secret:
+            if not hmac.compare_digest(words[2].lower(), device_token(self._secret, name).encode()):
+                return Reject(reply=BAD_TOKEN)
+        elif connection.certificate is not None:
+            subject = connection.certificate.get("subject", ())
+            if not any(("commonName", name) in part for part in subject):
+                return Reject(reply=BAD_NAME)
+        return Accept(name, reply=b"OK")
+
+
+def is_device_id(name: str) -> bool:
+    # A surrogate, which stands for a byte that is not UTF-8, is not printable.
+    return name.isprintable() and " " not in name and 0 < len(name.encode()) <= MAX_ID_BYTES

@@ -1,0 +1,100 @@
+"""The TLS context, loaded from the files that the settings name, and again when they change.
+
+refresh() runs on the loop's thread. A connection keeps the context that it began with.
+"""
+
+import ssl
+from pathlib import Path
+from typing import NoReturn
+
+from bucketwheel.server.errors import StartupError
+from bucketwheel.server.logs import log
+from bucketwheel.server.net.tls import describe
+
+Version = tuple[int, int, int, int] | None
+
+
+class Certificates:
+    def __init__(self, chain: Path, key: Path | None, client_ca: Path | None) -> None:
+        """Without a key file, the key is in the chain's. Raises StartupError for a bad file."""
+        self._chain = chain
+        self._key = key or chain
+        self._client_ca = client_ca
+        self._seen = self._tried = self._versions()
+        self.context = self._load()
+
+    def refresh(self) -> None:
+        """Load files that have changed, once two looks agree: a renewal takes several writes."""
+        before, self._seen = self._seen, self._versions()
+        if self._seen != before or self._seen == self._tried:
+            return
+        self._tried = self._seen
+        try:
+            self.context = self._load()
+        except StartupError as error:
+            log.error("the TLS files changed, but the old ones stay in use: %s", error)
+        else:
+            log.info("loaded the renewed TLS files")
+
+    def _versions(self) -> list[Version]:
+        return [_version(path) for path in (self._chain, self._key, self._client_ca) if path]
+
+    def _load(self) -> ssl.SSLContext:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.minimum_version = ssl.TLSVersion.TLSv1_2
+        context.options |= ssl.OP_NO_RENEGOTIATION
+        # A sender that never reads would close with a ticket unread. That resets the connection,
+        # and destroys whatever it had yet to deliver.
+        context.num_tickets = 0
+        self._load_own(context)
+        if self._client_ca is not None:
+            _trust(context, self._client_ca, "--tls-client-ca")
+            context.verify_mode = ssl.CERT_REQUIRED
+            context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # The CA need not be a root.
+        return context
+
+    def _load_own(self, context: ssl.SSLContext) -> None:
+        def refuse_password() -> NoReturn:  # OpenSSL would ask at the terminal.
+            raise StartupError(
+                f"The key in {self._key} is encrypted. Give --tls-key a copy without a "
+                "passphrase, which `openssl pkey -in KEY -out COPY` makes."
+            )
+
+        # load_cert_chain does not say which file is at fault, so first try the chain alone.
+        _trust(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), self._chain, "--tls-cert")
+        try:
+            context.load_cert_chain(self._chain, self._key, refuse_password)
+        except ssl.SSLError as error:
+            if error.reason in ("KEY_VALUES_MISMATCH", "NO_CERTIFICATE_ASSIGNED"):
+                problem = f"The key in {self._key} is not that of the first certificate in"
+                problem += f" {self._chain}"
+            elif error.reason in (None, "PEM_LIB"):
+                problem = f"{self._key} holds no whole private key in PEM form"
+            else:
+                problem = f"Cannot use {self._chain}: {describe(error)}"
+            raise StartupError(f"{problem}. Check --tls-cert and --tls-key.") from None
+        except OSError as error:
+            raise _unreadable(self._key, "--tls-key", error) from None
+
+
+def _trust(context: ssl.SSLContext, path: Path, flag: str) -> None:
+    try:
+        context.load_verify_locations(path)
+    except ssl.SSLError:
+        raise StartupError(
+            f"{path} holds no whole certificate in PEM form. Check {flag}."
+        ) from None
+    except OSError as error:
+        raise _unreadable(path, flag, error) from None
+
+
+def _unreadable(path: Path, flag: str, error: OSError) -> StartupError:
+    return StartupError(f"Cannot read {path}: {error.strerror}. Check {flag}.")
+
+
+def _version(path: Path) -> Version:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
