@@ -32,6 +32,37 @@ test-poll: build $(VENV)/.extra-test
 	$(call variant,poll,-DBUCKETWHEEL_POLL)
 	PYTHONPATH=build/poll/lib $(BIN)/pytest -q tests/contract -k thread-pool $(ARGS)
 
+# Each framer for FUZZ_SECONDS; `make -j6 fuzz` runs them side by side, and `make fuzz-MLLP` one.
+# gcc cannot give libFuzzer edge coverage, so it steers by the C code's comparisons, and by the
+# edges of the Python models.
+FUZZ_SECONDS ?= 600
+FUZZED := framing lines delimited binary syslog
+.PHONY: fuzz
+.PRECIOUS: $(VENV)/.extra-%
+fuzz: $(addprefix fuzz-,Lines Delimited LengthField FixedSize MLLP Syslog)
+
+fuzz-%: build/fuzz/.built $(VENV)/.extra-fuzz
+	@mkdir -p build/fuzz/$*
+	@PYTHONPATH=build/fuzz/lib PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0:quarantine_size_mb=32 \
+		LD_PRELOAD=$$($(BIN)/python -c "import atheris; print(atheris.path())")/asan_with_fuzzer.so \
+		$(BIN)/python tests/fuzz_framers.py $* -max_total_time=$(FUZZ_SECONDS) -max_len=512 \
+		-use_value_profile=1 -artifact_prefix=build/fuzz/$*- build/fuzz/$* > build/fuzz/$*.log 2>&1 \
+		|| { tail -n 60 build/fuzz/$*.log; exit 1; }
+	@echo "$*: $$(tail -n 1 build/fuzz/$*.log)"
+
+# A copy of the package with only the framers compiled again. gcc also reports comparisons of
+# floats, for which libFuzzer has no hooks, so those get empty ones.
+build/fuzz/.built: $(VENV)/.built Makefile
+	rm -rf build/fuzz/lib && mkdir -p build/fuzz/lib && cp -RL .src/bucketwheel build/fuzz/lib
+	printf 'void __sanitizer_cov_trace_cmp%s() {}\n' f d | $(CC) -fPIC -xc -c - -o build/fuzz/hooks.o
+	for module in $(FUZZED); do \
+		$(CC) -fPIC -O1 -g1 -fsanitize=address -fsanitize-coverage=trace-cmp -c \
+			-I$$($(BIN)/python -c "import sysconfig; print(sysconfig.get_path('include'))") \
+			build/cython/.src/bucketwheel/fastcore/$$module.c -o build/fuzz/module.o && \
+		$(CC) -shared build/fuzz/*.o -o build/fuzz/lib/bucketwheel/fastcore/$$module.*.so \
+		|| exit 1; done
+	@touch $@
+
 test-install:
 	PYTHON=$(PYTHON) .ci/test-install
 
@@ -39,6 +70,7 @@ lint: build $(VENV)/.extra-lint $(VENV)/.extra-locust
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy examples
 	PATH="$(abspath $(BIN)):$$PATH" cython-lint fastcore/*.pyx fastcore/*.pxd
 	$(BIN)/lint-imports --no-cache
 

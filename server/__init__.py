@@ -1,6 +1,16 @@
 """The server. An App says what to do with frames, and a Server runs it."""
 
-from bucketwheel.fastcore import Framer, FramingError, Lines, Raw
+from bucketwheel.fastcore import (
+    MLLP,
+    Delimited,
+    FixedSize,
+    Framer,
+    FramingError,
+    LengthField,
+    Lines,
+    Raw,
+    Syslog,
+)
 from bucketwheel.server.app import Accept, App, Reject
 from bucketwheel.server.devices.connection import CloseReason, Connection
 from bucketwheel.server.devices.device import Device
@@ -9,17 +19,22 @@ from bucketwheel.server.server import Server
 from bucketwheel.server.settings import Settings
 
 __all__ = [
+    "MLLP",
     "Accept",
     "App",
     "CloseReason",
     "Connection",
+    "Delimited",
     "Device",
+    "FixedSize",
     "Framer",
     "FramingError",
+    "LengthField",
     "Lines",
     "Raw",
     "Reject",
     "Server",
     "Settings",
     "StartupError",
+    "Syslog",
 ]

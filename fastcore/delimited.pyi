@@ -1,0 +1,11 @@
+from typing import Literal
+
+from bucketwheel.fastcore.framing import NativeFramer
+
+class Delimited(NativeFramer):
+    def __init__(
+        self, delimiter: bytes, *, max_size: int = ..., tail: Literal["error", "deliver"] = "error"
+    ) -> None: ...
+
+class MLLP(NativeFramer):
+    def __init__(self, *, max_size: int = ...) -> None: ...
