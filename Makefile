@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 NATIVE := $(wildcard fastcore/*.pyx fastcore/*.pxd fastcore/*.h)
 
-.PHONY: run build test test-install sanitize test-poll lint clean
+.PHONY: run build test test-install sanitize test-poll lint clean soak
 
 run: build
 	@exec $(BIN)/bucketwheel serve $(ARGS)
@@ -62,6 +62,9 @@ build/fuzz/.built: $(VENV)/.built Makefile
 		$(CC) -shared build/fuzz/*.o -o build/fuzz/lib/bucketwheel/fastcore/$$module.*.so \
 		|| exit 1; done
 	@touch $@
+
+soak: build
+	PYTHONPATH=tests $(BIN)/python -m soak $(ARGS)
 
 test-install:
 	PYTHON=$(PYTHON) .ci/test-install

@@ -8,7 +8,7 @@ reader.
 
 cimport cython
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_GET_SIZE
-from libc.errno cimport EPIPE, errno
+from libc.errno cimport EPIPE, ETIMEDOUT, errno
 from libc.stdlib cimport free
 from libc.string cimport memcpy, strncpy
 from posix cimport unistd
@@ -313,7 +313,8 @@ cdef class Channel:
         lock(&self.mutex)
         if self.status.pending:
             self.call_reader_at = 0
-        elif self.status.output == OPEN and not self.status.holds:
+        elif self.status.output <= MUTED and not self.status.holds:
+            # Also if a failed frame has muted it: its turn's flush would not call us back.
             self.mute()
             self.write()
         cdef Status status = self.status
@@ -384,6 +385,8 @@ cdef class Channel:
             sent = send(self.fd, self.unsent.data, self.unsent.size)
             if sent < 0 and not would_block():
                 self.status.was_reset = errno != EPIPE  # EPIPE: the peer had closed in good order.
+                if errno == ETIMEDOUT:
+                    self.note_reason(b"keepalive-timeout")
                 self.kill()
                 self.call_reader()
             else:

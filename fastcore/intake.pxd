@@ -13,6 +13,7 @@ from bucketwheel.fastcore.poller cimport Watch
 cdef enum:
     READ_BYTES = 64 << 10
     RATION_BYTES = 4 << 10  # What a connection may hold unfinished while the budget is spent.
+    FREE_LOGINS = 3  # The login time-out stands still for this many calls of the hook.
 
 
 cdef enum Source:
@@ -70,6 +71,10 @@ cdef class Intake:
     cdef int64_t clock  # When the present round of the reader began.
     cdef int64_t opened_at, heard_at  # Both move on by the length of every pause.
     cdef int64_t paused_at, lingering_since
+    cdef int64_t busy_at  # When a sweep last found it waiting for replies.
+    cdef int64_t in_flight, took_at  # Bytes sent and not acknowledged, and when that last changed.
+    cdef int64_t logins  # Frames given to the login hook.
+    cdef bint login_is_late
     cdef readonly int64_t received, thrown_away  # For other threads, only once it has closed.
     cdef Link everyone, due
     cdef Watch watch

@@ -52,7 +52,6 @@ cdef class Intake:
         self.left_to_read = -1
         self.starved = True
         self.reason = b"closed"
-        self.opened_at = self.heard_at = now()
         self.watch.owner = channel.reader_call.member = <void*>self
         link_init(&self.everyone, <void*>self)
         link_init(&self.login, <void*>self)
@@ -89,6 +88,11 @@ cdef class Intake:
         unlock(&self.hub.mutex)
         return link != &self.login
 
+    @property
+    def was_cut_off(self):
+        """Once it has closed: whether the peer ended its input before we stopped reading."""
+        return self.source == CUT_OFF
+
     def end_login(self):
         """Call this when the login hook has returned, whatever it said."""
         lock(&self.hub.mutex)
@@ -101,6 +105,10 @@ cdef class Intake:
         cdef Frame* first_frame
         cdef Py_ssize_t allowance = 0
         self.status = self.channel.look()
+        if self.login_is_late and not self.status.holds and self.logging_in:
+            self.login_is_late = False
+            self.channel.ask_to_stop(REFUSE_INPUT, b"login-timeout")
+            self.status = self.channel.look()
         self.obey()
         if not self.status.holds:
             self.needs_gil = (self.stream_filter is not None or self.identify is not None
@@ -286,6 +294,7 @@ cdef class Intake:
 
     cdef void route(self, Frame* frame, Py_ssize_t input_bytes) noexcept nogil:
         if frame.kind == LOGIN:
+            self.logins += 1
             self.note_login(frame)
             self.post(chain_of(frame), self.lobby, input_bytes)
         elif self.identify is None:
@@ -369,7 +378,8 @@ cdef class Intake:
             self.paused_at = self.clock
         else:
             # The peer is not to blame for time in which we did not listen.
-            self.opened_at += self.clock - self.paused_at
+            if self.logins <= FREE_LOGINS:
+                self.opened_at += self.clock - self.paused_at
             self.heard_at += self.clock - self.paused_at
 
 

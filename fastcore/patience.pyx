@@ -7,7 +7,7 @@ server itself has paused a connection's reading, only the write time-out runs.
 from bucketwheel.fastcore.channel cimport READ_NO_MORE, Status
 from bucketwheel.fastcore.framing cimport TIMED_OUT
 from bucketwheel.fastcore.intake cimport (
-    FLOWING, GRANTED, NO_FAVOUR, RATION_BYTES, USED, WANTED, make_due
+    FLOWING, FREE_LOGINS, GRANTED, NO_FAVOUR, RATION_BYTES, USED, WANTED, make_due
 )
 from bucketwheel.fastcore.native cimport MILLISECOND, SECOND, duration, peek, poke
 from bucketwheel.fastcore.sockets cimport unacknowledged, unread
@@ -58,6 +58,7 @@ cdef class Patience:
         self.crowded = longest_waiting != NULL
         if self.crowded and not favour_is_taken:
             (<Intake>longest_waiting).favour = GRANTED
+            self.favoured_bytes, self.favoured_at = (<Intake>longest_waiting).received, time
             make_due(<Intake>longest_waiting, due)
 
         if lingering or self.crowded or favour_is_taken:
@@ -70,14 +71,12 @@ cdef class Patience:
         """Act on a time-out that has passed. Returns whether the reader should look at it."""
         if intake.lingering_since:
             return True
-        # The reader is called whenever the socket fills, so our copy of that is good enough here.
-        if intake.status.blocked_since or intake.favour == USED:
+        # The reader sees every frame and is called when the socket fills, so only these go stale.
+        if intake.status.blocked_since or intake.status.pending:
+            intake.busy_at = time
             intake.status = intake.channel.look()
         cdef Status status = intake.status
-        if status.blocked_since and time - status.blocked_since > (
-            min(SHORT_PATIENCE, peek(&self.write_timeout)) if status.superseded or self.crowded
-            else peek(&self.write_timeout)
-        ):
+        if status.blocked_since and self.has_stopped_reading(intake, time):
             intake.channel.give_up(b"write-timeout")
 
         if intake.favour == USED and not status.pending or (
@@ -85,29 +84,52 @@ cdef class Patience:
         ):
             intake.favour = NO_FAVOUR
             return True
-        if intake.source != FLOWING or status.holds:
+        if intake.source != FLOWING:
+            return False
+        cdef bint login_is_late = time - intake.opened_at > self.login_timeout
+        if intake.logins > FREE_LOGINS:
+            # It may be held at every sweep, so the intake acts on this between two attempts.
+            intake.login_is_late = login_is_late
+        if status.holds:
             return False
 
         cdef int64_t silence = time - intake.heard_at
-        if (self.crowded and intake.input.size >= RATION_BYTES and silence > SHORT_PATIENCE
-                and intake.starved and not unread(intake.channel.fd)):
+        if self.crowded and self.hoards(intake, time):
             intake.channel.ask_to_stop(READ_NO_MORE, b"buffer-full")
         elif intake.paused:
             pass
-        elif (intake.logging_in or intake.in_handshake) and (
-            time - intake.opened_at > self.login_timeout
-        ):
+        elif login_is_late and (intake.logging_in or intake.in_handshake):
             intake.channel.ask_to_stop(READ_NO_MORE, b"login-timeout")
-        elif intake.input.size and silence > self.frame_timeout:
-            intake.ending = TIMED_OUT
-            intake.starved = False
-            return True
-        elif silence > self.idle_timeout:
-            if intake.channel.look().pending:
-                intake.heard_at = time  # It waits for us.
-            else:
+        elif intake.input.size:
+            if silence > self.frame_timeout and not unread(intake.channel.fd):
+                intake.ending = TIMED_OUT
+                intake.starved = False
+                return True
+        elif min(silence, time - intake.busy_at) > self.idle_timeout:
+            if not unread(intake.channel.fd):
                 intake.channel.ask_to_stop(READ_NO_MORE, b"idle-timeout")
         return False
+
+    cdef bint has_stopped_reading(self, Intake intake, int64_t time) noexcept nogil:
+        # The kernel asks for more only when a third of its buffer is free, which can take a slow
+        # reader minutes. What the peer acknowledges shows its progress sooner.
+        cdef int in_flight = unacknowledged(intake.channel.fd)
+        if in_flight != intake.in_flight:
+            intake.in_flight, intake.took_at = in_flight, time
+        cdef int64_t limit = peek(&self.write_timeout)
+        if intake.status.superseded or self.crowded:
+            limit = min(limit, SHORT_PATIENCE)
+        return time - max(intake.status.blocked_since, intake.took_at) > limit
+
+    cdef bint hoards(self, Intake intake, int64_t time) noexcept nogil:
+        """Whether it has stalled in a large frame, or only trickles while it has the favour."""
+        cdef int64_t progress_at = intake.heard_at
+        if intake.favour == GRANTED:
+            if intake.received - self.favoured_bytes >= RATION_BYTES:
+                self.favoured_bytes, self.favoured_at = intake.received, time
+            progress_at = self.favoured_at
+        return (intake.input.size >= RATION_BYTES and intake.starved
+                and time - progress_at > SHORT_PATIENCE and not unread(intake.channel.fd))
 
     cdef bint has_lingered(self, Intake intake) noexcept nogil:
         """Whether a connection whose sending side we have shut can now be closed."""

@@ -117,6 +117,8 @@ cdef class Reader:
         for index in range(count):
             if not is_linked(&(<Intake>callers[index]).everyone):
                 link_last(&self.everyone, &(<Intake>callers[index]).everyone)
+                # Not from the accept, since it may have waited for a thread.
+                (<Intake>callers[index]).opened_at = (<Intake>callers[index]).heard_at = self.clock
             make_due(<Intake>callers[index], &self.due)
         return count
 

@@ -22,7 +22,9 @@ from bucketwheel.server.devices.registry import Registry
 from bucketwheel.server.logs import log
 from bucketwheel.server.net.acceptor import Acceptor
 from bucketwheel.server.net.filters import Filters
+from bucketwheel.server.net.listening import default_max_connections
 from bucketwheel.server.settings import Settings
+from bucketwheel.server.slow_handlers import SlowHandlers
 from bucketwheel.server.statistics import Counts, Statistics
 
 DRAIN_POLL_SECONDS = 0.002
@@ -74,6 +76,8 @@ class Engine:
         self._registry = hooks.registry = Registry(
             self._hub, settings, self._counts, self._crew, app.hooks.disconnect and hooks.disconnect
         )
+        self.slow_handlers = SlowHandlers(self._runner, settings.slow_handler)
+        self._max_connections = settings.max_connections or default_max_connections()
         self._watchdog = Watchdog(self._runner, self._reader)
         self._connections = Connections(
             app, self._hub, self._reader, self._registry, hooks, filters
@@ -82,7 +86,7 @@ class Engine:
             listeners,
             self._connections,
             self._counts,
-            room=self._crew.paradigm.room_for_connections,
+            room=self._room,
             admit=self._admit,
         )
         self._threads = [
@@ -94,11 +98,12 @@ class Engine:
         for thread in self._threads:
             thread.start()
         self._crew.start()
-        self._loop.add_reader(self._hub.loop_bell.fd, self._connections.take_reports)
+        self._loop.add_reader(self._hub.loop_bell.fd, self._take_reports)
         self._acceptor.resume()
 
     def tick(self) -> None:
         self._registry.forget_overdue()
+        self.slow_handlers.log_new()
 
     async def stop(self, give_up: Callable[[], bool], *, leave_queue: bool) -> bool:
         """Drain, until done, the time-out or give_up(). Returns whether nothing was abandoned."""
@@ -140,8 +145,19 @@ class Engine:
             errors=counts["errors"],
             discarded_frames=counts["discarded_frames"],
             accept_pauses=counts["accept_pauses"],
+            id_conflicts=counts["id_conflicts"],
             closes=dict(self._connections.closes.snapshot()),
         )
+
+    def _take_reports(self) -> None:
+        self._connections.take_reports()
+        if self._acceptor.is_paused:
+            self._acceptor.resume()  # A close makes room.
+
+    def _room(self) -> int:
+        taken = self._registry.sizes()["connections"] + len(self._acceptor.waiting)
+        room = min(self._max_connections - taken, self._crew.paradigm.room_for_connections())
+        return max(room, 0)
 
     def _admit(self, connection: Connection) -> bool:
         if not self._crew.paradigm.connection_opened(connection):

@@ -1,12 +1,14 @@
-"""The server's logger, and the limit on how fast it is written to.
+"""The server's logger, which escapes what it is given, and the limit on how fast it is written to.
 
 Anything that a peer can cause, it can cause a million times. So each kind of message gets a few
 lines in a window, and then one line that says how many more there were.
 """
 
 import logging
+import re
 import threading
 import time
+import traceback
 from collections import Counter
 
 log = logging.getLogger("bucketwheel")
@@ -16,8 +18,33 @@ WINDOW_SECONDS = 10.0
 SUMMARY = "%d more messages like this were not logged: %s"
 
 
+def printable(text: str) -> str:
+    """Spell out, as Python escapes, whatever could move the cursor or start a new line."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def printable_traceback(error: BaseException) -> str:
+    """Indented, and with each exception's message on one line, since it may quote a device."""
+    lines = []
+    for part in traceback.format_exception(error):
+        part = part.strip("\n")
+        lines += part.split("\n") if re.match(r'[ |]+File "', part) else [part]
+    return "\n".join(f"  {printable(line)}" for line in lines)
+
+
+def _escape(record: logging.LogRecord) -> bool:
+    """Done to the record, so that it holds under the formatters of a program that embeds us."""
+    if not (message := record.getMessage()).isprintable():
+        record.msg, record.args = printable(message), ()
+    if record.exc_info and record.exc_info[1]:
+        record.exc_text = printable_traceback(record.exc_info[1])
+    return True
+
+
 class RateLimit(logging.Filter):
-    """A message's kind is its template and the type of its exception."""
+    """Escapes what it lets pass. A message's kind is its template and its exception's type."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -28,14 +55,14 @@ class RateLimit(logging.Filter):
 
     def filter(self, record: logging.LogRecord) -> bool:
         if record.msg is SUMMARY or record.levelno <= logging.DEBUG:
-            return True
+            return _escape(record)
         kind = record.msg, record.exc_info and record.exc_info[0]
         with self._lock:
             self._seen[kind] += 1
-            if self._seen[kind] <= LINES_PER_KIND:
-                return True
-            self._last_dropped[kind] = record.levelno, record.getMessage()
-            return False
+            if self._seen[kind] > LINES_PER_KIND:
+                self._last_dropped[kind] = record.levelno, record.getMessage()
+                return False
+        return _escape(record)
 
     def tick(self) -> None:
         if time.monotonic() >= self._window_end:

@@ -51,6 +51,23 @@ def size(least: int) -> Kind:
     return Kind("SIZE", expected, parse, _show_size)
 
 
+def whole_seconds(least: int, most: int) -> Kind:
+    def parse(value: object) -> int:
+        return _whole(_quantity(value, SECONDS_IN), least, most)
+
+    expected = f"a time such as 30s or 2m, in whole seconds from {least} to {most:,}"
+    return Kind("TIME", expected, parse, _show_seconds)
+
+
+def one_of(*names: str) -> Kind:
+    def parse(value: object) -> str:
+        if (name := _text(value).lower()) not in names:
+            raise ValueError(value)
+        return name
+
+    return Kind("NAME", f"{', '.join(names[:-1])} or {names[-1]}", parse)
+
+
 def _quantity(value: object, units: Units) -> Fraction:
     """Read a number that is not negative, scaled by its unit if it has one."""
     if isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < math.inf:

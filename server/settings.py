@@ -22,8 +22,10 @@ from bucketwheel.server.setting_kinds import (
     SWITCH,
     Kind,
     Networks,
+    one_of,
     size,
     whole_number,
+    whole_seconds,
 )
 
 T = TypeVar("T")
@@ -94,6 +96,27 @@ class Settings:
     )
     idle_timeout: float = setting(
         0.0, DURATION, "How long a peer may be silent between frames; 0 is no limit."
+    )
+    keepalive_idle: int = setting(
+        120, whole_seconds(0, 32767), "Silence before TCP keepalive probes a peer; 0 turns it off."
+    )
+    keepalive_interval: int = setting(30, whole_seconds(1, 32767), "Time between keepalive probes.")
+    keepalive_probes: int = setting(
+        4, whole_number(1, 127), "Unanswered keepalive probes that close a connection."
+    )
+    max_connections: int | None = setting(
+        None, COUNT, "Most open connections; the default comes from the descriptor limit."
+    )
+    slow_handler: float = setting(
+        30.0, DURATION, "How long a handler may run before its stack is logged; 0 is no limit."
+    )
+    log_format: str = setting(
+        "text", one_of("text", "json"), "How the command writes its log: text or json."
+    )
+    log_level: str = setting(
+        "info",
+        one_of("debug", "info", "warning", "error"),
+        "The least that the command logs: debug, info, warning or error.",
     )
     drain_timeout: float = setting(
         30.0, DURATION, "How long a stopping server may take to handle what has arrived."

@@ -23,6 +23,7 @@ class Statistics:
     discarded_frames: int  # By device.discard(), or by a drain that was abandoned.
     dropped_replies: int  # Finished after their connection could take no more.
     accept_pauses: int
+    id_conflicts: int  # Takeovers between devices that seem to share an id.
     closes: Mapping[str, int]  # By reason.
 
 

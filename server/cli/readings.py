@@ -14,9 +14,10 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from bucketwheel.server.cli.sources import load_settings, setting_flags
-from bucketwheel.server.cli.terminal import printable, short_errors
+from bucketwheel.server.cli.terminal import short_errors
 from bucketwheel.server.collector import DATABASE_FILE
 from bucketwheel.server.collector.reader import Reader, Reading
+from bucketwheel.server.logs import printable
 
 POLL_SECONDS = 0.1
 

@@ -14,8 +14,9 @@ from cyclopts import Parameter
 
 from bucketwheel.server.cli import systemd
 from bucketwheel.server.cli.loading import load_app
+from bucketwheel.server.cli.log_formats import log_to_stderr, notice
 from bucketwheel.server.cli.sources import DEFAULT_DATA_DIR, load_settings, setting_flags
-from bucketwheel.server.cli.terminal import log_to_stderr, short_errors
+from bucketwheel.server.cli.terminal import short_errors
 from bucketwheel.server.collector import DATABASE_FILE, collector
 from bucketwheel.server.server import Server
 from bucketwheel.server.settings import DECLARATIONS
@@ -53,11 +54,11 @@ def serve(
             settings,
             sockets=sockets,
         )
-        log_to_stderr()
+        log_to_stderr(settings)
         _start_with_signals(server)
 
     systemd.notify("READY=1")
-    _say(_welcome(server, app, settings.data_dir))
+    _say(server, _welcome(server, app, settings.data_dir))
     if not server.wait():
         os._exit(1)  # A handler is still running, and an orderly exit might wait for it.
 
@@ -72,9 +73,11 @@ def _start_with_signals(server: Server) -> None:
         server.request_stop()
         if not again:
             systemd.notify("STOPPING=1")
-            _say("Stopping once what has arrived is handled. A second signal stops at once.")
+            _say(
+                server, "Stopping once what has arrived is handled. A second signal stops at once."
+            )
         elif not started:
-            _say("Abandoned the start: the app's lifespan had not reached its yield.")
+            _say(server, "Abandoned the start: the app's lifespan had not reached its yield.")
             os._exit(1)
 
     signal.signal(signal.SIGINT, stop)
@@ -83,10 +86,10 @@ def _start_with_signals(server: Server) -> None:
     started = True
 
 
-def _say(text: str) -> None:
+def _say(server: Server, text: str) -> None:
     """Safe in a signal handler, as print is not. The same Ctrl-C may have ended a `| tee`."""
     with suppress(OSError):
-        os.write(2, os.fsencode(f"{text}\n"))
+        os.write(2, os.fsencode(f"{notice(text, server.settings)}\n"))
 
 
 def _welcome(server: Server, app: str | None, data_dir: Path) -> str:

@@ -35,6 +35,7 @@ class Connection:
         "_channel",
         "_devices",
         "_intake",
+        "_lost_to",
         "_uses",
         "certificate",
         "id",
@@ -50,7 +51,8 @@ class Connection:
         self.id: str | None = None  # What its login accepted.
         self.state: dict[Any, Any] = {}
         self._channel = channel
-        # The registry's lock guards these two.
+        # The registry's lock guards these.
+        self._lost_to: tuple[str, int] | None = None  # The peer whose login unseated it.
         self._devices: dict[str, Device] = {}
         self._uses = 1  # The socket, and each call that is waiting to run on its behalf.
 

@@ -17,6 +17,7 @@ from bucketwheel.fastcore.hub import Hub
 from bucketwheel.fastcore.mailbox import Mailbox
 from bucketwheel.server.devices.connection import CloseReason, Connection
 from bucketwheel.server.devices.device import Device
+from bucketwheel.server.devices.rivalries import Rivalries
 from bucketwheel.server.settings import Settings
 from bucketwheel.server.statistics import Counts
 
@@ -46,6 +47,7 @@ class Registry:
         self._counts = counts
         self._listener = listener
         self._farewell = farewell
+        self._rivalries = Rivalries(counts)
         self._lock = threading.Lock()  # Guards all that follows. No hook runs under it.
         self._connections: set[Connection] = set()
         self._devices: dict[str, Device] = {}
@@ -80,6 +82,7 @@ class Registry:
                 connection._channel.hand_over(None)  # Its look-up was slow, and it has lost.
                 return device
             if seated:
+                seated._lost_to = connection.peer
                 seated._channel.hand_over(connection._channel)
             device._seat, device._seat_lost_to = connection, None
             return device
@@ -96,6 +99,9 @@ class Registry:
 
     def remove(self, connection: Connection, reason: CloseReason, *, was_silent: bool) -> None:
         """The socket has closed, and every frame that it carried has been handled."""
+        if connection.id and connection._lost_to and not connection._intake.was_cut_off:
+            device = connection._devices[connection.id]
+            self._rivalries.note_takeover(device, connection.peer, connection._lost_to)
         with self._lock:
             devices, connection._devices = connection._devices, {}
             for device in devices.values():

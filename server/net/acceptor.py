@@ -17,7 +17,7 @@ from bucketwheel.server.logs import log
 from bucketwheel.server.statistics import Counts
 
 RETRY_SECONDS = 0.1
-AT_LIMIT = "at the limit of connections: see --threads"
+AT_LIMIT = "at the limit of connections: see --max-connections and --threads"
 
 
 class Acceptor:

@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 
 from bucketwheel.server.devices.connection import format_address
 from bucketwheel.server.errors import StartupError
+from bucketwheel.server.net.keepalive import set_keepalive
 from bucketwheel.server.settings import Settings
 
 MOST_DESCRIPTORS = 1 << 20
@@ -27,6 +28,13 @@ def raise_descriptor_limit() -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
+def default_max_connections() -> int:
+    """As many as the descriptor limit allows, less a share for the app's files and our own."""
+    soft = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    limit = MOST_DESCRIPTORS if soft == resource.RLIM_INFINITY else soft
+    return limit - min(64 + limit // 20, limit // 2)
+
+
 @contextmanager
 def listen(
     settings: Settings, given: Sequence[socket.socket] = ()
@@ -37,6 +45,7 @@ def listen(
         listeners = [opened.enter_context(each) for each in found]
         for listener in listeners:
             listener.setblocking(False)
+            set_keepalive(listener, settings)
         yield listeners
 
 

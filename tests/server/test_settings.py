@@ -28,6 +28,8 @@ ROOT = Path(__file__).parents[2]
         ("drain_timeout", ".5", 0.5),
         ("drain_timeout", "2m", 120.0),
         ("drain_timeout", "1H", 3600.0),
+        ("keepalive_idle", "2m", 120),
+        ("log_level", "DEBUG", "debug"),
         ("data_dir", "some/folder", Path("some/folder")),
         ("data_dir", "~/data", Path.home() / "data"),
         ("paradigm", dict, dict),
@@ -62,6 +64,8 @@ def test_a_value_is_parsed(name, given, held):
         ("drain_timeout", 10**400),
         ("host", ""),  # To a socket, this would mean every interface.
         ("host", 1),
+        ("keepalive_idle", "500ms"),
+        ("log_format", "xml"),
         ("data_dir", ""),
         ("data_dir", "a\0b"),
     ],

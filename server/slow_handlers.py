@@ -1,0 +1,57 @@
+"""Find the hooks that have run for too long, and where they are. None is ever interrupted."""
+
+import logging
+import sys
+import traceback
+from dataclasses import dataclass
+
+from bucketwheel.fastcore.turn import Runner, Turn
+from bucketwheel.server.logs import log
+
+
+@dataclass(frozen=True)
+class SlowHandler:
+    device: str | None  # None before a login.
+    connection: str
+    seconds: float
+    stack: str
+
+
+class SlowHandlers:
+    def __init__(self, runner: Runner, limit_seconds: float) -> None:
+        """With a limit of 0, none is slow."""
+        self._runner = runner
+        self._limit = limit_seconds
+        self._logged: set[Turn] = set()
+
+    def current(self) -> list[SlowHandler]:
+        """Oldest first. Any thread may call this."""
+        return [_describe(turn) for turn in self._slow_turns()]
+
+    def log_new(self) -> None:
+        """Log each one once. For the loop's thread."""
+        turns = self._slow_turns()
+        for turn in turns:
+            if turn not in self._logged and log.isEnabledFor(logging.WARNING):
+                _log(_describe(turn))
+        self._logged = set(turns)
+
+    def _slow_turns(self) -> list[Turn]:
+        # A turn starts no handler after its first 2 ms, so its age is as good as the handler's.
+        return [turn for turn in self._runner.running_turns() if 0 < self._limit < turn.seconds]
+
+
+def _describe(turn: Turn) -> SlowHandler:
+    frame = sys._current_frames().get(turn.thread)
+    stack = "".join(traceback.format_stack(frame)) if frame else ""
+    return SlowHandler(turn.device and turn.device.id, str(turn.connection), turn.seconds, stack)
+
+
+def _log(slow: SlowHandler) -> None:
+    who = "a hook before login" if slow.device is None else f"the handler of {slow.device!r}"
+    template, values = "%s: %s is still running after %.1f s", (slow.connection, who, slow.seconds)
+    # log.warning() can attach no stack but its own thread's.
+    stack = f"Stack (most recent call last):\n{slow.stack.rstrip()}"
+    log.handle(
+        log.makeRecord(log.name, logging.WARNING, __file__, 0, template, values, None, sinfo=stack)
+    )
