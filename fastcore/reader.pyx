@@ -136,6 +136,8 @@ cdef class Reader:
         cdef int ready = intake.ready, interest = 0
         intake.ready = 0
         intake.clock = self.clock
+        if intake.status.pending or intake.status.blocked_since:
+            intake.busy_at = self.clock
         if ready & WRITABLE:
             intake.channel.flush()
         if not intake.ended:

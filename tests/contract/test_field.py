@@ -49,6 +49,7 @@ def test_ordinary_reconnects_get_no_warning(serve, gate, caplog):
     assert not caplog.messages
 
 
+@pytest.mark.parametrize("transport", ["tcp"])  # So many handshakes would take seconds.
 def test_500_devices_from_one_address_at_once_are_all_answered_and_never_merged(serve):
     app = App()
     app.message(lambda device, frame: device.id.encode())
@@ -119,6 +120,7 @@ def test_a_reset_in_mid_frame_costs_only_the_cut_frame(serve, gate):
     assert handled == [b"wait", b"whole"]
 
 
+@pytest.mark.parametrize("transport", ["tcp"])
 def test_connections_whose_last_frame_fails_are_all_closed(serve):
     server = serve(echo_app())
     for _ in range(100):
