@@ -58,6 +58,7 @@ cdef class Intake:
 
     # The reader's alone.
     cdef object stream_filter
+    cdef Py_ssize_t withheld  # By the filter: part of a TLS record.
     cdef Status status  # As last seen.
     cdef Buffer input
     cdef Source source

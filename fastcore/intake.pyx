@@ -222,6 +222,7 @@ cdef class Intake:
         cdef bytes plain = self.stream_filter.incoming(data[:size])
         buffer_append(&self.input, PyBytes_AS_STRING(plain), PyBytes_GET_SIZE(plain))
         self.received += len(plain)  # A header or a handshake alone is still only a probe.
+        self.withheld = self.stream_filter.withheld
         self.in_handshake = not self.stream_filter.ready
         if self.stream_filter.encrypts:
             self.channel.seal(self.stream_filter)
@@ -246,6 +247,7 @@ cdef class Intake:
             with gil:
                 if not self.stream_filter.failure:
                     size = len(self.stream_filter.incoming(data[:size]))
+                    self.withheld = self.stream_filter.withheld
         self.throw_away(size)
 
     cdef void frame_input(self) noexcept nogil:

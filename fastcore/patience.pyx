@@ -100,6 +100,9 @@ cdef class Patience:
             pass
         elif login_is_late and (intake.logging_in or intake.in_handshake):
             intake.channel.ask_to_stop(READ_NO_MORE, b"login-timeout")
+        elif intake.withheld:
+            if silence > self.frame_timeout and not unread(intake.channel.fd):
+                intake.channel.ask_to_stop(READ_NO_MORE, b"frame-timeout")
         elif intake.input.size:
             if silence > self.frame_timeout and not unread(intake.channel.fd):
                 intake.ending = TIMED_OUT

@@ -183,7 +183,7 @@ cdef class Reader:
         if intake.stream_filter is not None and unread(intake.channel.fd):
             size = recv(intake.channel.fd, self.scratch, READ_BYTES, 0)
             intake.discard(self.scratch, max(size, 0))
-        intake.throw_away(intake.input.size + unread(intake.channel.fd))
+        intake.throw_away(intake.input.size + intake.withheld + unread(intake.channel.fd))
         intake.set_paused(False)
         poller_set(&self.poller, &intake.watch, intake.channel.fd, 0)
         link_remove(&intake.everyone)

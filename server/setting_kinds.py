@@ -142,7 +142,10 @@ DURATION = Kind(
 )
 NAME_OR_CLASS = Kind("NAME", "a name, or module:Class", _name_or_class)
 NETWORKS = Kind(
-    "CIDR", "addresses or networks, such as 10.0.0.5 or 10.0.0.0/24", _networks, flag_type=list[str]
+    "CIDR",
+    "addresses or networks, such as 10.0.0.5 or 10.0.0.0/24 (with no host bits set)",
+    _networks,
+    flag_type=list[str],
 )
 PATH = Kind("PATH", "a path", _path)
 SWITCH = Kind("", "true or false", _switch, flag_type=bool)

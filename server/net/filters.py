@@ -38,6 +38,11 @@ class StreamFilter:
         self._tls: TlsStream | None = None  # Made for the first byte, so a probe costs nothing.
         self._unsent = b""  # Sent before the handshake was done.
 
+    @property
+    def withheld(self) -> int:
+        """How many bytes have come in that cannot be decrypted until more follow."""
+        return len(self._tls.unfinished) if self._tls else 0
+
     def incoming(self, data: bytes) -> bytes:
         """Return the device's own bytes. Those before a fault still count."""
         texts: list[bytes] = []

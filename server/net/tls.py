@@ -10,12 +10,14 @@ from typing import Any
 
 # A record's most. A memory buffer never shrinks, so it is given no more than this at once.
 RECORD_BYTES = 1 << 14
+HEADER_BYTES = 5  # A record starts with its type, version (2) and length (2).
 
 
 class TlsStream:
     def __init__(self, context: ssl.SSLContext) -> None:
         self.established = False
         self.ended = False  # The peer has sent close_notify.
+        self.unfinished = bytearray()  # A copy of the record that has only partly arrived.
         self._from_peer, self._to_peer = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._tls = context.wrap_bio(self._from_peer, self._to_peer, server_side=True)
 
@@ -28,11 +30,14 @@ class TlsStream:
         for start in range(0, len(data), RECORD_BYTES):
             if self.ended:
                 return
-            self._from_peer.write(data[start : start + RECORD_BYTES])
+            piece = data[start : start + RECORD_BYTES]
+            self._from_peer.write(piece)
             try:
                 if not self.established:
                     self._tls.do_handshake()
                     self.established = True
+                    piece = piece[len(piece) - self._from_peer.pending :]
+                self._follow_records(piece)
                 # Not "until it raises": each call gives up the GIL, which can be slow to get back.
                 while self._from_peer.pending and not self.ended:
                     text = self._tls.read(RECORD_BYTES)
@@ -57,6 +62,12 @@ class TlsStream:
     def take_output(self) -> bytes:
         """What TLS itself has to say: its part of the handshake, or an alert."""
         return self._to_peer.read()
+
+    def _follow_records(self, data: bytes) -> None:
+        """OpenSSL does not say whether it holds part of a record, which may hold whole frames."""
+        self.unfinished += data
+        while len(self.unfinished) >= (size := HEADER_BYTES + int.from_bytes(self.unfinished[3:5])):
+            del self.unfinished[:size]
 
 
 def describe(error: ssl.SSLError) -> str:

@@ -8,6 +8,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import bucketwheel.loadtest
+from bucketwheel.server.collector import collector
+from support.certificates import write_authority
+from support.collector import stored
 from support.mock_server import MockServer, answering, refusing_port
 from support.waiting import eventually
 
@@ -104,3 +107,12 @@ def test_the_web_page_starts_a_run_and_counts_readings(tmp_path):
         eventually(lambda: len(server.lines) == 3 and all(len(x) > 1 for x in server.lines))
         eventually(readings)
         assert readings()[0]["num_failures"] == 0
+
+
+def test_the_locustfile_reaches_a_collector_with_tls_and_tokens(serve, tls_settings, tmp_path):
+    secret = tmp_path / "secret"
+    secret.write_text("sixteen letters or more")
+    server = serve(collector(tmp_path), device_secret_file=secret, **tls_settings)
+    guards = "--tls-ca", write_authority(tmp_path), "--device-secret-file", secret
+    with locust(tmp_path, LOCUSTFILE, server.server.port, "--headless", "-u", "1", *guards):
+        assert eventually(lambda: stored(tmp_path))[0][0].startswith("locust-")

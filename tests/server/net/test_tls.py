@@ -80,6 +80,18 @@ def test_records_split_at_every_byte_give_the_same_frames(serve):
     assert peer.finish() == b"one\ntwo\n"
 
 
+@pytest.mark.parametrize("reason", ["eof", "frame-timeout"])
+def test_a_cut_record_is_counted_and_logged(serve, caplog, reason):
+    server = serve(echo_app(), frame_timeout=0.05 if reason == "frame-timeout" else 60)
+    peer = server.connect()
+    peer.send_raw(peer.encrypt(b"whole\n") + peer.encrypt(b"lost\nlost\n")[:20])
+    if reason == "eof":
+        peer.half_close(notify=False)
+    assert peer.read_to_end() == b"whole\n"
+    server.expect(closes={reason: 1}, discarded_bytes=20)
+    eventually(lambda: "discarding 20 bytes" in caplog.text)
+
+
 def test_a_last_line_is_not_trusted_without_close_notify(serve):
     peer = serve(echo_app(framing=Lines(tail="deliver"))).connect()
     peer.send(b"whole\ncut sho")
