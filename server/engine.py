@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 from bucketwheel.fastcore.hub import Hub
 from bucketwheel.fastcore.patience import Patience
@@ -22,6 +23,7 @@ from bucketwheel.server.devices.registry import Registry
 from bucketwheel.server.logs import log
 from bucketwheel.server.net.acceptor import Acceptor
 from bucketwheel.server.net.filters import Filters
+from bucketwheel.server.net.keepalive import set_own_keepalive
 from bucketwheel.server.net.listening import default_max_connections
 from bucketwheel.server.settings import Settings
 from bucketwheel.server.slow_handlers import SlowHandlers
@@ -41,9 +43,13 @@ class Engine:
         listeners: list[socket.socket],
         filters: Filters,
         on_crash: Callable[[], None],
+        *,
+        inherited: bool,
     ) -> None:
+        """Inherited listeners were listening before this server, and go on after it."""
         assert app.hooks.message is not None
         self._settings = settings
+        self._inherited = inherited
         self._loop = asyncio.get_running_loop()
         self._counts = Counts()
         self._draining = False
@@ -88,6 +94,7 @@ class Engine:
             self._counts,
             room=self._room,
             admit=self._admit,
+            prepare=partial(set_own_keepalive, settings=settings) if inherited else None,
         )
         self._threads = [
             threading.Thread(target=self._reader.run, name="bucketwheel-reader", daemon=True),
@@ -105,11 +112,11 @@ class Engine:
         self._registry.forget_overdue()
         self.slow_handlers.log_new()
 
-    async def stop(self, give_up: Callable[[], bool], *, leave_queue: bool) -> bool:
+    async def stop(self, give_up: Callable[[], bool]) -> bool:
         """Drain, until done, the time-out or give_up(). Returns whether nothing was abandoned."""
         deadline = time.monotonic() + self._settings.drain_timeout
         self._draining = True
-        self._acceptor.stop(0 if leave_queue else self._settings.backlog + 1)
+        self._acceptor.stop(0 if self._inherited else self._settings.backlog + 1)
         # A peer that never reads must not use up the time that its own frames need.
         self._patience.shorten_write_timeout(self._settings.drain_timeout / 2)
         connections = self._registry.connections()

@@ -156,7 +156,13 @@ class Server:
         self.address = format_address(self.host, self.port)
         self._loop = asyncio.get_running_loop()
         self._engine = Engine(
-            self.app, self.settings, self._paradigm, listeners, filters, self.request_stop
+            self.app,
+            self.settings,
+            self._paradigm,
+            listeners,
+            filters,
+            self.request_stop,
+            inherited=bool(self._sockets),
         )
         self._engine.start()
         self._started.set_result(None)
@@ -166,6 +172,4 @@ class Server:
             self._engine.tick()
             self._rate_limit.tick()
             filters.tick()
-        return await self._engine.stop(
-            give_up=lambda: self._stop_requests > 1, leave_queue=bool(self._sockets)
-        )
+        return await self._engine.stop(give_up=lambda: self._stop_requests > 1)

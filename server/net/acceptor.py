@@ -29,6 +29,7 @@ class Acceptor:
         *,
         room: Callable[[], int],
         admit: Callable[[Connection], bool],
+        prepare: Callable[[int], None] | None,
     ) -> None:
         self.waiting: deque[Connection] = deque()  # Accepted, and not yet admitted.
         self._loop = asyncio.get_running_loop()
@@ -37,6 +38,7 @@ class Acceptor:
         self._counts = counts
         self._room = room
         self._admit = admit
+        self._prepare = prepare
         self._watching = False
         self._retry: asyncio.TimerHandle | None = None
 
@@ -81,6 +83,8 @@ class Acceptor:
             return 0
         for fd, peer in accepted:
             try:
+                if self._prepare is not None:
+                    self._prepare(fd)
                 self.waiting.append(self._connections.create(fd, peer))
             except Exception:
                 os.close(fd)

@@ -27,3 +27,12 @@ def set_keepalive(listener: socket.socket, settings: Settings) -> None:
     for name, value in options.items():
         if hasattr(socket, name):
             listener.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+
+
+def set_own_keepalive(fd: int, settings: Settings) -> None:
+    """For a connection that may have been queued before its listener had the options."""
+    accepted = socket.socket(fileno=fd)
+    try:
+        set_keepalive(accepted, settings)
+    finally:
+        accepted.detach()

@@ -5,6 +5,7 @@ import socket
 import pytest
 
 from bucketwheel.server import App, StartupError
+from bucketwheel.server.devices.connections import Connections
 from support.apps import echo, echo_app
 
 needs_ipv6 = pytest.mark.skipif(not socket.has_dualstack_ipv6(), reason="no IPv6 here")
@@ -44,6 +45,24 @@ def test_a_stop_leaves_a_given_sockets_queue_to_the_next_server(serve, gate):
         serve(echo_app(), sockets=[listener])
         assert (before.read_line(), between.read_line()) == (b"before", b"between")
         assert handled_by_old == [b"wait"]
+
+
+def test_a_connection_queued_before_the_start_gets_keepalive_too(serve, monkeypatch):
+    create, seen = Connections.create, []
+
+    def note_options(self, fd, peer):
+        with socket.fromfd(fd, socket.AF_INET, socket.SOCK_STREAM) as accepted:
+            seen.append(accepted.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE))
+            seen.append(accepted.getsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL))
+        return create(self, fd, peer)
+
+    monkeypatch.setattr(Connections, "create", note_options)
+    with (
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        socket.create_connection(listener.getsockname()),
+    ):
+        serve(echo_app(), sockets=[listener]).expect(connections=1)
+    assert seen == [True, 30]
 
 
 @pytest.mark.parametrize("kind", [socket.SOCK_STREAM, socket.SOCK_DGRAM])
