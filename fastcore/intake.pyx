@@ -79,19 +79,16 @@ cdef class Intake:
             self.first_frame = new_frame(MESSAGE, <void*>self.channel, first_frame,
                                          len(first_frame), now(), 0)
 
-    def follows_same_login(self):
-        """Whether a login with the same bytes was read before ours, and has yet to return."""
+    def same_logins_ahead(self):
+        """How many logins with the same bytes were read before ours, and have yet to return."""
+        cdef Py_ssize_t count = 0
         lock(&self.hub.mutex)
         cdef Link* link = self.hub.logins.next  # Few are ahead, since logins start in this order.
-        while link != &self.login and (<Intake>link.member).login_hash != self.login_hash:
+        while link != &self.login:
+            count += (<Intake>link.member).login_hash == self.login_hash
             link = link.next
         unlock(&self.hub.mutex)
-        return link != &self.login
-
-    @property
-    def was_cut_off(self):
-        """Once it has closed: whether the peer ended its input before we stopped reading."""
-        return self.source == CUT_OFF
+        return count
 
     def end_login(self):
         """Call this when the login hook has returned, whatever it said."""

@@ -7,6 +7,7 @@ caused it.
 import threading
 
 from bucketwheel.fastcore import FramingError
+from bucketwheel.fastcore.intake import Intake
 from bucketwheel.fastcore.mailbox import Mailbox
 from bucketwheel.fastcore.turn import Request, current_turn
 from bucketwheel.server.app import Accept, App, Reject
@@ -18,7 +19,7 @@ from bucketwheel.server.statistics import Counts
 
 # A device that reconnects without waiting for its reply has several logins running at once, and
 # its frames keep their order only if those take effect in order. Its id is not known until they
-# return, so an accepted login waits this long, at most, for earlier ones with the same bytes.
+# return, so an accepted login waits this long, at most, for each earlier one with the same bytes.
 EARLIER_LOGIN_SECONDS = 0.5
 
 
@@ -61,11 +62,8 @@ class HookRunner:
                 raise TypeError(f"login must return Accept, Reject or None, not {verdict!r:.80}")
             if isinstance(verdict, Accept) and self._app.login_framing:
                 intake.prepare(self._app.framing)
-            if isinstance(verdict, Accept) and intake.follows_same_login():
-                with self._login_ended:
-                    self._login_ended.wait_for(
-                        lambda: not intake.follows_same_login(), EARLIER_LOGIN_SECONDS
-                    )
+            if isinstance(verdict, Accept):
+                self._wait_for_same_logins(intake)
             # Queued before the device can be found, so that no command gets ahead of it.
             request.answer(verdict and verdict.reply)
         except BaseException as error:
@@ -81,6 +79,15 @@ class HookRunner:
             intake.end_login()
             with self._login_ended:
                 self._login_ended.notify_all()
+
+    def _wait_for_same_logins(self, intake: Intake) -> None:
+        def moved_up() -> bool:
+            return intake.same_logins_ahead() < ahead
+
+        with self._login_ended:
+            while ahead := intake.same_logins_ahead():
+                if not self._login_ended.wait_for(moved_up, EARLIER_LOGIN_SECONDS):
+                    return
 
     def identify(self, connection: Connection, frame: bytes) -> Mailbox:
         """On the reader's thread, which makes what this raises a turn of the error hook."""
