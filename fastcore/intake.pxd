@@ -13,6 +13,7 @@ from bucketwheel.fastcore.poller cimport Watch
 cdef enum:
     READ_BYTES = 64 << 10
     RATION_BYTES = 4 << 10  # What a connection may hold unfinished while the budget is spent.
+    FREE_LOGINS = 3  # The login time-out stands still for this many calls of the hook.
 
 
 cdef enum Source:
@@ -57,6 +58,7 @@ cdef class Intake:
 
     # The reader's alone.
     cdef object stream_filter
+    cdef Py_ssize_t withheld  # By the filter: part of a TLS record.
     cdef Status status  # As last seen.
     cdef Buffer input
     cdef Source source
@@ -64,11 +66,16 @@ cdef class Intake:
     cdef const char* reason
     cdef Py_ssize_t left_to_read  # -1 for no limit.
     cdef bint starved  # The input holds no whole frame.
-    cdef bint in_handshake, paused, ended, peer_is_done, needs_gil
+    cdef readonly bint in_handshake  # For other threads, only before and after the reader.
+    cdef bint paused, ended, peer_is_done, needs_gil
     cdef Favour favour
     cdef int64_t clock  # When the present round of the reader began.
     cdef int64_t opened_at, heard_at  # Both move on by the length of every pause.
     cdef int64_t paused_at, lingering_since
+    cdef int64_t busy_at  # When a sweep last found it waiting for replies.
+    cdef int64_t in_flight, took_at  # Bytes sent and not acknowledged, and when that last changed.
+    cdef int64_t logins  # Frames given to the login hook.
+    cdef bint login_is_late
     cdef readonly int64_t received, thrown_away  # For other threads, only once it has closed.
     cdef Link everyone, due
     cdef Watch watch
@@ -81,6 +88,8 @@ cdef class Intake:
     cdef void read(self, Py_ssize_t most, char* scratch) noexcept nogil
     cdef void peer_ended(self, bint in_good_order, const char* reason) noexcept nogil
     cdef void unfilter(self, const char* data, Py_ssize_t size) noexcept
+    cdef void heed_failure(self) noexcept
+    cdef void discard(self, const char* data, Py_ssize_t size) noexcept nogil
     cdef void frame_input(self) noexcept nogil
     cdef Py_ssize_t cut_frames(self, const char* data, Py_ssize_t size) noexcept nogil
     cdef void route(self, Frame* frame, Py_ssize_t input_bytes) noexcept nogil

@@ -52,7 +52,6 @@ cdef class Intake:
         self.left_to_read = -1
         self.starved = True
         self.reason = b"closed"
-        self.opened_at = self.heard_at = now()
         self.watch.owner = channel.reader_call.member = <void*>self
         link_init(&self.everyone, <void*>self)
         link_init(&self.login, <void*>self)
@@ -80,14 +79,16 @@ cdef class Intake:
             self.first_frame = new_frame(MESSAGE, <void*>self.channel, first_frame,
                                          len(first_frame), now(), 0)
 
-    def follows_same_login(self):
-        """Whether a login with the same bytes was read before ours, and has yet to return."""
+    def same_logins_ahead(self):
+        """How many logins with the same bytes were read before ours, and have yet to return."""
+        cdef Py_ssize_t count = 0
         lock(&self.hub.mutex)
         cdef Link* link = self.hub.logins.next  # Few are ahead, since logins start in this order.
-        while link != &self.login and (<Intake>link.member).login_hash != self.login_hash:
+        while link != &self.login:
+            count += (<Intake>link.member).login_hash == self.login_hash
             link = link.next
         unlock(&self.hub.mutex)
-        return link != &self.login
+        return count
 
     def end_login(self):
         """Call this when the login hook has returned, whatever it said."""
@@ -101,6 +102,10 @@ cdef class Intake:
         cdef Frame* first_frame
         cdef Py_ssize_t allowance = 0
         self.status = self.channel.look()
+        if self.login_is_late and not self.status.holds and self.logging_in:
+            self.login_is_late = False
+            self.channel.ask_to_stop(REFUSE_INPUT, b"login-timeout")
+            self.status = self.channel.look()
         self.obey()
         if not self.status.holds:
             self.needs_gil = (self.stream_filter is not None or self.identify is not None
@@ -185,7 +190,8 @@ cdef class Intake:
                 self.channel.give_up(self.reason)
             return
 
-        self.received += size
+        if self.stream_filter is None:
+            self.received += size
         self.set_paused(False)
         self.heard_at = self.clock
         if self.left_to_read > 0:
@@ -212,16 +218,34 @@ cdef class Intake:
     cdef void unfilter(self, const char* data, Py_ssize_t size) noexcept:
         cdef bytes plain = self.stream_filter.incoming(data[:size])
         buffer_append(&self.input, PyBytes_AS_STRING(plain), PyBytes_GET_SIZE(plain))
+        self.received += len(plain)  # A header or a handshake alone is still only a probe.
+        self.withheld = self.stream_filter.withheld
         self.in_handshake = not self.stream_filter.ready
         if self.stream_filter.encrypts:
             self.channel.seal(self.stream_filter)
         if self.stream_filter.failure:
-            self.channel.stop_reading(self.stream_filter.failure)
-            self.source = CUT_OFF
+            self.heed_failure()
         elif self.stream_filter.ended:
             self.source, self.ending, self.reason = CUT_OFF, CLEAN_END, b"eof"
+            self.peer_is_done = True
         elif not self.in_handshake and not self.stream_filter.encrypts:
             self.stream_filter = None
+
+    cdef void heed_failure(self) noexcept:
+        if self.stream_filter.failure and self.channel.sealed:
+            self.channel.stop_sending()  # No reply can be encrypted now, so count them as dropped.
+        if self.stream_filter.failure and self.source == FLOWING:
+            self.channel.stop_reading(self.stream_filter.failure)
+            self.source, self.reason = CUT_OFF, b"the stream broke"
+
+    cdef void discard(self, const char* data, Py_ssize_t size) noexcept nogil:
+        """Count what comes after the end of input. Under TLS that may be only close_notify."""
+        if self.stream_filter is not None and not self.in_handshake:
+            with gil:
+                if not self.stream_filter.failure:
+                    size = len(self.stream_filter.incoming(data[:size]))
+                    self.withheld = self.stream_filter.withheld
+        self.throw_away(size)
 
     cdef void frame_input(self) noexcept nogil:
         buffer_consume(&self.input, self.cut_frames(self.input.data, self.input.size))
@@ -269,6 +293,7 @@ cdef class Intake:
 
     cdef void route(self, Frame* frame, Py_ssize_t input_bytes) noexcept nogil:
         if frame.kind == LOGIN:
+            self.logins += 1
             self.note_login(frame)
             self.post(chain_of(frame), self.lobby, input_bytes)
         elif self.identify is None:
@@ -352,7 +377,8 @@ cdef class Intake:
             self.paused_at = self.clock
         else:
             # The peer is not to blame for time in which we did not listen.
-            self.opened_at += self.clock - self.paused_at
+            if self.logins <= FREE_LOGINS:
+                self.opened_at += self.clock - self.paused_at
             self.heard_at += self.clock - self.paused_at
 
 

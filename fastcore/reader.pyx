@@ -117,6 +117,8 @@ cdef class Reader:
         for index in range(count):
             if not is_linked(&(<Intake>callers[index]).everyone):
                 link_last(&self.everyone, &(<Intake>callers[index]).everyone)
+                # Not from the accept, since it may have waited for a thread.
+                (<Intake>callers[index]).opened_at = (<Intake>callers[index]).heard_at = self.clock
             make_due(<Intake>callers[index], &self.due)
         return count
 
@@ -134,6 +136,8 @@ cdef class Reader:
         cdef int ready = intake.ready, interest = 0
         intake.ready = 0
         intake.clock = self.clock
+        if intake.status.pending or intake.status.blocked_since:
+            intake.busy_at = self.clock
         if ready & WRITABLE:
             intake.channel.flush()
         if not intake.ended:
@@ -143,6 +147,7 @@ cdef class Reader:
         if intake.status.wants_sealing:
             with gil:
                 intake.channel.seal(intake.stream_filter)
+                intake.heed_failure()
             intake.status = intake.channel.look()
 
         if not intake.ended:
@@ -167,14 +172,18 @@ cdef class Reader:
             intake.lingering_since = intake.heard_at = self.clock
         cdef Py_ssize_t size = recv(intake.channel.fd, self.scratch, READ_BYTES, 0)
         if size > 0:
-            intake.throw_away(size)
+            intake.discard(self.scratch, size)
             intake.heard_at = self.clock
         elif size == 0 or not would_block():
             return False
         return not self.patience.has_lingered(intake)
 
     cdef void close(self, Intake intake) noexcept nogil:
-        intake.throw_away(intake.input.size + unread(intake.channel.fd))
+        cdef Py_ssize_t size
+        if intake.stream_filter is not None and unread(intake.channel.fd):
+            size = recv(intake.channel.fd, self.scratch, READ_BYTES, 0)
+            intake.discard(self.scratch, max(size, 0))
+        intake.throw_away(intake.input.size + intake.withheld + unread(intake.channel.fd))
         intake.set_paused(False)
         poller_set(&self.poller, &intake.watch, intake.channel.fd, 0)
         link_remove(&intake.everyone)

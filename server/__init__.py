@@ -1,6 +1,16 @@
 """The server. An App says what to do with frames, and a Server runs it."""
 
-from bucketwheel.fastcore import Framer, FramingError, Lines, Raw
+from bucketwheel.fastcore import (
+    MLLP,
+    Delimited,
+    FixedSize,
+    Framer,
+    FramingError,
+    LengthField,
+    Lines,
+    Raw,
+    Syslog,
+)
 from bucketwheel.fastcore.stages import Reply
 from bucketwheel.server.app import Accept, App, Reject, Stage
 from bucketwheel.server.devices.connection import CloseReason, Connection
@@ -10,13 +20,17 @@ from bucketwheel.server.server import Server
 from bucketwheel.server.settings import Settings
 
 __all__ = [
+    "MLLP",
     "Accept",
     "App",
     "CloseReason",
     "Connection",
+    "Delimited",
     "Device",
+    "FixedSize",
     "Framer",
     "FramingError",
+    "LengthField",
     "Lines",
     "Raw",
     "Reject",
@@ -25,4 +39,5 @@ __all__ = [
     "Settings",
     "Stage",
     "StartupError",
+    "Syslog",
 ]

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 from bucketwheel.fastcore.hub import Hub
 from bucketwheel.fastcore.patience import Patience
@@ -21,7 +22,11 @@ from bucketwheel.server.devices.hooks import HookRunner
 from bucketwheel.server.devices.registry import Registry
 from bucketwheel.server.logs import log
 from bucketwheel.server.net.acceptor import Acceptor
+from bucketwheel.server.net.filters import Filters
+from bucketwheel.server.net.keepalive import set_own_keepalive
+from bucketwheel.server.net.listening import default_max_connections
 from bucketwheel.server.settings import Settings
+from bucketwheel.server.slow_handlers import SlowHandlers
 from bucketwheel.server.statistics import Counts, Statistics
 
 DRAIN_POLL_SECONDS = 0.002
@@ -36,9 +41,14 @@ class Engine:
         settings: Settings,
         choice: Choice,
         listeners: list[socket.socket],
+        filters: Filters,
         on_crash: Callable[[], None],
+        *,
+        inherited: bool,
     ) -> None:
+        """Inherited listeners were listening before this server, and go on after it."""
         self._settings = settings
+        self._inherited = inherited
         self._loop = asyncio.get_running_loop()
         self._counts = Counts()
         self._draining = False
@@ -73,14 +83,19 @@ class Engine:
         self._registry = hooks.registry = Registry(
             self._hub, settings, self._counts, self._crew, app.hooks.disconnect and hooks.disconnect
         )
+        self.slow_handlers = SlowHandlers(self._runner, settings.slow_handler)
+        self._max_connections = settings.max_connections or default_max_connections()
         self._watchdog = Watchdog(self._runner, self._reader)
-        self._connections = Connections(app, self._hub, self._reader, self._registry, hooks)
+        self._connections = Connections(
+            app, self._hub, self._reader, self._registry, hooks, filters
+        )
         self._acceptor = Acceptor(
             listeners,
             self._connections,
             self._counts,
-            room=lambda: self._crew.paradigm.room_for_connections(),
+            room=self._room,
             admit=self._admit,
+            prepare=partial(set_own_keepalive, settings=settings) if inherited else None,
         )
         self._threads = [
             threading.Thread(target=self._reader.run, name="bucketwheel-reader", daemon=True),
@@ -91,11 +106,12 @@ class Engine:
         for thread in self._threads:
             thread.start()
         self._crew.start()
-        self._loop.add_reader(self._hub.loop_bell.fd, self._connections.take_reports)
+        self._loop.add_reader(self._hub.loop_bell.fd, self._take_reports)
         self._acceptor.resume()
 
     def tick(self) -> None:
         self._registry.forget_overdue()
+        self.slow_handlers.log_new()
 
     async def change(self, choice: Choice, give_up: Callable[[], bool]) -> None:
         timeout = self._settings.drain_timeout
@@ -106,7 +122,7 @@ class Engine:
         """Drain, until done, the time-out or give_up(). Returns whether nothing was abandoned."""
         deadline = time.monotonic() + self._settings.drain_timeout
         self._draining = True
-        self._acceptor.stop(self._settings.backlog)
+        self._acceptor.stop(0 if self._inherited else self._settings.backlog + 1)
         # A peer that never reads must not use up the time that its own frames need.
         self._patience.shorten_write_timeout(self._settings.drain_timeout / 2)
         connections = self._registry.connections()
@@ -152,8 +168,19 @@ class Engine:
             errors=counts["errors"],
             discarded_frames=counts["discarded_frames"],
             accept_pauses=counts["accept_pauses"],
+            id_conflicts=counts["id_conflicts"],
             closes=dict(self._connections.closes.snapshot()),
         )
+
+    def _take_reports(self) -> None:
+        self._connections.take_reports()
+        if self._acceptor.is_paused:
+            self._acceptor.resume()  # A close makes room.
+
+    def _room(self) -> int:
+        taken = self._registry.sizes()["connections"] + len(self._acceptor.waiting)
+        room = min(self._max_connections - taken, self._crew.paradigm.room_for_connections())
+        return max(room, 0)
 
     def _admit(self, connection: Connection) -> bool:
         if not self._crew.paradigm.connection_opened(connection):

@@ -17,11 +17,16 @@ from bucketwheel.server.setting_kinds import (
     COUNT,
     DURATION,
     NAME_OR_CLASS,
+    NETWORKS,
     NUMBER,
     PATH,
+    SWITCH,
     Kind,
+    Networks,
+    one_of,
     size,
     whole_number,
+    whole_seconds,
 )
 
 T = TypeVar("T")
@@ -109,8 +114,45 @@ class Settings:
     idle_timeout: float = setting(
         0.0, DURATION, "How long a peer may be silent between frames; 0 is no limit."
     )
+    keepalive_idle: int = setting(
+        120, whole_seconds(0, 32767), "Silence before TCP keepalive probes a peer; 0 turns it off."
+    )
+    keepalive_interval: int = setting(30, whole_seconds(1, 32767), "Time between keepalive probes.")
+    keepalive_probes: int = setting(
+        4, whole_number(1, 127), "Unanswered keepalive probes that close a connection."
+    )
+    max_connections: int | None = setting(
+        None, COUNT, "Most open connections; the default comes from the descriptor limit."
+    )
+    slow_handler: float = setting(
+        30.0, DURATION, "How long a handler may run before its stack is logged; 0 is no limit."
+    )
+    log_format: str = setting(
+        "text", one_of("text", "json"), "How the command writes its log: text or json."
+    )
+    log_level: str = setting(
+        "info",
+        one_of("debug", "info", "warning", "error"),
+        "The least that the command logs: debug, info, warning or error.",
+    )
     drain_timeout: float = setting(
         30.0, DURATION, "How long a stopping server may take to handle what has arrived."
+    )
+    tls_cert: Path | None = setting(
+        None, PATH, "Serve TLS with this PEM certificate chain. A renewed file needs no restart."
+    )
+    tls_key: Path | None = setting(None, PATH, "Its PEM private key, unless that is in its file.")
+    tls_client_ca: Path | None = setting(
+        None, PATH, "Require a client certificate from an authority in this PEM file."
+    )
+    proxy_from: Networks | None = setting(
+        None, NETWORKS, "Peers that must send a PROXY header, and are believed. May be repeated."
+    )
+    device_secret_file: Path | None = setting(
+        None, PATH, "The secret behind the tokens that the collector then requires."
+    )
+    allow_anonymous: bool = setting(
+        False, SWITCH, "Let the collector listen beyond loopback with no secret or client CA."
     )
 
     def __post_init__(self) -> None:
@@ -121,6 +163,9 @@ class Settings:
                 f"min_threads ({self.min_threads}) is above threads ({self.threads}). "
                 "Lower the first or raise the second."
             )
+        if self.tls_cert is None and (self.tls_key or self.tls_client_ca):
+            given = "--tls-key" if self.tls_key else "--tls-client-ca"
+            raise SettingError(f"{given} needs --tls-cert, or nothing would be encrypted.")
 
     def updated(self, changes: Mapping[str, Any]) -> Self:
         """Return a copy with these changes, or raise SettingError for a bad name or value."""

@@ -24,6 +24,7 @@ class Statistics:
     dropped_replies: int  # Finished after their connection could take no more.
     accept_pauses: int
     deadline_misses: int
+    id_conflicts: int  # Takeovers between devices that seem to share an id.
     closes: Mapping[str, int]  # By reason.
 
 

@@ -13,9 +13,11 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from bucketwheel.clients.admin_files import TOKEN_FILE
+from bucketwheel.server.cli import systemd
 from bucketwheel.server.cli.loading import load_app
+from bucketwheel.server.cli.log_formats import log_to_stderr, notice
 from bucketwheel.server.cli.sources import DEFAULT_DATA_DIR, load_settings, setting_flags
-from bucketwheel.server.cli.terminal import log_to_stderr, short_errors
+from bucketwheel.server.cli.terminal import short_errors
 from bucketwheel.server.collector import DATABASE_FILE, collector
 from bucketwheel.server.server import Server
 from bucketwheel.server.settings import DECLARATIONS
@@ -45,13 +47,19 @@ def serve(
     sys.path.insert(0, os.getcwd())  # For the user's app or paradigm.
 
     with short_errors():
+        sockets = systemd.inherited_sockets()
         settings = load_settings(flags, config)
         assert settings.data_dir is not None
-        server = Server(collector(settings.data_dir) if app is None else load_app(app), settings)
-        log_to_stderr()
+        server = Server(
+            collector(settings.data_dir) if app is None else load_app(app),
+            settings,
+            sockets=sockets,
+        )
+        log_to_stderr(settings)
         _start_with_signals(server)
 
-    _say(_welcome(server, app, settings.data_dir))
+    systemd.notify("READY=1")
+    _say(server, _welcome(server, app, settings.data_dir))
     if not server.wait():
         os._exit(1)  # A handler is still running, and an orderly exit might wait for it.
 
@@ -65,9 +73,12 @@ def _start_with_signals(server: Server) -> None:
         again, stopping = stopping, True
         server.request_stop()
         if not again:
-            _say("Stopping once what has arrived is handled. A second signal stops at once.")
+            systemd.notify("STOPPING=1")
+            _say(
+                server, "Stopping once what has arrived is handled. A second signal stops at once."
+            )
         elif not started:
-            _say("Abandoned the start: the app's lifespan had not reached its yield.")
+            _say(server, "Abandoned the start: the app's lifespan had not reached its yield.")
             os._exit(1)
 
     signal.signal(signal.SIGINT, stop)
@@ -76,14 +87,15 @@ def _start_with_signals(server: Server) -> None:
     started = True
 
 
-def _say(text: str) -> None:
+def _say(server: Server, text: str) -> None:
     """Safe in a signal handler, as print is not. The same Ctrl-C may have ended a `| tee`."""
     with suppress(OSError):
-        os.write(2, os.fsencode(f"{text}\n"))
+        os.write(2, os.fsencode(f"{notice(text, server.settings)}\n"))
 
 
 def _welcome(server: Server, app: str | None, data_dir: Path) -> str:
-    host = LOOPBACK_FOR.get(server.settings.host, server.settings.host)
+    settings = server.settings
+    host = LOOPBACK_FOR.get(server.host, server.host)
     lines = [
         f"Bucketwheel is listening on {server.address}",
         f"It runs {app or 'the collector'} under {server.paradigm_name}, "
@@ -91,6 +103,14 @@ def _welcome(server: Server, app: str | None, data_dir: Path) -> str:
     ]
     if server.admin_url is not None:
         lines.append(f"Its admin API is at {server.admin_url}; token in {data_dir / TOKEN_FILE}")
+    guards = {
+        "a PROXY header from its proxies": settings.proxy_from,
+        "TLS": settings.tls_cert,
+        "a client certificate": settings.tls_client_ca,
+        "HELLO <device-id> <token>": app is None and settings.device_secret_file,
+    }
+    if required := [name for name, is_set in guards.items() if is_set]:
+        return "\n".join([*lines, f"It requires {', '.join(required)}."])  # So nc would not do.
     if app is not None:
         return "\n".join([*lines, f"Try, in another terminal: nc {host} {server.port}"])
     folder = "" if data_dir == DEFAULT_DATA_DIR else f" --data-dir {shlex.quote(str(data_dir))}"

@@ -19,6 +19,8 @@ class CloseReason(StrEnum):
     SUPERSEDED = "superseded"  # A newer login has the same id.
     SHUTDOWN = "shutdown"
     FRAMING_ERROR = "framing-error"
+    TLS_ERROR = "tls-error"
+    PROXY_ERROR = "proxy-error"  # A proxy sent no PROXY header, or a bad one.
     BUFFER_FULL = "buffer-full"  # It stalled in a large frame while others needed the memory.
     LOGIN_TIMEOUT = "login-timeout"
     FRAME_TIMEOUT = "frame-timeout"
@@ -29,16 +31,29 @@ class CloseReason(StrEnum):
 
 
 class Connection:
-    __slots__ = ("__weakref__", "_channel", "_devices", "_intake", "_uses", "id", "peer", "state")
+    __slots__ = (
+        "__weakref__",
+        "_channel",
+        "_devices",
+        "_intake",
+        "_lost_to",
+        "_uses",
+        "certificate",
+        "id",
+        "peer",
+        "state",
+    )
 
     _intake: Intake  # Until it is released.
 
     def __init__(self, channel: Channel, peer: tuple[str, int]) -> None:
         self.peer = peer
+        self.certificate: dict[str, Any] | None = None  # The verified one, as getpeercert() has it.
         self.id: str | None = None  # What its login accepted.
         self.state: dict[Any, Any] = {}
         self._channel = channel
-        # The registry's lock guards these two.
+        # The registry's lock guards these.
+        self._lost_to: tuple[str, int] | None = None  # The peer whose login unseated it.
         self._devices: dict[str, Device] = {}
         self._uses = 1  # The socket, and each call that is waiting to run on its behalf.
 
@@ -56,6 +71,11 @@ class Connection:
 
     def __repr__(self) -> str:
         return f"<Connection {self}>"
+
+
+def unmapped(host: str) -> str:
+    """An IPv6 socket shows the IPv4 address 192.0.2.7 as ::ffff:192.0.2.7."""
+    return host.removeprefix("::ffff:") if "." in host else host
 
 
 def format_address(host: str, port: int) -> str:

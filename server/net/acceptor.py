@@ -17,7 +17,7 @@ from bucketwheel.server.logs import log
 from bucketwheel.server.statistics import Counts
 
 RETRY_SECONDS = 0.1
-AT_LIMIT = "at the limit of connections: see --threads"
+AT_LIMIT = "at the limit of connections: see --max-connections and --threads"
 
 
 class Acceptor:
@@ -29,6 +29,7 @@ class Acceptor:
         *,
         room: Callable[[], int],
         admit: Callable[[Connection], bool],
+        prepare: Callable[[int], None] | None,
     ) -> None:
         self.waiting: deque[Connection] = deque()  # Accepted, and not yet admitted.
         self._loop = asyncio.get_running_loop()
@@ -37,6 +38,7 @@ class Acceptor:
         self._counts = counts
         self._room = room
         self._admit = admit
+        self._prepare = prepare
         self._watching = False
         self._retry: asyncio.TimerHandle | None = None
 
@@ -55,12 +57,12 @@ class Acceptor:
             for listener in self._listeners:
                 self._loop.add_reader(listener.fileno(), self._on_readable, listener)
 
-    def stop(self, backlog: int) -> None:
-        """Take what is in the OS queue, whose senders may think it delivered, and stop."""
+    def stop(self, most: int) -> None:
+        """Take up to `most` from each OS queue, whose senders may think it delivered, and stop."""
         self._stop_watching()
         listeners, self._listeners = self._listeners, []
         for listener in listeners:
-            left = backlog + 1
+            left = most
             while left > 0 and (accepted := self._accept(listener, left)):
                 left -= accepted
             listener.close()
@@ -81,6 +83,8 @@ class Acceptor:
             return 0
         for fd, peer in accepted:
             try:
+                if self._prepare is not None:
+                    self._prepare(fd)
                 self.waiting.append(self._connections.create(fd, peer))
             except Exception:
                 os.close(fd)
