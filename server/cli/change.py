@@ -8,8 +8,8 @@ from cyclopts import Parameter
 
 from bucketwheel.server.cli.figures import counted
 from bucketwheel.server.cli.remote import NEARBY, Target, reaching
-from bucketwheel.server.cli.terminal import printable
 from bucketwheel.server.errors import SettingError
+from bucketwheel.server.logs import printable
 from bucketwheel.server.server import CHANGEABLE
 
 QUIET_SECONDS = 2.0

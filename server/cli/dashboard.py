@@ -12,8 +12,8 @@ from rich.text import Text
 
 from bucketwheel.clients.admin import Json
 from bucketwheel.server.cli.figures import PERCENTILE_LABELS, duration, rate, size
-from bucketwheel.server.cli.terminal import printable
 from bucketwheel.server.cli.trends import Trends
+from bucketwheel.server.logs import printable
 
 BARS, ASCII_BARS = "▁▂▃▄▅▆▇█", "_.:-=+*#"
 LABEL_WIDTH, VALUE_WIDTH = 13, 10

@@ -9,7 +9,7 @@ from rich.cells import cell_len
 from bucketwheel.clients.admin import Json
 from bucketwheel.server.cli.figures import counted, duration
 from bucketwheel.server.cli.remote import NEARBY, Switch, Target, reaching
-from bucketwheel.server.cli.terminal import printable
+from bucketwheel.server.logs import printable
 
 HEADINGS = ("DEVICE", "STATE", "PEER", "FRAMES", "WAITING", "GROUP")
 NUMBERS = {"FRAMES", "WAITING"}

@@ -14,8 +14,8 @@ from cyclopts import Parameter
 from bucketwheel.clients.admin import AdminClient, AdminError, NoServer
 from bucketwheel.clients.admin_files import TOKEN_FILE, read_token
 from bucketwheel.server.cli.sources import TOKEN_VARIABLE, load_settings
-from bucketwheel.server.cli.terminal import printable
 from bucketwheel.server.errors import StartupError
+from bucketwheel.server.logs import printable
 
 Switch = Annotated[bool, Parameter(negative=False)]
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from bucketwheel.clients.admin import Json
 from bucketwheel.server.cli.figures import counted, duration, size, spread
 from bucketwheel.server.cli.remote import NEARBY, Switch, Target, reaching
-from bucketwheel.server.cli.terminal import printable
+from bucketwheel.server.logs import printable
 
 
 def status(*, json: Switch = False, target: Target = NEARBY) -> None:
