@@ -33,6 +33,7 @@ cdef class Hub:
     cdef int64_t max_buffered
     cdef int64_t device_backlog
     cdef bint replies_in_order
+    cdef readonly bint has_gil
 
     cdef PaddedAtomic buffered  # Bytes of input, waiting frames and unsent replies.
     cdef Atomic frames, discarded_bytes, dropped_replies, paused_connections, deadline_misses

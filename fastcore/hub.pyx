@@ -1,5 +1,7 @@
 """What all parts of one server share: the table, the limits, the counters and the bells."""
 
+import sys
+
 from bucketwheel.fastcore.histogram cimport BUCKETS, upper_bound
 from bucketwheel.fastcore.links cimport link_init
 from bucketwheel.fastcore.native cimport mutex_destroy, mutex_init, peek, poke
@@ -28,6 +30,7 @@ cdef class Hub:
         self.max_buffered = max_buffered
         self.device_backlog = device_backlog
         self.replies_in_order = replies_in_order
+        self.has_gil = getattr(sys, "_is_gil_enabled", lambda: True)()
         self.watchdog = Sleepers()
         self.standby = Sleepers()
         self.reader_bell = Doorbell()

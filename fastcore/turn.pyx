@@ -75,7 +75,7 @@ cdef class Runner:
         if allowed:
             link_last(&self.issued, &turn.link)
         else:
-            revoke(turn)
+            revoke(<void*>turn)
         unlock(&self.mutex)
         return turn if allowed else None
 
@@ -88,7 +88,7 @@ cdef class Runner:
         self.issuer = issuer
         store(&self.hub.table.paused, issuer == NULL)
         while is_linked(&self.issued):
-            revoke(<Turn>self.issued.next.member)
+            revoke(self.issued.next.member)
         unlock(&self.mutex)
         self.hub.wake_workers()
         self.hub.watchdog.wake_one()
@@ -148,12 +148,12 @@ cdef inline void pass_greeting(Mailbox lobby) noexcept nogil:
     lobby.requeue()
 
 
-cdef inline void revoke(Turn turn) noexcept nogil:
-    """With the runner's lock held."""
-    link_remove(&turn.link)
-    turn.phase = REVOKED
-    turn.mailbox.may_greet = turn.device is None
-    turn.mailbox.requeue()
+cdef inline void revoke(void* turn) noexcept nogil:
+    """With the runner's lock held. It takes no reference, since the turn may be in __dealloc__."""
+    link_remove(&(<Turn>turn).link)
+    (<Turn>turn).phase = REVOKED
+    (<Turn>turn).mailbox.may_greet = (<Turn>turn).device is None
+    (<Turn>turn).mailbox.requeue()
 
 
 @cython.final
@@ -193,7 +193,7 @@ cdef class Turn:
         if self.runner is not None and self.started_at == 0:
             lock(&self.runner.mutex)
             if self.phase == ISSUED:  # A paradigm has dropped it, and the device must not hang.
-                revoke(self)
+                revoke(<void*>self)
             unlock(&self.runner.mutex)
 
     @property

@@ -4,6 +4,7 @@ Threads that will run any turn call fetch(). Threads that each own some of the w
 serve(desk): whichever of them is awake fetches the next id and wakes its owner.
 """
 
+import os
 from collections import deque
 
 cimport cython
@@ -22,6 +23,7 @@ from bucketwheel.fastcore.waking cimport Sleeper, Sleepers
 
 # Waking an owner takes longer than a quick turn, so one more is woken meanwhile.
 cdef int64_t OWNERS_AHEAD = 2
+cdef int64_t WORTH_SHARING = 4  # Quick turns, where another worker can run them side by side.
 cdef int64_t GIL_WAS_FREE = 500 * MICROSECOND
 
 # A desk's thread counts as on its way while it is still starting with a turn waiting for it.
@@ -79,7 +81,8 @@ cdef class Turns:
     def resume(self, Schedule schedule):
         """Hand out turns, as the schedule picks them or with None in the table's own order."""
         self.pause()
-        self.schedule = schedule
+        with cython.critical_section(self):
+            self.schedule = schedule
         # A thread that is still fetching by an earlier schedule must not be issued a turn.
         self.runner.set_issuer(<void*>self if schedule is None else <void*>schedule)
 
@@ -95,10 +98,16 @@ cdef class Turns:
         self.sleepers.wake_up_to(NEVER)
         self.hub.standby.wake_up_to(NEVER)
 
+    cdef Schedule present_schedule(self):
+        if self.schedule is None:
+            return None
+        with cython.critical_section(self):  # Without a GIL, resume() could free it as we read.
+            return self.schedule
+
     cdef Turn take(self):
         if load(&self.is_closed) or load(&self.table.paused):
             return None
-        cdef Schedule schedule = self.schedule
+        cdef Schedule schedule = self.present_schedule()
         if schedule is None:
             return self.runner.issue(<void*>self, self.manner)
         return schedule.take(<void*>schedule, self.manner)
@@ -138,10 +147,12 @@ cdef class Turns:
             turn = self.take()
             if woken:
                 self.table.arrive()
+            elif not self.hub.has_gil and self.table.waiting() > WORTH_SHARING:
+                self.sleepers.wake_one()
         return turn
 
-    def wait_for_shortage(self):
-        """Block until another thread would help, and return True. Returns False once closed."""
+    def wait_for_shortage(self, threads):
+        """Block until one more of these threads would help. Returns False once closed."""
         cdef Sleepers standby = self.hub.standby
         cdef Sleeper* sleeper
         cdef int64_t woken_at, begun
@@ -153,10 +164,11 @@ cdef class Turns:
                 woken_at, begun = now(), peek(&self.hub.turns_begun)
             # If the GIL came at once, the workers are blocked. If it did not and they began no
             # turn meanwhile, they compute at length. Otherwise they are simply busy, and another
-            # thread would only queue for the GIL.
+            # thread would only queue for the GIL, or without one, for a core.
             if self.table.lacks_workers() and (
                 begun == peek(&self.hub.turns_begun)
                 or now() - woken_at < GIL_WAS_FREE and not self.hub.turns_are_quick()
+                or not self.hub.has_gil and threads.alive < os.process_cpu_count()
             ):
                 return not load(&self.is_closed)
         return False
@@ -189,7 +201,7 @@ cdef class Turns:
         self.sleepers.wake_at(&desk.sleeper)
 
     cdef int run_next(self, Desk desk) except -1:
-        cdef Schedule schedule = self.schedule
+        cdef Schedule schedule = self.present_schedule()
         cdef Turn turn
         if desk.ready_for is not schedule:
             desk.ready, desk.ready_for = None, schedule  # What it held has been revoked.

@@ -66,7 +66,8 @@ cdef class Watchdog:
         if self.rounds == peek(&self.reader.rounds) and not load(&self.reader.in_use):
             self.reader.resting.wake_one()
         if self.were_waiting and self.turns_begun == peek(&self.hub.turns_begun):
-            self.note_stall(time)
+            if self.hub.has_gil:
+                self.note_stall(time)
             self.hub.note_turn(False)
         else:
             self.cpu_at_stall = 0

@@ -14,7 +14,7 @@ class ThreadPool(Paradigm):
     def run(self) -> None:
         for _ in range(min(self.options.min_threads, self.threads.limit)):
             self.threads.start(self._work)
-        while self.threads.wait_for_room() and self.turns.wait_for_shortage():
+        while self.threads.wait_for_room() and self.turns.wait_for_shortage(self.threads):
             self.threads.start(self._work)
 
     def _work(self) -> None:
