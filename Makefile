@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 NATIVE := $(wildcard fastcore/*.pyx fastcore/*.pxd fastcore/*.h)
 
-.PHONY: run build test test-install sanitize test-poll lint clean soak
+.PHONY: run build test test-free-threaded test-install sanitize test-poll lint clean soak
 
 run: build
 	@exec $(BIN)/bucketwheel serve $(ARGS)
@@ -65,6 +65,20 @@ build/fuzz/.built: $(VENV)/.built Makefile
 
 soak: build
 	PYTHONPATH=tests $(BIN)/python -m soak $(ARGS)
+
+# Python 3.14t from PATH, or else from conda-forge. locust stays out, since it turns the GIL on.
+FREE_THREADED ?= $(or $(shell python3.14t -c "import sys; print(sys.executable)" 2>/dev/null), \
+	build/python3.14t/bin/python)
+
+build/python3.14t/bin/python:
+	micromamba create --quiet --yes --prefix $(CURDIR)/build/python3.14t --channel conda-forge \
+		python-freethreading=3.14
+
+test-free-threaded: $(FREE_THREADED)
+	$(MAKE) PYTHON=$(strip $(FREE_THREADED)) VENV=.venv-3.14t build .venv-3.14t/.extra-test
+	.venv-3.14t/bin/python -c "import sys, bucketwheel.server.admin.routes; \
+		sys.exit(sys._is_gil_enabled() and 'an import has turned the GIL on')"
+	PYTHON_GIL=0 .venv-3.14t/bin/pytest -q -n 3 tests/contract tests/paradigms tests/fastcore $(ARGS)
 
 test-install:
 	PYTHON=$(PYTHON) .ci/test-install

@@ -5,7 +5,6 @@ import socket
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 
 from bucketwheel.fastcore.hub import Hub
@@ -21,6 +20,7 @@ from bucketwheel.server.devices.connections import Connections
 from bucketwheel.server.devices.hooks import HookRunner
 from bucketwheel.server.devices.registry import Registry
 from bucketwheel.server.logs import log
+from bucketwheel.server.loop_calls import LoopCalls
 from bucketwheel.server.net.acceptor import Acceptor
 from bucketwheel.server.net.filters import Filters
 from bucketwheel.server.net.keepalive import set_own_keepalive
@@ -42,6 +42,7 @@ class Engine:
         choice: Choice,
         listeners: list[socket.socket],
         filters: Filters,
+        loop_calls: LoopCalls,
         on_crash: Callable[[], None],
         *,
         inherited: bool,
@@ -50,6 +51,7 @@ class Engine:
         self._settings = settings
         self._inherited = inherited
         self._loop = asyncio.get_running_loop()
+        self._loop_calls = loop_calls
         self._counts = Counts()
         self._draining = False
         self.started_at = time.monotonic()
@@ -191,8 +193,7 @@ class Engine:
 
     def _on_room(self) -> None:
         if self._acceptor.is_paused:
-            with suppress(RuntimeError):  # The loop has closed.
-                self._loop.call_soon_threadsafe(self._acceptor.resume)
+            self._loop_calls.call(self._acceptor.resume)
 
     def _has_connections(self) -> bool:
         return bool(self._acceptor.waiting or self._registry.sizes()["connections"])

@@ -27,6 +27,7 @@ from bucketwheel.server.devices.connection import format_address, unmapped
 from bucketwheel.server.engine import Engine
 from bucketwheel.server.errors import SettingError, StartupError, did_you_mean
 from bucketwheel.server.logs import RateLimit, log
+from bucketwheel.server.loop_calls import LoopCalls
 from bucketwheel.server.net.filters import Filters
 from bucketwheel.server.net.listening import listen, raise_descriptor_limit
 from bucketwheel.server.settings import Settings
@@ -78,7 +79,7 @@ class Server:
         self._thread = threading.Thread(target=self._serve, name="bucketwheel-loop", daemon=True)
         self._started: Future[None] = Future()
         self._rate_limit = RateLimit()
-        self._loop: asyncio.AbstractEventLoop | None = None
+        self._loop_calls = LoopCalls()
         self._stop_requested = asyncio.Event()
         self._stop_requests = 0
         self._abandoned = False
@@ -129,16 +130,13 @@ class Server:
         """
         if current_turn() is not None:
             raise SettingError("A hook cannot change the server: it would wait for itself.")
-        if self._loop is None or self._stop_requests:
-            raise SettingError("Nothing was changed: the server is not running.")
-        asyncio.run_coroutine_threadsafe(self._change(changes), self._loop).result()
+        stopped = SettingError("Nothing was changed: the server is not running.")
+        self._loop_calls.run(lambda: self._change(changes), stopped)
 
     def request_stop(self) -> None:
         """Begin the drain, or on a second call give it up. Safe in a signal handler."""
         self._stop_requests += 1
-        if self._loop is not None:
-            with suppress(RuntimeError):  # It has stopped already.
-                self._loop.call_soon_threadsafe(self._stop_requested.set)
+        self._loop_calls.call(self._stop_requested.set)
 
     def wait(self) -> bool:
         """Block until it has stopped. False if it abandoned anything, which it has then logged."""
@@ -217,18 +215,19 @@ class Server:
     async def _run(self, listeners: list[socket.socket], filters: Filters) -> bool:
         self.host, self.port = listeners[0].getsockname()[:2]
         self.address = format_address(self.host, self.port)
-        self._loop = asyncio.get_running_loop()
         self._engine = Engine(
             self.app,
             self.settings,
             self._choice,
             listeners,
             filters,
+            self._loop_calls,
             self.request_stop,
             inherited=bool(self._sockets),
         )
-        async with self._admin_api():
-            return await self._run_engine(filters)
+        with self._loop_calls.serving():
+            async with self._admin_api():
+                return await self._run_engine(filters)
 
     def _admin_api(self) -> AbstractAsyncContextManager[None]:
         if not self._doors:
