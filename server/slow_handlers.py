@@ -4,6 +4,7 @@ import logging
 import sys
 import traceback
 from dataclasses import dataclass
+from pathlib import Path
 
 from bucketwheel.fastcore.turn import Runner, Turn
 from bucketwheel.server.logs import log
@@ -14,6 +15,7 @@ class SlowHandler:
     device: str | None  # None before a login.
     connection: str
     seconds: float
+    where: str  # The innermost line of the stack, in short.
     stack: str
 
 
@@ -24,9 +26,10 @@ class SlowHandlers:
         self._limit = limit_seconds
         self._logged: set[Turn] = set()
 
-    def current(self) -> list[SlowHandler]:
-        """Oldest first. Any thread may call this."""
-        return [_describe(turn) for turn in self._slow_turns()]
+    def oldest(self, most: int, longer_than: float) -> list[SlowHandler]:
+        """By the caller's own measure of slow. Any thread may call this."""
+        turns = self._runner.running_turns()[:most]
+        return [_describe(turn) for turn in turns if turn.seconds > longer_than]
 
     def log_new(self) -> None:
         """Log each one once. For the loop's thread."""
@@ -43,8 +46,13 @@ class SlowHandlers:
 
 def _describe(turn: Turn) -> SlowHandler:
     frame = sys._current_frames().get(turn.thread)
-    stack = "".join(traceback.format_stack(frame)) if frame else ""
-    return SlowHandler(turn.device and turn.device.id, str(turn.connection), turn.seconds, stack)
+    where = stack = ""
+    if frame:
+        calls = traceback.extract_stack(frame)
+        where = f"{Path(calls[-1].filename).name}:{calls[-1].lineno} in {calls[-1].name}"
+        stack = "".join(calls.format())
+    device = turn.device and turn.device.id
+    return SlowHandler(device, str(turn.connection), turn.seconds, where, stack)
 
 
 def _log(slow: SlowHandler) -> None:

@@ -44,11 +44,7 @@ def status_of(server: Server, engine: Engine) -> dict[str, Any]:
         "waiting_time": percentiles(waits, BUCKET_BOUNDS),
         "stages": [{name: getattr(step, name) for name in STAGE_FIGURES} for step in engine.steps],
         "stuck_handlers": sum(turn.seconds > STUCK_SECONDS for turn in running),
-        "stuck": [
-            {"device": turn.device and turn.device.id, "seconds": turn.seconds, "where": ""}
-            for turn in running[:MOST_STUCK]
-            if turn.seconds > STUCK_SECONDS
-        ],
+        "stuck": [asdict(each) for each in engine.slow_handlers.oldest(MOST_STUCK, STUCK_SECONDS)],
     }
 
 

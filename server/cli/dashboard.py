@@ -19,6 +19,7 @@ BARS, ASCII_BARS = "▁▂▃▄▅▆▇█", "_.:-=+*#"
 LABEL_WIDTH, VALUE_WIDTH = 13, 10
 ROOMY_WIDTH = 70  # Below this, the lesser columns are left out.
 LEAST_CHARTS, LEAST_DEVICE_LINES = 3, 4  # What a low terminal keeps.
+WIDEST_TABLE = 120
 MOST_STUCK = 3
 
 # The series, its label, its colour, how to show a value, and the least that fills the height.
@@ -141,11 +142,12 @@ def _table(
     if not rows:
         return []
     shown = slice(None if console.width >= ROOMY_WIDTH else keep)
-    table = Table(box=None, pad_edge=False, expand=True, header_style=style)
+    width = min(console.width, WIDEST_TABLE)
+    table = Table(box=None, pad_edge=False, width=width, header_style=style)
     ending: OverflowMethod = "crop" if console.options.ascii_only else "ellipsis"
     table.add_column(headings[0], no_wrap=True, ratio=1, overflow=ending)
     for heading in headings[shown][1:]:
-        table.add_column(heading, no_wrap=True, justify="right", max_width=console.width // 2)
+        table.add_column(heading, no_wrap=True, justify="right", max_width=width // 2)
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row[shown]))
     return [

@@ -41,6 +41,7 @@ def _lines(status: Json) -> Iterator[tuple[str, str]]:
         ("Devices", "{devices:,} known, {offline_devices:,} offline, {table_depth:,} waiting"),
         ("Frames", "{frames:,} handled, {deadline_misses:,} past their deadline"),
         ("Errors", "{errors:,}"),
+        ("Id conflicts", "{id_conflicts:,}"),
         ("Discarded", "{discarded}; frames {discarded_frames:,}, replies {dropped_replies:,}"),
     ]:
         yield label, template.format_map(fill)

@@ -83,6 +83,8 @@ def test_a_stuck_handler_is_named(serve, admin, gate, monkeypatch):
     gate.expect()
     (stuck,) = eventually(lambda: admin.status()["stuck"])
     assert stuck["device"] == "slow"
+    assert stuck["where"].endswith(" in wait")
+    assert "gate.wait()" in stuck["stack"]
     assert admin.status()["utilisation"] == 0.25
 
 
