@@ -83,7 +83,7 @@ class Connections:
 
     def _on_closed(self, connection: Connection, intake: Intake) -> None:
         reason = CloseReason(intake.channel.reason)
-        self.closes.add(reason)
+        self.closes.add(reason.value)
         # The reason goes into the template, so that each has its own share of the log.
         if intake.thrown_away:
             template = f"%s: closed ({reason}), discarding %d bytes of input"

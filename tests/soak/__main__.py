@@ -17,8 +17,9 @@ from support.peer import Peer
 
 FLEET_SECONDS = 120
 SETTLE_SECONDS = 30
-# Tables that have grown for the fleet keep their size. Less than one block for each connection.
-SLACK = {"descriptors": 0, "threads": 0, "malloc KiB": 4096, "Python blocks": 5000}
+# Tables keep the size they grew to, and the server keeps its spare sleepers and its last 256 Thread
+# objects. A leak of one Python block, or 450 bytes, for each connection would still show.
+SLACK = {"descriptors": 0, "threads": 0, "malloc KiB": 8192, "Python blocks": 10_000}
 MOST_RATIO = 15
 
 
@@ -40,8 +41,8 @@ def check_fleet(ask, count):
     deadline = time.monotonic() + SETTLE_SECONDS
     while time.monotonic() < deadline:
         time.sleep(0.5)
-        after = ask("usage")
-        if all(after[name] <= before[name] + slack for name, slack in SLACK.items()):
+        left, after = ask("statistics"), ask("usage")
+        if not left.devices and all(after[name] <= before[name] + SLACK[name] for name in SLACK):
             break
     for name in before:
         text = f"{name}: {before[name]} before, {peak[name]} with all in, {after[name]} after"
@@ -49,7 +50,6 @@ def check_fleet(ask, count):
             yield check(after[name] <= before[name] + SLACK[name], text)
         else:
             print("      ", text)
-    left = ask("statistics")
     yield check(
         not (left.connections or left.devices or left.buffered_bytes or left.paused_connections),
         f"{left.connections} connections, {left.devices} devices, {left.buffered_bytes} bytes left",
