@@ -90,6 +90,11 @@ cdef class Intake:
         unlock(&self.hub.mutex)
         return count
 
+    @property
+    def was_cut_off(self):
+        """Once it has closed: whether the peer ended its input before we stopped reading."""
+        return self.source == CUT_OFF
+
     def end_login(self):
         """Call this when the login hook has returned, whatever it said."""
         lock(&self.hub.mutex)
