@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
-NATIVE := $(wildcard fastcore/*.pyx fastcore/*.pxd fastcore/*.h)
+NATIVE := $(wildcard fastcore/*.pyx fastcore/*.pxd fastcore/*.h loadtest/*.pyx loadtest/*.pxd loadtest/*.h)
 
 .PHONY: run build test test-free-threaded test-install sanitize test-poll lint clean soak
 
@@ -88,11 +88,11 @@ lint: build $(VENV)/.extra-lint $(VENV)/.extra-locust
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/mypy examples
-	PATH="$(abspath $(BIN)):$$PATH" cython-lint fastcore/*.pyx fastcore/*.pxd
+	PATH="$(abspath $(BIN)):$$PATH" cython-lint $(filter-out %.h,$(NATIVE))
 	$(BIN)/lint-imports --no-cache
 
 clean:
-	rm -rf $(VENV) build dist fastcore/*.so .src/*.egg-info
+	rm -rf $(VENV) build dist fastcore/*.so loadtest/*.so .src/*.egg-info
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

@@ -7,17 +7,19 @@ from Cython.Build import cythonize
 from setuptools import Extension, setup
 
 FASTCORE = Path(".src/bucketwheel/fastcore")
+LOADTEST = Path(".src/bucketwheel/loadtest")
 JOBS = os.cpu_count() or 1
 
 extensions = [
     Extension(
-        f"bucketwheel.fastcore.{source.stem}",
+        f"bucketwheel.{folder.name}.{source.stem}",
         [str(source)],
-        include_dirs=[str(FASTCORE)],
-        depends=[str(header) for header in FASTCORE.glob("*.h")],
+        include_dirs=[str(FASTCORE), str(folder)],
+        depends=[str(header) for header in {*FASTCORE.glob("*.h"), *folder.glob("*.h")}],
         extra_compile_args=["-O2", "-std=gnu11"],
     )
-    for source in sorted(FASTCORE.glob("*.pyx"))
+    for folder in (FASTCORE, LOADTEST)
+    for source in sorted(folder.glob("*.pyx"))
 ]
 
 setup(

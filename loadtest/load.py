@@ -1,0 +1,191 @@
+"""Describe a load, drive it at a port on 127.0.0.1, and get back what happened.
+
+In a closed loop each device asks again as soon as it is answered, which finds the most that a
+server can do. In an open loop requests fall due at random (Poisson) times whatever the server
+does, and each is timed from when it was due, so that a stall cannot hide the waits it causes.
+"""
+
+import math
+import resource
+import ssl
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, closing, nullcontext
+from dataclasses import dataclass, field
+from enum import Enum
+from functools import partial
+
+from bucketwheel.fastcore import Framer, FrameStream, Lines
+from bucketwheel.loadtest.generator import Device, Generator, Script
+from bucketwheel.loadtest.tunnel import Tunnel
+
+DEVICE = b"{device}"
+BUSY_SHARE = 0.85  # Of a core. Past this the generator, not the server, may set the pace.
+SPARE_DESCRIPTORS = 64
+MAX_SCRIPT_BYTES = 512 * 2**20
+FRAME_OVERHEAD_BYTES = 160
+
+
+class Check(Enum):
+    ECHO = "echo"
+
+
+ECHO = Check.ECHO
+
+
+@dataclass(frozen=True, kw_only=True)
+class Load:
+    """In `frames` and `login`, {device} stands for the device's number, from 0."""
+
+    devices: int = 100
+    seconds: float = 2.0
+    warmup: float = 0.25
+    timeout: float = 10.0  # For logins that make no progress, and for the last replies.
+    frames: Sequence[bytes] = (b"ping",)  # Each device goes round them. Raw ones get no markers.
+    framing: Framer = field(default_factory=Lines)
+    reply_framing: Framer | None = None  # If it is not `framing`.
+    expect: bytes | Check | None = None  # None accepts whatever does not start with ERR.
+    greeting: bool = False  # The server sends a frame first.
+    login: bytes | None = None
+    login_framing: Framer | None = None
+    login_reply: bool = True
+    login_reply_framing: Framer | None = None  # If it is not the login's.
+    depth: int = 1  # Requests in flight on each connection, in a closed loop.
+    rate: float | None = None  # Requests a second from all devices together: an open loop.
+    reconnect: bool = False  # A new connection for each request, which is timed with it.
+    tls: ssl.SSLContext | None = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        for name in "devices", "seconds", "timeout", "depth", "rate":
+            value = getattr(self, name)
+            if value is not None and not 0 < value < math.inf:
+                raise ValueError(f"{name} must be a number above 0, not {value!r}")
+        if not self.frames:
+            raise ValueError("there must be at least one frame to send")
+        if self.reconnect + (self.rate is not None) + (self.depth > 1) > 1:
+            raise ValueError("give only one of depth, rate and reconnect")
+        size = sum(len(frame) + FRAME_OVERHEAD_BYTES for frame in self.frames)
+        if self.differs_by_device and size * self.devices > MAX_SCRIPT_BYTES:
+            raise ValueError(
+                f"a copy of the frames for each device would pass {MAX_SCRIPT_BYTES >> 20} MiB: "
+                "use fewer frames or devices, or leave out {device}"
+            )
+
+    @property
+    def differs_by_device(self) -> bool:
+        return any(DEVICE in frame for frame in self.frames)
+
+
+@dataclass(frozen=True)
+class Latency:
+    """In seconds. A request that was never answered counts with the time that it had waited."""
+
+    mean: float
+    p50: float
+    p90: float
+    p99: float
+    p999: float
+    max: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    seconds: float
+    replies: int  # Right ones, within `seconds`.
+    latency: Latency | None
+    errors: dict[str, int]  # By kind, the logins and the warm-up included.
+    first_error: str | None
+    starved: int  # Devices with no reply within `seconds`. Always 0 in an open loop.
+    replies_by_device: tuple[int, ...]
+    cpu_share: float  # The generator's, of one core.
+
+    @property
+    def rate(self) -> float:
+        return self.replies / self.seconds
+
+    @property
+    def error_count(self) -> int:
+        return sum(self.errors.values())
+
+    @property
+    def generator_bound(self) -> bool:
+        return self.cpu_share >= BUSY_SHARE
+
+
+def drive(port: int, load: Load, during: AbstractContextManager[object] | None = None) -> Result:
+    """Run the load on this thread. `during` is entered for just the measured seconds."""
+    allow_connections(load.devices)
+    with closing(_generator(port, load)) as generator:
+        generator.join(load.timeout)
+        generator.start()
+        generator.run(load.warmup)
+        with during or nullcontext():
+            start, cpu_start = time.perf_counter(), time.thread_time()
+            generator.measure()
+            generator.run(load.seconds)
+            seconds = max(time.perf_counter() - start, load.seconds)
+            cpu_seconds = time.thread_time() - cpu_start
+        generator.finish(load.timeout)
+    replies = generator.replies_by_device()
+    latency = generator.latency([0.5, 0.9, 0.99, 0.999, 1])
+    return Result(
+        seconds=seconds,
+        replies=sum(replies),
+        latency=Latency(*latency) if latency else None,
+        errors=generator.errors(),
+        first_error=generator.first_error,
+        starved=0 if load.rate else replies.count(0),
+        replies_by_device=replies,
+        cpu_share=cpu_seconds / seconds,
+    )
+
+
+def allow_connections(count: int) -> None:
+    """Raise this process's descriptor limit, or raise ValueError if it cannot go that far."""
+    needed = count + SPARE_DESCRIPTORS
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if hard != resource.RLIM_INFINITY and needed > hard:
+        raise ValueError(
+            f"{count:,} devices need {needed:,} descriptors, and the limit is {hard:,}: "
+            "use fewer, or raise `ulimit -Hn`"
+        )
+    if soft != resource.RLIM_INFINITY and needed > soft:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (needed, hard))
+
+
+def _generator(port: int, load: Load) -> Generator:
+    reply_framing = load.reply_framing or load.framing
+    return Generator(
+        port,
+        _devices(load),
+        opening_framing=load.login_reply_framing or load.login_framing or reply_framing,
+        reply_framing=reply_framing,
+        greeting=load.greeting,
+        login_reply=load.login_reply,
+        depth=load.depth,
+        rate=load.rate,
+        reconnect=load.reconnect,
+        new_tunnel=partial(Tunnel, load.tls) if load.tls else None,
+        seed=load.seed,
+    )
+
+
+def _devices(load: Load) -> Iterator[Device]:
+    shared = None if load.differs_by_device else _script(load.frames, 0, load.framing, load.expect)
+    for number in range(load.devices):
+        login = None
+        if load.login is not None:
+            login = _script([load.login], number, load.login_framing or load.framing, None)
+        yield Device(shared or _script(load.frames, number, load.framing, load.expect), login)
+
+
+def _script(
+    templates: Sequence[bytes], number: int, framing: Framer, expect: bytes | Check | None
+) -> Script:
+    stream = FrameStream(framing)
+    frames = (type(each)(each.replace(DEVICE, b"%d" % number)) for each in templates)
+    return Script(
+        (bytes(stream.encode(frame)), bytes(frame) if isinstance(expect, Check) else expect)
+        for frame in frames
+    )
