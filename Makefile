@@ -11,7 +11,7 @@ run: build
 
 build: $(VENV)/.built
 
-test: build $(VENV)/.extra-test $(VENV)/.extra-locust
+test: build $(VENV)/.extra-test $(VENV)/.extra-locust $(VENV)/.extra-charts
 	$(BIN)/pytest -q -n 3 $(ARGS)
 
 # $(call variant,NAME,CFLAGS) builds a second copy of the package, in build/NAME/lib.
@@ -83,7 +83,7 @@ test-free-threaded: $(FREE_THREADED)
 test-install:
 	PYTHON=$(PYTHON) .ci/test-install
 
-lint: build $(VENV)/.extra-lint $(VENV)/.extra-locust
+lint: build $(VENV)/.extra-lint $(VENV)/.extra-locust $(VENV)/.extra-charts
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

@@ -260,7 +260,7 @@ cdef class Generator:
         for index in range(count):
             self.serve(<Device>events[index].owner, events[index].ready)
         # Bounded, so that replies are still read at a rate that this thread cannot reach.
-        for index in range(MAX_EVENTS):
+        for _ in range(MAX_EVENTS):
             if self.next_arrival > now():
                 break
             self.arrive(<Device>(<void**>self.pointers.data)[<Py_ssize_t>(self.draw() * self.size)])

@@ -9,7 +9,7 @@ import subprocess
 import tempfile
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -46,9 +46,10 @@ class Launched:
 
     def output(self) -> str:
         """The end of what it has printed."""
-        with self._log.open("rb") as log:
-            log.seek(max(self._log.stat().st_size - OUTPUT_BYTES, 0))
-            return log.read().decode(errors="replace").strip()
+        return _tail(self._log)
+
+    def threads(self) -> int:
+        return self._probe.num_threads()
 
     def memory(self) -> int:
         return int(self._probe.memory_info().rss)
@@ -62,7 +63,7 @@ class Launched:
             nonlocal threads, memory
             with suppress(psutil.Error):  # It has died, which its clients will report.
                 while True:
-                    threads = max(threads, self._probe.num_threads())
+                    threads = max(threads, self.threads())
                     memory = max(memory, self.memory())
                     if done.wait(SAMPLE_SECONDS):
                         return
@@ -84,7 +85,7 @@ class Launched:
             return float(times.user + times.system)
         return 0.0
 
-    def _is_listening(self) -> bool:
+    def is_listening(self) -> bool:
         # Not a trial connection, which would run the app's hooks, and might reach a stranger.
         with suppress(psutil.Error):
             return any(
@@ -93,14 +94,8 @@ class Launched:
             )
         return False
 
-    def wait_until_ready(self, ready: str | None, timeout: float) -> None:
-        deadline = time.monotonic() + timeout
-        while not ((ready is None or ready in self.output()) and self._is_listening()):
-            if (status := self.process.poll()) is not None:
-                raise LaunchError(f"the server exited with status {status}:\n{self.output()}")
-            if time.monotonic() > deadline:
-                raise LaunchError(f"the server was not ready after {timeout:g} s:\n{self.output()}")
-            time.sleep(SAMPLE_SECONDS)
+    def wait_for(self, done: Callable[[], bool], timeout: float) -> None:
+        wait_for(done, self.process, self._log, timeout, name="the server")
 
 
 @contextmanager
@@ -121,7 +116,8 @@ def launch(
         ]
         with running(filled, log, env) as process:
             server = Launched(process, port, scratch, log)
-            server.wait_until_ready(ready, timeout)
+            server.wait_for(server.is_listening, timeout)
+            server.wait_for(lambda: ready is None or ready in server.output(), timeout)
             yield server
 
 
@@ -150,6 +146,24 @@ def running(
                 with suppress(psutil.Error):
                     child.kill()
             process.wait()
+
+
+def wait_for(
+    done: Callable[[], bool], process: subprocess.Popen[bytes], log: Path, timeout: float, name: str
+) -> None:
+    deadline = time.monotonic() + timeout
+    while not done():
+        if (status := process.poll()) is not None:
+            raise LaunchError(f"{name} exited with status {status}:\n{_tail(log)}")
+        if time.monotonic() > deadline:
+            raise LaunchError(f"{name} was not ready after {timeout:g} s:\n{_tail(log)}")
+        time.sleep(SAMPLE_SECONDS)
+
+
+def _tail(log: Path) -> str:
+    with log.open("rb") as file:
+        file.seek(max(log.stat().st_size - OUTPUT_BYTES, 0))
+        return file.read().decode(errors="replace").strip()
 
 
 def _free_port() -> int:

@@ -6,6 +6,7 @@ does, and each is timed from when it was due, so that a stall cannot hide the wa
 """
 
 import math
+import re
 import resource
 import ssl
 import time
@@ -19,7 +20,7 @@ from bucketwheel.fastcore import Framer, FrameStream, Lines
 from bucketwheel.loadtest.generator import Device, Generator, Script
 from bucketwheel.loadtest.tunnel import Tunnel
 
-DEVICE = b"{device}"
+DEVICE = re.compile(rb"\{device(?::(0\d\d?))?\}")
 BUSY_SHARE = 0.85  # Of a core. Past this the generator, not the server, may set the pace.
 SPARE_DESCRIPTORS = 64
 MAX_SCRIPT_BYTES = 512 * 2**20
@@ -35,7 +36,10 @@ ECHO = Check.ECHO
 
 @dataclass(frozen=True, kw_only=True)
 class Load:
-    """In `frames` and `login`, {device} stands for the device's number, from 0."""
+    """In `frames` and `login`, {device} stands for the device's number, from 0.
+
+    {device:04} pads it to four digits, for a frame of a fixed size.
+    """
 
     devices: int = 100
     seconds: float = 2.0
@@ -49,7 +53,7 @@ class Load:
     login: bytes | None = None
     login_framing: Framer | None = None
     login_reply: bool = True
-    login_reply_framing: Framer | None = None  # If it is not the login's.
+    login_reply_framing: Framer | None = None  # And the greeting's, if not the login's.
     depth: int = 1  # Requests in flight on each connection, in a closed loop.
     rate: float | None = None  # Requests a second from all devices together: an open loop.
     reconnect: bool = False  # A new connection for each request, which is timed with it.
@@ -74,7 +78,7 @@ class Load:
 
     @property
     def differs_by_device(self) -> bool:
-        return any(DEVICE in frame for frame in self.frames)
+        return any(DEVICE.search(frame) for frame in self.frames)
 
 
 @dataclass(frozen=True)
@@ -141,6 +145,13 @@ def drive(port: int, load: Load, during: AbstractContextManager[object] | None =
     )
 
 
+def for_device(template: bytes, number: int) -> bytes:
+    """Fill in the device's number. A Raw template stays Raw."""
+    return type(template)(
+        DEVICE.sub(lambda found: b"%0*d" % (int(found[1] or 0), number), template)
+    )
+
+
 def allow_connections(count: int) -> None:
     """Raise this process's descriptor limit, or raise ValueError if it cannot go that far."""
     needed = count + SPARE_DESCRIPTORS
@@ -155,12 +166,11 @@ def allow_connections(count: int) -> None:
 
 
 def _generator(port: int, load: Load) -> Generator:
-    reply_framing = load.reply_framing or load.framing
     return Generator(
         port,
         _devices(load),
-        opening_framing=load.login_reply_framing or load.login_framing or reply_framing,
-        reply_framing=reply_framing,
+        opening_framing=load.login_reply_framing or load.login_framing or load.framing,
+        reply_framing=load.reply_framing or load.framing,
         greeting=load.greeting,
         login_reply=load.login_reply,
         depth=load.depth,
@@ -184,7 +194,7 @@ def _script(
     templates: Sequence[bytes], number: int, framing: Framer, expect: bytes | Check | None
 ) -> Script:
     stream = FrameStream(framing)
-    frames = (type(each)(each.replace(DEVICE, b"%d" % number)) for each in templates)
+    frames = (for_device(each, number) for each in templates)
     return Script(
         (bytes(stream.encode(frame)), bytes(frame) if isinstance(expect, Check) else expect)
         for frame in frames

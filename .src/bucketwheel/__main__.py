@@ -15,6 +15,7 @@ COMMANDS = {
     "bucketwheel.server.cli.change:set": "Change a running server's paradigm, strategy or threads.",
     "bucketwheel.server.cli.token:token": "Print a device's token for the collector.",
     "bucketwheel.clients.cli:simulate": "Load a server with a fleet of simulated devices.",
+    "bucketwheel.loadtest.compare.cli:compare": "Find the best paradigm for your app.",
 }
 
 

@@ -1,0 +1,94 @@
+"""The two sources of load: the native generator, and the user's locustfile."""
+
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Protocol
+
+import msgspec
+
+from bucketwheel.loadtest.compare.results import CannotCompare, Trial
+from bucketwheel.loadtest.compare.stage import START_SECONDS, clean_environment, observe
+from bucketwheel.loadtest.launch import Launched, LaunchError, running, wait_for
+from bucketwheel.loadtest.load import Load, Result, drive
+
+RATE_SHARES = (0.1, 0.3, 0.5, 0.7, 0.9)  # Of the most that the contender did.
+USER_SHARES = (0.25, 0.5, 1.0)
+RECORDER = Path(__file__).with_name("recorder.py")
+
+
+class Driver(Protocol):
+    @property
+    def devices(self) -> int: ...
+
+    def round(self, server: Launched) -> Trial: ...
+
+    def curve(self, server: Launched, most: float) -> Iterator[Trial]:
+        """Trials at rising loads, for a server that gave `most` replies a second in its rounds."""
+
+
+@dataclass(frozen=True)
+class Native:
+    load: Load
+
+    @property
+    def devices(self) -> int:
+        return self.load.devices
+
+    def round(self, server: Launched) -> Trial:
+        return self._run(server, self.load)
+
+    def curve(self, server: Launched, most: float) -> Iterator[Trial]:
+        for share in RATE_SHARES:
+            seconds, warmup = self.load.seconds / 2, self.load.warmup / 2
+            load = replace(self.load, rate=share * most, seconds=seconds, warmup=warmup)
+            trial = self._run(server, load)
+            if set(trial.errors) == {"unanswered"}:
+                return  # Overloaded, which is where a curve ends and is no fault.
+            yield replace(trial, offered=load.rate)
+
+    def _run(self, server: Launched, load: Load) -> Trial:
+        return observe(server, load.devices, lambda: drive(server.port, load, server.measuring()))
+
+
+@dataclass(frozen=True)
+class Locust:
+    """Its users set their own pace, so a curve varies their number."""
+
+    file: Path
+    devices: int
+    seconds: float
+
+    def round(self, server: Launched) -> Trial:
+        return observe(server, self.devices, partial(self._run, server, self.devices))
+
+    def curve(self, server: Launched, most: float) -> Iterator[Trial]:
+        for users in sorted({max(round(share * self.devices), 1) for share in USER_SHARES}):
+            trial = observe(server, users, partial(self._run, server, users))
+            yield replace(trial, offered=trial.replies_per_second)
+
+    def _run(self, server: Launched, users: int) -> Result:
+        with tempfile.TemporaryDirectory(prefix="bucketwheel-") as folder:
+            log, begun, result = (Path(folder, name) for name in ("log", "begun", "result"))
+            command = [
+                *(sys.executable, "-P", "-m", "locust", "--headless", "--only-summary"),
+                *("--locustfile", f"{self.file.absolute()},{RECORDER}"),
+                *("--host", f"tcp://127.0.0.1:{server.port}"),
+                *("--users", str(users), "--spawn-rate", str(users)),
+                *("--record-in", folder, "--record-seconds", str(self.seconds)),
+            ]
+            with running(command, log, clean_environment()) as process:
+
+                def until(done: Callable[[], bool]) -> None:
+                    try:
+                        wait_for(done, process, log, START_SECONDS + self.seconds, name="locust")
+                    except LaunchError as error:
+                        raise CannotCompare(f"Cannot run {self.file}: {error}") from None
+
+                until(begun.exists)
+                with server.measuring():
+                    until(result.exists)
+            return msgspec.json.decode(result.read_bytes(), type=Result)

@@ -1,0 +1,77 @@
+"""Frames as a user types or saves them, checked against the app's own framer."""
+
+from pathlib import Path
+
+from bucketwheel.clients.errors import quote
+from bucketwheel.fastcore import Framer, FrameStream, FramingError, Raw
+from bucketwheel.loadtest.compare.results import CannotCompare
+from bucketwheel.loadtest.load import DEVICE, for_device
+
+MAX_FILE_BYTES = 32 * 2**20
+
+
+def parse(text: str, source: str, *, is_hex: bool) -> bytes:
+    data = text.encode(errors="surrogateescape")
+    if not is_hex:
+        return data
+    frame, start = b"", 0
+    try:
+        for placeholder in DEVICE.finditer(data):
+            frame += bytes.fromhex(data[start : placeholder.start()].decode()) + placeholder[0]
+            start = placeholder.end()
+        return frame + bytes.fromhex(data[start:].decode())
+    except ValueError:
+        raise CannotCompare(
+            f"With --hex, {source} must be pairs of hex digits, such as 01 0a, not {quote(data)}."
+        ) from None
+
+
+def read(path: Path, *, is_hex: bool) -> list[bytes]:
+    """One frame to a line. Blank lines are skipped."""
+    try:
+        with path.expanduser().open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise CannotCompare(f"Cannot read {path}: {error.strerror}. Check --frames.") from None
+    except UnicodeDecodeError:
+        text = "\0"
+    if "\0" in text:
+        raise CannotCompare(
+            f"{path} is not UTF-8 text. Save it as UTF-8, or write binary frames in hex, one to a "
+            "line, and add --hex."
+        )
+    if len(text) > MAX_FILE_BYTES:
+        raise CannotCompare(f"{path} is over {MAX_FILE_BYTES >> 20} MiB. Use a sample of it.")
+    frames = [
+        parse(line, f"line {number} of {path}", is_hex=is_hex)
+        for number, line in enumerate(text.split("\n"), 1)
+        if line.strip()
+    ]
+    if not frames:
+        raise CannotCompare(f"{path} holds no frames. Write one to a line.")
+    return frames
+
+
+def fitted(template: bytes, framing: Framer, devices: int) -> bytes:
+    """Return it as Raw if it is a whole frame already, or else as it is, to get its markers."""
+    for candidate in Raw(template), template:
+        shortest_and_longest = (for_device(candidate, number) for number in {0, devices - 1})
+        wires = (FrameStream(framing).encode(frame) for frame in shortest_and_longest)
+        if all(len(cut(wire, framing) or ()) == 1 for wire in wires):
+            return candidate
+    raise CannotCompare(
+        f"{quote(template)} is not exactly one frame to the app's {type(framing).__name__}. "
+        "Give one with --send or --login, or several with --frames. For a binary protocol add "
+        "--hex, and include any header and checksum that the framer does not add."
+    )
+
+
+def cut(wire: bytes, framing: Framer) -> list[bytes] | None:
+    """The frames in these bytes, or None if they are not whole frames."""
+    stream = FrameStream(framing)
+    stream.feed(bytes(wire))
+    try:
+        frames = list(iter(stream.next_frame, None))
+    except FramingError:
+        return None
+    return None if stream.unfinished or (wire and not frames) else frames

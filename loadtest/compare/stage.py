@@ -1,0 +1,97 @@
+"""Start the app as `bucketwheel serve` would, but apart from any real deployment.
+
+Each server has a free loopback port and a scratch data folder, and sees no BUCKETWHEEL_ variable.
+"""
+
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from bucketwheel.clients.admin import AdminClient, AdminError
+from bucketwheel.loadtest.compare.results import Contender, Trial
+from bucketwheel.loadtest.launch import Launched, launch
+from bucketwheel.loadtest.load import Result
+from bucketwheel.server.cli.sources import PREFIX
+
+START_SECONDS = 120.0  # An app may load a model.
+NEAR_LIMIT = 0.9  # Sampling seldom catches short-lived threads at their very peak.
+
+
+def clean_environment() -> dict[str, str]:
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith(PREFIX) and name != "NOTIFY_SOCKET"
+    }
+
+
+@contextmanager
+def serving(app: str | None, contender: Contender) -> Iterator[Launched]:
+    # With -P, a file of the user's named like a library does not unseat it.
+    command = [sys.executable, "-P", "-m", "bucketwheel", "serve", *([app] if app else [])]
+    command += ["--port", "{port}", "--data-dir", "{scratch}", *contender.flags.split()]
+    with launch(command, env=clean_environment(), timeout=START_SECONDS) as server:
+        server.wait_for(lambda: _has_started(server), START_SECONDS)
+        yield server
+
+
+def hook_errors(server: Launched) -> int:
+    """How often a hook has raised. A reply need not show it: an error hook can answer anything."""
+    return int(AdminClient(server.scratch).status()["errors"])
+
+
+def observe(server: Launched, devices: int, run: Callable[[], Result]) -> Trial:
+    """Run a load that measures the server, and add the server's own view of it."""
+    admin = AdminClient(server.scratch)
+    try:
+        before = admin.status()
+        other_threads = server.threads() - before["threads_alive"]
+        result = run()
+        raised = admin.status()["errors"] - before["errors"]
+    except AdminError:
+        return Trial(
+            replies_per_second=0, errors={"crashed": 1}, first_error=last_words(server, 1) or None
+        )
+    usage, limit = server.usage, before["threads"]
+    trial = Trial(
+        replies_per_second=result.rate,
+        p50=result.latency.p50 if result.latency else None,
+        p99=result.latency.p99 if result.latency else None,
+        errors=result.errors,
+        first_error=result.first_error,
+        starved=result.starved,
+        peak_threads=usage.peak_threads,
+        peak_memory=usage.peak_memory,
+        cpu_per_reply=usage.cpu_seconds / result.replies if result.replies else None,
+        thread_limit=limit,
+        at_thread_limit=limit < devices
+        and usage.peak_threads - other_threads >= NEAR_LIMIT * limit,
+        generator_cpu_share=result.cpu_share,
+    )
+    if raised:
+        errors = trial.errors | {"raised": raised}
+        return replace(trial, errors=errors, first_error=_exception(server) or trial.first_error)
+    return trial
+
+
+def last_words(server: Launched, lines: int) -> str:
+    """The end of its output, after its welcome."""
+    said = server.output().rpartition("Try, in another terminal:")[2].splitlines()
+    return "\n".join(said[1:][-lines:])
+
+
+def _has_started(server: Launched) -> bool:
+    """It listens before the app's lifespan has opened, and answers its admin socket only after."""
+    try:
+        return bool(AdminClient(server.scratch).status())
+    except AdminError:
+        return False
+
+
+def _exception(server: Launched) -> str | None:
+    """The last line of the latest traceback in its log."""
+    found = re.findall(r"^\s+([\w.]+(?:Error|Exception)\b.*)$", server.output(), re.MULTILINE)
+    return found[-1] if found else None

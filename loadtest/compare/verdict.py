@@ -1,0 +1,103 @@
+"""Turn measurements into advice. No I/O.
+
+A contender with an error is never recommended. One beats another only if it did so in every
+round, and by a margin: first in replies a second and then, among equals, in p99.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from bucketwheel.loadtest.compare.results import Contender
+from bucketwheel.loadtest.load import BUSY_SHARE
+from bucketwheel.server.cli.figures import counted, duration
+
+DEFAULT = "thread-pool"
+RATE_MARGIN = 1.05
+ONE_ROUND_RATE_MARGIN = 1.25  # With no spread to go by.
+P99_MARGIN = 2.0  # A tail is far noisier than a rate.
+P99_FLOOR_SECONDS = 0.005  # The system's scheduler alone makes smaller differences.
+
+
+@dataclass(frozen=True)
+class Verdict:
+    flags: str | None  # None if every contender failed.
+    within_noise: bool
+    reason: str
+    notes: list[str]
+
+    @property
+    def headline(self) -> str:
+        return f"Recommended: {self.flags}" if self.flags else "No recommendation"
+
+
+def judge(contenders: Sequence[Contender]) -> Verdict:
+    sound = sorted((each for each in contenders if not each.failure), key=lambda each: -each.rate)
+    failures = [
+        f"{each.name} is ruled out ({each.failure})." for each in contenders if each.failure
+    ]
+    if not sound:
+        return Verdict(None, False, "The app failed under every paradigm.", failures)
+    fastest = [each for each in sound if not _is_faster(sound[0], each)]
+    best = [each for each in fastest if not any(_is_prompter(other, each) for other in fastest)]
+    # Among equals the default is the safest: its idle devices cost no thread.
+    pools = [each for each in best if each.paradigm == DEFAULT]
+    choice = min(pools, key=lambda each: each.threads or 0) if pools else best[0]
+    notes = [*failures, *_caveats(choice, sound)]
+    return Verdict(choice.flags, len(best) > 1, _reason(choice, best, fastest, sound), notes)
+
+
+def _is_faster(one: Contender, other: Contender) -> bool:
+    margin = RATE_MARGIN if len(one.rounds) > 1 else ONE_ROUND_RATE_MARGIN
+    return min(one.rates) > max(other.rates) and one.rate > margin * other.rate
+
+
+def _is_prompter(one: Contender, other: Contender) -> bool:
+    ours, theirs = (each.figures(lambda trial: trial.p99) for each in (one, other))
+    if min(len(ours), len(theirs)) < 2:
+        return False
+    return min(theirs) > max(P99_MARGIN * max(ours), max(ours) + P99_FLOOR_SECONDS)
+
+
+def _reason(
+    choice: Contender, best: list[Contender], fastest: list[Contender], sound: list[Contender]
+) -> str:
+    if len(sound) == 1:
+        return "It is the only one that did not fail."
+    sentences = []
+    if equals := [each.name for each in best if each is not choice]:
+        keep = ", so keep the default paradigm" if choice.paradigm == DEFAULT else ""
+        sentences.append(f"The difference from {_listed(equals)} is within the noise{keep}.")
+    if late := [each for each in fastest if each not in best]:
+        ours, theirs = (duration(each.summary().p99) for each in (choice, late[0]))
+        sentences.append(f"{late[0].name} keeps up, but its p99 is {theirs} against {ours}.")
+    if slower := [each for each in sound if each not in fastest]:
+        ratio = choice.rate / slower[0].rate
+        sentences.append(f"It gives {ratio:.2f} times the replies a second of {slower[0].name}.")
+    return " ".join(sentences)
+
+
+def _caveats(choice: Contender, sound: list[Contender]) -> Iterator[str]:
+    if bound := [each.name for each in sound if is_generator_bound(each)]:
+        yield (
+            f"The load generator was the bottleneck for {_listed(bound)}: it used nearly a whole "
+            "core, so the server may be faster than shown."
+        )
+    if any(trial.at_thread_limit for trial in choice.rounds):
+        limit = counted(choice.rounds[0].thread_limit, "thread")
+        if any(each.paradigm == choice.paradigm and each is not choice for each in sound):
+            yield f"{choice.name} reached its limit of {limit}, but more did not clearly help."
+        else:
+            yield f"{choice.name} reached its limit of {limit}. A higher --threads may help."
+    for each in sound:
+        if starved := max(trial.starved for trial in each.rounds):
+            yield f"Under {each.name}, {counted(starved, 'device')} got no reply for a whole round."
+    if len(choice.rounds) == 1:
+        yield "One round cannot show the noise, so only a large difference counted."
+
+
+def is_generator_bound(contender: Contender) -> bool:
+    return (contender.typical(lambda trial: trial.generator_cpu_share) or 0) >= BUSY_SHARE
+
+
+def _listed(names: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))

@@ -1,0 +1,55 @@
+import pytest
+
+from bucketwheel.fastcore import MLLP, FrameStream, LengthField, Lines
+from bucketwheel.loadtest.compare.frames import fitted, parse, read
+from bucketwheel.loadtest.compare.results import CannotCompare
+from bucketwheel.loadtest.load import for_device
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [b"a 1\nb\n", b"a 1\nb", b"\xef\xbb\xbfa 1\r\nb\r\n", b"a 1\rb\r", b"\na 1\n \t\nb\n\n"],
+)
+def test_a_file_as_people_save_it(tmp_path, saved):
+    (tmp_path / "frames").write_bytes(saved)
+    assert read(tmp_path / "frames", is_hex=False) == [b"a 1", b"b"]
+
+
+@pytest.mark.parametrize(
+    ("saved", "cause"),
+    [
+        ("00".encode("utf-16"), "not UTF-8"),
+        ("00".encode("utf-16-le"), "not UTF-8"),
+        (b"\n\n", "no frames"),
+        (b"00\n\n0g\n", "line 3"),
+    ],
+)
+def test_a_file_that_cannot_be_used(tmp_path, saved, cause):
+    (tmp_path / "frames").write_bytes(saved)
+    with pytest.raises(CannotCompare, match=cause):
+        read(tmp_path / "frames", is_hex=True)
+
+
+def test_hex_with_a_padded_number():
+    assert for_device(parse("00 04{device:03}Ff", "it", is_hex=True), 7) == b"\0\x04007\xff"
+
+
+@pytest.mark.parametrize(
+    ("framing", "typed", "wire"),
+    [
+        (Lines(), b"a", b"a\n"),
+        (Lines(), b"a\n", b"a\n"),
+        (MLLP(), b"a", b"\x0ba\x1c\r"),
+        (LengthField(), b"\0\1a", b"\0\1a"),
+    ],
+)
+def test_markers_are_added_only_if_missing(framing, typed, wire):
+    assert FrameStream(framing).encode(fitted(typed, framing, 1)) == wire
+
+
+@pytest.mark.parametrize(
+    ("framing", "typed"), [(Lines(), b"a\nb"), (LengthField(), b"\0\1{device}")]
+)
+def test_what_is_not_one_frame_for_every_device_is_refused(framing, typed):
+    with pytest.raises(CannotCompare, match="not exactly one frame"):
+        fitted(typed, framing, 11)
