@@ -54,7 +54,7 @@ def compare(
     hex: Switch = False,
     locustfile: File = None,
     devices: Whole = 100,
-    seconds: float = 2.0,
+    seconds: float = 1.5,
     rounds: Whole = 3,
     threads: Whole | None = None,
     timeout: float = 10.0,

@@ -103,12 +103,16 @@ def _converse(server: Launched, data: bytes, timeout: float) -> bytes:
 
 
 def _check_hooks(server: Launched) -> None:
-    with suppress(AdminError):
+    try:
         if not hook_errors(server):
             return
+        outcome = "The app raised an error"
+    except AdminError:
+        outcome = "The server crashed"
+    log = last_words(server, LOG_LINES)
     raise AppFailed(
-        "The app failed on this load. If it expects other frames, give them with --send, --frames "
-        f"or --login. Its log ends:\n{last_words(server, LOG_LINES)}"
+        f"{outcome} on this load. If it expects other frames, give them with --send, --frames or "
+        "--login." + (f" Its log ends:\n{log}" if log else "")
     )
 
 

@@ -15,11 +15,13 @@ class Trial:
     """One load on one server."""
 
     replies_per_second: float
+    seconds: float = 0.0
     p50: float | None = None
     p99: float | None = None
     errors: dict[str, int] = field(default_factory=dict)
     first_error: str | None = None
     starved: int = 0
+    is_too_short: bool = False
     peak_threads: int = 0
     peak_memory: int = 0
     cpu_per_reply: float | None = None

@@ -17,6 +17,7 @@ from bucketwheel.loadtest.load import Result
 from bucketwheel.server.cli.sources import PREFIX
 
 START_SECONDS = 120.0  # An app may load a model.
+FEW_REPLIES = 5  # For each device: one more or less would move the rate by a fifth.
 NEAR_LIMIT = 0.9  # Sampling seldom catches short-lived threads at their very peak.
 
 
@@ -58,11 +59,13 @@ def observe(server: Launched, devices: int, run: Callable[[], Result]) -> Trial:
     usage, limit = server.usage, before["threads"]
     trial = Trial(
         replies_per_second=result.rate,
+        seconds=result.seconds,
         p50=result.latency.p50 if result.latency else None,
         p99=result.latency.p99 if result.latency else None,
         errors=result.errors,
         first_error=result.first_error,
         starved=result.starved,
+        is_too_short=result.replies < FEW_REPLIES * devices,
         peak_threads=usage.peak_threads,
         peak_memory=usage.peak_memory,
         cpu_per_reply=usage.cpu_seconds / result.replies if result.replies else None,

@@ -4,6 +4,7 @@ A contender with an error is never recommended. One beats another only if it did
 round, and by a margin: first in replies a second and then, among equals, in p99.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -14,6 +15,7 @@ from bucketwheel.server.cli.figures import counted, duration
 DEFAULT = "thread-pool"
 RATE_MARGIN = 1.05
 ONE_ROUND_RATE_MARGIN = 1.25  # With no spread to go by.
+CHANCE_DEVIATIONS = 3
 P99_MARGIN = 2.0  # A tail is far noisier than a rate.
 P99_FLOOR_SECONDS = 0.005  # The system's scheduler alone makes smaller differences.
 
@@ -35,9 +37,11 @@ def judge(contenders: Sequence[Contender]) -> Verdict:
     failures = [
         f"{each.name} is ruled out ({each.failure})." for each in contenders if each.failure
     ]
+    if any("unanswered" in each.errors for each in contenders):
+        failures.append("If the app is only slow, raise --timeout or use fewer --devices.")
     if not sound:
         return Verdict(None, False, "The app failed under every paradigm.", failures)
-    fastest = [each for each in sound if not _is_faster(sound[0], each)]
+    fastest = [each for each in sound if not any(_is_faster(other, each) for other in sound)]
     best = [each for each in fastest if not any(_is_prompter(other, each) for other in fastest)]
     # Among equals the default is the safest: its idle devices cost no thread.
     pools = [each for each in best if each.paradigm == DEFAULT]
@@ -48,7 +52,14 @@ def judge(contenders: Sequence[Contender]) -> Verdict:
 
 def _is_faster(one: Contender, other: Contender) -> bool:
     margin = RATE_MARGIN if len(one.rounds) > 1 else ONE_ROUND_RATE_MARGIN
-    return min(one.rates) > max(other.rates) and one.rate > margin * other.rate
+    chance = CHANCE_DEVIATIONS * math.sqrt(_variance(one) + _variance(other))
+    needed = max(margin * other.rate, other.rate + chance)
+    return min(one.rates) > max(other.rates) and one.rate > needed
+
+
+def _variance(contender: Contender) -> float:
+    """Of a rate of random (Poisson) events. It matters when users pause, and replies are few."""
+    return contender.rate / sum(trial.seconds for trial in contender.rounds)
 
 
 def _is_prompter(one: Contender, other: Contender) -> bool:
@@ -70,9 +81,9 @@ def _reason(
     if late := [each for each in fastest if each not in best]:
         ours, theirs = (duration(each.summary().p99) for each in (choice, late[0]))
         sentences.append(f"{late[0].name} keeps up, but its p99 is {theirs} against {ours}.")
-    if slower := [each for each in sound if each not in fastest]:
+    if slower := [each for each in sound if _is_faster(choice, each)]:
         ratio = choice.rate / slower[0].rate
-        sentences.append(f"It gives {ratio:.2f} times the replies a second of {slower[0].name}.")
+        sentences.insert(0, f"It gives {ratio:.2f} times the replies a second of {slower[0].name}.")
     return " ".join(sentences)
 
 
@@ -91,6 +102,8 @@ def _caveats(choice: Contender, sound: list[Contender]) -> Iterator[str]:
     for each in sound:
         if starved := max(trial.starved for trial in each.rounds):
             yield f"Under {each.name}, {counted(starved, 'device')} got no reply for a whole round."
+    if choice.rounds[0].is_too_short:
+        yield "Each device got only a few replies in a round. Raise --seconds for steadier figures."
     if len(choice.rounds) == 1:
         yield "One round cannot show the noise, so only a large difference counted."
 

@@ -11,7 +11,7 @@ POOL, OBJECT = "thread-pool", "thread-per-object"
 
 
 def made_up(paradigm, rates, threads=None, **figures):
-    figures = {"p50": 0.001, "p99": 0.002} | figures
+    figures = {"seconds": 100, "p50": 0.001, "p99": 0.002} | figures
     return Contender(
         paradigm, threads, [Trial(replies_per_second=rate, **figures) for rate in rates]
     )
@@ -32,6 +32,18 @@ def test_a_win_needs_every_round_and_a_margin(pool, other, winner, within_noise)
     verdict = judge([made_up(POOL, pool), made_up(OBJECT, other)])
     assert (verdict.flags, verdict.within_noise) == (f"--paradigm {winner}", within_noise)
     assert ("within the noise" in verdict.reason) == within_noise
+
+
+def test_a_few_replies_more_are_chance():
+    verdict = judge([made_up(POOL, [40, 42], seconds=1), made_up(OBJECT, [55, 58], seconds=1)])
+    assert (verdict.flags, verdict.within_noise) == (f"--paradigm {POOL}", True)
+
+
+def test_a_noisy_leader_does_not_hide_a_clear_loss():
+    noisy = made_up("thread-per-connection", [90, 210, 220])
+    verdict = judge([made_up(POOL, [100, 101, 102]), noisy, made_up(OBJECT, [200, 201, 202])])
+    assert verdict.flags == noisy.flags
+    assert verdict.within_noise
 
 
 @pytest.mark.parametrize(("p99", "winner"), [(0.05, OBJECT), (0.006, POOL)])
