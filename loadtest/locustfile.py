@@ -1,30 +1,39 @@
-"""Load for the collector: each user is a device that sends about one reading a second.
+"""Load for the collector: of ten users, eight are steady, one bursts and one reconnects.
 
 locust -f loadtest/locustfile.py --host tcp://127.0.0.1:7450 --web-host 127.0.0.1
+
+Add a class's name to run only that kind.
 """
 
-import random
 import ssl
 import sys
 from argparse import ArgumentParser
 from typing import Any
 
-from locust import events, task
+from locust import events
 from locust.env import Environment
 
 from bucketwheel.clients import read_secret
+from bucketwheel.loadtest.patterns import BurstUser, SteadyUser, StormUser
 from bucketwheel.loadtest.users import DeviceUser
 
+COLLECTOR = "tcp://127.0.0.1:7450"
 
-class Thermometer(DeviceUser):
-    host = "tcp://127.0.0.1:7450"
 
-    def wait_time(self) -> float:
-        return random.expovariate(1.0)
+class Steady(SteadyUser):
+    host = COLLECTOR
+    expect = b"OK"
+    weight = 8
 
-    @task
-    def report(self) -> None:
-        self.request(b"temperature=%.1f" % random.gauss(20, 3), name="reading", expect=b"OK")
+
+class Bursts(BurstUser):
+    host = COLLECTOR
+    expect = b"OK"
+
+
+class Storm(StormUser):
+    host = COLLECTOR
+    expect = b"OK"
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -38,9 +47,9 @@ def apply_flags(environment: Environment, **_: object) -> None:
     flags: Any = environment.parsed_options
     try:  # locust would only log an error, and go on without TLS.
         if flags.tls_ca:
-            Thermometer.tls = ssl.create_default_context(cafile=flags.tls_ca)
+            DeviceUser.tls = ssl.create_default_context(cafile=flags.tls_ca)
         if flags.device_secret_file:
-            Thermometer.secret = read_secret(flags.device_secret_file)
+            DeviceUser.secret = read_secret(flags.device_secret_file)
     except OSError as error:
         sys.exit(f"--tls-ca must be a readable PEM file of certificates: {error.strerror}")
     except ValueError as error:

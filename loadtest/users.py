@@ -8,6 +8,7 @@ is retried: the user's next task connects and logs in again.
 import ssl
 import time
 import uuid
+from collections.abc import Sequence
 from functools import cached_property
 from urllib.parse import urlsplit
 
@@ -97,18 +98,33 @@ class DeviceUser(User):
 
         The reply must equal `expect` if that is given, and otherwise pass `accepts`.
         """
+        return self.pipeline([frame], name=name, expect=expect)[0]
+
+    def pipeline(
+        self, frames: Sequence[bytes], *, name: str = "request", expect: bytes | None = None
+    ) -> list[bytes | None]:
+        """Like `request` for each frame, with no wait between them. Each is timed as the whole."""
+        results: list[bytes | None] = [None] * len(frames)
         if not self.connect():
-            return None
+            return results
         start = time.perf_counter()
+        replies: Sequence[bytes]
+        failure = None
         try:
-            reply = self.client.request(frame)
-            if not (self.accepts(reply) if expect is None else reply == expect):
-                raise WrongReply(f"the server answered {quote(reply)}")
-        except (ClientError, WrongReply) as error:
-            self._record(name, start, error)
-            return None
-        self._record(name, start, size=len(reply))
-        return reply
+            replies = self.client.pipeline(frames)
+        except ClientError as error:
+            replies, failure = error.replies, error
+        end = time.perf_counter()
+        for index, reply in enumerate(replies):
+            if self.accepts(reply) if expect is None else reply == expect:
+                results[index] = reply
+                self._record(name, start, end=end, size=len(reply))
+            else:
+                wrong = WrongReply(f"the server answered {quote(reply)}")
+                self._record(name, start, wrong, end=end)
+        for _ in frames[len(replies) :]:
+            self._record(name, start, failure, end=end)
+        return results
 
     def send(self, frame: bytes, *, name: str = "send", silent: bool = False) -> None:
         """Send a frame one way, as BlockingClient.send does."""
@@ -123,10 +139,16 @@ class DeviceUser(User):
             self._record(name, start)
 
     def _record(
-        self, name: str, start: float, error: Exception | None = None, *, size: int = 0
+        self,
+        name: str,
+        start: float,
+        error: Exception | None = None,
+        *,
+        end: float | None = None,
+        size: int = 0,
     ) -> None:
         # Not request.measure(), which counts a request cut short by the test's end as a success.
-        seconds = time.perf_counter() - start
+        seconds = (end or time.perf_counter()) - start
         self.environment.events.request.fire(
             request_type="TCP",
             name=name,

@@ -15,6 +15,7 @@ COMMANDS = {
     "bucketwheel.server.cli.change:set": "Change a running server's paradigm, strategy or threads.",
     "bucketwheel.server.cli.token:token": "Print a device's token for the collector.",
     "bucketwheel.clients.cli:simulate": "Load a server with a fleet of simulated devices.",
+    "bucketwheel.loadtest.plan.command:plan": "Predict waits, drops and the threads you need.",
 }
 
 

@@ -1,20 +1,15 @@
 """locust patches its whole process, so it runs here only as a subprocess."""
 
 import json
-import subprocess
-import sys
 import urllib.request
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import suppress
 
-import bucketwheel.loadtest
 from bucketwheel.server.collector import collector
 from support.certificates import write_authority
 from support.collector import stored
+from support.locust_process import LOCUSTFILE, locust
 from support.mock_server import MockServer, answering, refusing_port
 from support.waiting import eventually
-
-LOCUSTFILE = Path(bucketwheel.loadtest.__file__).with_name("locustfile.py")
 
 EVERY_OUTCOME = """
 from locust import task
@@ -28,6 +23,7 @@ class Script(DeviceUser):
         for name in "good", "refused", "silent", "after":
             self.request(name.encode(), name=name)
         self.request(b"good", name="unexpected", expect=b"else")
+        self.pipeline([b"good", b"refused", b"good", b"silent", b"silent"], name="pipeline")
         self.send(b"one-way")
         for host in {other_hosts}:
             other = DeviceUser(self.environment)
@@ -35,18 +31,6 @@ class Script(DeviceUser):
             other.request(b"good")
         self.environment.runner.quit()
 """
-
-
-@contextmanager
-def locust(folder, locustfile, port, *flags):
-    command = [sys.executable, "-m", "locust", "-f", locustfile, "--web-host", "127.0.0.1", *flags]
-    command += ["--host", f"tcp://127.0.0.1:{port}"]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen(command, cwd=folder, text=True, **pipes) as process:
-        try:
-            yield process
-        finally:
-            process.terminate()
 
 
 def test_refusals_time_outs_and_err_are_failures(tmp_path):
@@ -59,12 +43,13 @@ def test_refusals_time_outs_and_err_are_failures(tmp_path):
             stats, log = process.communicate()
     rows = json.loads(stats)
     assert {row["name"]: (row["num_requests"], row["num_failures"]) for row in rows} == {
-        "login": (4, 2),
+        "login": (5, 2),
         "good": (1, 0),
         "refused": (1, 1),
         "silent": (1, 1),
         "after": (1, 0),
         "unexpected": (1, 1),
+        "pipeline": (5, 3),
         "send": (1, 0),
     }
     assert process.returncode == 1
@@ -78,7 +63,7 @@ def test_forked_workers_never_share_a_device_id(tmp_path):
         pass
     flags = ["--headless", "--run-time", "30", "--processes", "2", "-u", "6", "-r", "100"]
     flags += ["--master-bind-host", "127.0.0.1", "--master-bind-port", str(master_port)]
-    flags += ["--master-port", str(master_port)]
+    flags += ["--master-port", str(master_port), "Steady"]
     with (
         MockServer(answering(lambda line: b"OK")) as server,
         locust(tmp_path, LOCUSTFILE, server.port, *flags),
@@ -101,7 +86,7 @@ def test_the_web_page_starts_a_run_and_counts_readings(tmp_path):
 
     with (
         MockServer(answering(lambda line: b"OK")) as server,
-        locust(tmp_path, LOCUSTFILE, server.port, "--web-port", str(web_port)),
+        locust(tmp_path, LOCUSTFILE, server.port, "--web-port", str(web_port), "Steady"),
     ):
         eventually(lambda: page("swarm", b"user_count=3&spawn_rate=100"))
         eventually(lambda: len(server.lines) == 3 and all(len(x) > 1 for x in server.lines))

@@ -1,0 +1,1 @@
+"""Capacity planning: the queueing models, and the `bucketwheel plan` command over them."""
