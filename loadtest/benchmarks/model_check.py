@@ -2,7 +2,8 @@
 
     python -m bucketwheel.loadtest.benchmarks.model_check
 
-Handlers only sleep, so all the cases run side by side, each against a server of its own.
+Handlers only sleep, so all the cases run side by side, each against a server of its own. The
+rates are low enough for two cores: requests that queue for a core are not in the model.
 """
 
 import math
@@ -22,7 +23,7 @@ from bucketwheel.loadtest.benchmarks.model_load import (
 from bucketwheel.loadtest.plan.model import Queue, predict
 
 PLOT = Path("docs/images/model.svg")
-SECONDS = 40.0
+SECONDS = 44.0
 TOLERANCE = 0.15
 WARM_UP_SHARE = 0.025  # The queue starts empty, which the steady state is not.
 BATCHES = 20  # Neighbours' times are alike, so the standard error comes from long batches.
@@ -33,8 +34,8 @@ class Case:
     name: str
     load: float
     paradigm: str = "thread-pool"
-    threads: int = 4
-    service_time: float = 0.02
+    threads: int = 8
+    service_time: float = 0.1
     fixed: bool = False
 
     @property
@@ -67,8 +68,8 @@ CHECKED = [
 ]
 # These break the model's assumptions, to show by how much it is then off.
 BEYOND = [
-    Case("Frames, fixed 20 ms", 0.8, fixed=True),
-    Case("Frames, 2 ms, 1 thread", 0.8, threads=1, service_time=0.002),
+    Case("Frames, fixed 100 ms", 0.8, fixed=True),
+    Case("Connections, 20 ms, 1 thread", 0.8, "thread-per-connection", 1, 0.02),
 ]
 
 

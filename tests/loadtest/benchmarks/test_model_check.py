@@ -9,13 +9,13 @@ from bucketwheel.loadtest.benchmarks.model_load import ideal_times, make_trace
 
 def test_a_long_trace_on_ideal_threads_takes_the_predicted_time():
     case = CHECKED[2]
-    times = ideal_times(make_trace(case.queue, 500, seed=1), case.threads)
+    times = ideal_times(make_trace(case.queue, 2000, seed=1), case.threads)
     assert fmean(times) == pytest.approx(case.predicted, rel=0.03)
 
 
 def test_real_servers_answer_every_request_and_never_beat_ideal_threads():
-    for result in measure([CHECKED[0], CHECKED[4]], seconds=0.3):
-        assert result.samples == 30
+    for result in measure([CHECKED[0], CHECKED[4]], seconds=0.5):
+        assert result.samples == 20
         assert result.measured > result.ideal
 
 
