@@ -103,9 +103,9 @@ class Queue:
         assert self.gil_limit
         return (
             f"A handler holds the GIL for {self.cpu_share * 100:.3g}% of its time, so one process "
-            f"handles at most {float(self.gil_limit) / self.service_time:,.6g} a second, and more threads "
-            f"than {math.ceil(self.gil_limit):,} cannot help. To go faster, compute less, run more "
-            "processes, or use free-threaded Python."
+            f"handles at most {float(self.gil_limit) / self.service_time:,.6g} a second, and more "
+            f"threads than {math.ceil(self.gil_limit):,} cannot help. To go faster, compute less, "
+            "run more processes, or use free-threaded Python."
         )
 
 

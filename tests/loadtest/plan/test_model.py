@@ -45,10 +45,10 @@ def simulated_waits(q, arrivals=150_000):
 
 
 def test_the_values_that_octave_publishes():
-    bounded = predict(queue(3, 0.5, 2, 5))
+    bounded = predict(queue(3, 0.5, 2, 5))  # Its published digits are cut off, not rounded.
     assert bounded.drop_probability == approx(0.085113, abs=1e-6)
     assert bounded.mean_in_system == approx(2.00595, abs=5e-6)
-    assert bounded.mean_wait == approx(0.230857, abs=5e-7)
+    assert bounded.mean_wait == approx(0.230857, abs=1e-6)
     assert predict(queue(1, 1, 1, 10)).mean_in_system == 5
     unbounded = predict(queue(9, 0.2, 2))
     assert unbounded.mean_in_queue == approx(7.674, abs=5e-4)
