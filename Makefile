@@ -3,6 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 NATIVE := $(wildcard fastcore/*.pyx fastcore/*.pxd fastcore/*.h loadtest/*.pyx loadtest/*.pxd loadtest/*.h)
+NATIVE += $(wildcard loadtest/benchmarks/*.pyx)
 
 .PHONY: run build test test-free-threaded test-install sanitize test-poll lint clean soak
 
@@ -80,6 +81,16 @@ test-free-threaded: $(FREE_THREADED)
 		sys.exit(sys._is_gil_enabled() and 'an import has turned the GIL on')"
 	PYTHON_GIL=0 .venv-3.14t/bin/pytest -q -n 3 tests/contract tests/paradigms tests/fastcore $(ARGS)
 
+.PHONY: bench bench-free-threaded
+test lint bench: $(VENV)/.extra-bench $(VENV)/.extra-charts
+
+bench: build
+	$(BIN)/python -m bucketwheel.loadtest.benchmarks $(ARGS)
+
+bench-free-threaded: $(FREE_THREADED)
+	$(MAKE) PYTHON=$(strip $(FREE_THREADED)) VENV=.venv-3.14t build
+	$(MAKE) bench ARGS="--free-threaded .venv-3.14t/bin/python $(ARGS)"
+
 test-install:
 	PYTHON=$(PYTHON) .ci/test-install
 
@@ -92,7 +103,7 @@ lint: build $(VENV)/.extra-lint $(VENV)/.extra-locust
 	$(BIN)/lint-imports --no-cache
 
 clean:
-	rm -rf $(VENV) build dist fastcore/*.so loadtest/*.so .src/*.egg-info
+	rm -rf $(VENV) build dist fastcore/*.so loadtest/*.so loadtest/*/*.so .src/*.egg-info
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

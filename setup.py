@@ -12,14 +12,14 @@ JOBS = os.cpu_count() or 1
 
 extensions = [
     Extension(
-        f"bucketwheel.{folder.name}.{source.stem}",
+        ".".join(source.with_suffix("").parts[1:]),
         [str(source)],
         include_dirs=[str(FASTCORE), str(folder)],
         depends=[str(header) for header in {*FASTCORE.glob("*.h"), *folder.glob("*.h")}],
         extra_compile_args=["-O2", "-std=gnu11"],
     )
     for folder in (FASTCORE, LOADTEST)
-    for source in sorted(folder.glob("*.pyx"))
+    for source in sorted(folder.rglob("*.pyx"))
 ]
 
 setup(

@@ -1,0 +1,101 @@
+"""`make bench`: measure, and rewrite the figures and charts of docs/performance.md."""
+
+import sys
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal, get_args
+
+import cyclopts
+
+from bucketwheel.loadtest.benchmarks import page, results, tables
+from bucketwheel.loadtest.benchmarks.contenders import ALSO_WITHOUT_GIL, SERVERS
+from bucketwheel.loadtest.benchmarks.footprint import measure_footprint
+from bucketwheel.loadtest.benchmarks.machine import describe_free_threaded, describe_machine
+from bucketwheel.loadtest.benchmarks.queues import measure_queues
+from bucketwheel.loadtest.benchmarks.rounds import Pace, run_trial
+from bucketwheel.loadtest.benchmarks.trials import TRIALS
+from bucketwheel.loadtest.launch import LaunchError
+from bucketwheel.loadtest.load import allow_connections
+
+# In the order of running. The longest is last, so that only it loses rounds to the deadline.
+Name = Literal["table", "memory", "handlers", "tls", "reconnects", "connections"]
+PAGE = Path("docs/performance.md")
+QUICK_PAGE = Path("build/bench/performance.md")
+ROUNDS = 3
+BUDGET_SECONDS = 450
+
+
+def bench(*sections: Name, quick: bool = False, free_threaded: str | None = None) -> None:
+    """Measure Bucketwheel and its peers on loopback, and rewrite docs/performance.md.
+
+    Parameters
+    ----------
+    sections
+        The sections to measure. With none, all of them, in under 8 minutes.
+    quick
+        Only check that it works: one short round, written to build/bench/ instead.
+    free_threaded
+        A free-threaded Python with Bucketwheel installed, for more rows of the computing handler.
+    """
+    deadline = time.monotonic() + BUDGET_SECONDS
+    pace = Pace(1, 0.25, deadline) if quick else Pace(ROUNDS, 1, deadline)
+    names = [name for name in get_args(Name) if name in sections or not sections]
+    for name in names:  # Better refused now than after minutes.
+        for trial in TRIALS.get(name, ()):
+            allow_connections(trial.connections + 1000)
+    if not PAGE.exists():
+        raise ValueError(f"there is no {PAGE} here: run this from the top of the checkout")
+    target = QUICK_PAGE if quick else PAGE
+    if quick:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        target.write_bytes(PAGE.read_bytes())
+    machine = describe_machine()
+    if free_threaded:
+        machine += f" {describe_free_threaded(free_threaded)}"
+
+    store = target.with_suffix(".json")
+    found = results.read(store)
+    for name in names:
+        found[name] = _measure(name, results.Section(machine), pace, free_threaded)
+        results.write(store, found)
+        page.rewrite(target, found)
+    print(f"Rewrote {target}.")
+    if any(_has_wrong_replies(found[name]) for name in names):
+        sys.exit("Some replies were wrong: see the notes under the tables.")
+
+
+def _measure(
+    name: str, section: results.Section, pace: Pace, free_threaded: str | None
+) -> results.Section:
+    print(f"Measuring {name}", flush=True)
+    if name == "memory":
+        section.footprints = {each.label: measure_footprint(each, pace) for each in SERVERS}
+        print(tables.footprints(section.footprints), flush=True)
+    elif name == "table":
+        section.columns = measure_queues(pace)
+    for trial in TRIALS.get(name, ()):
+        if free_threaded and trial.handler == "compute":
+            more = (each.without_gil(free_threaded) for each in ALSO_WITHOUT_GIL)
+            trial = replace(trial, contenders=(*trial.contenders, *more))
+        start = time.monotonic()
+        with tempfile.TemporaryDirectory() as folder:
+            section.columns[trial.title] = run_trial(trial, pace, Path(folder))
+        print(f"  {trial.title}: done in {time.monotonic() - start:.0f} s", flush=True)
+    if section.columns:
+        print(tables.grid("A second", section.columns, tables.rate))
+        print(tables.faults(section.columns), flush=True)
+    return section
+
+
+def _has_wrong_replies(section: results.Section) -> bool:
+    cells = (cell for column in section.columns.values() for cell in column.values())
+    return any(each.errors.keys() & {"wrong", "surplus"} for cell in cells for each in cell.rounds)
+
+
+if __name__ == "__main__":
+    try:
+        cyclopts.run(bench)
+    except (LaunchError, OSError, ValueError) as error:
+        sys.exit(f"bench: {error}")

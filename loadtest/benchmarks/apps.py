@@ -1,0 +1,28 @@
+"""Each of the benchmark's handlers as an app: `bucketwheel serve THIS_MODULE:echo`."""
+
+from bucketwheel.loadtest.benchmarks import handlers
+from bucketwheel.server import App, Framer, Lines
+
+
+class PythonLines(Framer):
+    """The same wire format as Lines, so that only the cost of a framer in Python differs."""
+
+    def split(self, data: bytearray, eof: bool) -> tuple[bytearray | None, int]:
+        end = data.find(b"\n")
+        return (None, 0) if end < 0 else (data[:end], end + 1)
+
+    def encode(self, reply: bytes) -> bytes:
+        return reply + b"\n"
+
+
+def _app(handler: handlers.Handler, framing: Framer) -> App:
+    app = App(framing=framing)
+    app.message(lambda device, frame: handler(frame))
+    return app
+
+
+echo = _app(handlers.echo, Lines())
+block = _app(handlers.block, Lines())
+compute = _app(handlers.compute, Lines())
+hog = _app(handlers.hog, Lines())
+echo_with_python_framer = _app(handlers.echo, PythonLines())

@@ -1,0 +1,3 @@
+from typing import NoReturn
+
+def echo_forever(listener: int) -> NoReturn: ...

@@ -1,0 +1,44 @@
+"""The loads, grouped by the section of the page that shows them."""
+
+from dataclasses import dataclass
+
+from bucketwheel.loadtest.benchmarks.contenders import FLOOR, INLINE, PARADIGMS, SERVERS, Contender
+
+WITH_FLOOR = (*SERVERS, FLOOR)
+NEVER_BLOCKING_A_LOOP = tuple(each for each in SERVERS if each is not INLINE)
+
+
+@dataclass(frozen=True)
+class Trial:
+    title: str
+    connections: int
+    contenders: tuple[Contender, ...] = SERVERS
+    handler: str = "echo"
+    depth: int = 1
+    python_framer: bool = False
+    tls: bool = False
+    reconnect: bool = False
+    seconds: float = 0.4  # Measured in each round, after a quarter as long of warming up.
+
+
+TRIALS = {
+    "handlers": (
+        Trial("Pipelined echo", 100, WITH_FLOOR, depth=16),
+        Trial("Blocking", 1000, NEVER_BLOCKING_A_LOOP, handler="block"),
+        Trial("Computing", 1000, handler="compute"),
+        Trial("One hog", 100, handler="hog", seconds=0.6),
+        Trial("Python framer", 1000, (*PARADIGMS, INLINE), python_framer=True),
+    ),
+    "tls": (
+        Trial("TLS echo", 100, tls=True),
+        Trial("New TLS connections", 16, tls=True, reconnect=True),
+    ),
+    # Short, because each closed connection keeps one of the system's ports for a while.
+    "reconnects": (Trial("New connections", 16, WITH_FLOOR, reconnect=True, seconds=0.2),),
+    "connections": (
+        Trial("1 connection", 1, WITH_FLOOR),
+        Trial("100 connections", 100, WITH_FLOOR),
+        Trial("1,000 connections", 1000, WITH_FLOOR),
+        Trial("10,000 connections", 10_000, WITH_FLOOR, seconds=1.0),
+    ),
+}
