@@ -11,8 +11,8 @@ from bucketwheel.loadtest.benchmarks.rounds import (
     TURN_SECONDS,
     Pace,
     cpu_share,
+    goes_quiet,
     started,
-    wait_until_quiet,
 )
 from bucketwheel.loadtest.load import allow_connections
 
@@ -34,11 +34,11 @@ def measure_footprint(contender: Contender, pace: Pace) -> Footprint:
                     raise RuntimeError(f"{contender.label} answered {LINE!r} with {reply!r}")
 
         connect()  # What is set up on first use belongs to the server, not to a connection.
-        wait_until_quiet(server)
+        goes_quiet(server)
         empty = server.memory()
         for _ in range(CONNECTIONS):
             connect()
-        wait_until_quiet(server)
+        goes_quiet(server)
         return Footprint(
             empty_bytes=empty,
             idle_cpu_share=round(cpu_share(server, IDLE_SECONDS * pace.scale), 6),

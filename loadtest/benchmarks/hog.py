@@ -2,8 +2,7 @@
 
 import socket
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 from bucketwheel.loadtest.benchmarks.handlers import HOG_LINE
 
@@ -12,26 +11,19 @@ PATIENCE_SECONDS = 10
 
 
 class Hog:
+    """It runs from when it is made until close()."""
+
     def __init__(self, port: int) -> None:
         self.was_answered = False  # Rightly, every time. Known after close().
         self._socket = socket.create_connection(("127.0.0.1", port), PATIENCE_SECONDS)
+        self._socket.sendall(WIRE)  # Here, so that the others get no head start.
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._repeat, name="hog", daemon=True)
-
-    @contextmanager
-    def hogging(self) -> Iterator[None]:
-        """Leaving does not wait for the last reply, since that would delay the other devices."""
-        with suppress(OSError):  # The thread finds the same.
-            self._socket.sendall(WIRE)
         self._thread.start()
-        try:
-            yield
-        finally:
-            self._stop.set()
 
     def close(self) -> None:
-        if self._thread.is_alive():
-            self._thread.join()
+        self._stop.set()
+        self._thread.join()
         self._socket.close()
 
     def _repeat(self) -> None:

@@ -1,7 +1,7 @@
 """Run one load against each of its contenders, in rounds that are taken in turns.
 
-Each contender gets a new process for the load, and is left to go quiet before the next one's turn.
-A turn that takes too long ends with the server killed, and that server gets no further turn.
+Each contender gets a new process for the load. It must go quiet before the next one's turn, or
+is replaced. A turn that takes too long ends with the server killed, and it gets no further turn.
 """
 
 import ctypes
@@ -10,21 +10,20 @@ import ssl
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import trustme
 
-from bucketwheel.loadtest.benchmarks.hog import Hog
-from bucketwheel.loadtest.benchmarks.results import Cell, Column, Round
+from bucketwheel.loadtest.benchmarks.echoes import measure_round
+from bucketwheel.loadtest.benchmarks.results import Cell, Column
 from bucketwheel.loadtest.benchmarks.trials import Trial
-from bucketwheel.loadtest.launch import Launched, launch
-from bucketwheel.loadtest.load import ECHO, Load, allow_connections, drive
+from bucketwheel.loadtest.launch import Launched, LaunchError, launch
+from bucketwheel.loadtest.load import allow_connections
 
-# Each connection's lines differ, so that a reply sent to the wrong one shows.
-LINES = (b"meter-{device} temperature=21.5", b"meter-{device} humidity=40")
-TURN_SECONDS = 8.0  # To connect, be measured, answer what is left and go quiet.
+TURN_SECONDS = 8.0  # To connect, be measured and answer what is left.
+SETTLE_SECONDS = 0.3  # Past this, starting a new server is quicker than waiting for the old.
 QUIET_SECONDS = 0.02
 QUIET_SHARE = 0.1  # Of a core.
 
@@ -46,31 +45,25 @@ class Pace:
 def run_trial(trial: Trial, pace: Pace, folder: Path) -> Column:
     allow_connections(trial.connections + 1000)  # The servers inherit the limit.
     pem = folder / "server.pem" if trial.tls else None
-    seconds = trial.seconds * pace.scale
-    load = Load(
-        devices=trial.connections,
-        seconds=seconds,
-        warmup=seconds / 4,
-        frames=LINES,
-        expect=ECHO,
-        # To the server this is one more line. Its echo shows that the connection was accepted.
-        login=None if trial.reconnect else b"hello",
-        depth=trial.depth,
-        reconnect=trial.reconnect,
-        tls=_issue_certificate(pem) if pem else None,
-    )
+    tls = _issue_certificate(pem) if pem else None
+    trial = replace(trial, seconds=trial.seconds * pace.scale)
+    column = {each.label: Cell() for each in trial.contenders}
+    servers: dict[str, Launched] = {}
     with ExitStack() as stack:
-        servers = {
-            each.label: stack.enter_context(
-                started(each.command(trial.handler, python_framer=trial.python_framer, pem=pem))
-            )
-            for each in trial.contenders
-        }
-        column = {label: Cell() for label in servers}
         for _ in pace.each_round():
-            for label, server in servers.items():
-                if not column[label].cut_off:
-                    take_turn(server, load, column[label], hog=trial.handler == "hog")
+            for each in trial.contenders:
+                if column[each.label].cut_off:
+                    continue
+                if each.label not in servers:
+                    command = each.command(
+                        trial.handler, python_framer=trial.python_framer, pem=pem
+                    )
+                    servers[each.label] = stack.enter_context(started(command))
+                take_turn(servers[each.label], trial, column[each.label], tls)
+                if not goes_quiet(servers[each.label]):
+                    busy = servers.pop(each.label).process
+                    busy.kill()
+                    busy.wait()
     return column
 
 
@@ -85,7 +78,9 @@ def started(command: list[str]) -> Iterator[Launched]:
             server.process.kill()
 
 
-def take_turn(server: Launched, load: Load, cell: Cell, *, hog: bool = False) -> None:
+def take_turn(
+    server: Launched, trial: Trial, cell: Cell, tls: ssl.SSLContext | None = None
+) -> None:
     def cut_off() -> None:
         cell.cut_off = True
         server.process.kill()
@@ -93,36 +88,18 @@ def take_turn(server: Launched, load: Load, cell: Cell, *, hog: bool = False) ->
     timer = threading.Timer(TURN_SECONDS, cut_off)
     timer.start()
     try:
-        measured = _measure(server, load, hog)
+        measured = measure_round(server, trial, tls)
+    except OSError:
         if not cell.cut_off:
-            cell.rounds.append(measured)
-        wait_until_quiet(server)
+            raise
     finally:
         timer.cancel()
         timer.join()
-    if not cell.cut_off and server.process.poll() is not None:
-        raise RuntimeError(f"{server.process.args!r} died under load:\n{server.output()}")
-
-
-def _measure(server: Launched, load: Load, hog: bool) -> Round:
-    with ExitStack() as stack:
-        rival = stack.enter_context(closing(Hog(server.port))) if hog else None
-        result = drive(server.port, load, during=_window(server, rival))
-    return Round(
-        rate=round(result.rate),
-        p99=round(result.latency.p99, 7) if result.latency else 0,
-        cpu_per_reply=round(server.usage.cpu_seconds / max(result.replies, 1), 9),
-        generator_bound=result.generator_bound,
-        # Where there were too few replies to go round, that is slowness, which the rate shows.
-        starved=result.starved if result.replies >= 2 * load.devices * load.depth else 0,
-        errors=result.errors | ({"hog": 1} if rival and not rival.was_answered else {}),
-    )
-
-
-@contextmanager
-def _window(server: Launched, hog: Hog | None) -> Iterator[None]:
-    with hog.hogging() if hog else nullcontext(), server.measuring():
-        yield
+    if cell.cut_off:
+        return
+    if server.process.poll() is not None:
+        raise LaunchError(f"{server.process.args!r} died under load:\n{server.output()}")
+    cell.rounds.append(measured)
 
 
 def cpu_share(server: Launched, seconds: float) -> float:
@@ -135,11 +112,12 @@ def cpu_share(server: Launched, seconds: float) -> float:
     return (time.clock_gettime(clock.value) - before) / seconds
 
 
-def wait_until_quiet(server: Launched) -> None:
-    deadline = time.monotonic() + TURN_SECONDS
-    with suppress(OSError):  # It is gone, which is quiet.
-        while cpu_share(server, QUIET_SECONDS) > QUIET_SHARE and time.monotonic() < deadline:
-            pass
+def goes_quiet(server: Launched) -> bool:
+    deadline = time.monotonic() + SETTLE_SECONDS
+    while server.process.poll() is None and time.monotonic() < deadline:
+        if cpu_share(server, QUIET_SECONDS) < QUIET_SHARE:
+            return True
+    return False
 
 
 def _issue_certificate(pem: Path) -> ssl.SSLContext:

@@ -18,7 +18,7 @@ class Trial:
     python_framer: bool = False
     tls: bool = False
     reconnect: bool = False
-    seconds: float = 0.4  # Measured in each round, after a quarter as long of warming up.
+    seconds: float = 0.5  # For how long a round sends new lines.
 
 
 TRIALS = {
@@ -26,7 +26,7 @@ TRIALS = {
         Trial("Pipelined echo", 100, WITH_FLOOR, depth=16),
         Trial("Blocking", 1000, NEVER_BLOCKING_A_LOOP, handler="block"),
         Trial("Computing", 1000, handler="compute"),
-        Trial("One hog", 100, handler="hog", seconds=0.6),
+        Trial("One hog", 100, handler="hog", seconds=0.75),
         Trial("Python framer", 1000, (*PARADIGMS, INLINE), python_framer=True),
     ),
     "tls": (

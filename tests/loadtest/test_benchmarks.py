@@ -11,7 +11,6 @@ from bucketwheel.loadtest.benchmarks.contenders import FLOOR, INLINE, POOL
 from bucketwheel.loadtest.benchmarks.losses import losses
 from bucketwheel.loadtest.benchmarks.results import Cell, Round, Section
 from bucketwheel.loadtest.benchmarks.trials import Trial
-from bucketwheel.loadtest.load import ECHO, Load
 
 PAGE = Path(__file__).parents[2] / "docs/performance.md"
 
@@ -26,6 +25,7 @@ def test_a_trial_reaches_the_page_and_a_second_rewrite_changes_nothing(tmp_path)
     column = rounds.run_trial(trial, rounds.Pace(rounds=3, scale=1, deadline=0), tmp_path)
     for cell in column.values():
         [only] = cell.rounds  # The deadline had passed.
+        assert only.rate > 0
         assert not only.errors
 
     results.write(tmp_path / "kept", {"connections": Section("A machine.", {"Smoke": column})})
@@ -40,11 +40,17 @@ def test_a_trial_reaches_the_page_and_a_second_rewrite_changes_nothing(tmp_path)
 
 
 def test_wrong_replies_are_flagged():
+    shouting = (
+        "from bucketwheel.loadtest.benchmarks import handlers\n"
+        "handlers.HANDLERS['echo'] = lambda line: line.replace(b'meter', b'METER')\n"
+        "import bucketwheel.loadtest.benchmarks.peers.with_socketserver"
+    )
     cell = Cell()
-    with rounds.started(INLINE.command("echo")) as server:
-        rounds.take_turn(server, Load(devices=1, seconds=0.01, warmup=0, expect=b"other"), cell)
+    with rounds.started([sys.executable, "-c", shouting, "{port}", "echo"]) as server:
+        rounds.take_turn(server, Trial("Wrong", 1, seconds=0.01), cell)
     [fault] = cell.faults
     assert "`wrong`" in fault
+    assert cell.median() == 0
 
 
 def test_a_server_that_never_answers_is_cut_off(monkeypatch):
@@ -52,7 +58,7 @@ def test_a_server_that_never_answers_is_cut_off(monkeypatch):
     mute = "import socket, time; s = socket.create_server(('127.0.0.1', {port})); time.sleep(60)"
     cell = Cell()
     with rounds.started([sys.executable, "-c", mute]) as server:
-        rounds.take_turn(server, Load(devices=1, login=b"hello", expect=ECHO, timeout=50), cell)
+        rounds.take_turn(server, Trial("Mute", 1), cell)
     assert (cell.rounds, cell.faults) == ([], ["cut off"])
 
 

@@ -7,6 +7,7 @@ monkey.patch_all()
 
 import socket
 from contextlib import suppress
+from typing import Any
 
 from gevent.server import StreamServer
 
@@ -23,6 +24,6 @@ def converse(connection: socket.socket, address: object) -> None:
 
 
 context = peers.tls_context()
-tls = {"ssl_context": context} if context else {}
+tls: dict[str, Any] = {"ssl_context": context} if context else {}
 server = StreamServer((peers.HOST, peers.chosen_port()), converse, backlog=peers.BACKLOG, **tls)
 server.serve_forever()

@@ -1,0 +1,78 @@
+"""One round of echoes from the native generator, timed from the first request to the last reply.
+
+Some servers answer all their connections in one wave, a second apart at 10,000 connections. A
+window cut from a steady load would hold one wave too few or too many, so a round starts and ends
+with nothing in flight.
+"""
+
+import ssl
+import time
+from contextlib import ExitStack, closing
+from functools import partial
+
+from bucketwheel.fastcore import Lines
+from bucketwheel.loadtest.benchmarks.hog import Hog
+from bucketwheel.loadtest.benchmarks.results import Round
+from bucketwheel.loadtest.benchmarks.trials import Trial
+from bucketwheel.loadtest.generator import Device, Generator, Script
+from bucketwheel.loadtest.launch import Launched
+from bucketwheel.loadtest.load import BUSY_SHARE
+from bucketwheel.loadtest.tunnel import Tunnel
+
+PATIENCE_SECONDS = 30
+
+
+def measure_round(server: Launched, trial: Trial, tls: ssl.SSLContext | None = None) -> Round:
+    with closing(_generator(server.port, trial, tls)) as generator, ExitStack() as stack:
+        generator.join(PATIENCE_SECONDS)
+        hog = None
+        if trial.handler == "hog":
+            hog = stack.enter_context(closing(Hog(server.port)))
+        with server.measuring():
+            start, cpu_start = time.perf_counter(), time.thread_time()
+            generator.measure()
+            generator.start()
+            generator.run(trial.seconds)
+            generator.finish(PATIENCE_SECONDS)
+            seconds, cpu_seconds = time.perf_counter() - start, time.thread_time() - cpu_start
+
+    errors = generator.errors() | ({"hog": 1} if hog and not hog.was_answered else {})
+    in_time = generator.replies_by_device()
+    in_flight = trial.connections * trial.depth
+    # The generator checks the last replies but does not count them. With no error, all came.
+    replies = sum(in_time) + (0 if errors else in_flight)
+    _, p99 = generator.latency([0.99]) or (0, 0)
+    return Round(
+        rate=round(replies / seconds),
+        p99=round(p99, 7),
+        cpu_per_reply=round(server.usage.cpu_seconds / max(replies, 1), 9),
+        generator_bound=cpu_seconds / seconds >= BUSY_SHARE,
+        # Too few replies to go round is slowness, which the rate shows.
+        starved=in_time.count(0) if sum(in_time) >= 2 * in_flight else 0,
+        errors=errors,
+    )
+
+
+def _generator(port: int, trial: Trial, tls: ssl.SSLContext | None) -> Generator:
+    # To the server a login is one more line. Its echo shows that the connection was accepted.
+    login = None if trial.reconnect else Script([(b"hello\n", b"hello")])
+    framing = Lines()
+    return Generator(
+        port,
+        [Device(_script(number), login) for number in range(trial.connections)],
+        opening_framing=framing,
+        reply_framing=framing,
+        greeting=False,
+        login_reply=True,
+        depth=trial.depth,
+        rate=None,
+        reconnect=trial.reconnect,
+        new_tunnel=partial(Tunnel, tls) if tls else None,
+        seed=0,
+    )
+
+
+def _script(number: int) -> Script:
+    """Lines that differ, so that a reply out of order or to the wrong connection shows."""
+    lines = (b"meter-%d reading=%d" % (number, reading) for reading in range(3))
+    return Script((line + b"\n", line) for line in lines)
