@@ -119,17 +119,19 @@ cdef class StagedTurn(Turn):
         if not self.may_run(self.mailbox.oldest()):
             return -1
         cdef Frame* first = self.mailbox.first()
-        if first != NULL and first.kind != MESSAGE and (
-            first.channel == <void*>self.channel or not self.manner.one_connection
-        ):
-            self.switch_to(<Channel>first.channel)
+        cdef bint buffers_are_empty = self.mailbox.in_flight == NULL
+        if buffers_are_empty and first.kind != MESSAGE:
             self.run_other(self.mailbox.pop())
             return -1
 
-        cdef bint may_start = first != NULL and (self.mailbox.in_flight == NULL
-                                                 or self.may_add(first))
+        cdef bint may_start = buffers_are_empty or self.may_add(first)
         cdef Py_ssize_t stage = -1
-        if isinstance(self.stage, int) and 0 <= self.stage < len(self.steps):
+        if not buffers_are_empty and peek(&self.channel.backed_up):
+            # Early replies are piling up behind the oldest item, so that goes first.
+            stage = len(self.steps) - 1
+            while not self.buffered(stage):
+                stage -= 1
+        elif isinstance(self.stage, int) and 0 <= self.stage < len(self.steps):
             if self.can_take(self.stage) and (self.stage or may_start):
                 stage = self.stage
             elif self.call_started_at != self.started_at:

@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Self
 
@@ -131,17 +132,15 @@ class Crew:
             one_connection=kind.one_connection_per_turn,
             overlap=kind.overlaps,
         )
-        return kind(turns, Threads(choice.threads, self._on_room), choice.options)
+        with _making(f"paradigm {names.paradigms.name_of(kind)}"):
+            return kind(turns, Threads(choice.threads, self._on_room), choice.options)
 
     def _new_schedule(self, choice: Choice) -> Schedule | None:
         kind, tuning = choice.strategy, Tuning(choice.ageing, self._steps)
         if kind is RoundRobin:
             return None  # The table's own order.
-        try:
+        with _making(f"strategy {names.strategies.name_of(kind)}"):
             kind(tuning)  # Refused now, rather than replaced by round robin later.
-        except Exception as error:
-            name = names.strategies.name_of(kind)
-            raise SettingError(f"The strategy {name} could not be made: {error!r}.") from error
         return Schedule(
             self._runner,
             lambda: ReadySet(lambda: kind(tuning), choice.max_wait),
@@ -176,6 +175,15 @@ class Crew:
             log.exception("the paradigm failed, so the server is stopping")
             self.crashed = True
             self._on_crash()
+
+
+@contextmanager
+def _making(what: str) -> Iterator[None]:
+    """It may be a user's own class."""
+    try:
+        yield
+    except Exception as error:
+        raise SettingError(f"The {what} could not be made: {error!r}.") from error
 
 
 def _check_room(paradigm: Paradigm, connections: int) -> None:

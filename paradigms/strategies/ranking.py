@@ -3,12 +3,11 @@
 import heapq
 import itertools
 from abc import abstractmethod
-from collections.abc import Hashable
 from typing import Generic, TypeVar
 
 from bucketwheel.paradigms.strategies.base import Strategy, Tuning, Waiting
 
-T = TypeVar("T", bound=Hashable)
+T = TypeVar("T")
 
 
 class Ranking(Generic[T]):
