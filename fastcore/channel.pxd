@@ -53,6 +53,7 @@ cdef class Channel:
     cdef Link parked  # Mailboxes whose next frame waits for our output to drain.
     cdef Buffer unsent
     cdef Buffer unsealed  # Under TLS replies wait here, for the reader to encrypt them.
+    cdef Py_ssize_t being_sealed
     cdef bint sealed
     cdef Py_ssize_t early_bytes  # Replies that wait for an earlier frame's.
     cdef Py_ssize_t input_bytes
@@ -92,6 +93,7 @@ cdef class Channel:
     cdef void mute(self) noexcept nogil
     cdef void kill(self) noexcept nogil
     cdef void update(self) noexcept nogil
+    cdef Py_ssize_t output_bytes(self) noexcept nogil
     cdef bint is_full(self, Py_ssize_t early_bytes) noexcept nogil
     cdef void note_reason(self, const char* reason) noexcept nogil
     cdef void call_reader(self) noexcept nogil

@@ -149,7 +149,7 @@ cdef class Channel:
         cdef bint backed_up = False, accepted = False
         lock(&self.mutex)
         if self.status.output == OPEN:
-            backed_up = self.unsent.size + self.unsealed.size >= (
+            backed_up = self.output_bytes() >= (
                 MAX_UNSENT_BYTES if self.hub.over_budget() else MAX_SEND_BACKLOG_BYTES
             )
             if not backed_up:
@@ -280,6 +280,7 @@ cdef class Channel:
         cdef Buffer plain = self.unsealed
         cdef bint last = self.sealed and self.status.output == MUTED
         self.unsealed = Buffer(NULL, NULL, 0, 0)
+        self.being_sealed = plain.size
         self.status.wants_sealing = False
         unlock(&self.mutex)
         cdef bytes wire
@@ -288,6 +289,7 @@ cdef class Channel:
         finally:
             buffer_clear(&plain)
         lock(&self.mutex)
+        self.being_sealed = 0
         if self.status.output < SHUT:
             buffer_append(&self.unsent, PyBytes_AS_STRING(wire), PyBytes_GET_SIZE(wire))
         if last:
@@ -375,7 +377,7 @@ cdef class Channel:
         if self.status.pending <= self.call_reader_at:
             self.call_reader_at = -1
             self.call_reader()
-        if self.unsent.size + self.unsealed.size >= EAGER_FLUSH_BYTES:
+        if self.output_bytes() >= EAGER_FLUSH_BYTES:
             self.write()
 
     cdef void write(self) noexcept nogil:
@@ -420,7 +422,7 @@ cdef class Channel:
 
     cdef void update(self) noexcept nogil:
         """Bring what follows from the sizes up to date: the budget, and the parked mailboxes."""
-        cdef Py_ssize_t output = self.unsent.size + self.unsealed.size + self.early_bytes
+        cdef Py_ssize_t output = self.output_bytes() + self.early_bytes
         cdef Py_ssize_t total = self.input_bytes + self.status.pending_bytes + output
         if total != self.charged:
             tally(&self.hub.buffered.value, total - self.charged)
@@ -432,8 +434,11 @@ cdef class Channel:
             while is_linked(&self.parked):
                 (<Mailbox>pop_first(&self.parked)).requeue()
 
+    cdef Py_ssize_t output_bytes(self) noexcept nogil:
+        return self.unsent.size + self.unsealed.size + self.being_sealed
+
     cdef bint is_full(self, Py_ssize_t early_bytes) noexcept nogil:
-        return self.unsent.size + self.unsealed.size + early_bytes >= MAX_UNSENT_BYTES or (
+        return self.output_bytes() + early_bytes >= MAX_UNSENT_BYTES or (
             self.status.blocked_since != 0 and self.hub.over_budget()
         )
 
