@@ -44,6 +44,7 @@ cdef class Channel:
     cdef Link reader_call  # Guarded by the reader's bell.
     cdef Link unflushed  # Guarded by the hub's unflushed_mutex.
     cdef Atomic will_flush
+    cdef Atomic questions  # How many of its devices are being asked something.
     cdef Atomic backed_up  # A hint that park() is worth its lock.
 
     cdef Mutex mutex  # Guards all that follows.

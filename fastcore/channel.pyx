@@ -21,8 +21,8 @@ from bucketwheel.fastcore.links cimport (
     is_linked, link_init, link_last, link_move_all, link_remove, pop_first
 )
 from bucketwheel.fastcore.native cimport (
-    exchange, load, lock, mutex_destroy, mutex_init, now, peek, poke, sched_yield, store, tally,
-    unlock
+    exchange, fetch_add, load, lock, mutex_destroy, mutex_init, now, peek, poke, sched_yield, store,
+    tally, unlock
 )
 from bucketwheel.fastcore.sockets cimport (
     SHUT_WR, reset_on_close, send, shutdown, unread, would_block
@@ -159,6 +159,10 @@ cdef class Channel:
         unlock(&self.mutex)
         if not accepted:
             raise ConnectionError("the peer does not read" if backed_up else "it is offline")
+
+    def expect_answers(self, change):
+        """While any are expected, the reader offers frames to their mailbox's question first."""
+        fetch_add(&self.questions, change)
 
     def stop_sending(self):
         lock(&self.mutex)

@@ -69,6 +69,7 @@ cdef class Intake:
     cdef readonly bint in_handshake  # For other threads, only before and after the reader.
     cdef bint paused, ended, peer_is_done, needs_gil
     cdef Favour favour
+    cdef int64_t read_at  # We read only when starved, so every whole frame is from the last read.
     cdef int64_t clock  # When the present round of the reader began.
     cdef int64_t opened_at, heard_at  # Both move on by the length of every pause.
     cdef int64_t paused_at, lingering_since
@@ -93,6 +94,7 @@ cdef class Intake:
     cdef void frame_input(self) noexcept nogil
     cdef Py_ssize_t cut_frames(self, const char* data, Py_ssize_t size) noexcept nogil
     cdef void route(self, Frame* frame, Py_ssize_t input_bytes) noexcept nogil
+    cdef bint is_answer(self, Frame* frame) noexcept
     cdef void note_login(self, Frame* frame) noexcept nogil
     cdef void post(self, Chain frames, Mailbox mailbox, Py_ssize_t input_bytes) noexcept nogil
     cdef void post_fault(self, const char* data, Py_ssize_t size, const char* problem,

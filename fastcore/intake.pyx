@@ -11,10 +11,12 @@ Overload pauses reading and never drops. A connection pauses when
 - it is held, by a login or by an older connection of the same device.
 """
 
+cimport cython
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_GET_SIZE
 from cpython.ref cimport Py_INCREF
 from libc.errno cimport ETIMEDOUT, errno
 from libc.stdio cimport snprintf
+from libc.stdlib cimport free
 from libc.string cimport strcpy, strlen
 
 from bucketwheel.fastcore.buffer cimport buffer_append, buffer_clear, buffer_consume
@@ -27,7 +29,7 @@ from bucketwheel.fastcore.framing cimport (
     for_one_stream
 )
 from bucketwheel.fastcore.links cimport link_init, link_remove
-from bucketwheel.fastcore.native cimport exchange, fetch_add, lock, now, peek, tally, unlock
+from bucketwheel.fastcore.native cimport exchange, fetch_add, load, lock, now, peek, tally, unlock
 from bucketwheel.fastcore.sockets cimport MSG_PEEK, recv, unread, would_block
 
 cdef enum:
@@ -114,7 +116,7 @@ cdef class Intake:
         self.obey()
         if not self.status.holds:
             self.needs_gil = (self.stream_filter is not None or self.identify is not None
-                              or self.channel.framer.needs_gil)
+                              or self.channel.framer.needs_gil or peek(&self.channel.questions))
             if self.first_frame != NULL:
                 first_frame, self.first_frame = self.first_frame, NULL
                 self.route(first_frame, self.input.size)
@@ -199,6 +201,7 @@ cdef class Intake:
             self.received += size
         self.set_paused(False)
         self.heard_at = self.clock
+        self.read_at = now()
         if self.left_to_read > 0:
             self.left_to_read -= size
         if self.stream_filter is not None:
@@ -263,6 +266,7 @@ cdef class Intake:
         """Post the frames in data for which there is room. Returns how many bytes that used."""
         cdef Chain frames = Chain(NULL, NULL, 0)
         cdef Py_ssize_t room = self.room(), used = 0
+        cdef bint asked = load(&self.channel.questions)
         cdef Outcome outcome = FRAME
         cdef Frame* frame
         cdef Cut cut
@@ -280,8 +284,8 @@ cdef class Intake:
                 if self.favour != NO_FAVOUR:
                     self.favour = USED if self.favour >= GRANTED else NO_FAVOUR
                 frame = new_frame(LOGIN if self.logging_in else MESSAGE, <void*>self.channel,
-                                  cut.frame, cut.size, self.clock, 0)
-                if self.logging_in or self.identify is not None:
+                                  cut.frame, cut.size, self.read_at, 0)
+                if self.logging_in or self.identify is not None or asked:
                     self.route(frame, size - used)
                     room = self.room()
                 else:
@@ -301,18 +305,29 @@ cdef class Intake:
             self.logins += 1
             self.note_login(frame)
             self.post(chain_of(frame), self.lobby, input_bytes)
-        elif self.identify is None:
+        elif self.identify is None and not load(&self.channel.questions):
             self.post(chain_of(frame), self.mailbox, input_bytes)
         else:
             with gil:
                 try:
-                    self.mailbox = self.identify(frame_data(frame)[:frame.size])
+                    if self.identify is not None:
+                        self.mailbox = self.identify(frame_data(frame)[:frame.size])
                 except BaseException as error:
                     self.mailbox = self.lobby
                     frame.kind = FAULT
                     frame.payload = <void*>error
                     Py_INCREF(error)
-                self.post(chain_of(frame), self.mailbox, input_bytes)
+                if frame.kind == MESSAGE and self.is_answer(frame):
+                    free(frame)
+                else:
+                    self.post(chain_of(frame), self.mailbox, input_bytes)
+
+    cdef bint is_answer(self, Frame* frame) noexcept:
+        with cython.critical_section(self.mailbox):
+            question = self.mailbox.question
+        return question is not None and question(
+            self.channel.connection, frame_data(frame)[:frame.size], frame.arrived_at / 1e9
+        )
 
     cdef void note_login(self, Frame* frame) noexcept nogil:
         cdef uint64_t login_hash = 0

@@ -9,6 +9,7 @@ from bucketwheel.fastcore.waking cimport Sleeper
 cdef class Mailbox:
     cdef Hub hub
     cdef public object device  # None for a lobby, where a connection waits for its login.
+    cdef public object question  # Called with each frame while an answer is expected, or None.
     cdef Entry entry  # In the table, in a list of parked mailboxes, or in neither during a turn.
     cdef Atomic length
     cdef Atomic handled

@@ -6,6 +6,7 @@ from bucketwheel.fastcore.hub import Hub
 
 class Mailbox:
     device: Any
+    question: Any
     def __init__(self, hub: Hub) -> None: ...
     def post_call(self, function: Callable[[], object], channel: Channel) -> None: ...
     @property

@@ -18,7 +18,7 @@ from bucketwheel.fastcore.native cimport (
 from bucketwheel.fastcore.reader cimport Reader
 from bucketwheel.fastcore.schedule cimport Schedule
 from bucketwheel.fastcore.table cimport Table
-from bucketwheel.fastcore.turn cimport REVOKED, Manner, Runner, Turn
+from bucketwheel.fastcore.turn cimport Manner, Runner, Turn
 from bucketwheel.fastcore.waking cimport Sleeper, Sleepers
 
 # Waking an owner takes longer than a quick turn, so one more is woken meanwhile.
@@ -246,12 +246,7 @@ cdef class Turns:
             if turn is None:
                 break
             turn.manner.hands_over = True
-            try:
-                owner = owner_of(turn)
-            except LookupError:
-                if turn.phase != REVOKED:
-                    raise
-                continue  # It has run elsewhere meanwhile, and its owner is gone.
+            owner = owner_of(turn)
             if owner is None:
                 continue
             turn.mailbox.remember_desk(owner, &owner.sleeper)

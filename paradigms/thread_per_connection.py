@@ -19,7 +19,8 @@ class ThreadPerConnection(Paradigm):
         self._desks: dict[object, Desk] = {}
 
     def run(self) -> None:
-        """Nothing to do: connections bring their own threads."""
+        # This desk owns nothing. It is there to hand out turns that have no connection.
+        self.turns.serve(Desk(), self._owner_of)
 
     def max_logins(self) -> int:
         return self.threads.limit  # A login holds up no thread but its own.
@@ -37,5 +38,8 @@ class ThreadPerConnection(Paradigm):
     def connection_closed(self, connection: object) -> None:
         self.turns.close_desk(self._desks.pop(connection))
 
-    def _owner_of(self, turn: Turn) -> Desk:
-        return self._desks[turn.connection]
+    def _owner_of(self, turn: Turn) -> Desk | None:
+        if desk := self._desks.get(turn.connection):
+            return desk
+        self.threads.start(turn.run, counted=False)  # A job's call on a device that is offline.
+        return None

@@ -144,6 +144,7 @@ class Engine:
         for thread in self._threads:
             thread.join(JOIN_SECONDS)
         self._hub.close()
+        self._registry.close()
         if unread := [
             str(each) for each in connections if each._channel.reason == CloseReason.WRITE_TIMEOUT
         ]:

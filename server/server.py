@@ -24,6 +24,7 @@ from bucketwheel.server.admin.doors import Door, open_doors
 from bucketwheel.server.app import App
 from bucketwheel.server.crew import Choice
 from bucketwheel.server.devices.connection import format_address, unmapped
+from bucketwheel.server.devices.device import Device
 from bucketwheel.server.engine import Engine
 from bucketwheel.server.errors import SettingError, StartupError, did_you_mean
 from bucketwheel.server.logs import RateLimit, log
@@ -132,6 +133,16 @@ class Server:
             raise SettingError("A hook cannot change the server: it would wait for itself.")
         stopped = SettingError("Nothing was changed: the server is not running.")
         self._loop_calls.run(lambda: self._change(changes), stopped)
+
+    def device(self, id: str) -> Device | None:
+        """The known device with this id, online or not."""
+        return self._engine.registry.find(id)
+
+    def send(self, id: str, data: bytes) -> None:
+        """Send at once, from any thread. Raises ConnectionError if the device is offline."""
+        if (device := self.device(id)) is None:
+            raise ConnectionError(f"cannot send to {id!r}: it is offline, and not known here")
+        device.send(data)
 
     def request_stop(self) -> None:
         """Begin the drain, or on a second call give it up. Safe in a signal handler."""

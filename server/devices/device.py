@@ -1,16 +1,23 @@
-"""One device, as an app sees it. Any thread may call its methods, and none blocks."""
+"""One device, as an app sees it. Any thread may call its methods; only ask and call block."""
 
+import inspect
 import math
-from collections.abc import Hashable
-from typing import Any
+import threading
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future
+from functools import partial
+from typing import Any, TypeVar
 
 from bucketwheel.fastcore.mailbox import Mailbox
 from bucketwheel.fastcore.turn import current_turn
+from bucketwheel.server.devices import asking
 from bucketwheel.server.devices.connection import CloseReason, Connection
 from bucketwheel.server.logs import excerpt, log
 from bucketwheel.server.statistics import Counts
 
 MAX_ID_LENGTH = 1024
+
+T = TypeVar("T")
 
 
 class Device:
@@ -22,6 +29,7 @@ class Device:
         "_group",
         "_latest",
         "_mailbox",
+        "_post_call",
         "_priority",
         "_seat",
         "_seat_lost_to",
@@ -29,7 +37,15 @@ class Device:
         "state",
     )
 
-    def __init__(self, id: str, mailbox: Mailbox, connection: Connection, counts: Counts) -> None:
+    def __init__(
+        self,
+        id: str,
+        mailbox: Mailbox,
+        connection: Connection,
+        counts: Counts,
+        post_call: "Callable[[Device, Callable[[], Any]], Future[Any]]",
+    ) -> None:
+        self._post_call = post_call
         self.id = id
         self.state: dict[Any, Any] = {}  # A cache: it goes when the device is forgotten.
         self._group: Hashable | None = None
@@ -47,7 +63,7 @@ class Device:
     def connection(self) -> Connection:
         """In a hook, the connection that carried the frame. Elsewhere, the device's latest."""
         turn = current_turn()
-        if turn is not None and turn.device is self:
+        if turn is not None and turn.device is self and turn.connection:
             carrier: Connection = turn.connection
             return carrier
         return self._seat or self._latest
@@ -96,6 +112,47 @@ class Device:
             (self._seat or self.connection).send(data)
         except ConnectionError as error:
             raise ConnectionError(f"cannot send to {self.id!r}: {error}") from None
+        asking.commands.sent += 1
+
+    def ask(self, data: bytes, *, match: asking.Match | None = None, timeout: float = 10) -> bytes:
+        """Send, and return the first frame read after that for which match(frame) is true.
+
+        That frame skips the handler and gets no reply. match runs on the thread that reads every
+        socket, so it must not block. Raises TimeoutError or ConnectionError.
+        """
+        if current_turn() is not None:
+            raise RuntimeError(
+                "device.ask() in a hook would wait for frames that wait for the hook. "
+                "Use device.send() here, or ask from an @app.job or @app.every function."
+            )
+        if not 0 < timeout < threading.TIMEOUT_MAX:
+            raise ValueError(f"timeout must be more than 0 seconds, not {timeout!r}")
+        return asking.ask(
+            self.id, self._mailbox, lambda: self._seat or self._latest, data, match, timeout
+        )
+
+    def call(self, function: Callable[[], T] | Callable[["Device"], T]) -> T:
+        """Run function(device), or function() if it takes nothing, as one of this device's turns.
+
+        So it may use `state`. Returns what it returns, and raises what it raises.
+        """
+        try:
+            inspect.signature(function).bind()
+            arguments: tuple[Device, ...] = ()
+        except TypeError:
+            arguments = (self,)
+        bound = partial(function, *arguments)
+        if (turn := current_turn()) is None:
+            result: T = self._post_call(self, bound).result()
+            return result
+        if turn.device is not self:
+            raise RuntimeError("device.call() in another device's hook could wait for ever.")
+        return bound()
+
+    @property
+    def online(self) -> bool:
+        """Whether send() can reach it."""
+        return (self._seat or self._latest)._channel.can_send
 
     def close(self) -> None:
         """Stop reading from `connection`, handle what was read, flush and close it."""

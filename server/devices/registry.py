@@ -11,10 +11,13 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Protocol
+from concurrent.futures import Future
+from functools import partial
+from typing import Any, Protocol
 
 from bucketwheel.fastcore.hub import Hub
 from bucketwheel.fastcore.mailbox import Mailbox
+from bucketwheel.server.devices import asking
 from bucketwheel.server.devices.connection import CloseReason, Connection
 from bucketwheel.server.devices.device import Device
 from bucketwheel.server.devices.rivalries import Rivalries
@@ -52,6 +55,8 @@ class Registry:
         self._connections: set[Connection] = set()
         self._devices: dict[str, Device] = {}
         self._offline: OrderedDict[Device, float] = OrderedDict()  # Since when; oldest first.
+        self._calls: set[Future[Any]] | None = set()  # Not yet begun. None once stopped.
+        self._post_call = self.post_call  # Bound once, for all devices.
         self._numbers = itertools.count(1)
 
     def connections(self) -> list[Connection]:
@@ -128,11 +133,38 @@ class Registry:
             devices, connection._devices = connection._devices, {}
             for device in devices.values():
                 if was_silent:  # Such as a port probe: there never was a device.
+                    asking.hang_up(device.id, device._mailbox, connection)
                     self._forget(device)
                 else:
                     self._detach(device, connection, reason)
             self._end_use(connection)
         self.forget_overdue()
+
+    def post_call(self, device: Device, function: Callable[[], Any]) -> Future[Any]:
+        """Have function() run as a turn of the device, online or not."""
+        outcome: Future[Any] = Future()
+        with self._lock:
+            if self._calls is None or self._devices.get(device.id) is not device:
+                raise ConnectionError(f"{device.id!r} is gone, and so is its state")
+            self._calls.add(outcome)
+            connection = device._seat or device._latest
+            is_open = connection._uses > 0
+            connection._uses += is_open  # Its thread, if it has one, must stay for this.
+            run = partial(
+                self._run_call, device, connection if is_open else None, function, outcome
+            )
+            device._mailbox.post_call(run, connection._channel)
+        return outcome
+
+    def close(self) -> None:
+        """No more turns will run, so let go of the threads that wait for one, or for an answer."""
+        with self._lock:
+            calls, self._calls = self._calls or (), None
+            for outcome in calls:
+                outcome.set_exception(ConnectionError("the server has stopped"))
+            for connection in self._connections:
+                for device in connection._devices.values():
+                    asking.hang_up(device.id, device._mailbox, connection)
 
     def forget_overdue(self) -> None:
         with self._lock:
@@ -155,7 +187,8 @@ class Registry:
         return device
 
     def _new_device(self, id: str, mailbox: Mailbox, connection: Connection) -> Device:
-        device = self._devices[id] = mailbox.device = Device(id, mailbox, connection, self._counts)
+        device = Device(id, mailbox, connection, self._counts, self._post_call)
+        self._devices[id] = mailbox.device = device
         return device
 
     def _attach(self, device: Device, connection: Connection) -> None:
@@ -166,6 +199,7 @@ class Registry:
 
     def _detach(self, device: Device, connection: Connection, reason: CloseReason) -> None:
         del device._connections[connection]
+        asking.hang_up(device.id, device._mailbox, connection)
         if device._seat is connection:
             device._seat, device._seat_lost_to = None, reason
         if device._connections:
@@ -200,6 +234,25 @@ class Registry:
             del connection._intake
 
     # As a turn
+
+    def _run_call(
+        self,
+        device: Device,  # Held, so that its mailbox outlives this even if it is forgotten.
+        connection: Connection | None,
+        function: Callable[[], Any],
+        outcome: Future[Any],
+    ) -> None:
+        with self._lock:
+            if self._calls is None:
+                return
+            self._calls.remove(outcome)
+        try:
+            outcome.set_result(function())
+        except BaseException as error:
+            outcome.set_exception(error)
+        if connection is not None:
+            with self._lock:
+                self._end_use(connection)
 
     def _say_farewell(self, device: Device, connection: Connection, reason: CloseReason) -> None:
         if self._farewell is not None and not device._connections:
