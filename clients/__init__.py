@@ -7,6 +7,7 @@ has patched.
 from typing import TYPE_CHECKING
 
 from bucketwheel.clients.blocking import BlockingClient
+from bucketwheel.clients.commands import Commands
 from bucketwheel.clients.errors import (
     ClientError,
     ConnectFailed,
@@ -21,6 +22,7 @@ __all__ = [
     "Backoff",
     "BlockingClient",
     "ClientError",
+    "Commands",
     "ConnectFailed",
     "ConnectionLost",
     "Login",

@@ -51,6 +51,11 @@ class BlockingClient:
         with self._lock:
             _run(self._session.send(frame, silent))
 
+    def listen(self, seconds: float) -> None:
+        """Stay idle for this long, answering commands as they come."""
+        with self._lock:
+            _run(self._session.listen(seconds))
+
     def close(self) -> None:
         """Disconnect, once the server has read any one-way frames."""
         with self._lock:

@@ -52,6 +52,7 @@ def simulate(
 ) -> None:
     """Run a fleet of simulated devices against the collector, and check every reply.
 
+    Each device answers `CMD <n> <text>` with `ACK <n>`.
     Exits with 1 if a reply is wrong or missing.
 
     Parameters
@@ -196,6 +197,8 @@ def _summary(fleet: Fleet, tally: Tally, *, stopped_early: bool) -> str:
             f"Rate     {tally.ok / tally.seconds:,.1f} OK a second, of {asked:,.1f} asked for",
             f"Latency  p50 {p50:,.1f} ms, p99 {p99:,.1f} ms, max {longest:,.1f} ms",
         ]
+    if tally.commands:
+        lines.append(f"Commands {tally.commands:,} answered")
     if tally.fell_behind:
         lines.append("Some readings were never sent: the server or this simulator fell behind.")
     return "\n".join(lines)

@@ -2,17 +2,20 @@
 
 Replies are matched to requests by order alone. So after any exception the owner must close the
 link, and it may ask for replies only while `in_step` holds. Every wait also reads, so a server
-that stops reading until its replies are taken cannot deadlock it.
+that stops reading until its replies are taken cannot deadlock it. A command is answered when it
+is read, and never counts as a reply.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from bucketwheel.clients.errors import LoginRejected, quote
 from bucketwheel.clients.link import Link
 from bucketwheel.clients.options import Options
-from bucketwheel.clients.wire import Wire
+from bucketwheel.clients.wire import Wire, check_frames
 
 WRITE_AHEAD_BYTES = 1 << 16  # How much of a pipeline is encoded ahead of the socket.
+LONGEST_WAIT_SECONDS = 86400.0  # poll() takes no infinity.
 
 
 class Conversation:
@@ -24,6 +27,7 @@ class Conversation:
         self._on_unasked = on_unasked
         self._wire = Wire(options)
         self._strays_possible = False  # The reply to a one-way frame may be on its way.
+        self._finishing = False  # Nothing more can be written.
         self.unconfirmed = False  # No reply has shown that the last one-way frame arrived.
 
     @property
@@ -50,8 +54,8 @@ class Conversation:
                 raise error
             if login.framing:
                 self._wire.frames.switch(self._options.framing)
-        await self._flush(deadline)
         self._take_unasked()
+        await self._flush(deadline)
 
     async def ask(self, frames: Sequence[bytes], replies: list[bytes]) -> None:
         """Send the frames that have no reply yet, and append each reply as it comes."""
@@ -61,11 +65,13 @@ class Conversation:
                 wire.write(frames[written])
                 written += 1
             await self._move_bytes(deadline)
-            while len(replies) < written and (reply := wire.read()) is not None:
+            while len(replies) < written and (reply := self._next_reply()) is not None:
                 replies.append(reply)
                 deadline = self._deadline()
                 self.unconfirmed = False
         self._take_unasked()
+        with suppress(OSError):  # The replies are in. The next call finds what is wrong.
+            await self._flush(deadline)
 
     async def tell(self, frame: bytes, *, silent: bool) -> None:
         """Hand a frame to the kernel, and expect no reply."""
@@ -83,6 +89,18 @@ class Conversation:
             if self._link.now() >= deadline:
                 raise TimeoutError
             await self._link.wait(0, writing=False)
+        if not self.ended:
+            await self._flush(deadline)
+
+    async def listen(self, until: float) -> None:
+        """Answer commands until then."""
+        while not self.ended and (seconds := until - self._link.now()) > 0:
+            await self._link.wait(min(seconds, LONGEST_WAIT_SECONDS), writing=False)
+            if self._receive():
+                self._take_unasked()
+                await self._flush(self._deadline())
+        if self.ended:
+            raise ConnectionError("the server closed the connection")
 
     async def finish(self) -> None:
         """Half-close and wait for the server's close.
@@ -91,6 +109,7 @@ class Conversation:
         frames that the server has yet to read.
         """
         deadline = self._deadline()
+        self._finishing = True
         self._wire.write_end()
         await self._flush(deadline)
         self._link.half_close()
@@ -109,8 +128,19 @@ class Conversation:
             self._take_unasked()
 
     def _take_unasked(self) -> None:
-        while (frame := self._wire.read()) is not None:
+        while (frame := self._next_reply()) is not None:
             self._on_unasked(frame)
+
+    def _next_reply(self) -> bytes | None:
+        """The next frame that is no command. Answers to those before it are left to be flushed."""
+        options = self._options
+        while (frame := self._wire.read()) is not None and options.is_command(frame):
+            if options.commands is None or self._finishing:
+                self._on_unasked(frame)
+            elif (answer := options.commands.answer(frame)) is not None:
+                check_frames([answer], options.framing)
+                self._wire.write(answer)
+        return frame
 
     async def _move_bytes(self, deadline: float) -> None:
         """Send and receive what can be, waiting only if nothing could be sent."""

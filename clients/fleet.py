@@ -3,6 +3,7 @@
 Every device logs in before the clock starts. Each then takes readings as a Poisson process whose
 times do not depend on the server. Readings that fall due while a reply is awaited leave together
 after it, and latency counts from when a reading was due, so a slow server cannot hide its delay.
+All the while, each device acknowledges the collector's commands.
 """
 
 import random
@@ -13,6 +14,7 @@ from dataclasses import dataclass, field
 
 import trio
 
+from bucketwheel.clients.commands import Commands
 from bucketwheel.clients.errors import ClientError, quote
 from bucketwheel.clients.options import Backoff, Login
 from bucketwheel.clients.tally import Tally
@@ -21,7 +23,8 @@ from bucketwheel.clients.trio_client import TrioClient
 
 LOGINS_AT_ONCE = 100  # Fits any usual listen backlog, so that no SYN is dropped and retried.
 BATCH_READINGS = 256  # The most that a device which is catching up sends at once.
-BACKOFF = Backoff(attempts=1, longest=1.0)  # A device's next reading is its next attempt.
+BACKOFF = Backoff(attempts=1, longest=1.0)  # The device itself decides when to try again.
+RETURN_SECONDS = 1.0, 3.0  # An idle device that is cut off tries again after a time in this range.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,10 +68,12 @@ class _Device:
         self._random = random.Random(seed)
         self._tally = tally
         self._readings = 0
+        self._surplus = 0
         self.client = TrioClient(
             fleet.host,
             fleet.port,
             login=Login.hello(name, device_token(fleet.secret, name) if fleet.secret else None),
+            commands=Commands.collector(self._obey),
             timeout=fleet.timeout,
             tls=fleet.tls,
             backoff=BACKOFF,
@@ -78,7 +83,7 @@ class _Device:
         end = start + self._fleet.seconds
         due = start + self._random.expovariate(self._fleet.rate)
         while due < end:
-            await trio.sleep_until(due)
+            await self._idle_until(due)
             now = max(trio.current_time(), due)
             batch: list[float] = []
             while due <= now and due < end and len(batch) < BATCH_READINGS:
@@ -88,9 +93,22 @@ class _Device:
             if now >= end and due < end:
                 self._tally.fell_behind = True
                 return
+        await self._idle_until(end)
+
+    async def _idle_until(self, moment: float) -> None:
+        while (seconds := moment - trio.current_time()) > 0:
+            try:
+                await self.client.listen(seconds)
+            except ClientError:  # No reading is lost yet.
+                back_at = trio.current_time() + random.uniform(*RETURN_SECONDS)
+                await trio.sleep_until(min(back_at, moment))
+        self._count_surplus()
+
+    def _obey(self, text: bytes) -> None:
+        self._tally.commands += 1
 
     async def _deliver(self, due_times: list[float]) -> None:
-        tally, unasked_before = self._tally, self.client.unasked_frames
+        tally = self._tally
         replies: Sequence[bytes]
         try:
             replies = await self.client.pipeline([self._reading() for _ in due_times])
@@ -103,8 +121,13 @@ class _Device:
                 tally.add_ok(now - due)
             else:
                 tally.add_problem(f"{self._name}: got {quote(reply)} in place of 'OK'", wrong=1)
-        if surplus := self.client.unasked_frames - unasked_before:
-            tally.add_problem(f"{self._name}: got more replies than it asked for", wrong=surplus)
+        self._count_surplus()
+
+    def _count_surplus(self) -> None:
+        if surplus := self.client.unasked_frames - self._surplus:
+            self._surplus += surplus
+            problem = f"{self._name}: got more replies than it asked for"
+            self._tally.add_problem(problem, wrong=surplus)
 
     def _reading(self) -> bytes:
         self._readings += 1

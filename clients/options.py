@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Self, TypedDict
 
+from bucketwheel.clients.commands import COLLECTOR_COMMAND, Commands
 from bucketwheel.fastcore import Framer, Lines
 
 
@@ -66,6 +67,7 @@ class Options:
     port: int
     _: KW_ONLY
     login: Login | None = None
+    commands: Commands | None = None
     greeting: bool = False
     framing: Framer = field(default_factory=Lines)
     timeout: float = 10.0
@@ -82,6 +84,8 @@ class Options:
             raise ValueError(f"timeout must be above 0 and at most 86400 s, not {self.timeout!r}")
         if not isinstance(self.login, Login | None):
             raise TypeError("login must be a Login, such as Login.hello('meter-1')")
+        if not isinstance(self.commands, Commands | None):
+            raise TypeError("commands must be a Commands, such as Commands.collector(print)")
         if not isinstance(self.framing, Framer):
             raise TypeError(f"framing must be a framer, such as Lines(), not {self.framing!r}")
         if not isinstance(self.tls, ssl.SSLContext | None):
@@ -98,11 +102,19 @@ class Options:
         """The framer of the greeting and the login."""
         return self.login.framing if self.login and self.login.framing else self.framing
 
+    def is_command(self, frame: bytes) -> bool:
+        """Even a device that obeys none must not take the collector's commands for replies."""
+        if self.commands:
+            return bool(self.commands.match(frame))
+        said_hello = self.login and self.login.frame.startswith(b"HELLO ")
+        return bool(said_hello and COLLECTOR_COMMAND.match(frame))
+
 
 class Keywords(TypedDict, total=False):
     """The keywords of Options, for type checkers."""
 
     login: Login | None
+    commands: Commands | None
     greeting: bool
     framing: Framer
     timeout: float

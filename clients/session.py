@@ -7,6 +7,7 @@ that is why a late reply can never pass for another request's.
 
 import itertools
 import logging
+import math
 import ssl
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -63,6 +64,14 @@ class Session:
         conversation = await self._ready(for_replies=False)
         with self._dropping_on_failure():
             await conversation.tell(frame, silent=silent)
+
+    async def listen(self, seconds: float) -> None:
+        if not 0 <= seconds <= math.inf:
+            raise ValueError(f"seconds must be a number from 0, not {seconds!r}")
+        until = self._link.now() + seconds
+        conversation = await self._ready(for_replies=False)
+        with self._dropping_on_failure():
+            await conversation.listen(until)
 
     async def close(self, *, quietly: bool = False) -> None:
         """Disconnect. `quietly` logs a failure to see one-way frames off, and does not raise it."""

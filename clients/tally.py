@@ -16,6 +16,7 @@ class Tally:
     ok: int = 0
     wrong: int = 0
     missing: int = 0
+    commands: int = 0
     started: float | None = None  # When the last device logged in, by trio's clock.
     seconds: float = 0.0  # From then to the end of the run.
     fell_behind: bool = False  # Time ran out with readings still due.

@@ -45,6 +45,11 @@ class TrioClient:
         async with self._lock:
             await self._session.send(frame, silent)
 
+    async def listen(self, seconds: float) -> None:
+        """Stay idle for this long, answering commands as they come."""
+        async with self._lock:
+            await self._session.listen(seconds)
+
     async def aclose(self) -> None:
         """Disconnect, once the server has read any one-way frames; at once if cancelled."""
         await self._close(quietly=False)

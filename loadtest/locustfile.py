@@ -12,12 +12,13 @@ from typing import Any
 from locust import events, task
 from locust.env import Environment
 
-from bucketwheel.clients import read_secret
+from bucketwheel.clients import Commands, read_secret
 from bucketwheel.loadtest.users import DeviceUser
 
 
 class Thermometer(DeviceUser):
     host = "tcp://127.0.0.1:7450"
+    commands = Commands.collector(lambda text: None)
 
     def wait_time(self) -> float:
         return random.expovariate(1.0)

@@ -8,13 +8,14 @@ is retried: the user's next task connects and logs in again.
 import ssl
 import time
 import uuid
-from functools import cached_property
+from collections.abc import Callable
+from functools import cached_property, partial
 from urllib.parse import urlsplit
 
 from locust import User
 from locust.env import Environment
 
-from bucketwheel.clients import Backoff, BlockingClient, ClientError, Login, device_token
+from bucketwheel.clients import Backoff, BlockingClient, ClientError, Commands, Login, device_token
 from bucketwheel.clients.errors import quote
 from bucketwheel.fastcore import Framer, Lines
 
@@ -31,6 +32,7 @@ class DeviceUser(User):
     abstract = True
 
     framing: Framer = Lines()
+    commands: Commands | None = None  # Answered during requests, and between tasks.
     timeout: float = 10.0
     greeting: bool = False
     tls: ssl.SSLContext | None = None
@@ -41,6 +43,9 @@ class DeviceUser(User):
         # Random, since workers on other machines share no counter, and a repeated id would
         # unseat its twin.
         self.device_id = f"locust-{uuid.uuid4().hex}"
+        if self.commands:
+            # locust has no hook for its pause between tasks, but this that says how long it is.
+            vars(self)["wait_time"] = partial(self._spend_listening, self.wait_time)
 
     def login(self) -> Login | None:
         """Override this for an app with another login than the collector's, or none."""
@@ -57,6 +62,7 @@ class DeviceUser(User):
         return BlockingClient(
             *_parse_host(self.host),
             login=self.login(),
+            commands=self.commands,
             greeting=self.greeting,
             framing=self.framing,
             timeout=self.timeout,
@@ -121,6 +127,20 @@ class DeviceUser(User):
             self._record(name, start, error)
         else:
             self._record(name, start)
+
+    def listen(self, seconds: float) -> None:
+        """Pause for this long, answering commands if connected."""
+        start = time.perf_counter()
+        if self.connect():
+            try:
+                self.client.listen(seconds)
+            except ClientError as error:
+                self._record("listen", time.perf_counter(), error)
+        time.sleep(max(0, start + seconds - time.perf_counter()))
+
+    def _spend_listening(self, wait_time: Callable[[], float]) -> float:
+        self.listen(max(0, wait_time()))
+        return 0
 
     def _record(
         self, name: str, start: float, error: Exception | None = None, *, size: int = 0

@@ -15,6 +15,7 @@ import trustme
 from bucketwheel.clients import (
     Backoff,
     BlockingClient,
+    Commands,
     ConnectFailed,
     ConnectionLost,
     Login,
@@ -157,6 +158,40 @@ def test_nor_does_a_frame_behind_the_logins_reply(connect):
 
     with MockServer(script) as server:
         assert connect(server.port, login=HELLO).request(b"a") == b"a"
+
+
+def test_a_command_is_answered_and_is_no_reply(connect, tls):
+    def script(peer):
+        peer.write(b"CMD 1 before\n" + peer.read() + b"\nCMD 2 and after")
+        peer.read(), peer.read()
+
+    with MockServer(script, tls[0]) as server:
+        client = connect(server.port, commands=Commands.collector(bytes.upper), tls=tls[1])
+        assert client.request(b"a") == b"a"
+        assert server.peers[0].closed.wait(10)
+    assert server.lines == [[b"a", b"ACK 1 BEFORE", b"ACK 2 AND AFTER"]]
+
+
+def test_an_idle_client_answers_until_the_server_closes(connect, tls):
+    def script(peer):
+        for command in b"!ping", b"noise\n!quiet\n!again":
+            peer.write(command)
+            peer.read()
+
+    commands = Commands(lambda frame: frame[:1] == b"!", {b"!ping": b"1", b"!again": b"2"}.get)
+    with MockServer(script, tls[0]) as server:
+        client = connect(server.port, commands=commands, tls=tls[1])
+        with pytest.raises(ConnectionLost):
+            client.listen(float("inf"))
+    assert (server.lines, client.unasked_frames) == ([[b"1", b"2"]], 1)
+
+
+def test_a_device_that_obeys_nothing_neither_confirms_a_command_nor_takes_it_for_a_reply(connect):
+    with MockServer(answering(lambda line: b"CMD 1 reboot\n" + line)) as server:
+        client = connect(server.port, login=HELLO)
+        assert [client.request(b"a"), client.request(b"b")] == [b"a", b"b"]
+        client.listen(0.001)
+    assert (server.lines, client.unasked_frames) == ([[b"HELLO d", b"a", b"b"]], 2)
 
 
 def dies_at_b(peer):

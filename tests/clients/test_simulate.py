@@ -41,6 +41,21 @@ def test_each_device_reports_a_poisson_number_of_readings(capsys):
     assert 5 < sum((count - 10) ** 2 for count in counts) / 50 < 20
 
 
+@pytest.mark.parametrize("rate", [1e-9, 500])
+def test_commands_are_answered_and_counted_whether_idle_or_busy(capsys, rate):
+    def script(peer):
+        peer.read()
+        peer.write(b"OK\nCMD 1 first")
+        for line in peer:
+            if line != b"ACK 2":
+                peer.write(b"CMD 2 second" if line == b"ACK 1" else b"OK")
+
+    with MockServer(script) as server:
+        simulate(port=server.port, devices=3, rate=rate, seconds=0.5, seed=1)
+    assert "Commands 6 answered" in capsys.readouterr().out
+    assert all(b"ACK 2" in lines for lines in server.lines)
+
+
 def test_one_wrong_reply_fails_the_run(capsys):
     numbers = itertools.count()
     with MockServer(answering(lambda _: b"OK" if next(numbers) else b"ERR \x1b[2J")) as server:

@@ -36,6 +36,20 @@ class Script(DeviceUser):
         self.environment.runner.quit()
 """
 
+SLEEPER = """
+from locust import constant, task
+from bucketwheel.clients import Commands
+from bucketwheel.loadtest.users import DeviceUser
+
+class Sleeper(DeviceUser):
+    commands = Commands.collector(lambda text: None)
+    wait_time = constant(3600)
+
+    @task
+    def once(self):
+        self.request(b"up")
+"""
+
 
 @contextmanager
 def locust(folder, locustfile, port, *flags):
@@ -71,6 +85,21 @@ def test_refusals_time_outs_and_err_are_failures(tmp_path):
     for cause in "Connection refused", "no answer within 1 s", "ERR no", "must look like tcp://":
         assert cause in log
     assert "Traceback" not in log
+
+
+def test_a_user_answers_commands_between_its_tasks(tmp_path):
+    def script(peer):
+        peer.read()
+        peer.write(b"OK")
+        peer.read()
+        peer.write(b"OK\nCMD 1 first")
+        peer.read()
+        peer.write(b"CMD 2 second")
+        peer.read()
+
+    (tmp_path / "script.py").write_text(SLEEPER)
+    with MockServer(script) as server, locust(tmp_path, "script.py", server.port, "--headless"):
+        eventually(lambda: server.lines and server.lines[0][1:] == [b"up", b"ACK 1", b"ACK 2"])
 
 
 def test_forked_workers_never_share_a_device_id(tmp_path):
