@@ -5,7 +5,7 @@ function unchanged, so a test can call it directly.
 """
 
 import inspect
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, TypeVar, overload
 
@@ -19,6 +19,7 @@ from bucketwheel.server.devices.device import (
     checked_priority,
 )
 from bucketwheel.server.errors import StartupError
+from bucketwheel.server.jobs.templates import Combine, Key, Split, Template
 from bucketwheel.server.settings import Settings
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -73,6 +74,7 @@ class Hooks:
     connect: Callable[[Connection], bytes | None] | None = None
     disconnect: Callable[[Device, CloseReason], object] | None = None
     error: Callable[[Connection, bytes, BaseException], bytes | None] | None = None
+    dispatch: Callable[[str, Key, Sequence[int]], int | None] | None = None
     setup: Callable[[Settings, list[str]], object] | None = None
     lifespan: Callable[[], Iterator[object]] | None = None
 
@@ -95,6 +97,7 @@ class App:
         self.stages: tuple[Stage, ...] = ()
         self.login_framing: Framer | None = None
         self.login_is_secret = False
+        self.jobs: dict[str, Template] = {}
 
     @overload
     def message(self, function: F, /) -> F: ...
@@ -168,6 +171,53 @@ class App:
         """(connection, frame, error) -> the reply, or None to send nothing more on it, ever."""
         return self._register("error", function, "connection", "frame", "error")
 
+    @overload
+    def job(self, function: F, /) -> F: ...
+    @overload
+    def job(
+        self,
+        /,
+        *,
+        idempotent: bool = False,
+        partitions: Split | None = None,
+        combine: Combine | None = None,
+    ) -> Callable[[F], F]: ...
+    def job(
+        self,
+        function: Any = None,
+        /,
+        *,
+        idempotent: bool = False,
+        partitions: Split | None = None,
+        combine: Combine | None = None,
+    ) -> Any:
+        """(device, typed parameters...) -> one partition's result.
+
+        With partitions=(typed parameters...) -> (key, {parameters}) pairs, it takes those and no
+        device. combine is (results) -> the job's result. idempotent says that a repeat is harmless.
+        """
+        if combine is not None:
+            _check_function(combine, "a job's combine=", "results")
+        if partitions is not None and (not callable(partitions) or _is_async(partitions)):
+            raise StartupError("partitions= must be a plain function, or a generator function.")
+
+        def register(function: F) -> F:
+            _check_plain(function, "a job")
+            if not hasattr(function, "__name__"):
+                raise StartupError(f"{function!r} is a job, so it needs a name. Use `def`.")
+            if function.__name__ in self.jobs:
+                raise StartupError(f"The app has two jobs named {function.__name__}. Rename one.")
+            self.jobs[function.__name__] = Template(
+                function, idempotent=idempotent, partitions=partitions, combine=combine
+            )
+            return function
+
+        return register if function is None else register(function)
+
+    def dispatch(self, function: F, /) -> F:
+        """(job name, key, places) -> one of places, or None for the usual. It must not block."""
+        return self._register("dispatch", function, "name", "key", "places")
+
     def setup(self, function: F, /) -> F:
         """(settings, hosts it is bound to). Runs first of all, and may raise StartupError."""
         return self._register("setup", function, "settings", "hosts")
@@ -190,7 +240,7 @@ def name_of(function: object) -> str:
     return getattr(function, "__name__", repr(function))
 
 
-def _check_function(function: object, role: str, *parameters: str, yields: bool = False) -> None:
+def _check_plain(function: object, role: str, *, yields: bool = False) -> None:
     name = name_of(function)
     if not callable(function):
         raise StartupError(f"{name} is {role}, so it must be a function.")
@@ -201,6 +251,11 @@ def _check_function(function: object, role: str, *parameters: str, yields: bool 
     if inspect.isgeneratorfunction(function) != yields:
         rule = "must `yield` once" if yields else "must `return`, not `yield`"
         raise StartupError(f"{name} is {role}, so it {rule}.")
+
+
+def _check_function(function: Any, role: str, *parameters: str, yields: bool = False) -> None:
+    _check_plain(function, role, yields=yields)
+    name = name_of(function)
     try:
         inspect.signature(function, follow_wrapped=False).bind(*parameters)
     except TypeError:

@@ -120,13 +120,12 @@ class Engine:
         await self._crew.change(choice, self._registry.connections, timeout, give_up)
         self._acceptor.resume()
 
-    async def stop(self, give_up: Callable[[], bool]) -> bool:
-        """Drain, until done, the time-out or give_up(). Returns whether nothing was abandoned."""
-        deadline = time.monotonic() + self._settings.drain_timeout
+    async def stop(self, deadline: float, give_up: Callable[[], bool]) -> bool:
+        """Drain, until done, the deadline or give_up(). Returns whether nothing was abandoned."""
         self._draining = True
         self._acceptor.stop(0 if self._inherited else self._settings.backlog + 1)
         # A peer that never reads must not use up the time that its own frames need.
-        self._patience.shorten_write_timeout(self._settings.drain_timeout / 2)
+        self._patience.shorten_write_timeout(max(deadline - time.monotonic(), 0) / 2)
         connections = self._registry.connections()
         for connection in connections:
             connection._channel.drain(CloseReason.SHUTDOWN)

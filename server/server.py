@@ -25,8 +25,9 @@ from bucketwheel.server.app import App
 from bucketwheel.server.crew import Choice
 from bucketwheel.server.devices.connection import format_address, unmapped
 from bucketwheel.server.devices.device import Device
-from bucketwheel.server.engine import Engine
+from bucketwheel.server.engine import DRAIN_POLL_SECONDS, Engine
 from bucketwheel.server.errors import SettingError, StartupError, did_you_mean
+from bucketwheel.server.jobs.pool import Pool
 from bucketwheel.server.logs import RateLimit, log
 from bucketwheel.server.loop_calls import LoopCalls
 from bucketwheel.server.net.filters import Filters
@@ -46,6 +47,7 @@ CHANGEABLE = (
 TICK_SECONDS = 0.25
 # Abandoned handlers may hold what the lifespan wants to close, so it is not waited for long.
 LAST_WORDS_SECONDS = 2.0
+JOBS_SHARE_OF_DRAIN = 0.8  # So that a stuck job leaves time for the frames that have arrived.
 
 
 class Server:
@@ -81,6 +83,7 @@ class Server:
         self._started: Future[None] = Future()
         self._rate_limit = RateLimit()
         self._loop_calls = LoopCalls()
+        self._pool = Pool(self.settings.job_threads)
         self._stop_requested = asyncio.Event()
         self._stop_requests = 0
         self._abandoned = False
@@ -260,4 +263,17 @@ class Server:
             self._rate_limit.tick()
             filters.tick()
         async with self._changing:
-            return await self._engine.stop(give_up=lambda: self._stop_requests > 1)
+            deadline = time.monotonic() + self.settings.drain_timeout
+            jobs_ended = await self._end_jobs()
+            drained = await self._engine.stop(deadline, give_up=lambda: self._stop_requests > 1)
+            return jobs_ended and drained
+
+    async def _end_jobs(self) -> bool:
+        """Before any connection closes, since what is running may wait for a device's answer."""
+        deadline = time.monotonic() + self.settings.drain_timeout * JOBS_SHARE_OF_DRAIN
+        self._pool.close()
+        while self._pool.running and time.monotonic() < deadline and self._stop_requests < 2:
+            await asyncio.sleep(DRAIN_POLL_SECONDS)
+        if running := self._pool.running:
+            log.error("abandoned %d partitions or polls that were still running", running)
+        return not running

@@ -1,0 +1,1 @@
+"""Jobs: one request, split into partitions, each tracked to its end. Start at service.py."""

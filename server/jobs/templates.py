@@ -1,0 +1,150 @@
+"""A job template: a function of the app, and the typed parameters that a submission fills in."""
+
+import inspect
+import math
+import reprlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any, get_args, get_type_hints
+
+import msgspec
+
+from bucketwheel.server.errors import StartupError, did_you_mean
+from bucketwheel.server.jobs.errors import BadJob
+
+Key = str | int
+Values = dict[str, Any]
+Split = Callable[..., Iterable[tuple[Key, Mapping[str, Any]]]]
+Combine = Callable[[Sequence[Any]], object]
+
+MAX_KEY_LENGTH = 1024
+MAX_PARAMETER_BYTES = 64 * 1024  # For one partition.
+EXPECTED = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+
+
+class Parameters:
+    """Those that a function takes by name."""
+
+    def __init__(self, function: Callable[..., object], *, after_device: bool = False) -> None:
+        name = getattr(function, "__name__", repr(function))
+        listed = list(inspect.signature(function).parameters.values())
+        if after_device:
+            if not listed or listed[0].kind > inspect.Parameter.POSITIONAL_OR_KEYWORD:
+                raise StartupError(f"{name} is a job, so it must take a device first.")
+            del listed[0]
+        for each in listed:
+            if each.kind not in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY):
+                raise StartupError(f"A job's parameters are given by name, so not {name}'s {each}.")
+        self.names = [each.name for each in listed]
+        self.required = [each.name for each in listed if each.default is each.empty]
+        written = {
+            each.name: each.annotation for each in listed if each.annotation is not each.empty
+        }
+        scope = getattr(inspect.unwrap(function), "__globals__", {})
+        try:
+            self.types = get_type_hints(
+                SimpleNamespace(__annotations__=written), scope, include_extras=True
+            )
+        except NameError as error:
+            raise StartupError(f"Cannot read the types of {name}'s parameters: {error}.") from None
+
+    def parsed(self, given: Mapping[str, object]) -> Values:
+        """Those of `given` that it takes, from text or from JSON."""
+        return {
+            name: _converted(name, given[name], self.types.get(name, str))
+            for name in self.names
+            if name in given
+        }
+
+    def require(self, values: Values, who: str) -> None:
+        if missing := [name for name in self.required if name not in values]:
+            raise BadJob(f"{who} needs {', '.join(f'{name}=...' for name in missing)}")
+
+
+class Template:
+    def __init__(
+        self,
+        function: Callable[..., object],
+        *,
+        idempotent: bool = False,
+        partitions: Split | None = None,
+        combine: Combine | None = None,
+    ) -> None:
+        self.name: str = function.__name__
+        self.function = function
+        self.idempotent = idempotent
+        self.combine = combine
+        self.is_per_device = partitions is None
+        self._own = Parameters(function, after_device=self.is_per_device)
+        self._split = partitions
+        self._of_split = None if partitions is None else Parameters(partitions)
+
+    def arguments(self, given: Mapping[str, object]) -> Values:
+        """What every partition gets of the submitted parameters. Raises BadJob."""
+        first = self._of_split or self._own
+        known = list(dict.fromkeys(first.names + self._own.names))
+        for name in given:
+            if name not in known:
+                raise BadJob(
+                    f"{self.name} has no parameter {name!r}.{did_you_mean(name, known)} "
+                    f"It takes: {', '.join(known) or 'none'}."
+                )
+        values = first.parsed(given)
+        first.require(values, self.name)
+        untyped = values.keys() - self._own.types.keys()  # These keep the type that `first` gave.
+        return self._own.parsed({name: given[name] for name in given.keys() - untyped}) | {
+            name: values[name] for name in untyped if name in self._own.names
+        }
+
+    def split(self, given: Mapping[str, object]) -> Iterator[tuple[Key, bytes]]:
+        """Each partition's key and packed parameters, checked as it comes. Raises BadJob."""
+        assert self._split is not None and self._of_split is not None
+        shared = self.arguments(given)
+        for_template = given.keys() - self._of_split.names
+        try:
+            for partition in self._split(**self._of_split.parsed(given)):
+                match partition:
+                    case (str() | int() as key, Mapping() as own):
+                        packed = msgspec.msgpack.encode(dict(own))
+                    case _:
+                        raise BadJob(
+                            f"{self.name}'s partitions must each be (key, {{parameters}}), with "
+                            f"a str or an int for a key, not {reprlib.repr(partition)}."
+                        )
+                if len(str(key)) > MAX_KEY_LENGTH or len(packed) > MAX_PARAMETER_BYTES:
+                    raise BadJob(
+                        f"Partition {key!r:.80} is too large: a key may have {MAX_KEY_LENGTH} "
+                        f"characters, and its parameters {MAX_PARAMETER_BYTES} bytes."
+                    )
+                if both := for_template & own.keys():
+                    raise BadJob(f"{min(both)} cannot be given: {self.name}'s partitions set it.")
+                self.arguments_of(key, packed, shared)
+                yield key, packed
+        except BadJob:
+            raise
+        except (Exception, SystemExit) as error:
+            raise BadJob(f"{self.name}'s partitions raised {error!r:.500}.") from error
+
+    def arguments_of(self, key: Key, packed: bytes, shared: Values) -> Values:
+        """All that one partition of a template with partitions= is called with."""
+        values = ({"key": key} if "key" in self._own.names else {}) | shared
+        for name, value in msgspec.msgpack.decode(packed).items():
+            if name not in self._own.names:
+                raise BadJob(f"Partition {key!r} has {name!r}, which {self.name} does not take.")
+            values[name] = _converted(name, value, self._own.types.get(name, Any))
+        self._own.require(values, f"Partition {key!r} of {self.name}")
+        return values
+
+
+def _converted(name: str, value: object, kind: Any) -> object:
+    try:
+        if isinstance(value, str) and bytes in (kind, *get_args(kind)):
+            value = value.encode(errors="surrogateescape")  # msgspec would read it as base64.
+        result = msgspec.convert(value, kind, strict=False)
+    except (ValueError, TypeError, msgspec.ValidationError) as error:
+        if kind not in EXPECTED:
+            raise BadJob(f"{name} cannot be {reprlib.repr(value)}: {error}.") from None
+        raise BadJob(f"{name} must be {EXPECTED[kind]}, not {reprlib.repr(value)}.") from None
+    if isinstance(value, str) and isinstance(result, float) and not math.isfinite(result):
+        raise BadJob(f"{name} must be a finite number, not {value!r}.")
+    return result
