@@ -16,6 +16,7 @@ from urllib.parse import urlencode, urlsplit
 from bucketwheel.clients.admin_files import is_token, socket_address
 
 TIMEOUT_SECONDS = 10.0
+LONGEST_WAIT_SECONDS = 3600  # For a device's answer.
 CONNECTIONS: dict[str, type[http.client.HTTPConnection]] = {
     "http": http.client.HTTPConnection,
     "https": http.client.HTTPSConnection,
@@ -77,6 +78,26 @@ class AdminClient:
 
     def disconnect(self, id: str) -> Json:
         return dict(self.request("POST", "/disconnect", {"id": id}))
+
+    def send(
+        self,
+        id: str,
+        data: str | bytes,
+        *,
+        wait: float | None = None,
+        match: str | bytes | None = None,
+    ) -> bytes | None:
+        """Send a frame. Given seconds to `wait`, return the next that starts with `match`.
+
+        That frame skips the handler, but only if `match` is given.
+        """
+        if match is not None and isinstance(match, str) != isinstance(data, str):
+            raise TypeError("data and match must both be str, or both bytes")
+        body: Json = {"hex": not isinstance(data, str), "wait": wait}
+        for name, value in ("data", data), ("match", match):
+            body[name] = value if isinstance(value, str | None) else value.hex()
+        answer = self.request("POST", "/send", {"id": id}, body=body, takes=wait or 0)["answer_hex"]
+        return None if answer is None else bytes.fromhex(answer)
 
     def change(self, /, **settings: object) -> Json:
         """Return the status once it is done. None puts a setting back to its default."""

@@ -211,6 +211,14 @@ cdef class Channel:
         return self.look().output == OPEN
 
     @property
+    def can_receive(self):
+        """Whether another frame may yet come."""
+        lock(&self.mutex)
+        cdef bint input_ended = self.input_ended
+        unlock(&self.mutex)
+        return not input_ended
+
+    @property
     def pending(self):
         """How many frames have been read and not yet answered."""
         return self.look().pending

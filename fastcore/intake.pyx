@@ -67,19 +67,22 @@ cdef class Intake:
         buffer_clear(&self.input)
 
     def prepare(self, Framer framer not None):
-        """Have admit() switch to this framer. Apart, since copying a user's framer can raise."""
+        """Make ready for switch_framing(). Apart, since copying a user's framer can raise."""
         self.other_framer = for_one_stream(framer)
+
+    def switch_framing(self):
+        """Leave the login's framing, if it had its own, while the login still holds the channel."""
+        if self.other_framer is not None:
+            self.channel.framer, self.other_framer = self.other_framer, self.channel.framer
+            self.cursor.mode = 0
 
     def admit(self, Mailbox mailbox not None, bytes first_frame):
         """End the login, while it still holds the channel."""
         self.logging_in = False
         self.mailbox = mailbox
-        if self.other_framer is not None:
-            self.channel.framer, self.other_framer = self.other_framer, self.channel.framer
-            self.cursor.mode = 0
         if first_frame is not None:
             self.first_frame = new_frame(MESSAGE, <void*>self.channel, first_frame,
-                                         len(first_frame), now(), 0)
+                                         len(first_frame), self.read_at, 0)
 
     def same_logins_ahead(self):
         """How many logins with the same bytes were read before ours, and have yet to return."""
@@ -383,6 +386,9 @@ cdef class Intake:
         self.favour = NO_FAVOUR
         self.ended = True
         self.channel.end_input(self.reason)
+        if load(&self.channel.questions):
+            with gil:
+                self.channel.connection._input_ended()
 
     cdef void throw_away(self, Py_ssize_t size) noexcept nogil:
         self.thrown_away += size

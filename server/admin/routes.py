@@ -13,7 +13,7 @@ from urllib.parse import parse_qs
 from aiohttp import web
 
 from bucketwheel.fastcore.hub import BUCKET_BOUNDS
-from bucketwheel.server.admin import devices, metrics
+from bucketwheel.server.admin import devices, metrics, sending
 from bucketwheel.server.admin.status import status_of
 from bucketwheel.server.devices.device import Device
 from bucketwheel.server.engine import Engine
@@ -45,6 +45,7 @@ class Routes:
             web.get("/device", self.device),
             web.get("/busiest", self.busiest),
             web.post("/disconnect", self.disconnect),
+            web.post("/send", self.send),
             web.patch("/settings", self.settings),
         ]
 
@@ -95,6 +96,10 @@ class Routes:
         return web.json_response(
             {"id": device.id, "connections": connections, "other_devices": others}
         )
+
+    async def send(self, request: web.Request) -> web.Response:
+        body = await request.read()
+        return await sending.send(self._named(request), self._server.app.framing, body)
 
     async def settings(self, request: web.Request) -> web.Response:
         changes = None

@@ -7,6 +7,7 @@ from bucketwheel.fastcore.channel import Channel
 from bucketwheel.fastcore.intake import Intake
 
 if TYPE_CHECKING:
+    from bucketwheel.server.devices.asking import Question
     from bucketwheel.server.devices.device import Device
 
 
@@ -37,6 +38,7 @@ class Connection:
         "_devices",
         "_intake",
         "_lost_to",
+        "_questions",
         "_uses",
         "certificate",
         "id",
@@ -52,6 +54,7 @@ class Connection:
         self.id: str | None = None  # What its login accepted.
         self.state: dict[Any, Any] = {}
         self._channel = channel
+        self._questions: tuple[Question, ...] = ()  # The open ones, which asking.py replaces.
         # The registry's lock guards these.
         self._lost_to: tuple[str, int] | None = None  # The peer whose login unseated it.
         self._devices: dict[str, Device] = {}
@@ -64,6 +67,11 @@ class Connection:
     def close(self) -> None:
         """Stop reading, handle what was read, flush and close."""
         self._channel.stop_reading(CloseReason.CLOSED)
+
+    def _input_ended(self) -> None:
+        """On the reader: no answer can come now, though handlers may keep it open for long."""
+        for question in self._questions:
+            question.hang_up()
 
     def __str__(self) -> str:
         address = format_address(*self.peer)

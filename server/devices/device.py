@@ -127,20 +127,22 @@ class Device:
             )
         if not 0 < timeout < threading.TIMEOUT_MAX:
             raise ValueError(f"timeout must be more than 0 seconds, not {timeout!r}")
-        return asking.ask(
-            self.id, self._mailbox, lambda: self._seat or self._latest, data, match, timeout
-        )
+        if not (match is None or callable(match)):
+            raise TypeError(f"match must be a function that takes a frame, not {match!r:.80}")
+        return asking.ask(self, data, match, timeout)
 
     def call(self, function: Callable[[], T] | Callable[["Device"], T]) -> T:
         """Run function(device), or function() if it takes nothing, as one of this device's turns.
 
         So it may use `state`. Returns what it returns, and raises what it raises.
         """
+        arguments: tuple[Device, ...] = ()
         try:
             inspect.signature(function).bind()
-            arguments: tuple[Device, ...] = ()
         except TypeError:
             arguments = (self,)
+        except ValueError:
+            pass  # Written in C, with no signature, as device.state.copy is.
         bound = partial(function, *arguments)
         if (turn := current_turn()) is None:
             result: T = self._post_call(self, bound).result()

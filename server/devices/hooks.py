@@ -70,6 +70,7 @@ class HookRunner:
             self.failure(request, error)
         else:
             if isinstance(verdict, Accept):
+                intake.switch_framing()  # Likewise, or a command could get the login's.
                 connection.id = verdict.id
                 device = self.registry.log_in(verdict.id, connection)
                 for term in ("group", "priority", "deadline"):

@@ -133,7 +133,7 @@ class Registry:
             devices, connection._devices = connection._devices, {}
             for device in devices.values():
                 if was_silent:  # Such as a port probe: there never was a device.
-                    asking.hang_up(device.id, device._mailbox, connection)
+                    asking.hang_up(device, connection)
                     self._forget(device)
                 else:
                     self._detach(device, connection, reason)
@@ -164,7 +164,7 @@ class Registry:
                 outcome.set_exception(ConnectionError("the server has stopped"))
             for connection in self._connections:
                 for device in connection._devices.values():
-                    asking.hang_up(device.id, device._mailbox, connection)
+                    asking.hang_up(device, connection)
 
     def forget_overdue(self) -> None:
         with self._lock:
@@ -199,7 +199,7 @@ class Registry:
 
     def _detach(self, device: Device, connection: Connection, reason: CloseReason) -> None:
         del device._connections[connection]
-        asking.hang_up(device.id, device._mailbox, connection)
+        asking.hang_up(device, connection)
         if device._seat is connection:
             device._seat, device._seat_lost_to = None, reason
         if device._connections:
