@@ -3,6 +3,7 @@
 HELLO meter-1   ->  OK
 21.5            ->  OK, once the line is on disk
 (a blank line)  ->  no reply
+ACK 17          ->  no reply; stored like a reading, unless a command waits for it
 anything wrong  ->  ERR <cause>
 """
 
@@ -12,6 +13,7 @@ from pathlib import Path
 
 from bucketwheel.server import App, Connection, Device, FramingError, Lines, Raw
 from bucketwheel.server.collector.admission import Admission
+from bucketwheel.server.collector.commands import ACK, NUMBERS_FILE, Commander, OneLine
 from bucketwheel.server.collector.database import DATABASE_FILE
 from bucketwheel.server.collector.writer import NotStored, Writer
 
@@ -25,6 +27,7 @@ def collector(data_dir: str | os.PathLike[str]) -> App:
     """Return an App that stores readings in data_dir, which must exist when the server starts."""
     app = App(framing=Lines())
     writer = Writer(Path(data_dir, DATABASE_FILE))
+    commander = Commander(Path(data_dir, NUMBERS_FILE))
 
     @app.lifespan
     def open_database() -> Iterator[None]:
@@ -41,7 +44,12 @@ def collector(data_dir: str | os.PathLike[str]) -> App:
             reply = f"ERR not stored: {error}".encode()
             for line in readings:
                 device.discard(line, f"not stored: {error}")
-        return [reply if line.strip(BLANK) else None for line in lines]
+        return [reply if gets_reply(line) else None for line in lines]
+
+    @app.job
+    def command(device: Device, text: OneLine) -> str:
+        """Send `CMD <n> <text>`, and wait for `ACK <n>`."""
+        return commander.send(device, text)
 
     admission = Admission()
     app.setup(admission.set_up)
@@ -50,7 +58,12 @@ def collector(data_dir: str | os.PathLike[str]) -> App:
     return app
 
 
+def gets_reply(line: bytes) -> bool:
+    """A device cannot know whether its ACK came in time, so it never gets a reply to one."""
+    return bool(line.strip(BLANK)) and not ACK.match(line)
+
+
 def refuse(connection: Connection, line: bytes, error: BaseException) -> bytes:
     if isinstance(error, FramingError):
         return f"ERR {error}".encode()
-    return b"ERR internal error" if line.strip(BLANK) else Raw(b"")
+    return b"ERR internal error" if gets_reply(line) else Raw(b"")

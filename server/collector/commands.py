@@ -1,0 +1,66 @@
+"""The collector's commands. Any thread but a worker may send one, and blocks until its answer.
+
+CMD <n> <text>  ->  ACK <n>, and anything more
+
+No n is used twice in a data folder, so an answer that comes late, even after a restart, can never
+pass for another command's.
+"""
+
+import re
+import sqlite3
+import threading
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+
+from bucketwheel.server import Device
+from bucketwheel.server.collector.database import PRAGMAS
+
+NUMBERS_FILE = "commands.db"
+NUMBERS_AT_ONCE = 1000  # They share one sync. A restart skips those that were left.
+ANSWER_SECONDS = 10.0
+
+# Checked when the job is submitted. After a line break, a device would read a second frame.
+OneLine = Annotated[str, msgspec.Meta(pattern=r"(?#one line, with no line break)\A[^\r\n]*\Z")]
+
+ACK = re.compile(rb"[ \t]*ACK[ \t]+(\d+)(?:[ \t]|\Z)", re.IGNORECASE)
+
+
+class Commander:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._lock = threading.Lock()  # Guards the next.
+        self._numbers: Iterator[int] = iter(())
+
+    def send(self, device: Device, text: OneLine) -> str:
+        """Return the line that acknowledges it."""
+        number = b"%d" % self._next_number()
+
+        def is_answer(line: bytes) -> bool:
+            return (ack := ACK.match(line)) is not None and ack[1] == number
+
+        command = b"CMD %b %b" % (number, text.encode())
+        answer = device.ask(command, match=is_answer, timeout=ANSWER_SECONDS)
+        return answer.decode(errors="backslashreplace")
+
+    def _next_number(self) -> int:
+        with self._lock:
+            while (number := next(self._numbers, None)) is None:
+                self._numbers = iter(self._reserve())
+            return number
+
+    def _reserve(self) -> range:
+        """They are on disk as used before any of them is."""
+        with closing(sqlite3.connect(self._path, isolation_level=None)) as database:
+            database.executescript(PRAGMAS)
+            database.execute("CREATE TABLE IF NOT EXISTS used (id INTEGER PRIMARY KEY, up_to)")
+            database.execute(
+                "INSERT INTO used VALUES (1, :more) "
+                "ON CONFLICT (id) DO UPDATE SET up_to = up_to + :more",
+                {"more": NUMBERS_AT_ONCE},
+            )
+            (last,) = database.execute("SELECT up_to FROM used").fetchone()
+        return range(last - NUMBERS_AT_ONCE + 1, last + 1)

@@ -1,0 +1,19 @@
+from support.examples import load, printed
+
+
+def test_a_unit_that_dials_in_is_polled_and_a_stale_answer_is_not_taken(serve, capsys, monkeypatch):
+    monkeypatch.setenv("POLL_SECONDS", "0.01")
+    server = serve(load("modbus_polling")["app"])
+    unit = server.connect()
+    unit.send(b"pump-7\r\n")
+    assert unit.read(12) == bytes.fromhex("0001 0000 0006 01 03 006b 0003")
+    unit.send(bytes.fromhex("0001 0000 0009 01 03 06 022b 0000 0064"))
+    assert unit.read(12) == bytes.fromhex("0002 0000 0006 01 03 006b 0003")
+    unit.send(bytes.fromhex("0001 0000 0009 01 03 06 0000 0000 0000"))
+    unit.send(bytes.fromhex("0002 0000 0003 01 83 02"))
+    assert unit.read(12)[:2] == b"\0\3"
+    assert printed(capsys) == [
+        {"device": "pump-7", "registers": [555, 0, 100]},
+        {"device": "pump-7", "exception": 2},
+    ]
+    server.expect(discarded_frames=1)

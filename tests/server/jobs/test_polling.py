@@ -1,0 +1,78 @@
+import math
+from collections import Counter
+from types import SimpleNamespace
+
+import pytest
+
+from bucketwheel.server import App, StartupError
+from bucketwheel.server.jobs.polling import plan
+from support.apps import app_with_login, echo
+from support.waiting import eventually
+
+
+def test_each_device_is_due_once_a_period_and_the_fleet_is_spread_over_it():
+    devices = [SimpleNamespace(id=f"meter-{number}") for number in range(1000)]
+    seconds = [plan(devices, 10, 1234.5 + second, 1235.5 + second) for second in range(20)]
+    assert all(65 < len(runs) < 135 and runs == sorted(runs) for runs in seconds)
+    ids = [device.id for runs in seconds for _, device in runs]
+    assert ids[:1000] == ids[1000:]
+    assert len(set(ids)) == 1000
+
+
+def test_a_stuck_run_is_not_overlapped_and_holds_up_nothing_else(serve, gate):
+    app, runs = app_with_login(), Counter()
+    echo(app)
+
+    @app.every(0.005)
+    def poll(device):
+        runs[device.id] += 1
+        if device.id == "stuck":
+            gate.wait()
+
+    server = serve(app)
+    stuck = server.log_in("stuck")
+    gate.expect()
+    server.log_in("other")
+    eventually(lambda: runs["other"] > 5)
+    assert (runs["stuck"], stuck.ask(b"telemetry")) == (1, b"telemetry")
+    gate.open()
+    eventually(lambda: runs["stuck"] > 1)
+
+
+def test_polling_outlives_a_failure_and_pauses_while_a_device_is_offline(serve, caplog):
+    app, runs = app_with_login(), Counter()
+    echo(app)
+
+    @app.every(0.005)
+    def poll(device):
+        runs[device.id] += 1
+        raise ValueError("a bug")
+
+    server = serve(app, job_threads=1)
+    peer = server.log_in("d")
+    server.log_in("clock")
+    eventually(lambda: runs["d"] > 1)
+    assert "poll: failed for 'd'" in caplog.text
+    peer.finish()
+    server.expect(connections=1)
+
+    def after_some_periods():
+        ticks = runs["clock"]
+        eventually(lambda: runs["clock"] > ticks + 2)
+        return runs["d"]
+
+    before = after_some_periods()
+    assert after_some_periods() == before
+    server.log_in("d")
+    eventually(lambda: runs["d"] > before)
+
+
+@pytest.mark.parametrize("seconds", [0, -1, math.nan, math.inf, "5", True, print])
+def test_a_meaningless_period_is_refused(seconds):
+    with pytest.raises(StartupError, match=r"@app\.every\(60\)"):
+        App().every(seconds)
+
+
+def test_a_function_that_takes_no_device_is_refused():
+    with pytest.raises(StartupError, match=r"must take \(device\)"):
+        App().every(1)(lambda: None)
