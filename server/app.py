@@ -5,6 +5,7 @@ function unchanged, so a test can call it directly.
 """
 
 import inspect
+import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, TypeVar, overload
@@ -19,6 +20,7 @@ from bucketwheel.server.devices.device import (
     checked_priority,
 )
 from bucketwheel.server.errors import StartupError
+from bucketwheel.server.jobs.polling import SHORTEST_PERIOD_SECONDS, Poll
 from bucketwheel.server.jobs.templates import Combine, Key, Split, Template
 from bucketwheel.server.settings import Settings
 
@@ -98,6 +100,7 @@ class App:
         self.login_framing: Framer | None = None
         self.login_is_secret = False
         self.jobs: dict[str, Template] = {}
+        self.polls: list[Poll] = []
 
     @overload
     def message(self, function: F, /) -> F: ...
@@ -217,6 +220,21 @@ class App:
     def dispatch(self, function: F, /) -> F:
         """(job name, key, places) -> one of places, or None for the usual. It must not block."""
         return self._register("dispatch", function, "name", "key", "places")
+
+    def every(self, seconds: float) -> Callable[[F], F]:
+        """(device). Runs once a period for each connected device, on the jobs' threads."""
+        if type(seconds) not in (int, float) or not SHORTEST_PERIOD_SECONDS <= seconds < math.inf:
+            raise StartupError(
+                f"A period is seconds from {SHORTEST_PERIOD_SECONDS}, as in @app.every(60), "
+                f"not {seconds!r:.80}."
+            )
+
+        def register(function: F) -> F:
+            _check_function(function, "an @app.every function", "device")
+            self.polls.append(Poll(name_of(function), function, seconds))
+            return function
+
+        return register
 
     def setup(self, function: F, /) -> F:
         """(settings, hosts it is bound to). Runs first of all, and may raise StartupError."""

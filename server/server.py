@@ -27,6 +27,7 @@ from bucketwheel.server.devices.connection import format_address, unmapped
 from bucketwheel.server.devices.device import Device
 from bucketwheel.server.engine import DRAIN_POLL_SECONDS, Engine
 from bucketwheel.server.errors import SettingError, StartupError, did_you_mean
+from bucketwheel.server.jobs.polling import Poller
 from bucketwheel.server.jobs.pool import Pool
 from bucketwheel.server.logs import RateLimit, log
 from bucketwheel.server.loop_calls import LoopCalls
@@ -255,13 +256,17 @@ class Server:
 
     async def _run_engine(self, filters: Filters) -> bool:
         self._engine.start()
-        self._started.set_result(None)
-        while not self._stop_requests:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._stop_requested.wait(), TICK_SECONDS)
-            self._engine.tick()
-            self._rate_limit.tick()
-            filters.tick()
+        with ExitStack() as pollers:
+            for poll in self.app.polls:
+                poller = Poller(poll, self._engine.registry.devices, self._pool)
+                pollers.enter_context(poller.running())
+            self._started.set_result(None)
+            while not self._stop_requests:
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._stop_requested.wait(), TICK_SECONDS)
+                self._engine.tick()
+                self._rate_limit.tick()
+                filters.tick()
         async with self._changing:
             deadline = time.monotonic() + self.settings.drain_timeout
             jobs_ended = await self._end_jobs()

@@ -13,14 +13,12 @@ from dataclasses import dataclass
 from functools import partial
 from hashlib import blake2b
 from operator import itemgetter
-from typing import TYPE_CHECKING
 
 from bucketwheel.server.devices.device import Device
+from bucketwheel.server.jobs.pool import Pool
 from bucketwheel.server.logs import log
 
-if TYPE_CHECKING:
-    from bucketwheel.server.jobs.pool import Pool
-
+SHORTEST_PERIOD_SECONDS = 0.001
 PLAN_SECONDS = 1.0  # How far ahead runs are planned, and so how soon a new device is noticed.
 
 
@@ -47,7 +45,7 @@ def plan(
 class Poller:
     """One function's clock. Its thread only hands runs to the pool."""
 
-    def __init__(self, poll: Poll, devices: Callable[[], list[Device]], pool: "Pool") -> None:
+    def __init__(self, poll: Poll, devices: Callable[[], list[Device]], pool: Pool) -> None:
         self._poll = poll
         self._devices = devices
         self._pool = pool
