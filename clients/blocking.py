@@ -14,6 +14,8 @@ from bucketwheel.clients.link import Link
 from bucketwheel.clients.options import Keywords, Options
 from bucketwheel.clients.session import Session
 
+LONGEST_POLL_SECONDS = 86400  # poll() takes no infinity. Whoever waits longer comes back.
+
 T = TypeVar("T")
 
 
@@ -88,7 +90,7 @@ class _BlockingLink(Link):
         if seconds:
             poll = select.poll()  # Unlike select(), takes descriptors above 1023.
             poll.register(self._socket, select.POLLIN | (select.POLLOUT if writing else 0))
-            poll.poll(seconds * 1000)
+            poll.poll(min(seconds, LONGEST_POLL_SECONDS) * 1000)
 
     async def _dial(self, host: str, port: int, timeout: float) -> socket.socket:
         return socket.create_connection((host, port), timeout)

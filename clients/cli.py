@@ -1,5 +1,6 @@
 """`bucketwheel simulate`: progress and errors go to stderr, and the summary to stdout."""
 
+import gc
 import math
 import resource
 import signal
@@ -21,6 +22,7 @@ from bucketwheel.clients.tally import Tally
 from bucketwheel.clients.tokens import read_secret
 
 SPARE_DESCRIPTORS = 32  # For the standard streams, trio and name look-ups.
+YOUNG_OBJECTS = 100_000  # Every waiting device holds some, which the default would scan and rescan.
 REDRAW_SECONDS = 0.2
 FAILED, BAD_USAGE = 1, 2
 
@@ -111,12 +113,16 @@ def simulate(
         secret=secret,
     )
     tally = Tally()
+    thresholds = gc.get_threshold()
+    gc.set_threshold(YOUNG_OBJECTS)
     try:
         stopped_by = trio.run(_run, fleet, tally)
     except ClientError as error:
         if tally.logged_in:
             _fail(f"only {tally.logged_in:,} of {devices:,} devices logged in: {error}", FAILED)
         _fail(f"{error}. Is `bucketwheel serve` running the collector there?", FAILED)
+    finally:
+        gc.set_threshold(*thresholds)
     print(_summary(fleet, tally, stopped_early=stopped_by is not None))
     if tally.first_problem:
         counts = f"{tally.wrong:,} wrong and {tally.missing:,} missing"

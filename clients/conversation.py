@@ -15,7 +15,6 @@ from bucketwheel.clients.options import Options
 from bucketwheel.clients.wire import Wire, check_frames
 
 WRITE_AHEAD_BYTES = 1 << 16  # How much of a pipeline is encoded ahead of the socket.
-LONGEST_WAIT_SECONDS = 86400.0  # poll() takes no infinity.
 
 
 class Conversation:
@@ -93,9 +92,10 @@ class Conversation:
             await self._flush(deadline)
 
     async def listen(self, until: float) -> None:
-        """Answer commands until then."""
+        """Answer commands until then. It owes no reply, so it alone is safe to cancel."""
+        await self._flush(self._deadline())
         while not self.ended and (seconds := until - self._link.now()) > 0:
-            await self._link.wait(min(seconds, LONGEST_WAIT_SECONDS), writing=False)
+            await self._link.wait(seconds, writing=False)
             if self._receive():
                 self._take_unasked()
                 await self._flush(self._deadline())

@@ -6,14 +6,16 @@ after it, and latency counts from when a reading was due, so a slow server canno
 All the while, each device acknowledges the collector's commands.
 """
 
+import math
 import random
 import ssl
 from collections.abc import Iterator, Sequence
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field
 
 import trio
 
+from bucketwheel.clients.alarms import Alarms
 from bucketwheel.clients.commands import Commands
 from bucketwheel.clients.errors import ClientError, quote
 from bucketwheel.clients.options import Backoff, Login
@@ -43,8 +45,9 @@ class Fleet:
     async def run(self, tally: Tally) -> None:
         """Count every reading in `tally`. Raise a ClientError if a device cannot log in."""
         seeds = random.Random(self.seed)
+        alarms = Alarms()
         devices = [
-            _Device(self, f"{self.prefix}-{number}", seeds.getrandbits(64), tally)
+            _Device(self, f"{self.prefix}-{number}", seeds.getrandbits(64), tally, alarms)
             for number in range(1, self.devices + 1)
         ]
         async with AsyncExitStack() as stack:
@@ -53,17 +56,20 @@ class Fleet:
             await _log_in(devices, tally)
             start = tally.started = trio.current_time()
             try:
-                async with trio.open_nursery() as nursery:
-                    for device in devices:
-                        nursery.start_soon(device.report, start)
-                    await trio.sleep_until(start + self.seconds)
+                async with trio.open_nursery() as background:
+                    background.start_soon(alarms.run)
+                    async with trio.open_nursery() as nursery:
+                        for device in devices:
+                            nursery.start_soon(device.report, start)
+                    background.cancel_scope.cancel()
             finally:
                 tally.seconds = trio.current_time() - start
 
 
 class _Device:
-    def __init__(self, fleet: Fleet, name: str, seed: int, tally: Tally) -> None:
+    def __init__(self, fleet: Fleet, name: str, seed: int, tally: Tally, alarms: Alarms) -> None:
         self._fleet = fleet
+        self._alarms = alarms
         self._name = name
         self._random = random.Random(seed)
         self._tally = tally
@@ -96,12 +102,11 @@ class _Device:
         await self._idle_until(end)
 
     async def _idle_until(self, moment: float) -> None:
-        while (seconds := moment - trio.current_time()) > 0:
-            try:
-                await self.client.listen(seconds)
-            except ClientError:  # No reading is lost yet.
-                back_at = trio.current_time() + random.uniform(*RETURN_SECONDS)
-                await trio.sleep_until(min(back_at, moment))
+        with self._alarms.at(moment):
+            while True:
+                with suppress(ClientError):  # No reading is lost yet.
+                    await self.client.listen(math.inf)
+                await trio.sleep(random.uniform(*RETURN_SECONDS))
         self._count_surplus()
 
     def _obey(self, text: bytes) -> None:

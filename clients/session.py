@@ -2,7 +2,7 @@
 
 Both clients run this code, one call at a time. It does no I/O of its own, and awaits only its
 Link. A call that ends early for any reason, cancellation included, takes its connection with it:
-that is why a late reply can never pass for another request's.
+that is why a late reply can never pass for another request's. A cancelled listen() need not.
 """
 
 import itertools
@@ -69,9 +69,14 @@ class Session:
         if not 0 <= seconds <= math.inf:
             raise ValueError(f"seconds must be a number from 0, not {seconds!r}")
         until = self._link.now() + seconds
-        conversation = await self._ready(for_replies=False)
-        with self._dropping_on_failure():
+        conversation = self._conversation
+        if conversation is None or conversation.ended:
+            conversation = await self._ready(for_replies=False)
+        try:
             await conversation.listen(until)
+        except Exception:  # Not a cancellation, which leaves no reply on its way.
+            with self._dropping_on_failure():
+                raise
 
     async def close(self, *, quietly: bool = False) -> None:
         """Disconnect. `quietly` logs a failure to see one-way frames off, and does not raise it."""

@@ -1,8 +1,10 @@
 """A device's client for trio. Any task may call it; calls take turns. It starts no task.
 
 A call that is cancelled half-way closes the connection, and the next call makes a new one.
+Only a cancelled listen() keeps it.
 """
 
+import math
 import os
 import socket
 from collections.abc import Awaitable, Callable, Iterable
@@ -87,6 +89,9 @@ class _TrioLink(Link):
     async def wait(self, seconds: float, *, writing: bool) -> None:
         if not seconds:
             await trio.lowlevel.checkpoint()
+            return
+        if seconds == math.inf and not writing:  # An idle fleet is spared a scope for each device.
+            await trio.lowlevel.wait_readable(self._socket)
             return
         with trio.move_on_after(seconds) as scope:
             if not writing:

@@ -361,6 +361,18 @@ def test_tasks_that_share_a_client_get_their_own_replies():
     assert replies == {b"%d" % number: b"%d" % number for number in range(20)}
 
 
+def test_a_cancelled_listen_keeps_its_connection():
+    async def main():
+        async with TrioClient("127.0.0.1", server.port, login=HELLO) as client:
+            with trio.move_on_after(0.01):
+                await client.listen(float("inf"))
+            await client.request(b"a")
+
+    with MockServer(echo) as server:
+        trio.run(main)
+    assert server.lines == [[b"HELLO d", b"a"]]
+
+
 def test_a_cancelled_block_closes_its_socket():
     async def main():
         with trio.CancelScope() as scope:
