@@ -8,6 +8,7 @@ import http.client
 import json
 import os
 import socket
+from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -102,6 +103,38 @@ class AdminClient:
     def change(self, /, **settings: object) -> Json:
         """Return the status once it is done. None puts a setting back to its default."""
         return dict(self.request("PATCH", "/settings", body=settings, takes=None))
+
+    def submit_job(self, name: str, parameters: Json | None = None, **options: object) -> Json:
+        """The options are devices, group, ids, concurrency, rate, retries, abort_after, expires."""
+        body = {"name": name, "parameters": parameters, **options}
+        return dict(self.request("POST", "/jobs", body=body, takes=None))
+
+    def jobs(self) -> list[Json]:
+        return list(self.request("GET", "/jobs"))
+
+    def job(self, id: int) -> Json:
+        """Without its partitions."""
+        return dict(self.request("GET", f"/jobs/{id}"))
+
+    def partitions(self, id: int, state: str | None = None) -> Iterator[Json]:
+        """Those of a job, or those in one state, fetched a page at a time."""
+        query: Json = {"first": 0} if state is None else {"first": 0, "state": state}
+        while query["first"] is not None:
+            page = self.request("GET", f"/jobs/{id}/partitions", query)
+            yield from page["partitions"]
+            query["first"] = page["next"]
+
+    def stop_job(self, id: int) -> Json:
+        return dict(self.request("POST", f"/jobs/{id}/stop"))
+
+    def resume_job(self, id: int) -> Json:
+        return dict(self.request("POST", f"/jobs/{id}/resume"))
+
+    def cancel_job(self, id: int) -> Json:
+        return dict(self.request("POST", f"/jobs/{id}/cancel", takes=None))
+
+    def restart_job(self, id: int) -> Json:
+        return dict(self.request("POST", f"/jobs/{id}/restart", takes=None))
 
     def request(
         self,

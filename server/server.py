@@ -29,6 +29,7 @@ from bucketwheel.server.engine import DRAIN_POLL_SECONDS, Engine
 from bucketwheel.server.errors import SettingError, StartupError, did_you_mean
 from bucketwheel.server.jobs.polling import Poller
 from bucketwheel.server.jobs.pool import Pool
+from bucketwheel.server.jobs.service import Jobs
 from bucketwheel.server.logs import RateLimit, log
 from bucketwheel.server.loop_calls import LoopCalls
 from bucketwheel.server.net.filters import Filters
@@ -52,9 +53,10 @@ JOBS_SHARE_OF_DRAIN = 0.8  # So that a stuck job leaves time for the frames that
 
 
 class Server:
-    host: str  # These three are set by start().
+    host: str  # These four are set by start().
     port: int
     address: str
+    jobs: Jobs
     admin_url: str | None = None  # And this, given admin_port.
     _engine: Engine
 
@@ -212,6 +214,8 @@ class Server:
                 if (folder := self.settings.data_dir) is not None:
                     address = self.settings.admin_host, self.settings.admin_port
                     self._doors = resources.enter_context(open_doors(folder, *address))
+                self.jobs = Jobs(self.app, self._pool, lambda: self.is_stopping)
+                resources.enter_context(self.jobs.opened(folder))
                 filters = Filters(self.settings)
                 listeners = resources.enter_context(listen(self.settings, self._sockets))
                 if self.app.hooks.setup is not None:
@@ -240,6 +244,7 @@ class Server:
             self.request_stop,
             inherited=bool(self._sockets),
         )
+        self.jobs.start(self._engine.registry)
         with self._loop_calls.serving():
             async with self._admin_api():
                 return await self._run_engine(filters)
@@ -248,11 +253,13 @@ class Server:
         if not self._doors:
             return nullcontext()
         # Only now, since aiohttp is slow to import.
+        from bucketwheel.server.admin.jobs import JobRoutes
         from bucketwheel.server.admin.routes import Routes
         from bucketwheel.server.admin.service import serving
 
         self.admin_url = self._doors[-1].url
-        return serving(self._doors, Routes(self, self._engine, self._change).table())
+        routes = Routes(self, self._engine, self._change).table()
+        return serving(self._doors, routes + JobRoutes(self.jobs, self._loop_calls).table())
 
     async def _run_engine(self, filters: Filters) -> bool:
         self._engine.start()
@@ -279,6 +286,8 @@ class Server:
         self._pool.close()
         while self._pool.running and time.monotonic() < deadline and self._stop_requests < 2:
             await asyncio.sleep(DRAIN_POLL_SECONDS)
-        if running := self._pool.running:
+        running = self._pool.running
+        self.jobs.close()
+        if running:
             log.error("abandoned %d partitions or polls that were still running", running)
         return not running

@@ -13,6 +13,7 @@ COMMANDS = {
     "bucketwheel.server.cli.devices:devices": "List a running server's devices.",
     "bucketwheel.server.cli.devices:disconnect": "Close a device's connections.",
     "bucketwheel.server.cli.send:send": "Send a device a command.",
+    "bucketwheel.server.cli.job:job": "Submit jobs to a running server, watch them and steer them.",
     "bucketwheel.server.cli.change:set": "Change a running server's paradigm, strategy or threads.",
     "bucketwheel.server.cli.token:token": "Print a device's token for the collector.",
     "bucketwheel.clients.cli:simulate": "Load a server with a fleet of simulated devices.",

@@ -17,7 +17,7 @@ from typing import Annotated
 import msgspec
 
 from bucketwheel.server import Device
-from bucketwheel.server.collector.database import PRAGMAS
+from bucketwheel.server.database import PRAGMAS
 
 NUMBERS_FILE = "commands.db"
 NUMBERS_AT_ONCE = 1000  # They share one sync. A restart skips those that were left.

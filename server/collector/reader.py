@@ -9,7 +9,8 @@ from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
-from bucketwheel.server.collector.database import explained, open_for_reading, schema_version
+from bucketwheel.server.collector.database import open_for_reading, schema_version
+from bucketwheel.server.database import explained
 
 PAGE_ROWS = 4096
 PAGE_BYTES = 2**20

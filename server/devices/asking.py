@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from bucketwheel.server.devices.connection import Connection
 
@@ -34,6 +34,25 @@ commands = Commands()
 # Guards every mailbox's question and every connection's. Asks are few beside frames, so one lock
 # does for all.
 _changed = threading.Condition()
+
+
+@contextmanager
+def counted_here(function: Callable[[], Any]) -> Iterator[Callable[[], Any]]:
+    """Wrap a function for another thread, so that the commands it sends count as this thread's."""
+    sent = 0
+
+    def counted() -> Any:
+        nonlocal sent
+        before = commands.sent
+        try:
+            return function()
+        finally:
+            sent = commands.sent - before
+
+    try:
+        yield counted
+    finally:
+        commands.sent += sent
 
 
 class Question:

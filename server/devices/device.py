@@ -145,7 +145,8 @@ class Device:
             pass  # Written in C, with no signature, as device.state.copy is.
         bound = partial(function, *arguments)
         if (turn := current_turn()) is None:
-            result: T = self._post_call(self, bound).result()
+            with asking.counted_here(bound) as counted:
+                result: T = self._post_call(self, counted).result()
             return result
         if turn.device is not self:
             raise RuntimeError("device.call() in another device's hook could wait for ever.")

@@ -50,6 +50,8 @@ class Registry:
         self._counts = counts
         self._listener = listener
         self._farewell = farewell
+        # Told an id that may have come online. The lock is held, so it must not block.
+        self.on_arrival: Callable[[str], None] = lambda id: None
         self._rivalries = Rivalries(counts)
         self._lock = threading.Lock()  # Guards all that follows. No hook runs under it.
         self._connections: set[Connection] = set()
@@ -196,6 +198,7 @@ class Registry:
         connection._devices[device.id] = device
         device._connections[connection] = None
         device._latest = connection
+        self.on_arrival(device.id)
 
     def _detach(self, device: Device, connection: Connection, reason: CloseReason) -> None:
         del device._connections[connection]
@@ -204,6 +207,7 @@ class Registry:
             device._seat, device._seat_lost_to = None, reason
         if device._connections:
             device._latest = next(reversed(device._connections))
+            self.on_arrival(device.id)
         elif self._farewell is None:
             self._go_offline(device, connection)
         else:

@@ -1,0 +1,58 @@
+"""How every SQLite file in the data folder is opened. A file we cannot use raises StartupError."""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from bucketwheel.server.errors import StartupError
+
+PRAGMAS = f"""
+PRAGMA journal_mode = WAL;  -- Readers never hold up a commit.
+PRAGMA synchronous = FULL;  -- A commit has reached the disk when it returns,
+PRAGMA fullfsync = ON;  -- on macOS too.
+PRAGMA journal_size_limit = {64 * 2**20};  -- The log shrinks back after a burst.
+"""
+
+
+def open_durable(path: Path, schema: str, version: int, table: str) -> sqlite3.Connection:
+    """Return a connection on which each statement is a durable transaction of its own.
+
+    A new file is given the schema, of which `table` is any table.
+    """
+    with explained(path), ExitStack() as on_failure:
+        # No statement cache: a cached INSERT would keep its last payloads in memory.
+        database = sqlite3.connect(
+            path, isolation_level=None, check_same_thread=False, cached_statements=0
+        )
+        on_failure.callback(database.close)
+        found = checked_version(database, path, version)
+        database.executescript(PRAGMAS)
+        if found == 0:
+            database.executescript(f"BEGIN; {schema} PRAGMA user_version = {version}; COMMIT;")
+        # SQLite opens a file that it cannot write to without complaint. Find out now.
+        database.execute(f"DELETE FROM {table} WHERE 0")
+        on_failure.pop_all()
+        return database
+
+
+def checked_version(database: sqlite3.Connection, path: Path, newest: int) -> int:
+    """The file's schema version, which is 0 in a new file."""
+    version: int = database.execute("PRAGMA user_version").fetchone()[0]
+    if version > newest:
+        raise StartupError(
+            f"{path} has format {version}, and this Bucketwheel knows formats up to "
+            f"{newest}. Upgrade Bucketwheel, or choose another folder with --data-dir."
+        )
+    return version
+
+
+@contextmanager
+def explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (sqlite3.Error, OSError) as error:
+        raise StartupError(
+            f"Cannot use {path}: {error}. Check the file, its permissions and the free space, "
+            "or choose another folder with --data-dir."
+        ) from None

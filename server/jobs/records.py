@@ -1,0 +1,102 @@
+"""What is kept about a job and its partitions, and the states that they go through.
+
+    partition:  waiting ──► running ──► succeeded
+                 │  ▲          ├──────► failed
+                 │  └─ retry ──┤
+                 │             └──────► interrupted   the server died
+                 ├────────────────────► expired       no device, or no server, in time
+                 └────────────────────► cancelled     by cancel or --abort-after
+
+    job:        stopped ◄──► running ──► succeeded, failed, aborted or cancelled
+
+restart makes all but the succeeded partitions of a job wait again, unless the job was cancelled.
+"""
+
+import json
+from dataclasses import dataclass, field
+from enum import StrEnum, auto
+from typing import Any
+
+from bucketwheel.server.jobs.templates import Key
+
+
+class State(StrEnum):
+    WAITING = auto()
+    RUNNING = auto()
+    SUCCEEDED = auto()
+    FAILED = auto()
+    EXPIRED = auto()
+    INTERRUPTED = auto()
+    CANCELLED = auto()
+
+
+UNSUCCESSFUL = (State.FAILED, State.EXPIRED, State.INTERRUPTED, State.CANCELLED)
+
+
+class JobState(StrEnum):
+    DRAFT = auto()  # Its partitions are being written. Nobody sees it, and a crash removes it.
+    RUNNING = auto()
+    STOPPED = auto()
+    SUCCEEDED = auto()
+    FAILED = auto()
+    ABORTED = auto()
+    CANCELLED = auto()
+
+
+OPEN = (JobState.RUNNING, JobState.STOPPED)
+
+
+@dataclass(frozen=True)
+class Options:
+    concurrency: int | None
+    rate: float | None  # Starts a second.
+    retries: int
+    expires: float  # Seconds.
+
+
+@dataclass
+class Job:
+    """Times are Unix seconds, so that they hold across a restart."""
+
+    name: str
+    parameters: dict[str, Any]  # As submitted.
+    options: Options
+    is_per_device: bool
+    submitted_at: float
+    id: int = 0
+    state: JobState = JobState.DRAFT
+    counts: dict[State, int] = field(default_factory=lambda: dict.fromkeys(State, 0))
+    abort_at: int | None = None  # Failures.
+    expires_at: float = 0
+    ended_at: float | None = None  # Set once nothing of it runs or waits.
+    result: str = "null"  # JSON.
+    error: str | None = None
+
+    @property
+    def total(self) -> int:
+        return sum(self.counts.values())
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "id": self.id,
+            "name": self.name,
+            "state": self.state.value,
+            "total": self.total,
+            "counts": {state.value: count for state, count in self.counts.items()},
+            "result": json.loads(self.result),
+            "error": self.error,
+            "parameters": dict(self.parameters),
+            "submitted_at": self.submitted_at,
+            "ended_at": self.ended_at,
+        }
+
+
+@dataclass(slots=True)
+class Partition:
+    number: int  # From 0, within its job.
+    key: Key = ""
+    parameters: bytes = b""
+    state: State = State.WAITING
+    attempts: int = 0
+    result: str | None = None  # JSON.
+    error: str | None = None

@@ -1,0 +1,223 @@
+"""Jobs in SQLite. One thread at a time may call, and a failure raises Unavailable.
+
+Changes are noted, then written together by flush(). If that fails they stay noted, for the next.
+sqlite3 lets go of the GIL for each row, which is slow to get back beside a computing job. So rows
+are written many to a statement, and read as one JSON array.
+"""
+
+import json
+import sqlite3
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from bucketwheel.server.database import open_durable
+from bucketwheel.server.jobs.errors import Unavailable
+from bucketwheel.server.jobs.records import Job, JobState, Partition, State
+from bucketwheel.server.jobs.templates import Key
+
+DATABASE_FILE = "jobs.db"
+SCHEMA_VERSION = 1
+PAGE = 200  # Partitions that are read or written at once.
+KEEP_JOBS = 200  # An ended job goes when this many have ended after it,
+KEEP_SECONDS = 30 * 86400  # or when it ended this long ago.
+
+# record, key, result and error hold JSON, which can spell any id. parameters is MessagePack.
+SCHEMA = """
+CREATE TABLE jobs (
+    id INTEGER PRIMARY KEY AUTOINCREMENT,
+    state TEXT NOT NULL,
+    ended_at REAL,
+    record TEXT NOT NULL
+);
+CREATE TABLE partitions (
+    job INTEGER NOT NULL REFERENCES jobs ON DELETE CASCADE,
+    number INTEGER NOT NULL,
+    key TEXT NOT NULL,
+    parameters BLOB NOT NULL,
+    state TEXT NOT NULL DEFAULT 'waiting',
+    attempts INTEGER NOT NULL DEFAULT 0,
+    result TEXT,
+    error TEXT,
+    PRIMARY KEY (job, number)
+) WITHOUT ROWID;
+CREATE INDEX partitions_by_key ON partitions (job, key);
+"""
+
+
+class Store:
+    def __init__(self, folder: Path | None) -> None:
+        """With no folder, jobs are kept in memory. Raises StartupError."""
+        if folder is None:
+            self._db = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
+            self._db.executescript(f"PRAGMA temp_store = MEMORY; {SCHEMA}")
+        else:
+            self._db = open_durable(folder / DATABASE_FILE, SCHEMA, SCHEMA_VERSION, "jobs")
+        self._db.execute("PRAGMA foreign_keys = ON")
+        self._jobs: dict[int, Job] = {}
+        self._partitions: dict[tuple[int, int], Partition] = {}
+
+    def close(self) -> None:
+        self._db.close()
+
+    # Writing
+
+    def add_draft(self) -> int:
+        with self._transaction():
+            added = self._db.execute("INSERT INTO jobs (state, record) VALUES ('draft', '')")
+        assert added.lastrowid is not None
+        return added.lastrowid
+
+    def add_partitions(self, id: int, first: int, some: Sequence[tuple[Key, bytes]]) -> None:
+        rows = [(id, n, json.dumps(key), packed) for n, (key, packed) in enumerate(some, first)]
+        with self._transaction():
+            self._write("INSERT INTO partitions (job, number, key, parameters) VALUES {}", rows)
+
+    def delete(self, id: int) -> None:
+        with self._transaction():
+            self._db.execute("DELETE FROM jobs WHERE id = ?", [id])
+
+    def delete_drafts(self) -> None:
+        with self._transaction():
+            self._db.execute("DELETE FROM jobs WHERE state = 'draft'")
+
+    def prune(self, now: float) -> None:
+        self.flush()
+        with self._transaction():
+            self._db.execute(
+                "DELETE FROM jobs WHERE ended_at < ? OR id IN (SELECT id FROM jobs "
+                "WHERE ended_at IS NOT NULL ORDER BY ended_at DESC LIMIT -1 OFFSET ?)",
+                [now - KEEP_SECONDS, KEEP_JOBS],
+            )
+
+    def move(self, job: Job, partition: Partition, state: State) -> None:
+        """Note a partition's new state, with its attempts, result and error."""
+        job.counts[partition.state] -= 1
+        job.counts[state] += 1
+        partition.state = state
+        self._jobs[job.id] = job
+        self._partitions[job.id, partition.number] = partition
+
+    def flush(self) -> None:
+        if not self._jobs:
+            return
+        rows = [
+            (*which, each.state, each.attempts, each.result, json.dumps(each.error))
+            for which, each in self._partitions.items()
+        ]
+        with self._transaction():
+            self._write(
+                "UPDATE partitions SET (state, attempts, result, error) = "
+                "(column3, column4, column5, column6) "
+                "FROM (VALUES {}) WHERE job = column1 AND number = column2",
+                rows,
+            )
+            for job in self._jobs.values():
+                self._save(job)
+        self._jobs, self._partitions = {}, {}
+
+    def change(self, job: Job, sweep: Mapping[State, State], /, **fields: Any) -> None:
+        """Set the job's fields, and move all its partitions by `sweep`: at once, or not at all."""
+        self.flush()
+        changed = replace(job, counts=dict(job.counts), **fields)
+        with self._transaction():
+            for old, new in sweep.items():
+                if not changed.counts[old]:
+                    continue
+                afresh = ", attempts = 0, error = NULL" if new is State.WAITING else ""
+                self._db.execute(
+                    f"UPDATE partitions SET state = ?{afresh} WHERE job = ? AND state = ?",
+                    [new, job.id, old],
+                )
+                changed.counts[new] += changed.counts[old]
+                changed.counts[old] = 0
+            self._save(changed)
+        vars(job).update(vars(changed))
+
+    # Reading, which sees only what has been flushed
+
+    def jobs(self) -> list[Job]:
+        return self._jobs_where("1")
+
+    def unended_jobs(self) -> list[Job]:
+        return self._jobs_where("ended_at IS NULL")
+
+    def job(self, id: int) -> Job | None:
+        return next(iter(self._jobs_where("id = ?", id)), None)
+
+    def keys_from(self, id: int, first: int) -> list[tuple[int, Key]]:
+        """The number and key of those that wait, among a page of partitions."""
+        where = "number BETWEEN ? AND ? AND state = 'waiting'"
+        rows = self._read(id, "json(key)", where, first, first + PAGE - 1)
+        return [(number, key) for number, key in rows]
+
+    def keys_among(self, id: int, keys: Collection[str]) -> list[tuple[int, Key]]:
+        where = "key IN (SELECT value FROM json_each(?))"
+        wanted = json.dumps([json.dumps(key) for key in keys])
+        rows = self._read(id, "json(key)", where, wanted, index="INDEXED BY partitions_by_key")
+        return [(number, key) for number, key in rows]
+
+    def load(self, id: int, numbers: Collection[int]) -> list[Partition]:
+        """Partitions that are known to be waiting."""
+        where = "number IN (SELECT value FROM json_each(?))"
+        columns = "json(key), hex(parameters), attempts, json(error)"
+        return [
+            Partition(number, key, bytes.fromhex(packed), attempts=attempts, error=error)
+            for number, key, packed, attempts, error in self._read(
+                id, columns, where, json.dumps(list(numbers))
+            )
+        ]
+
+    def describe(self, id: int, first: int, state: State | None = None) -> list[list[Any]]:
+        """The next page of [number, key, state, result as JSON, error], of one state or all."""
+        where = f"number >= ? AND state = coalesce(?, state) ORDER BY number LIMIT {PAGE}"
+        return self._read(id, "json(key), state, result, json(error)", where, first, state)
+
+    def _read(
+        self, id: int, columns: str, where: str, *values: object, index: str = ""
+    ) -> list[list[Any]]:
+        query = (
+            f"SELECT json_group_array(json_array(number, {columns})) "
+            f"FROM (SELECT * FROM partitions {index} WHERE job = ? AND {where})"
+        )
+        with _explained():
+            return sorted(json.loads(self._db.execute(query, [id, *values]).fetchone()[0]))
+
+    def _jobs_where(self, where: str, *values: object) -> list[Job]:
+        query = f"SELECT record FROM jobs WHERE state != ? AND {where} ORDER BY id"
+        with _explained():
+            rows = self._db.execute(query, [JobState.DRAFT, *values]).fetchall()
+        return [msgspec.convert(json.loads(record), Job) for (record,) in rows]
+
+    def _save(self, job: Job) -> None:
+        self._db.execute(
+            "UPDATE jobs SET state = ?, ended_at = ?, record = ? WHERE id = ?",
+            [job.state, job.ended_at, json.dumps(asdict(job)), job.id],
+        )
+
+    def _write(self, statement: str, rows: Sequence[tuple[object, ...]]) -> None:
+        for start in range(0, len(rows), PAGE):
+            some = rows[start : start + PAGE]
+            marks = ",".join([f"({','.join('?' * len(some[0]))})"] * len(some))
+            self._db.execute(statement.format(marks), list(chain.from_iterable(some)))
+
+    @contextmanager
+    def _transaction(self) -> Iterator[None]:
+        with _explained(), self._db:
+            self._db.execute("BEGIN IMMEDIATE")
+            yield
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.Error as error:
+        raise Unavailable(
+            f"Cannot use {DATABASE_FILE}: {error}. Check the data folder and its free space."
+        ) from None

@@ -1,0 +1,98 @@
+"""bucketwheel job, and the admin routes behind it."""
+
+import json
+
+import pytest
+
+from bucketwheel.clients.admin import AdminClient, Refused
+from support.admin import AWKWARD_IDS, app_of_any_id
+from support.jobs import column, counts, ended, numbered
+from support.process import run
+from support.waiting import eventually
+
+SHOUT = "\x1b[2J[bold]\n"
+
+
+@pytest.fixture
+def harness(serve, tmp_path):
+    app = app_of_any_id()
+
+    @app.job(partitions=numbered, combine=sum)
+    def total(key):
+        return key
+
+    @app.job
+    def shout(device):
+        if device.id == "bad":
+            raise ValueError(SHOUT)
+        return SHOUT
+
+    return serve(app, data_dir=tmp_path / "bucketwheel-data")
+
+
+@pytest.fixture
+def job(harness, tmp_path):
+    return lambda *args: run("job", *args, cwd=tmp_path)
+
+
+def test_wait_prints_the_combined_result_alone(job):
+    done = job("submit", "total", "count=450", "--wait")
+    assert (done.returncode, done.stdout) == (0, "101025\n")
+    assert "450/450" in done.stderr
+    shown = json.loads(job("show", 1, "--json").stdout)
+    assert column(shown.pop("partitions"), "result") == list(range(450))
+    assert json.loads(job("list", "--json").stdout) == [shown]
+
+
+def test_a_file_of_ids_as_people_save_it(job, harness, tmp_path):
+    harness.log_in("good")
+    harness.log_in("bad")
+    (tmp_path / "ids").write_bytes(b"\xef\xbb\xbfgood\r\n\r\n  bad \t\r\ngood")
+    done = job("submit", "shout", "--ids", "ids", "--wait", "--json")
+    final = json.loads(done.stdout)
+    assert (done.returncode, counts(final)) == (1, {"succeeded": 1, "failed": 1})
+    assert column(final["partitions"], "key") == ["good", "bad"]
+    shown = job("show", 1).stdout
+    assert shown.count(r"\x1b[2J[bold]") == 2
+    assert "\x1b" not in shown
+
+
+def test_steering(job, harness):
+    harness.server.jobs.submit("shout", ids=["offline"])
+    assert job("stop", 1).stdout == "Job 1 (shout) stopped: 1 waiting.\n"
+    assert job("resume", 1).stdout == "Job 1 (shout) running: 1 waiting.\n"
+    assert job("cancel", 1).stdout == "Job 1 (shout) cancelled: 1 cancelled.\n"
+    refused = job("restart", 1, "--json")
+    assert (refused.returncode, refused.stdout) == (1, "")
+    assert refused.stderr == "bucketwheel: Job 1 cannot be restarted: its state is cancelled.\n"
+
+
+def test_any_id_can_be_a_key(harness):
+    admin = AdminClient(harness.server.settings.data_dir)
+    id = admin.submit_job("shout", ids=[*AWKWARD_IDS, "nul\0"])["id"]
+    harness.log_in("lone%ED%B2%80")
+    assert column(admin.partitions(id), "key") == [*AWKWARD_IDS, "nul\0"]
+    eventually(lambda: column(admin.partitions(id, "succeeded"), "key") == ["lone\udc80"])
+
+
+def test_a_long_list_of_ids_is_accepted(harness):
+    admin = AdminClient(harness.server.settings.data_dir)
+    id = admin.submit_job("shout", ids=[f"{n:01000}" for n in range(1500)], expires=0)["id"]
+    assert counts(ended(harness.server.jobs, id)) == {"expired": 1500}
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "body", "status"),
+    [
+        ("POST", "/jobs", [], 400),
+        ("POST", "/jobs", {"name": "total", "colour": 1}, 400),
+        ("POST", "/jobs", {"name": "total", "parameters": {"count": "\udc80"}}, 400),
+        ("GET", "/jobs/1/partitions?state=odd", None, 400),
+        ("GET", f"/jobs/{10**25}", None, 404),
+        ("POST", "/jobs/7/stop", None, 404),
+    ],
+)
+def test_a_bad_request_is_refused(harness, method, path, body, status):
+    with pytest.raises(Refused) as refusal:
+        AdminClient(harness.server.settings.data_dir).request(method, path, body=body)
+    assert refusal.value.status == status
