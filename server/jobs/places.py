@@ -1,7 +1,7 @@
 """Where a partition runs. Only the scheduler's thread calls.
 
-A place is one of the job threads, and None stands for whichever is free first. A key belongs to the
-place that first ran it. Unlike a hash, that never puts a new key behind a slow one.
+A place is one of the job threads, and None stands for whichever is free first. A template's key
+belongs to the place that first ran it. Unlike a hash, that never puts a new key behind a slow one.
 """
 
 from collections import OrderedDict
@@ -28,11 +28,12 @@ class Places:
             raise ValueError(f"it must return None or one of {self._places}, not {place!r:.80}")
         return place
 
-    def home(self, key: Key) -> Place:
-        return self._homes.get(hash(key))
+    def home(self, name: str, key: Key) -> Place:
+        return self._homes.get(hash((name, key)))
 
-    def settle(self, key: Key, place: int) -> None:
-        self._homes[hash(key)] = place
-        self._homes.move_to_end(hash(key))
+    def settle(self, name: str, key: Key, place: int) -> None:
+        hashed = hash((name, key))
+        self._homes[hashed] = place
+        self._homes.move_to_end(hashed)
         if len(self._homes) > KEYS_REMEMBERED:
             self._homes.popitem(last=False)

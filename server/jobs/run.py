@@ -92,7 +92,7 @@ class Run:
                 self._backlog.park(partition.number)
                 return False
         elif offer.place is None:
-            self._places.settle(partition.key, place)
+            self._places.settle(self.job.name, partition.key, place)
         offer.taken_at = place
         self._allowance -= 1
         partition.attempts += 1
@@ -179,7 +179,7 @@ class Run:
 
     def _home(self, key: Key) -> Place:
         """A device's cache is its state, which every thread can reach."""
-        return None if self.job.is_per_device else self._places.home(key)
+        return None if self.job.is_per_device else self._places.home(self.job.name, key)
 
     def _online(self, key: Key) -> Device | None:
         device = self._find(str(key))

@@ -26,25 +26,25 @@ app = App()
 app.login(lambda connection, frame: Accept(frame.decode()))
 app.message(lambda device, frame: None)
 
-def steps(plan):
-    return [(f"{number}-{step}", {}) for number, step in enumerate(plan.split())]
+def steps(name, plan):
+    return [(f"{name}:{number}-{step}", {}) for number, step in enumerate(plan.split())]
 
-def act(name, key):
+def act(key):
     with open("calls", "a") as calls:
-        calls.write(f"{name}:{key}\\n")
+        calls.write(f"{key}\\n")
     if "hang" in key and not os.path.exists("second-life"):
         threading.Event().wait()
     assert "fail" not in key
     return 1
 
 @app.job(partitions=steps)
-def once(key, name): return act(name, key)
+def once(key): return act(key)
 
 @app.job(partitions=steps, idempotent=True)
-def again(key, name): return act(name, key)
+def again(key): return act(key)
 
-@app.job(partitions=steps, combine=lambda results: act("combine", "hang") * sum(results))
-def summed(key, name): return act(name, key)
+@app.job(partitions=steps, combine=lambda results: act("combine:hang") * sum(results))
+def summed(key): return act(key)
 
 @app.job
 def ping(device): pass
