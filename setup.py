@@ -9,6 +9,8 @@ from setuptools import Extension, setup
 FASTCORE = Path(".src/bucketwheel/fastcore")
 LOADTEST = Path(".src/bucketwheel/loadtest")
 JOBS = os.cpu_count() or 1
+# Python's own flags ask for it, which slows the build.
+DEBUG_INFO = [] if "-g" in os.environ.get("CFLAGS", "").split() else ["-g0"]
 
 extensions = [
     Extension(
@@ -16,23 +18,25 @@ extensions = [
         [str(source)],
         include_dirs=[str(FASTCORE), str(folder)],
         depends=[str(header) for header in {*FASTCORE.glob("*.h"), *folder.glob("*.h")}],
-        extra_compile_args=["-O2", "-std=gnu11"],
+        extra_compile_args=["-O2", "-std=gnu11", *DEBUG_INFO],
     )
     for folder in (FASTCORE, LOADTEST)
     for source in sorted(folder.rglob("*.pyx"))
 ]
 
-setup(
-    ext_modules=cythonize(
-        extensions,
-        build_dir="build/cython",
-        include_path=[".src"],
-        compiler_directives={
-            "language_level": 3,
-            "freethreading_compatible": True,
-            "cdivision": True,
-            "auto_pickle": False,
-        },
-    ),
-    options={"build_ext": {"parallel": JOBS}},
-)
+if __name__ == "__main__":  # Cython's worker processes may import this file.
+    setup(
+        ext_modules=cythonize(
+            extensions,
+            nthreads=JOBS,
+            build_dir="build/cython",
+            include_path=[".src"],
+            compiler_directives={
+                "language_level": 3,
+                "freethreading_compatible": True,
+                "cdivision": True,
+                "auto_pickle": False,
+            },
+        ),
+        options={"build_ext": {"parallel": JOBS}},
+    )

@@ -8,6 +8,7 @@ import http.client
 import json
 import os
 import socket
+from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from urllib.parse import urlencode, urlsplit
 from bucketwheel.clients.admin_files import is_token, socket_address
 
 TIMEOUT_SECONDS = 10.0
+LONGEST_WAIT_SECONDS = 3600  # For a device's answer.
 CONNECTIONS: dict[str, type[http.client.HTTPConnection]] = {
     "http": http.client.HTTPConnection,
     "https": http.client.HTTPSConnection,
@@ -78,9 +80,61 @@ class AdminClient:
     def disconnect(self, id: str) -> Json:
         return dict(self.request("POST", "/disconnect", {"id": id}))
 
+    def send(
+        self,
+        id: str,
+        data: str | bytes,
+        *,
+        wait: float | None = None,
+        match: str | bytes | None = None,
+    ) -> bytes | None:
+        """Send a frame. Given seconds to `wait`, return the next that starts with `match`.
+
+        That frame skips the handler, but only if `match` is given.
+        """
+        if match is not None and isinstance(match, str) != isinstance(data, str):
+            raise TypeError("data and match must both be str, or both bytes")
+        body: Json = {"hex": not isinstance(data, str), "wait": wait}
+        for name, value in ("data", data), ("match", match):
+            body[name] = value if isinstance(value, str | None) else value.hex()
+        answer = self.request("POST", "/send", {"id": id}, body=body, takes=wait or 0)["answer_hex"]
+        return None if answer is None else bytes.fromhex(answer)
+
     def change(self, /, **settings: object) -> Json:
         """Return the status once it is done. None puts a setting back to its default."""
         return dict(self.request("PATCH", "/settings", body=settings, takes=None))
+
+    def submit_job(self, name: str, parameters: Json | None = None, **options: object) -> Json:
+        """The options are devices, group, ids, concurrency, rate, retries, abort_after, expires."""
+        body = {"name": name, "parameters": parameters, **options}
+        return dict(self.request("POST", "/jobs", body=body, takes=None))
+
+    def jobs(self) -> list[Json]:
+        return list(self.request("GET", "/jobs"))
+
+    def job(self, id: int) -> Json:
+        """Without its partitions."""
+        return dict(self.request("GET", f"/jobs/{id}"))
+
+    def partitions(self, id: int, state: str | None = None) -> Iterator[Json]:
+        """Those of a job, or those in one state, fetched a page at a time."""
+        query: Json = {"first": 0} if state is None else {"first": 0, "state": state}
+        while query["first"] is not None:
+            page = self.request("GET", f"/jobs/{id}/partitions", query)
+            yield from page["partitions"]
+            query["first"] = page["next"]
+
+    def stop_job(self, id: int) -> Json:
+        return dict(self.request("POST", f"/jobs/{id}/stop"))
+
+    def resume_job(self, id: int) -> Json:
+        return dict(self.request("POST", f"/jobs/{id}/resume"))
+
+    def cancel_job(self, id: int) -> Json:
+        return dict(self.request("POST", f"/jobs/{id}/cancel", takes=None))
+
+    def restart_job(self, id: int) -> Json:
+        return dict(self.request("POST", f"/jobs/{id}/restart", takes=None))
 
     def request(
         self,

@@ -3,16 +3,20 @@
 Every device logs in before the clock starts. Each then takes readings as a Poisson process whose
 times do not depend on the server. Readings that fall due while a reply is awaited leave together
 after it, and latency counts from when a reading was due, so a slow server cannot hide its delay.
+All the while, each device acknowledges the collector's commands.
 """
 
+import math
 import random
 import ssl
 from collections.abc import Iterator, Sequence
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field
 
 import trio
 
+from bucketwheel.clients.alarms import Alarms
+from bucketwheel.clients.commands import Commands
 from bucketwheel.clients.errors import ClientError, quote
 from bucketwheel.clients.options import Backoff, Login
 from bucketwheel.clients.tally import Tally
@@ -21,7 +25,8 @@ from bucketwheel.clients.trio_client import TrioClient
 
 LOGINS_AT_ONCE = 100  # Fits any usual listen backlog, so that no SYN is dropped and retried.
 BATCH_READINGS = 256  # The most that a device which is catching up sends at once.
-BACKOFF = Backoff(attempts=1, longest=1.0)  # A device's next reading is its next attempt.
+BACKOFF = Backoff(attempts=1, longest=1.0)  # The device itself decides when to try again.
+RETURN_SECONDS = 1.0, 3.0  # An idle device that is cut off tries again after a time in this range.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,8 +45,9 @@ class Fleet:
     async def run(self, tally: Tally) -> None:
         """Count every reading in `tally`. Raise a ClientError if a device cannot log in."""
         seeds = random.Random(self.seed)
+        alarms = Alarms()
         devices = [
-            _Device(self, f"{self.prefix}-{number}", seeds.getrandbits(64), tally)
+            _Device(self, f"{self.prefix}-{number}", seeds.getrandbits(64), tally, alarms)
             for number in range(1, self.devices + 1)
         ]
         async with AsyncExitStack() as stack:
@@ -50,25 +56,30 @@ class Fleet:
             await _log_in(devices, tally)
             start = tally.started = trio.current_time()
             try:
-                async with trio.open_nursery() as nursery:
-                    for device in devices:
-                        nursery.start_soon(device.report, start)
-                    await trio.sleep_until(start + self.seconds)
+                async with trio.open_nursery() as background:
+                    background.start_soon(alarms.run)
+                    async with trio.open_nursery() as nursery:
+                        for device in devices:
+                            nursery.start_soon(device.report, start)
+                    background.cancel_scope.cancel()
             finally:
                 tally.seconds = trio.current_time() - start
 
 
 class _Device:
-    def __init__(self, fleet: Fleet, name: str, seed: int, tally: Tally) -> None:
+    def __init__(self, fleet: Fleet, name: str, seed: int, tally: Tally, alarms: Alarms) -> None:
         self._fleet = fleet
+        self._alarms = alarms
         self._name = name
         self._random = random.Random(seed)
         self._tally = tally
         self._readings = 0
+        self._surplus = 0
         self.client = TrioClient(
             fleet.host,
             fleet.port,
             login=Login.hello(name, device_token(fleet.secret, name) if fleet.secret else None),
+            commands=Commands.collector(self._obey),
             timeout=fleet.timeout,
             tls=fleet.tls,
             backoff=BACKOFF,
@@ -78,7 +89,7 @@ class _Device:
         end = start + self._fleet.seconds
         due = start + self._random.expovariate(self._fleet.rate)
         while due < end:
-            await trio.sleep_until(due)
+            await self._idle_until(due)
             now = max(trio.current_time(), due)
             batch: list[float] = []
             while due <= now and due < end and len(batch) < BATCH_READINGS:
@@ -88,9 +99,21 @@ class _Device:
             if now >= end and due < end:
                 self._tally.fell_behind = True
                 return
+        await self._idle_until(end)
+
+    async def _idle_until(self, moment: float) -> None:
+        with self._alarms.at(moment):
+            while True:
+                with suppress(ClientError):  # No reading is lost yet.
+                    await self.client.listen(math.inf)
+                await trio.sleep(random.uniform(*RETURN_SECONDS))
+        self._count_surplus()
+
+    def _obey(self, text: bytes) -> None:
+        self._tally.commands += 1
 
     async def _deliver(self, due_times: list[float]) -> None:
-        tally, unasked_before = self._tally, self.client.unasked_frames
+        tally = self._tally
         replies: Sequence[bytes]
         try:
             replies = await self.client.pipeline([self._reading() for _ in due_times])
@@ -103,8 +126,13 @@ class _Device:
                 tally.add_ok(now - due)
             else:
                 tally.add_problem(f"{self._name}: got {quote(reply)} in place of 'OK'", wrong=1)
-        if surplus := self.client.unasked_frames - unasked_before:
-            tally.add_problem(f"{self._name}: got more replies than it asked for", wrong=surplus)
+        self._count_surplus()
+
+    def _count_surplus(self) -> None:
+        if surplus := self.client.unasked_frames - self._surplus:
+            self._surplus += surplus
+            problem = f"{self._name}: got more replies than it asked for"
+            self._tally.add_problem(problem, wrong=surplus)
 
     def _reading(self) -> bytes:
         self._readings += 1

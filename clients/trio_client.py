@@ -1,8 +1,10 @@
 """A device's client for trio. Any task may call it; calls take turns. It starts no task.
 
 A call that is cancelled half-way closes the connection, and the next call makes a new one.
+Only a cancelled listen() keeps it.
 """
 
+import math
 import os
 import socket
 from collections.abc import Awaitable, Callable, Iterable
@@ -45,6 +47,11 @@ class TrioClient:
         async with self._lock:
             await self._session.send(frame, silent)
 
+    async def listen(self, seconds: float) -> None:
+        """Stay idle for this long, answering commands as they come."""
+        async with self._lock:
+            await self._session.listen(seconds)
+
     async def aclose(self) -> None:
         """Disconnect, once the server has read any one-way frames; at once if cancelled."""
         await self._close(quietly=False)
@@ -82,6 +89,9 @@ class _TrioLink(Link):
     async def wait(self, seconds: float, *, writing: bool) -> None:
         if not seconds:
             await trio.lowlevel.checkpoint()
+            return
+        if seconds == math.inf and not writing:  # An idle fleet is spared a scope for each device.
+            await trio.lowlevel.wait_readable(self._socket)
             return
         with trio.move_on_after(seconds) as scope:
             if not writing:

@@ -21,8 +21,8 @@ from bucketwheel.fastcore.links cimport (
     is_linked, link_init, link_last, link_move_all, link_remove, pop_first
 )
 from bucketwheel.fastcore.native cimport (
-    exchange, load, lock, mutex_destroy, mutex_init, now, peek, poke, sched_yield, store, tally,
-    unlock
+    exchange, fetch_add, load, lock, mutex_destroy, mutex_init, now, peek, poke, sched_yield, store,
+    tally, unlock
 )
 from bucketwheel.fastcore.sockets cimport (
     SHUT_WR, reset_on_close, send, shutdown, unread, would_block
@@ -160,6 +160,10 @@ cdef class Channel:
         if not accepted:
             raise ConnectionError("the peer does not read" if backed_up else "it is offline")
 
+    def expect_answers(self, change):
+        """While any are expected, the reader offers frames to their mailbox's question first."""
+        fetch_add(&self.questions, change)
+
     def stop_sending(self):
         lock(&self.mutex)
         self.mute()
@@ -205,6 +209,14 @@ cdef class Channel:
     @property
     def can_send(self):
         return self.look().output == OPEN
+
+    @property
+    def can_receive(self):
+        """Whether another frame may yet come."""
+        lock(&self.mutex)
+        cdef bint input_ended = self.input_ended
+        unlock(&self.mutex)
+        return not input_ended
 
     @property
     def pending(self):

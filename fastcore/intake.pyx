@@ -11,10 +11,12 @@ Overload pauses reading and never drops. A connection pauses when
 - it is held, by a login or by an older connection of the same device.
 """
 
+cimport cython
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_GET_SIZE
 from cpython.ref cimport Py_INCREF
 from libc.errno cimport ETIMEDOUT, errno
 from libc.stdio cimport snprintf
+from libc.stdlib cimport free
 from libc.string cimport strcpy, strlen
 
 from bucketwheel.fastcore.buffer cimport buffer_append, buffer_clear, buffer_consume
@@ -27,7 +29,7 @@ from bucketwheel.fastcore.framing cimport (
     for_one_stream
 )
 from bucketwheel.fastcore.links cimport link_init, link_remove
-from bucketwheel.fastcore.native cimport exchange, fetch_add, lock, now, peek, tally, unlock
+from bucketwheel.fastcore.native cimport exchange, fetch_add, load, lock, now, peek, tally, unlock
 from bucketwheel.fastcore.sockets cimport MSG_PEEK, recv, unread, would_block
 
 cdef enum:
@@ -65,19 +67,22 @@ cdef class Intake:
         buffer_clear(&self.input)
 
     def prepare(self, Framer framer not None):
-        """Have admit() switch to this framer. Apart, since copying a user's framer can raise."""
+        """Make ready for switch_framing(). Apart, since copying a user's framer can raise."""
         self.other_framer = for_one_stream(framer)
+
+    def switch_framing(self):
+        """Leave the login's framing, if it had its own, while the login still holds the channel."""
+        if self.other_framer is not None:
+            self.channel.framer, self.other_framer = self.other_framer, self.channel.framer
+            self.cursor.mode = 0
 
     def admit(self, Mailbox mailbox not None, bytes first_frame):
         """End the login, while it still holds the channel."""
         self.logging_in = False
         self.mailbox = mailbox
-        if self.other_framer is not None:
-            self.channel.framer, self.other_framer = self.other_framer, self.channel.framer
-            self.cursor.mode = 0
         if first_frame is not None:
             self.first_frame = new_frame(MESSAGE, <void*>self.channel, first_frame,
-                                         len(first_frame), now(), 0)
+                                         len(first_frame), self.read_at, 0)
 
     def same_logins_ahead(self):
         """How many logins with the same bytes were read before ours, and have yet to return."""
@@ -114,7 +119,7 @@ cdef class Intake:
         self.obey()
         if not self.status.holds:
             self.needs_gil = (self.stream_filter is not None or self.identify is not None
-                              or self.channel.framer.needs_gil)
+                              or self.channel.framer.needs_gil or peek(&self.channel.questions))
             if self.first_frame != NULL:
                 first_frame, self.first_frame = self.first_frame, NULL
                 self.route(first_frame, self.input.size)
@@ -199,6 +204,7 @@ cdef class Intake:
             self.received += size
         self.set_paused(False)
         self.heard_at = self.clock
+        self.read_at = now()
         if self.left_to_read > 0:
             self.left_to_read -= size
         if self.stream_filter is not None:
@@ -263,6 +269,7 @@ cdef class Intake:
         """Post the frames in data for which there is room. Returns how many bytes that used."""
         cdef Chain frames = Chain(NULL, NULL, 0)
         cdef Py_ssize_t room = self.room(), used = 0
+        cdef bint asked = load(&self.channel.questions)
         cdef Outcome outcome = FRAME
         cdef Frame* frame
         cdef Cut cut
@@ -280,8 +287,8 @@ cdef class Intake:
                 if self.favour != NO_FAVOUR:
                     self.favour = USED if self.favour >= GRANTED else NO_FAVOUR
                 frame = new_frame(LOGIN if self.logging_in else MESSAGE, <void*>self.channel,
-                                  cut.frame, cut.size, self.clock, 0)
-                if self.logging_in or self.identify is not None:
+                                  cut.frame, cut.size, self.read_at, 0)
+                if self.logging_in or self.identify is not None or asked:
                     self.route(frame, size - used)
                     room = self.room()
                 else:
@@ -301,18 +308,29 @@ cdef class Intake:
             self.logins += 1
             self.note_login(frame)
             self.post(chain_of(frame), self.lobby, input_bytes)
-        elif self.identify is None:
+        elif self.identify is None and not load(&self.channel.questions):
             self.post(chain_of(frame), self.mailbox, input_bytes)
         else:
             with gil:
                 try:
-                    self.mailbox = self.identify(frame_data(frame)[:frame.size])
+                    if self.identify is not None:
+                        self.mailbox = self.identify(frame_data(frame)[:frame.size])
                 except BaseException as error:
                     self.mailbox = self.lobby
                     frame.kind = FAULT
                     frame.payload = <void*>error
                     Py_INCREF(error)
-                self.post(chain_of(frame), self.mailbox, input_bytes)
+                if frame.kind == MESSAGE and self.is_answer(frame):
+                    free(frame)
+                else:
+                    self.post(chain_of(frame), self.mailbox, input_bytes)
+
+    cdef bint is_answer(self, Frame* frame) noexcept:
+        with cython.critical_section(self.mailbox):
+            question = self.mailbox.question
+        return question is not None and question(
+            self.channel.connection, frame_data(frame)[:frame.size], frame.arrived_at / 1e9
+        )
 
     cdef void note_login(self, Frame* frame) noexcept nogil:
         cdef uint64_t login_hash = 0
@@ -368,6 +386,9 @@ cdef class Intake:
         self.favour = NO_FAVOUR
         self.ended = True
         self.channel.end_input(self.reason)
+        if load(&self.channel.questions):
+            with gil:
+                self.channel.connection._input_ended()
 
     cdef void throw_away(self, Py_ssize_t size) noexcept nogil:
         self.thrown_away += size

@@ -13,22 +13,25 @@ from typing import Any
 from locust import events
 from locust.env import Environment
 
-from bucketwheel.clients import read_secret
+from bucketwheel.clients import Commands, read_secret
 from bucketwheel.loadtest.patterns import BurstUser, SteadyUser, StormUser
 from bucketwheel.loadtest.users import DeviceUser
 
 COLLECTOR = "tcp://127.0.0.1:7450"
+ACKNOWLEDGE = Commands.collector(lambda text: None)
 
 
 class Steady(SteadyUser):
     host = COLLECTOR
     expect = b"OK"
+    commands = ACKNOWLEDGE
     weight = 8
 
 
 class Bursts(BurstUser):
     host = COLLECTOR
     expect = b"OK"
+    commands = ACKNOWLEDGE
 
 
 class Storm(StormUser):

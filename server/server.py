@@ -24,8 +24,12 @@ from bucketwheel.server.admin.doors import Door, open_doors
 from bucketwheel.server.app import App
 from bucketwheel.server.crew import Choice
 from bucketwheel.server.devices.connection import format_address, unmapped
-from bucketwheel.server.engine import Engine
+from bucketwheel.server.devices.device import Device
+from bucketwheel.server.engine import DRAIN_POLL_SECONDS, Engine
 from bucketwheel.server.errors import SettingError, StartupError, did_you_mean
+from bucketwheel.server.jobs.polling import Poller
+from bucketwheel.server.jobs.pool import Pool
+from bucketwheel.server.jobs.service import Jobs
 from bucketwheel.server.logs import RateLimit, log
 from bucketwheel.server.loop_calls import LoopCalls
 from bucketwheel.server.net.filters import Filters
@@ -45,12 +49,14 @@ CHANGEABLE = (
 TICK_SECONDS = 0.25
 # Abandoned handlers may hold what the lifespan wants to close, so it is not waited for long.
 LAST_WORDS_SECONDS = 2.0
+JOBS_SHARE_OF_DRAIN = 0.8  # So that a stuck job leaves time for the frames that have arrived.
 
 
 class Server:
-    host: str  # These three are set by start().
+    host: str  # These four are set by start().
     port: int
     address: str
+    jobs: Jobs
     admin_url: str | None = None  # And this, given admin_port.
     _engine: Engine
 
@@ -80,6 +86,7 @@ class Server:
         self._started: Future[None] = Future()
         self._rate_limit = RateLimit()
         self._loop_calls = LoopCalls()
+        self._pool = Pool(self.settings.job_threads)
         self._stop_requested = asyncio.Event()
         self._stop_requests = 0
         self._abandoned = False
@@ -132,6 +139,16 @@ class Server:
             raise SettingError("A hook cannot change the server: it would wait for itself.")
         stopped = SettingError("Nothing was changed: the server is not running.")
         self._loop_calls.run(lambda: self._change(changes), stopped)
+
+    def device(self, id: str) -> Device | None:
+        """The known device with this id, online or not."""
+        return self._engine.registry.find(id)
+
+    def send(self, id: str, data: bytes) -> None:
+        """Send at once, from any thread. Raises ConnectionError if the device is offline."""
+        if (device := self.device(id)) is None:
+            raise ConnectionError(f"cannot send to {id!r}: it is offline, and not known here")
+        device.send(data)
 
     def request_stop(self) -> None:
         """Begin the drain, or on a second call give it up. Safe in a signal handler."""
@@ -197,6 +214,8 @@ class Server:
                 if (folder := self.settings.data_dir) is not None:
                     address = self.settings.admin_host, self.settings.admin_port
                     self._doors = resources.enter_context(open_doors(folder, *address))
+                self.jobs = Jobs(self.app, self._pool, lambda: self.is_stopping)
+                resources.enter_context(self.jobs.opened(folder))
                 filters = Filters(self.settings)
                 listeners = resources.enter_context(listen(self.settings, self._sockets))
                 if self.app.hooks.setup is not None:
@@ -225,6 +244,7 @@ class Server:
             self.request_stop,
             inherited=bool(self._sockets),
         )
+        self.jobs.start(self._engine.registry)
         with self._loop_calls.serving():
             async with self._admin_api():
                 return await self._run_engine(filters)
@@ -233,20 +253,41 @@ class Server:
         if not self._doors:
             return nullcontext()
         # Only now, since aiohttp is slow to import.
+        from bucketwheel.server.admin.jobs import JobRoutes
         from bucketwheel.server.admin.routes import Routes
         from bucketwheel.server.admin.service import serving
 
         self.admin_url = self._doors[-1].url
-        return serving(self._doors, Routes(self, self._engine, self._change).table())
+        routes = Routes(self, self._engine, self._change).table()
+        return serving(self._doors, routes + JobRoutes(self.jobs, self._loop_calls).table())
 
     async def _run_engine(self, filters: Filters) -> bool:
         self._engine.start()
-        self._started.set_result(None)
-        while not self._stop_requests:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._stop_requested.wait(), TICK_SECONDS)
-            self._engine.tick()
-            self._rate_limit.tick()
-            filters.tick()
+        with ExitStack() as pollers:
+            for poll in self.app.polls:
+                poller = Poller(poll, self._engine.registry.devices, self._pool)
+                pollers.enter_context(poller.running())
+            self._started.set_result(None)
+            while not self._stop_requests:
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._stop_requested.wait(), TICK_SECONDS)
+                self._engine.tick()
+                self._rate_limit.tick()
+                filters.tick()
         async with self._changing:
-            return await self._engine.stop(give_up=lambda: self._stop_requests > 1)
+            deadline = time.monotonic() + self.settings.drain_timeout
+            jobs_ended = await self._end_jobs()
+            drained = await self._engine.stop(deadline, give_up=lambda: self._stop_requests > 1)
+            return jobs_ended and drained
+
+    async def _end_jobs(self) -> bool:
+        """Before any connection closes, since what is running may wait for a device's answer."""
+        deadline = time.monotonic() + self.settings.drain_timeout * JOBS_SHARE_OF_DRAIN
+        self._pool.close()
+        while self._pool.running and time.monotonic() < deadline and self._stop_requests < 2:
+            await asyncio.sleep(DRAIN_POLL_SECONDS)
+        running = self._pool.running
+        self.jobs.close()
+        if running:
+            log.error("abandoned %d partitions or polls that were still running", running)
+        return not running
