@@ -24,7 +24,7 @@ Name = Literal["table", "memory", "handlers", "tls", "reconnects", "connections"
 PAGE = Path("docs/performance.md")
 QUICK_PAGE = Path("build/bench/performance.md")
 ROUNDS = 3
-BUDGET_SECONDS = 450
+BUDGET_SECONDS = 420  # Leaves a minute for the one round that the last load always gets.
 
 
 def bench(*sections: Name, quick: bool = False, free_threaded: str | None = None) -> None:

@@ -73,6 +73,7 @@ def started(command: list[str]) -> Iterator[Launched]:
     env = {key: text for key, text in os.environ.items() if not key.startswith("BUCKETWHEEL_")}
     with launch(command, env=env) as server:
         try:
+            goes_quiet(server)  # Listening need not be the last step of starting.
             yield server
         finally:
             server.process.kill()

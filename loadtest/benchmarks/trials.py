@@ -18,7 +18,7 @@ class Trial:
     python_framer: bool = False
     tls: bool = False
     reconnect: bool = False
-    seconds: float = 0.5  # For how long a round sends new lines.
+    seconds: float = 0.4  # For how long a round sends new lines.
 
 
 TRIALS = {
