@@ -78,7 +78,9 @@ class Settings:
     objects_per_thread: int = setting(
         1, COUNT, "Devices that thread-per-object gives a thread before it starts the next."
     )
-    job_threads: int = setting(64, whole_number(1, 10_000), "Most threads that run jobs and polls.")
+    job_threads: int = setting(
+        256, whole_number(1, 10_000), "Most threads that run jobs and polls."
+    )
     strategy: str | type[Any] = setting(
         "round-robin",
         NAME_OR_CLASS,

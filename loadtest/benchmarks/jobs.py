@@ -1,4 +1,4 @@
-"""How long jobs take: python -m bucketwheel.loadtest.benchmarks.jobs
+"""How long jobs take: python -m bucketwheel.loadtest.benchmarks.jobs fleet|partitions
 
 Each measurement has a new server on loopback, with its data in a temporary folder. A job's time
 runs from its submission until it has ended. Memory is read from /proc, so this needs Linux.
@@ -83,9 +83,9 @@ def peak_mib(pid: int) -> float:
 
 
 def measure_fleet() -> None:
-    load = f"--devices={DEVICES}", "--rate=0.2", f"--seconds={FLEET_SECONDS}"
+    load = f"--devices={DEVICES}", "--rate=0.1", f"--seconds={FLEET_SECONDS}"
     with serving() as (admin, port, _), started("simulate", f"--port={port}", *load) as fleet:
-        wait_until(lambda: len(admin.devices()) == DEVICES)
+        wait_until(lambda: admin.status()["devices"] == DEVICES)
         seconds = seconds_for(admin, "command", {"text": "PING"}, devices="*")
         print(f"A command to {DEVICES:,} devices: {seconds:.1f} s. The fleet saw:")
         print(fleet.communicate(timeout=PATIENCE_SECONDS)[0])
@@ -102,6 +102,11 @@ def measure_partitions(count: int) -> None:
 
 
 if __name__ == "__main__":
-    measure_fleet()
-    for size in SIZES:
-        measure_partitions(size)
+    match sys.argv[1:]:
+        case ["fleet"]:
+            measure_fleet()
+        case ["partitions"]:
+            for size in SIZES:
+                measure_partitions(size)
+        case _:
+            sys.exit("Name one measurement: fleet or partitions.")

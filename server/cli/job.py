@@ -59,7 +59,8 @@ def submit(
     ids
         The devices in this file, one id to a line, known or not.
     concurrency
-        Most partitions that run at once; by default, the server's job threads.
+        Most partitions that run at once; by default the server's job threads, or 64 for a template
+        with its own partitions.
     rate
         Most partitions that start in a second.
     retries

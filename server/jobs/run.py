@@ -19,6 +19,8 @@ from bucketwheel.server.jobs.running import Outcome, summary
 from bucketwheel.server.jobs.store import PAGE, Store
 from bucketwheel.server.jobs.templates import Key, Template
 
+# A device's partition mostly waits. These may compute, and each then competes with the handlers.
+OWN_PARTITIONS_AT_ONCE = 64
 RETRY_PAUSE_SECONDS = 0.25
 BURST_SECONDS = 0.05  # Under --rate, starts that were missed for this long are made up for.
 
@@ -139,7 +141,8 @@ class Run:
 
     def _room(self, threads: int) -> int:
         options = self.job.options
-        room = min(options.concurrency or threads, threads) - len(self._offers)
+        usual = threads if self.job.is_per_device else OWN_PARTITIONS_AT_ONCE
+        room = min(options.concurrency or usual, threads) - len(self._offers)
         if options.rate is None:
             return room
         now = time.monotonic()

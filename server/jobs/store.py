@@ -9,7 +9,7 @@ import json
 import sqlite3
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -197,7 +197,7 @@ class Store:
     def _save(self, job: Job) -> None:
         self._db.execute(
             "UPDATE jobs SET state = ?, ended_at = ?, record = ? WHERE id = ?",
-            [job.state, job.ended_at, json.dumps(asdict(job)), job.id],
+            [job.state, job.ended_at, json.dumps(msgspec.to_builtins(job)), job.id],
         )
 
     def _write(self, statement: str, rows: Sequence[tuple[object, ...]]) -> None:
