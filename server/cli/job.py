@@ -83,6 +83,9 @@ def submit(
             abort_after=abort_after,
             expires=expires,
         )
+        if unknown := submitted.pop("unknown_ids"):
+            note = "They are waited for until --expires."
+            print(f"The server does not know {unknown:,} of the ids. {note}", file=sys.stderr)
         _report(server, submitted, output)
 
 

@@ -98,9 +98,11 @@ class Jobs:
         options = parse_options(concurrency, rate, retries, expires)
         failures_to_abort(abort_after, 1)  # Refused now, rather than after the split.
         partitions: Iterator[tuple[Key, bytes]]
+        unknown = 0
         if template.is_per_device:
             chosen = choose_devices(self._registry.devices(), devices, group, ids)
             partitions = ((id, b"") for id in chosen)
+            unknown = sum(self._registry.find(id) is None for id in chosen)
         elif (devices, group, ids) == (None, None, None):
             partitions = template.split(given)
         else:
@@ -111,7 +113,7 @@ class Jobs:
         try:
             self._fill(job, partitions)
             job.abort_at = failures_to_abort(abort_after, job.total)
-            return self._scheduler.call(partial(self._let_run, job, {}))
+            return self._scheduler.call(partial(self._let_run, job, {})) | {"unknown_ids": unknown}
         except BaseException:
             with suppress(Unavailable):  # The next start removes it.
                 self._scheduler.call(partial(self._store.delete, job.id))

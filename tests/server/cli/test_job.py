@@ -58,7 +58,7 @@ def test_a_file_of_ids_as_people_save_it(job, harness, tmp_path):
 
 
 def test_steering(job, harness):
-    harness.server.jobs.submit("shout", ids=["offline"])
+    assert harness.server.jobs.submit("shout", ids=["offline"])["unknown_ids"] == 1
     assert job("stop", 1).stdout == "Job 1 (shout) stopped: 1 waiting.\n"
     assert AdminClient(harness.server.settings.data_dir).resume_job(1)["state"] == "running"
     assert job("cancel", 1).stdout == "Job 1 (shout) cancelled: 1 cancelled.\n"
