@@ -59,7 +59,8 @@ def submit(
     ids
         The devices in this file, one id to a line, known or not.
     concurrency
-        Most partitions that run at once; by default, the server's job threads.
+        Most partitions that run at once; by default the server's job threads, or 64 for a template
+        with its own partitions.
     rate
         Most partitions that start in a second.
     retries
@@ -82,6 +83,9 @@ def submit(
             abort_after=abort_after,
             expires=expires,
         )
+        if unknown := submitted.pop("unknown_ids"):
+            note = "They are waited for until --expires."
+            print(f"The server does not know {unknown:,} of the ids. {note}", file=sys.stderr)
         _report(server, submitted, output)
 
 
