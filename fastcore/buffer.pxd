@@ -26,7 +26,7 @@ cdef inline char* buffer_extend(Buffer* buffer, Py_ssize_t size) noexcept nogil:
     """Add size bytes, for the caller to fill."""
     cdef char* grown
     if (buffer.data - buffer.memory) + buffer.size + size > buffer.capacity:
-        buffer.capacity = max(2 * buffer.size + size, 256)
+        buffer.capacity = max(2 * buffer.size + size, 512)
         grown = <char*>allocate(buffer.capacity)
         if buffer.size:
             memcpy(grown, buffer.data, buffer.size)

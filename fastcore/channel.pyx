@@ -9,14 +9,13 @@ reader.
 cimport cython
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_GET_SIZE
 from libc.errno cimport EPIPE, ETIMEDOUT, errno
-from libc.stdlib cimport free
 from libc.string cimport memcpy, strncpy
 from posix cimport unistd
 
 from bucketwheel.fastcore.buffer cimport (
-    allocate, buffer_append, buffer_clear, buffer_consume
+    allocate, buffer_append, buffer_clear, buffer_consume, buffer_extend
 )
-from bucketwheel.fastcore.frame cimport ANSWERED, FAILED, UNFINISHED, frame_cost
+from bucketwheel.fastcore.frame cimport ANSWERED, FAILED, UNFINISHED, frame_cost, free_frame
 from bucketwheel.fastcore.links cimport (
     is_linked, link_init, link_last, link_move_all, link_remove, pop_first
 )
@@ -50,7 +49,6 @@ cdef class Channel:
         link_init(&self.reader_call, NULL)
 
     def __dealloc__(self):
-        cdef Frame* frame
         if self.hub is None:
             return
         lock(&self.hub.unflushed_mutex)
@@ -61,9 +59,7 @@ cdef class Channel:
         link_remove(&self.unflushed)
         unlock(&self.hub.unflushed_mutex)
         while is_linked(&self.frames):  # Only after an abandoned drain.
-            frame = <Frame*>pop_first(&self.frames)
-            free(frame.reply)
-            free(frame)
+            free_frame(<Frame*>pop_first(&self.frames))
         mutex_destroy(&self.mutex)
 
     # For turns
@@ -89,6 +85,7 @@ cdef class Channel:
         """Finish a frame, which may free it. If this raises, the frame is still unfinished."""
         cdef bytes prefix = b"", suffix = b""
         cdef Py_ssize_t size
+        cdef char* target
         if type(reply) is bytes and self.framer.only_wraps:
             prefix, suffix = self.framer.prefix, self.framer.suffix
         else:
@@ -98,9 +95,8 @@ cdef class Channel:
         lock(&self.mutex)
         if self.frames.next == &frame.on_channel or not self.hub.replies_in_order:
             if size and self.takes_reply():
-                self.queue(PyBytes_AS_STRING(prefix), PyBytes_GET_SIZE(prefix))
-                self.queue(PyBytes_AS_STRING(reply), PyBytes_GET_SIZE(reply))
-                self.queue(PyBytes_AS_STRING(suffix), PyBytes_GET_SIZE(suffix))
+                target = buffer_extend(&self.unsealed if self.sealed else &self.unsent, size)
+                copy_in(copy_in(copy_in(target, prefix), <bytes>reply), suffix)
             self.retire(frame)
             self.release_replies()
         else:
@@ -373,8 +369,7 @@ cdef class Channel:
         self.status.pending -= 1
         self.status.pending_bytes -= frame_cost(frame)
         self.early_bytes -= frame.reply_size
-        free(frame.reply)
-        free(frame)
+        free_frame(frame)
 
     cdef void release_replies(self) noexcept nogil:
         """Queue the replies that were waiting for the frame just finished."""
@@ -482,5 +477,6 @@ cdef void flush_waiting_channels(Hub hub) noexcept nogil:
 
 
 cdef inline char* copy_in(char* target, bytes data) noexcept:
-    memcpy(target, PyBytes_AS_STRING(data), PyBytes_GET_SIZE(data))
+    if PyBytes_GET_SIZE(data):
+        memcpy(target, PyBytes_AS_STRING(data), PyBytes_GET_SIZE(data))
     return target + PyBytes_GET_SIZE(data)

@@ -2,10 +2,15 @@
 # channel's, until its reply has joined the output. The channel then frees it.
 
 from libc.stdint cimport int64_t
+from libc.stdlib cimport free
 from libc.string cimport memcpy
 
 from bucketwheel.fastcore.buffer cimport allocate
 from bucketwheel.fastcore.links cimport Link, link_init
+
+
+cdef enum:
+    SLAB_BYTES = 4096
 
 
 cdef enum Kind:
@@ -21,9 +26,17 @@ cdef enum Progress:
     FAILED
 
 
+# Room for several small frames of one read, so that they share a malloc. It is freed with the last
+# of them, under their channel's lock.
+cdef struct Slab:
+    Py_ssize_t frames
+    Py_ssize_t used, size
+
+
 cdef struct Frame:
     Link on_channel
     Frame* next_in_mailbox
+    Slab* slab  # NULL if it has a block of its own.
     void* channel  # Borrowed: a channel is not released while it has frames.
     void* payload  # An owned reference or NULL: a FAULT's exception, a CALL's (function, channel).
     char* reply  # Only while it waits for an earlier frame's.
@@ -52,7 +65,39 @@ cdef inline Py_ssize_t frame_cost(Frame* frame) noexcept nogil:
 
 cdef inline Frame* new_frame(Kind kind, void* channel, const char* data, Py_ssize_t size,
                              int64_t arrived_at, Py_ssize_t extra) noexcept nogil:
-    cdef Frame* frame = <Frame*>allocate(sizeof(Frame) + size + extra)
+    return fill(<Frame*>allocate(sizeof(Frame) + size + extra), NULL, kind, channel, data, size,
+                arrived_at)
+
+
+cdef inline Frame* new_message(Slab** slab, Py_ssize_t expected, void* channel, const char* data,
+                               Py_ssize_t size, int64_t arrived_at) noexcept nogil:
+    """One of about `expected` to come. None may be posted until the last use of the slab."""
+    cdef Py_ssize_t needed = (sizeof(Frame) + size + 7) & ~7
+    if slab[0] == NULL or slab[0].used + needed > slab[0].size:
+        expected = min(expected, SLAB_BYTES // needed)
+        if expected < 2:
+            return new_frame(MESSAGE, channel, data, size, arrived_at, 0)
+        slab[0] = <Slab*>allocate(sizeof(Slab) + expected * needed)
+        slab[0][0] = Slab(0, 0, expected * needed)
+    slab[0].frames += 1
+    slab[0].used += needed
+    return fill(<Frame*>(<char*>(slab[0] + 1) + slab[0].used - needed), slab[0], MESSAGE, channel,
+                data, size, arrived_at)
+
+
+cdef inline void free_frame(Frame* frame) noexcept nogil:
+    free(frame.reply)
+    if frame.slab == NULL:
+        free(frame)
+    else:
+        frame.slab.frames -= 1
+        if not frame.slab.frames:
+            free(frame.slab)
+
+
+cdef inline Frame* fill(Frame* frame, Slab* slab, Kind kind, void* channel, const char* data,
+                        Py_ssize_t size, int64_t arrived_at) noexcept nogil:
+    frame.slab = slab
     link_init(&frame.on_channel, frame)
     frame.next_in_mailbox = NULL
     frame.payload = NULL

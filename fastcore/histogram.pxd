@@ -15,13 +15,30 @@ cdef struct Histogram:
     Atomic total
 
 
+# One thread's latest observations, which fell in one bucket. It saves two atomics for each.
+cdef struct Run:
+    int bucket
+    int64_t count, total
+
+
 # Durations, with four buckets to each doubling, from 256 ns to about 9 minutes.
 
-cdef inline void observe(Histogram* histogram, int64_t nanoseconds) noexcept nogil:
+cdef inline void observe(Histogram* histogram, Run* run, int64_t nanoseconds) noexcept nogil:
     cdef int64_t units = max(nanoseconds, 0) >> UNIT_BITS
     cdef int shift = 61 - __builtin_clzll(units | 4)
-    tally(&histogram.counts[min(4 * shift + (units >> shift), BUCKETS - 1)], 1)
-    tally(&histogram.total, max(nanoseconds, 0))
+    cdef int bucket = min(4 * shift + (units >> shift), BUCKETS - 1)
+    if bucket != run.bucket:
+        end_run(histogram, run)
+        run.bucket = bucket
+    run.count += 1
+    run.total += max(nanoseconds, 0)
+
+
+cdef inline void end_run(Histogram* histogram, Run* run) noexcept nogil:
+    if run.count:
+        tally(&histogram.counts[run.bucket], run.count)
+        tally(&histogram.total, run.total)
+        run.count = run.total = 0
 
 
 cdef inline int64_t upper_bound(int bucket) noexcept nogil:

@@ -22,7 +22,7 @@ from libc.string cimport strcpy, strlen
 from bucketwheel.fastcore.buffer cimport buffer_append, buffer_clear, buffer_consume
 from bucketwheel.fastcore.channel cimport READ_NO_MORE, READ_WHAT_ARRIVED, REFUSE_INPUT
 from bucketwheel.fastcore.frame cimport (
-    FAULT, LOGIN, MESSAGE, chain_extend, chain_of, frame_data, new_frame
+    FAULT, LOGIN, MESSAGE, Slab, chain_extend, chain_of, frame_data, new_frame, new_message
 )
 from bucketwheel.fastcore.framing cimport (
     BROKEN, CLEAN_END, FRAME, MORE_MAY_COME, NEED_MORE, NOISE, TIMED_OUT, Framer, Outcome,
@@ -272,6 +272,7 @@ cdef class Intake:
         cdef bint asked = load(&self.channel.questions)
         cdef Outcome outcome = FRAME
         cdef Frame* frame
+        cdef Slab* slab = NULL
         cdef Cut cut
         while used < size and frames.length < room:
             outcome = self.channel.framer.cut(&self.cursor, data + used, size - used, self.ending,
@@ -286,12 +287,16 @@ cdef class Intake:
             elif outcome == FRAME:
                 if self.favour != NO_FAVOUR:
                     self.favour = USED if self.favour >= GRANTED else NO_FAVOUR
-                frame = new_frame(LOGIN if self.logging_in else MESSAGE, <void*>self.channel,
-                                  cut.frame, cut.size, self.read_at, 0)
                 if self.logging_in or self.identify is not None or asked:
+                    frame = new_frame(LOGIN if self.logging_in else MESSAGE, <void*>self.channel,
+                                      cut.frame, cut.size, self.read_at, 0)
                     self.route(frame, size - used)
                     room = self.room()
                 else:
+                    frame = new_message(
+                        &slab, min(room - frames.length, 1 + (size - used) // cut.used),
+                        <void*>self.channel, cut.frame, cut.size, self.read_at
+                    )
                     chain_extend(&frames, chain_of(frame))
         if frames.length:
             self.post(frames, self.mailbox, size - used)

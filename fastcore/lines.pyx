@@ -1,5 +1,7 @@
 """Lines of text."""
 
+from libc.string cimport memchr
+
 from bucketwheel.fastcore.framing cimport (
     CLEAN_END, FRAME, NEED_MORE, Cursor, Cut, Ending, NativeFramer, Outcome
 )
@@ -30,10 +32,7 @@ cdef class Lines(NativeFramer):
 
     cdef Outcome scan(self, Cursor* cursor, const char* data, Py_ssize_t size, Ending ending,
                       Cut* cut) noexcept nogil:
-        cdef Py_ssize_t end = cursor.scanned
-        cdef Py_ssize_t limit = min(size, self.max_size + 1)
-        while end < limit and data[end] != b"\n" and data[end] != b"\r":
-            end += 1
+        cdef Py_ssize_t end = line_end(data, cursor.scanned, min(size, self.max_size + 1))
         if end > self.max_size:
             return self.too_long("a line", cut)
         if end < size:
@@ -46,3 +45,18 @@ cdef class Lines(NativeFramer):
             return NEED_MORE
         cut.frame, cut.size = data, end
         return FRAME
+
+
+cdef inline Py_ssize_t line_end(const char* data, Py_ssize_t at, Py_ssize_t limit) noexcept nogil:
+    """The first CR or LF, or the limit. In windows, or each CR line would search on for an LF."""
+    cdef Py_ssize_t window
+    cdef const char* lf
+    cdef const char* cr
+    while at < limit:
+        window = min(limit - at, 256)
+        lf = <const char*>memchr(data + at, c"\n", window)
+        cr = <const char*>memchr(data + at, c"\r", window if lf == NULL else lf - (data + at))
+        if cr != NULL or lf != NULL:
+            return (lf if cr == NULL else cr) - data
+        at += window
+    return limit

@@ -2,6 +2,7 @@ from libc.stdint cimport int64_t
 
 from bucketwheel.fastcore.channel cimport Channel
 from bucketwheel.fastcore.frame cimport Frame
+from bucketwheel.fastcore.histogram cimport Run
 from bucketwheel.fastcore.hub cimport Hub
 from bucketwheel.fastcore.links cimport Link
 from bucketwheel.fastcore.mailbox cimport Mailbox
@@ -57,6 +58,7 @@ cdef class Turn:
     cdef bint holds_mailbox, owes_flush
     cdef int64_t oldest_arrival, started_at, call_started_at
     cdef unsigned long thread_id
+    cdef Run waits, handlings
 
     cdef bint begin(self) except -1
     cdef void end(self, Py_ssize_t frames, Py_ssize_t calls) noexcept

@@ -12,7 +12,7 @@ from cpython.ref cimport Py_DECREF
 from libc.stdlib cimport free
 
 from bucketwheel.fastcore.frame cimport CALL, LOGIN, MESSAGE, frame_data
-from bucketwheel.fastcore.histogram cimport observe
+from bucketwheel.fastcore.histogram cimport end_run, observe
 from bucketwheel.fastcore.links cimport is_linked, link_init, link_last, link_remove, pop_first
 from bucketwheel.fastcore.native cimport (
     MICROSECOND, MILLISECOND, lock, mutex_destroy, mutex_init, now, peek, store, tally, unlock
@@ -237,7 +237,8 @@ cdef class Turn:
                 finished = self.call()
                 time = now()
                 if finished >= 0:
-                    observe(&self.runner.hub.handler_time, time - self.call_started_at)
+                    observe(&self.runner.hub.handler_time, &self.handlings,
+                            time - self.call_started_at)
                     frames += finished
                     calls += 1
                 self.call_started_at = time
@@ -273,6 +274,8 @@ cdef class Turn:
         global this_threads_turn
         this_threads_turn = NULL
         cdef Hub hub = self.runner.hub
+        end_run(&hub.waiting_time, &self.waits)
+        end_run(&hub.handler_time, &self.handlings)
         tally(&hub.frames, frames)
         tally(&self.mailbox.handled, frames)
         hub.note_turn(
@@ -326,7 +329,7 @@ cdef class Turn:
 
     cdef Frame* pop(self) noexcept:
         cdef Frame* frame = self.mailbox.pop()
-        observe(&self.runner.hub.waiting_time, self.call_started_at - frame.arrived_at)
+        observe(&self.runner.hub.waiting_time, &self.waits, self.call_started_at - frame.arrived_at)
         return frame
 
     cdef int run_message(self, Frame* frame) except -1:
