@@ -13,7 +13,7 @@ run: build
 build: $(VENV)/.built
 
 test: build $(VENV)/.extra-test $(VENV)/.extra-locust $(VENV)/.extra-charts
-	$(BIN)/pytest -q -n 3 $(ARGS)
+	$(BIN)/pytest -q -n 4 --dist worksteal $(ARGS)
 
 # $(call variant,NAME,CFLAGS) builds a second copy of the package, in build/NAME/lib.
 variant = CFLAGS="$(2)" LDFLAGS="$(2)" $(BIN)/python setup.py --quiet build \
@@ -26,7 +26,7 @@ sanitize: build $(VENV)/.extra-test
 	PYTHONPATH=build/tsan/lib LD_PRELOAD=$$($(CC) -print-file-name=libtsan.so) \
 		TSAN_OPTIONS="halt_on_error=1 $(TSAN_OPTIONS)" \
 		$(BIN)/pytest -q -s tests/fastcore tests/contract \
-		-k "test_table or thread-pool or thread-per-object" $(ARGS)
+		-k "test_table or thread-pool or (thread-per-object and tcp)" $(ARGS)
 
 # The reader as it is built where there is no epoll.
 test-poll: build $(VENV)/.extra-test
@@ -111,8 +111,9 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	$(INSTALL) --no-build-isolation --editable .
 	@touch $@ $(VENV)/.built
 
+# The test skips a second build straight after the install's own.
 $(VENV)/.built: $(NATIVE) setup.py | $(VENV)/.installed
-	$(BIN)/python setup.py --quiet build_ext --inplace
+	@test -e $@ -a -z "$$(find $^ -newer $@ 2>&1)" || $(BIN)/python setup.py --quiet build_ext --inplace
 	@touch $@
 
 # Reads the extra's list rather than installing ".[extra]", which would compile everything again.

@@ -434,7 +434,7 @@ cdef class Channel:
         if total != self.charged:
             tally(&self.hub.buffered.value, total - self.charged)
             self.charged = total
-        poke(&self.backed_up, self.status.blocked_since != 0 or output >= MAX_UNSENT_BYTES)
+        poke(&self.backed_up, self.status.blocked_since != 0 or output >= EAGER_FLUSH_BYTES)
         if is_linked(&self.parked) and (
             self.status.output != OPEN or self.status.superseded or not self.is_full(0)
         ):
@@ -446,7 +446,9 @@ cdef class Channel:
 
     cdef bint is_full(self, Py_ssize_t early_bytes) noexcept nogil:
         return self.output_bytes() + early_bytes >= MAX_UNSENT_BYTES or (
-            self.status.blocked_since != 0 and self.hub.over_budget()
+            # Under TLS the socket has yet to be offered what waits to be encrypted.
+            (self.status.blocked_since != 0 or self.output_bytes() >= EAGER_FLUSH_BYTES)
+            and self.hub.over_budget()
         )
 
     cdef void note_reason(self, const char* reason) noexcept nogil:
