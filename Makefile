@@ -12,8 +12,9 @@ run: build
 
 build: $(VENV)/.built
 
+# Many tests start the command, which is slow without cached bytecode.
 test: build $(VENV)/.extra-test $(VENV)/.extra-locust $(VENV)/.extra-charts
-	$(BIN)/pytest -q -n 4 --dist worksteal $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n 3 --dist worksteal $(ARGS)
 
 # $(call variant,NAME,CFLAGS) builds a second copy of the package, in build/NAME/lib.
 variant = CFLAGS="$(2)" LDFLAGS="$(2)" $(BIN)/python setup.py --quiet build \
