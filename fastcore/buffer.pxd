@@ -1,9 +1,9 @@
 # A queue of bytes: append at the back and consume from the front, in amortised linear time.
 # All zeroes is an empty buffer, and an empty buffer holds no memory.
 
-from libc.stdlib cimport abort, free, malloc
+from libc.stdlib cimport abort, free, malloc, realloc
 from libc.stdio cimport fputs, stderr
-from libc.string cimport memcpy
+from libc.string cimport memcpy, memmove
 
 
 cdef struct Buffer:
@@ -14,7 +14,10 @@ cdef struct Buffer:
 
 
 cdef inline void* allocate(size_t size) noexcept nogil:
-    cdef void* memory = malloc(size)
+    return checked(malloc(size))
+
+
+cdef inline void* checked(void* memory) noexcept nogil:
     if memory == NULL:
         # Going on without these bytes would lose frames silently. A crash acknowledges nothing.
         fputs("bucketwheel: out of memory\n", stderr)
@@ -24,14 +27,12 @@ cdef inline void* allocate(size_t size) noexcept nogil:
 
 cdef inline char* buffer_extend(Buffer* buffer, Py_ssize_t size) noexcept nogil:
     """Add size bytes, for the caller to fill."""
-    cdef char* grown
     if (buffer.data - buffer.memory) + buffer.size + size > buffer.capacity:
         buffer.capacity = max(2 * buffer.size + size, 512)
-        grown = <char*>allocate(buffer.capacity)
-        if buffer.size:
-            memcpy(grown, buffer.data, buffer.size)
-        free(buffer.memory)
-        buffer.memory = buffer.data = grown
+        if buffer.data != buffer.memory:
+            memmove(buffer.memory, buffer.data, buffer.size)
+        # A large block grows by remapping its pages, with no copy.
+        buffer.memory = buffer.data = <char*>checked(realloc(buffer.memory, buffer.capacity))
     buffer.size += size
     return buffer.data + buffer.size - size
 
