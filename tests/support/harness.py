@@ -28,12 +28,14 @@ class Harness:
         return self.connect_tls() if self.server.settings.tls_cert else self.connect_plain()
 
     def connect_plain(self, host="127.0.0.1"):
-        self._peers.append(Peer(self._port, host))
-        return self._peers[-1]
+        peer = Peer(self._port, host)
+        self._peers.append(peer)
+        return peer  # Not _peers[-1]: tests connect from several threads at once.
 
     def connect_tls(self, context=None, header=b""):
-        self._peers.append(TlsPeer(self._port, context or client_context(), header))
-        return self._peers[-1]
+        peer = TlsPeer(self._port, context or client_context(), header)
+        self._peers.append(peer)
+        return peer  # Not _peers[-1]: tests connect from several threads at once.
 
     def log_in(self, name):
         """Connect to an app made by support.apps.app_with_login."""
