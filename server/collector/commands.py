@@ -7,7 +7,6 @@ pass for another command's.
 """
 
 import re
-import sqlite3
 import threading
 from collections.abc import Iterator
 from contextlib import closing
@@ -17,9 +16,11 @@ from typing import Annotated
 import msgspec
 
 from bucketwheel.server import Device
-from bucketwheel.server.database import PRAGMAS
+from bucketwheel.server.database import open_durable
 
 NUMBERS_FILE = "commands.db"
+SCHEMA_VERSION = 1
+SCHEMA = "CREATE TABLE used (id INTEGER PRIMARY KEY, up_to INTEGER NOT NULL);"
 NUMBERS_AT_ONCE = 1000  # They share one sync. A restart skips those that were left.
 ANSWER_SECONDS = 10.0
 
@@ -54,9 +55,7 @@ class Commander:
 
     def _reserve(self) -> range:
         """They are on disk as used before any of them is."""
-        with closing(sqlite3.connect(self._path, isolation_level=None)) as database:
-            database.executescript(PRAGMAS)
-            database.execute("CREATE TABLE IF NOT EXISTS used (id INTEGER PRIMARY KEY, up_to)")
+        with closing(open_durable(self._path, SCHEMA, SCHEMA_VERSION, "used")) as database:
             database.execute(
                 "INSERT INTO used VALUES (1, :more) "
                 "ON CONFLICT (id) DO UPDATE SET up_to = up_to + :more",

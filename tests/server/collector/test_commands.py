@@ -1,8 +1,11 @@
+import sqlite3
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
 
+from bucketwheel.server import StartupError
 from bucketwheel.server.collector import collector, commands
 from bucketwheel.server.jobs.errors import BadJob
 from support.collector import converse, stored
@@ -40,6 +43,16 @@ def test_no_number_is_used_twice_across_threads_and_restarts(tmp_path, monkeypat
             command = collector(tmp_path).jobs["command"].function
             sent += threads.map(command, [parrot] * 10, "x" * 10)
     assert len(set(sent)) == 30
+
+
+def test_the_numbers_have_a_format_version_and_a_newer_one_is_refused(tmp_path):
+    parrot = SimpleNamespace(ask=lambda data, **_: data)
+    collector(tmp_path).jobs["command"].function(parrot, "x")
+    with closing(sqlite3.connect(tmp_path / "commands.db")) as database:
+        assert database.execute("PRAGMA user_version").fetchone() == (1,)
+        database.execute("PRAGMA user_version = 2")
+    with pytest.raises(StartupError, match="has format 2"):
+        collector(tmp_path).jobs["command"].function(parrot, "x")
 
 
 @pytest.mark.parametrize("text", ["a\nb", "a\rb", "a\n"])
