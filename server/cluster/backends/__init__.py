@@ -1,0 +1,1 @@
+"""Where the coordination interface keeps its keys: in memory, or in etcd."""
