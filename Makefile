@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c c
 NATIVE := $(wildcard fastcore/*.pyx fastcore/*.pxd fastcore/*.h loadtest/*.pyx loadtest/*.pxd loadtest/*.h)
 NATIVE += $(wildcard loadtest/benchmarks/*.pyx)
 
-.PHONY: run build test test-free-threaded test-install sanitize test-poll lint clean soak
+.PHONY: run build test test-slow test-free-threaded test-install sanitize test-poll lint clean soak
 
 run: build
 	@exec $(BIN)/bucketwheel serve $(ARGS)
@@ -14,7 +14,11 @@ build: $(VENV)/.built
 
 # Many tests start the command, which is slow without cached bytecode.
 test: build $(VENV)/.extra-test $(VENV)/.extra-locust $(VENV)/.extra-charts
-	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n 3 --dist worksteal $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n 3 --dist worksteal -m "not slow" $(ARGS)
+
+# Leases that really run out, and processes that are really killed.
+test-slow: build $(VENV)/.extra-test
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n 2 --dist worksteal -m slow $(ARGS)
 
 # $(call variant,NAME,CFLAGS) builds a second copy of the package, in build/NAME/lib.
 variant = CFLAGS="$(2)" LDFLAGS="$(2)" $(BIN)/python setup.py --quiet build \

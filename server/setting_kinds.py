@@ -13,6 +13,7 @@ from fractions import Fraction
 from ipaddress import IPv4Network, IPv6Network, ip_network
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 Units = Mapping[str, int | Fraction]
 Networks = tuple[IPv4Network | IPv6Network, ...]
@@ -115,6 +116,28 @@ def _networks(value: object) -> Networks:
     )
 
 
+def _urls(value: object) -> tuple[str, ...]:
+    items = value if isinstance(value, list | tuple) else [value]
+    texts = [each for text in items for each in _text(text).replace(",", " ").split()]
+    urls = [urlsplit(text if "://" in text else f"http://{text}") for text in texts]
+    if not urls or not all(
+        url.scheme in ("http", "https")
+        and url.hostname
+        and url.port
+        and not (url.username or url.path.strip("/") or url.query)
+        for url in urls
+    ):
+        raise ValueError(value)
+    return tuple(dict.fromkeys(f"{url.scheme}://{url.netloc}" for url in urls))
+
+
+def _word(value: object) -> str:
+    word = str(value) if type(value) is int else _text(value)
+    if not re.fullmatch(r"[A-Za-z0-9][\w.-]{0,99}", word, re.ASCII):
+        raise ValueError(value)
+    return word
+
+
 def _switch(value: object) -> bool:
     word = str(value).strip().lower()
     if word not in SWITCH_WORDS:
@@ -150,3 +173,5 @@ NETWORKS = Kind(
 )
 PATH = Kind("PATH", "a path", _path)
 SWITCH = Kind("", "true or false", _switch, flag_type=bool)
+URLS = Kind("URL,URL,...", "URLs such as http://10.0.0.5:2379, with commas between them", _urls)
+WORD = Kind("NAME", "up to 100 letters, digits, dots, dashes and underscores", _word)

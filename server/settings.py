@@ -21,6 +21,8 @@ from bucketwheel.server.setting_kinds import (
     NUMBER,
     PATH,
     SWITCH,
+    URLS,
+    WORD,
     Kind,
     Networks,
     one_of,
@@ -156,6 +158,17 @@ class Settings:
     )
     allow_anonymous: bool = setting(
         False, SWITCH, "Let the collector listen beyond loopback with no secret or client CA."
+    )
+
+    etcd: tuple[str, ...] | None = setting(
+        None, URLS, "Join the cluster whose nodes share this etcd: its members' client URLs."
+    )
+    etcd_prefix: str = setting("bucketwheel", WORD, "Sets apart clusters that share an etcd.")
+    node_name: str | None = setting(
+        None, WORD, "This node's name in the cluster; the default is the machine's."
+    )
+    lease: int = setting(
+        10, whole_seconds(2, 3600), "How long a node that is not heard from keeps its devices."
     )
 
     def __post_init__(self) -> None:
