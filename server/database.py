@@ -2,7 +2,7 @@
 
 import sqlite3
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from bucketwheel.server.errors import StartupError
@@ -13,6 +13,8 @@ PRAGMA synchronous = FULL;  -- A commit has reached the disk when it returns,
 PRAGMA fullfsync = ON;  -- on macOS too.
 PRAGMA journal_size_limit = {64 * 2**20};  -- The log shrinks back after a burst.
 """
+NUMBERS_SCHEMA = "CREATE TABLE used (id INTEGER PRIMARY KEY, up_to INTEGER NOT NULL);"
+NUMBERS_VERSION = 1
 
 
 def open_durable(path: Path, schema: str, version: int, table: str) -> sqlite3.Connection:
@@ -34,6 +36,17 @@ def open_durable(path: Path, schema: str, version: int, table: str) -> sqlite3.C
         database.execute(f"DELETE FROM {table} WHERE 0")
         on_failure.pop_all()
         return database
+
+
+def reserve_numbers(path: Path, count: int, above: int = 0) -> range:
+    """Numbers that this file has never given out. They are on disk as used before any is."""
+    with closing(open_durable(path, NUMBERS_SCHEMA, NUMBERS_VERSION, "used")) as database:
+        ((last,),) = database.execute(
+            "INSERT INTO used VALUES (1, :above + :count) ON CONFLICT (id) "
+            "DO UPDATE SET up_to = max(up_to, :above) + :count RETURNING up_to",
+            {"above": above, "count": count},
+        ).fetchall()
+    return range(last - count + 1, last + 1)
 
 
 def checked_version(database: sqlite3.Connection, path: Path, newest: int) -> int:

@@ -7,6 +7,7 @@ It installs no signal handler, and writes to the disk only if given data_dir.
 """
 
 import asyncio
+import os
 import socket
 import threading
 import time
@@ -22,6 +23,9 @@ from bucketwheel.paradigms import names
 from bucketwheel.server import data_dir
 from bucketwheel.server.admin.doors import Door, open_doors
 from bucketwheel.server.app import App
+from bucketwheel.server.cluster.members import Member, State
+from bucketwheel.server.cluster.node import Node
+from bucketwheel.server.cluster.role import Role, role_in_etcd
 from bucketwheel.server.crew import Choice
 from bucketwheel.server.devices.connection import format_address, unmapped
 from bucketwheel.server.devices.device import Device
@@ -58,6 +62,7 @@ class Server:
     address: str
     jobs: Jobs
     admin_url: str | None = None  # And this, given admin_port.
+    node: Node | None = None  # And this, in a cluster.
     _engine: Engine
 
     def __init__(
@@ -67,6 +72,7 @@ class Server:
         /,
         *,
         sockets: Sequence[socket.socket] = (),
+        role: Role | None = None,
         **overrides: Any,
     ) -> None:
         """Each other keyword is a field of Settings.
@@ -79,6 +85,7 @@ class Server:
         self.settings = (settings or Settings()).updated(overrides)
         if self.settings.admin_port is not None and self.settings.data_dir is None:
             raise SettingError("admin_port needs a data_dir, to keep its token in.")
+        self._role = role or (role_in_etcd(self.settings) if self.settings.etcd else None)
         self._choice = Choice.of(self.settings)
         self._doors: list[Door] = []
         self._changing = asyncio.Lock()
@@ -218,12 +225,19 @@ class Server:
                 resources.enter_context(self.jobs.opened(folder))
                 filters = Filters(self.settings)
                 listeners = resources.enter_context(listen(self.settings, self._sockets))
+                self.host, self.port = listeners[0].getsockname()[:2]
+                self.address = format_address(self.host, self.port)
                 if self.app.hooks.setup is not None:
                     hosts = [unmapped(each.getsockname()[0]) for each in listeners]
                     self.app.hooks.setup(self.settings, hosts)
+                if self._role is not None:
+                    self.node = self._new_node(self._role)
+                    resources.enter_context(self.node.joined(lambda: self.is_stopping))
                 if self.app.hooks.lifespan is not None:
                     resources.enter_context(contextmanager(self.app.hooks.lifespan)())
                 self._abandoned = not uvloop.run(self._run(listeners, filters))
+                if self.node is not None:
+                    self.node.has_work_running = self._abandoned
             self._stopped_cleanly = not self._abandoned
         except BaseException as error:
             if self._started.done():
@@ -231,9 +245,26 @@ class Server:
             else:
                 self._started.set_exception(error)
 
+    def _new_node(self, role: Role) -> Node:
+        me = Member(
+            name=role.name,
+            server=role.server,
+            address=self.address,
+            pid=os.getpid(),
+            started_at=time.time(),
+            lease_seconds=self.settings.lease,
+            job_threads=self.settings.job_threads,
+        )
+        # A new etcd counts from 1, and epochs must go on from those that were given out before it.
+        node = Node(me, role.connect, origin=time.time_ns() // 1000 if self.settings.etcd else 0)
+        node.on_crash = self.request_stop
+        return node
+
+    def _announce(self, state: State) -> None:
+        if self.node is not None:
+            self.node.announce(state)
+
     async def _run(self, listeners: list[socket.socket], filters: Filters) -> bool:
-        self.host, self.port = listeners[0].getsockname()[:2]
-        self.address = format_address(self.host, self.port)
         self._engine = Engine(
             self.app,
             self.settings,
@@ -267,6 +298,7 @@ class Server:
             for poll in self.app.polls:
                 poller = Poller(poll, self._engine.registry.devices, self._pool)
                 pollers.enter_context(poller.running())
+            self._announce("running")
             self._started.set_result(None)
             while not self._stop_requests:
                 with suppress(TimeoutError):
@@ -277,6 +309,7 @@ class Server:
         async with self._changing:
             deadline = time.monotonic() + self.settings.drain_timeout
             jobs_ended = await self._end_jobs()
+            self._announce("draining")
             drained = await self._engine.stop(deadline, give_up=lambda: self._stop_requests > 1)
             return jobs_ended and drained
 

@@ -20,6 +20,12 @@ def server_settings():
 @pytest.fixture
 def serve(server_settings):
     """serve(app, **settings) starts a server, which is drained and stopped after the test."""
+    with _serving(server_settings) as serve:
+        yield serve
+
+
+@contextlib.contextmanager
+def _serving(server_settings):
     from support.harness import Harness
 
     with contextlib.ExitStack() as running:
@@ -30,6 +36,15 @@ def serve(server_settings):
             return harness
 
         yield serve
+
+
+@pytest.fixture
+def cluster(server_settings):
+    """cluster.add(app, **settings) starts a node. They all share one store, in memory."""
+    from support.cluster import Cluster, SharedMemory
+
+    with SharedMemory().running() as store, _serving(server_settings) as serve:
+        yield Cluster(serve, store)
 
 
 @pytest.fixture

@@ -64,6 +64,19 @@ class Swap(Struct, frozen=True, array_like=True):
     then: list[Put | Delete]
 
 
+def check_limits(swap: Swap) -> None:
+    if max(len(swap.expect), len(swap.then)) > MAX_SWAP_KEYS:
+        raise ValueError(f"a swap may expect {MAX_SWAP_KEYS} keys, and change as many")
+    if size_of(swap) > MAX_SWAP_BYTES:
+        raise ValueError(f"a swap may take {MAX_SWAP_BYTES:,} bytes, not {size_of(swap):,}")
+
+
+def size_of(swap: Swap) -> int:
+    keys = [*swap.expect, *(change.key for change in swap.then)]
+    values = [change.value for change in swap.then if isinstance(change, Put)]
+    return sum(len(key.encode()) for key in keys) + sum(map(len, values))
+
+
 class Coordinator(Protocol):
     """Any call may raise Unreachable or Refused, and none waits for ever."""
 

@@ -9,18 +9,15 @@ pass for another command's.
 import re
 import threading
 from collections.abc import Iterator
-from contextlib import closing
 from pathlib import Path
 from typing import Annotated
 
 import msgspec
 
 from bucketwheel.server import Device
-from bucketwheel.server.database import open_durable
+from bucketwheel.server.database import reserve_numbers
 
 NUMBERS_FILE = "commands.db"
-SCHEMA_VERSION = 1
-SCHEMA = "CREATE TABLE used (id INTEGER PRIMARY KEY, up_to INTEGER NOT NULL);"
 NUMBERS_AT_ONCE = 1000  # They share one sync. A restart skips those that were left.
 ANSWER_SECONDS = 10.0
 
@@ -50,16 +47,5 @@ class Commander:
     def _next_number(self) -> int:
         with self._lock:
             while (number := next(self._numbers, None)) is None:
-                self._numbers = iter(self._reserve())
+                self._numbers = iter(reserve_numbers(self._path, NUMBERS_AT_ONCE))
             return number
-
-    def _reserve(self) -> range:
-        """They are on disk as used before any of them is."""
-        with closing(open_durable(self._path, SCHEMA, SCHEMA_VERSION, "used")) as database:
-            database.execute(
-                "INSERT INTO used VALUES (1, :more) "
-                "ON CONFLICT (id) DO UPDATE SET up_to = up_to + :more",
-                {"more": NUMBERS_AT_ONCE},
-            )
-            (last,) = database.execute("SELECT up_to FROM used").fetchone()
-        return range(last - NUMBERS_AT_ONCE + 1, last + 1)

@@ -1,0 +1,184 @@
+"""A node's membership: join, renew, doubt and join again. It all runs on the node's loop.
+
+    sure --no renewal in time--> in doubt --a renewal succeeds--> sure
+                                    '--the lease has ended--> a new lease --> sure
+
+The others may take what a node holds once its lease has ended. The node counts the lease from
+before it asked, and stops short of the end, so it has always stopped by then.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Protocol
+
+import msgspec
+
+from bucketwheel.server.cluster.coordination import (
+    CoordinationError,
+    Coordinator,
+    LeaseGone,
+    Put,
+    Swap,
+    Unreachable,
+)
+from bucketwheel.server.cluster.members import Member
+from bucketwheel.server.cluster.mirror import Mirror, Table
+from bucketwheel.server.errors import StartupError
+from bucketwheel.server.logs import log
+
+FORMAT_KEY = "format"
+FORMAT_VERSION = 1
+SURE_SHARE = 0.9  # Of the lease. The rest is for clocks that run at different rates.
+RENEWALS = 8  # In the time of one lease.
+RETRY_SECONDS = 0.1
+
+
+class Format(msgspec.Struct):
+    version: int
+    origin: int = 0
+
+
+class Observer(Protocol):
+    def lease_replaced(self) -> None:
+        """Nothing held under the old one is ours. The mirror is newer than its end."""
+
+    def lease_renewed(self, was_in_doubt: bool) -> None:
+        """`sure_until` has changed."""
+
+
+class NameTaken(CoordinationError):
+    pass
+
+
+class Lease:
+    coordinator: Coordinator
+
+    def __init__(self, me: Member, mirror: Mirror, nodes: Table[Member], origin: int) -> None:
+        """A store that is new has `origin` added to its revisions, to make epochs and tokens."""
+        self.me = me
+        self.id = 0
+        self.origin = origin
+        self.sure_until = 0.0  # On the monotonic clock. Any thread may read it.
+        self.observers: list[Observer] = []
+        self._mirror = mirror
+        self._nodes = nodes
+        self._has_vanished = asyncio.Event()
+        nodes.listeners.append(lambda _: self._notice_removal())
+
+    @property
+    def is_sure(self) -> bool:
+        return time.monotonic() < self.sure_until
+
+    async def begin(self, give_up: Callable[[], bool]) -> None:
+        """Join for the first time. An earlier life of this node may have to run out first."""
+        started = time.monotonic()
+        has_warned = False
+        while True:
+            try:
+                return await self._join()
+            except (Unreachable, LeaseGone, NameTaken) as error:
+                rival = self._nodes.rows.get(self.me.name, self.me)
+                if give_up() or time.monotonic() - started > rival.lease_seconds * 1.5 + 1:
+                    raise StartupError(f"Cannot join the cluster: {error}.") from None
+                if not has_warned:
+                    log.warning("waiting to join the cluster: %s", error)
+                    has_warned = True
+            await asyncio.sleep(RETRY_SECONDS)
+
+    async def keep(self) -> None:
+        pause = period = self.me.lease_seconds / RENEWALS
+        while True:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._has_vanished.wait(), pause)
+            try:
+                await self._renew_or_join()
+                pause = period
+            except CoordinationError as error:
+                if not self.is_sure:
+                    log.error("in doubt of the lease, so nothing is read or handled: %s", error)
+                self._has_vanished.clear()
+                pause = RETRY_SECONDS if self.is_sure else period
+
+    async def end(self) -> None:
+        """Let the others have everything now, rather than when the lease runs out."""
+        lease, self.id = self.id, 0
+        self._vouch(0)
+        if lease:
+            await self.coordinator.revoke(lease)
+
+    def record(self) -> Put:
+        return self._record(self.id)
+
+    def _record(self, lease: int) -> Put:
+        value = msgspec.json.encode(msgspec.structs.replace(self.me, lease=lease))
+        return Put(self._nodes.key(self.me.name), value, lease)
+
+    async def _renew_or_join(self) -> None:
+        lease, asked_at = self.id, time.monotonic()
+        if lease:
+            try:
+                await self.coordinator.renew(lease)
+            except LeaseGone:
+                self._lose()
+        if self.id:
+            self._vouch(asked_at + self.me.lease_seconds * SURE_SHARE)
+        else:
+            self._has_vanished.clear()
+            await self._join()
+
+    async def _join(self) -> None:
+        await self._check_format()
+        asked_at = time.monotonic()
+        lease = await self.coordinator.grant(self.me.lease_seconds)
+        record = self._record(lease)
+        try:
+            (revision,) = await self.coordinator.swap([Swap({record.key: 0}, [record])])
+            if revision is None:
+                raise NameTaken(
+                    f"another node is named {self.me.name}. Give each its own --node-name"
+                )
+            await asyncio.wait_for(self._mirror.reach(revision), self.me.lease_seconds * 10)
+        except (CoordinationError, TimeoutError) as error:
+            with suppress(CoordinationError):
+                await self.coordinator.revoke(lease)
+            if isinstance(error, TimeoutError):
+                raise Unreachable("the cluster's keys could not be read in time") from None
+            raise
+        self.id = lease
+        for observer in self.observers:
+            observer.lease_replaced()
+        self._notice_removal()
+        if self.id:
+            self._vouch(asked_at + self.me.lease_seconds * SURE_SHARE)
+
+    async def _check_format(self) -> None:
+        ours = Put(FORMAT_KEY, msgspec.json.encode(Format(FORMAT_VERSION, self.origin)))
+        await self.coordinator.swap([Swap({FORMAT_KEY: 0}, [ours])])
+        entry, *_ = await self.coordinator.read(FORMAT_KEY)
+        found = msgspec.json.decode(entry.value, type=Format)
+        if found.version > FORMAT_VERSION:
+            raise StartupError(
+                f"The cluster's keys have format {found.version}, and this Bucketwheel knows "
+                f"formats up to {FORMAT_VERSION}. Upgrade it, or choose another --etcd-prefix."
+            )
+        self.origin = found.origin
+
+    def _notice_removal(self) -> None:
+        listed = self._nodes.rows.get(self.me.name)
+        if self.id and (listed is None or listed.lease != self.id):
+            self._lose()
+
+    def _lose(self) -> None:
+        if self.id:
+            log.error("the lease has ended: other nodes may have taken this one's devices")
+        self.id = 0
+        self._vouch(0)
+        self._has_vanished.set()
+
+    def _vouch(self, until: float) -> None:
+        was_in_doubt = not self.is_sure
+        self.sure_until = until
+        for observer in self.observers:
+            observer.lease_renewed(was_in_doubt)

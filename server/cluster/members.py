@@ -1,0 +1,28 @@
+"""What a node tells the others about itself. Its key lasts as long as its lease."""
+
+from typing import Literal
+
+import msgspec
+
+from bucketwheel.server.cluster.coordination import Entry
+
+State = Literal["starting", "running", "draining"]
+
+
+class Member(msgspec.Struct, frozen=True, kw_only=True):
+    name: str
+    server: str  # The name that the workers of one supervisor share. Otherwise its own.
+    state: State = "starting"
+    address: str = ""  # Where devices reach it.
+    url: str = ""  # Where other nodes do.
+    pid: int = 0
+    started_at: float = 0
+    lease_seconds: int = 0
+    job_threads: int = 0
+    lease: int = 0  # Names one unbroken stay in the cluster. One that has ended never returns.
+    revision: int = 0  # Of its key. Not stored.
+
+
+def decode_member(entry: Entry) -> Member:
+    member = msgspec.json.decode(entry.value, type=Member)
+    return msgspec.structs.replace(member, revision=entry.modified)

@@ -1,0 +1,190 @@
+"""This server as a member of a cluster: its lease, its mirror, and who leads.
+
+A node has a thread and an event loop of its own, so that it is there for the app's lifespan, and no
+storm of connections delays a renewal. Any thread may read its properties.
+"""
+
+import asyncio
+import threading
+import time
+from collections.abc import Callable, Coroutine, Iterator, Mapping
+from concurrent.futures import Future
+from contextlib import AsyncExitStack, contextmanager, suppress
+from typing import Any, TypeVar
+
+import msgspec
+import uvloop
+
+from bucketwheel.server.cluster.coordination import (
+    Connect,
+    CoordinationError,
+    Coordinator,
+    Delete,
+    Put,
+    Swap,
+    Unreachable,
+)
+from bucketwheel.server.cluster.lease import RETRY_SECONDS, Lease
+from bucketwheel.server.cluster.members import Member, State, decode_member
+from bucketwheel.server.cluster.mirror import Mirror
+from bucketwheel.server.cluster.records import NOBODY, decode_record
+from bucketwheel.server.errors import StartupError
+from bucketwheel.server.logs import log
+from bucketwheel.server.loop_calls import LoopCalls
+
+LEADER = "leader"
+LEAVE_SECONDS = 1.0
+
+T = TypeVar("T")
+
+
+class Node:
+    coordinator: Coordinator  # For the node's loop alone.
+
+    def __init__(self, me: Member, connect: Connect, *, origin: int = 0) -> None:
+        self.name = me.name
+        self.calls = LoopCalls()
+        self.mirror = Mirror()
+        self.nodes = self.mirror.table("nodes", decode_member)
+        self.offices = self.mirror.table("offices", lambda each: (int(each.value), each.modified))
+        self.devices = self.mirror.table("devices", decode_record)
+        self.locks = self.mirror.table("locks", lambda entry: entry)
+        self.members: Mapping[int, Member] = {}  # By lease. Replaced whole, never changed.
+        self.has_work_running = False  # Then it leaves its lease to run out.
+        self.on_crash: Callable[[], object] = lambda: None
+        self.nodes.listeners.append(lambda _: self._list_members())
+        self.offices.listeners.append(lambda _: self._has_news.set())
+        self.lease = Lease(me, self.mirror, self.nodes, origin)
+        self._connect = connect
+        self._has_news = asyncio.Event()
+        self._leaving = asyncio.Event()
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    @property
+    def leader(self) -> Member | None:
+        lease, _ = self.offices.rows.get(LEADER, (0, 0))
+        return self.members.get(lease)
+
+    @property
+    def term(self) -> int | None:
+        """While this node leads, and is sure of it: the revision of the leader's key.
+
+        A swap that expects `offices.key(LEADER)` at that revision fails once another leads.
+        """
+        lease, revision = self.offices.rows.get(LEADER, (0, 0))
+        return revision if lease == self.lease.id and self.lease.is_sure else None
+
+    def holder_of(self, id: str) -> Member | None:
+        """The node that last claimed the device, or that named it, if it is still a member."""
+        if tickets := self.devices.rows.get(id, NOBODY).tickets:
+            return self.members.get(tickets[-1].lease)
+        return self.nodes.rows.get(id.partition("@")[2]) if id.startswith("connection-") else None
+
+    def announce(self, state: State) -> None:
+        """Only a running node stands for leader, and one that drains steps down."""
+        self.lease.me = msgspec.structs.replace(self.lease.me, state=state)
+        self.calls.call(self._has_news.set)
+
+    def run(self, function: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        """Block until function() has run on the node's loop."""
+        return self.calls.run(function, Unreachable("the server has stopped"))
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """On the node's loop: run it until the node leaves. If it raises, the server stops."""
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._task_ended)
+        return task
+
+    @contextmanager
+    def joined(self, give_up: Callable[[], bool] = lambda: False) -> Iterator[None]:
+        """Be a member during the block. Raises StartupError."""
+        joined: Future[None] = Future()
+
+        def run() -> None:
+            try:
+                uvloop.run(self._live(joined, give_up))
+            except CoordinationError as error:
+                joined.set_exception(StartupError(f"Cannot join the cluster: {error}."))
+            except BaseException as error:
+                if joined.done():
+                    raise
+                joined.set_exception(error)
+
+        thread = threading.Thread(target=run, name="bucketwheel-node", daemon=True)
+        thread.start()
+        try:
+            joined.result()
+            yield
+        finally:
+            self.calls.call(self._leaving.set)
+            thread.join()
+
+    async def _live(self, joined: Future[None], give_up: Callable[[], bool]) -> None:
+        async with AsyncExitStack() as held:
+            self.coordinator = self.lease.coordinator = await self._reach(held, give_up)
+            held.enter_context(self.calls.serving())
+            held.push_async_callback(self._leave)
+            self.spawn(self.mirror.follow(self.coordinator))
+            await self.lease.begin(give_up)
+            self.spawn(self.lease.keep())
+            self.spawn(self._keep_records())
+            joined.set_result(None)
+            await self._leaving.wait()
+
+    async def _reach(self, held: AsyncExitStack, give_up: Callable[[], bool]) -> Coordinator:
+        deadline = time.monotonic() + self.lease.me.lease_seconds
+        while True:
+            try:
+                return await held.enter_async_context(self._connect())
+            except Unreachable as error:
+                if give_up() or time.monotonic() > deadline:
+                    raise
+                log.warning("waiting to join the cluster: %s", error)
+            await asyncio.sleep(1)
+
+    async def _leave(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        if not self.has_work_running:
+            with suppress(CoordinationError, TimeoutError):
+                await asyncio.wait_for(self.lease.end(), LEAVE_SECONDS)
+
+    def _task_ended(self, task: asyncio.Task[None]) -> None:
+        self._tasks.remove(task)
+        if not task.cancelled() and (error := task.exception()):
+            log.error("the node has failed, so the server stops", exc_info=error)
+            self.on_crash()
+
+    def _list_members(self) -> None:
+        self.members = {each.lease: each for each in self.nodes.rows.values()}
+        self._has_news.set()
+
+    async def _keep_records(self) -> None:
+        while True:
+            self._has_news.clear()
+            if not (swaps := self._corrections()):
+                await self._has_news.wait()
+                continue
+            with suppress(CoordinationError):
+                await self.coordinator.swap(swaps)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._has_news.wait(), RETRY_SECONDS)
+
+    def _corrections(self) -> list[Swap]:
+        """What is needed for the store to show our state, and for the cluster to have a leader."""
+        if (listed := self.members.get(self.lease.id)) is None:
+            return []
+        swaps = []
+        state = self.lease.me.state
+        if listed.state != state:
+            record = self.lease.record()
+            swaps.append(Swap({record.key: listed.revision}, [record]))
+        key = self.offices.key(LEADER)
+        lease, revision = self.offices.rows.get(LEADER, (0, 0))
+        if state == "running" and not lease:
+            swaps.append(Swap({key: 0}, [Put(key, b"%d" % listed.lease, listed.lease)]))
+        elif state != "running" and lease == listed.lease:
+            swaps.append(Swap({key: revision}, [Delete(key)]))
+        return swaps

@@ -1,0 +1,109 @@
+"""Several servers in the test's own process, as the nodes of one cluster."""
+
+import asyncio
+import itertools
+import socket
+import threading
+from contextlib import asynccontextmanager, contextmanager
+
+import uvloop
+
+from bucketwheel.server.cluster.backends import unix
+from bucketwheel.server.cluster.backends.memory import Memory
+from bucketwheel.server.cluster.coordination import Unreachable
+from bucketwheel.server.cluster.role import Role
+from bucketwheel.server.loop_calls import LoopCalls
+
+
+class SharedMemory:
+    """One Memory on a thread of its own, which any loop reaches through connect()."""
+
+    def __init__(self):
+        self.memory = Memory()
+        self._calls = LoopCalls()
+        self._serving = set()
+
+    @contextmanager
+    def running(self):
+        started, stop = threading.Event(), asyncio.Event()
+
+        async def serve():
+            with self._calls.serving():
+                started.set()
+                await stop.wait()
+
+        thread = threading.Thread(target=uvloop.run, args=[serve()], daemon=True)
+        thread.start()
+        started.wait()
+        try:
+            yield self
+        finally:
+            self._calls.call(stop.set)
+            thread.join()
+
+    def connect(self):
+        ours, theirs = socket.socketpair()
+        self._calls.call(
+            lambda: self._serving.add(asyncio.create_task(unix.serve(self.memory, ours)))
+        )
+        return unix.connect(theirs)
+
+    def run(self, function):
+        """Return what `await function(memory)` does."""
+        return self._calls.run(lambda: function(self.memory), RuntimeError("it has stopped"))
+
+
+class Link:
+    """One node's way to the store. While it is cut, calls fail and the watch is silent."""
+
+    def __init__(self, connect):
+        self._connect = connect
+        self.is_cut = False
+
+    @asynccontextmanager
+    async def connect(self):
+        async with self._connect() as self._store:
+            yield self
+
+    def __getattr__(self, verb):
+        async def call(argument):
+            if self.is_cut:
+                raise Unreachable("the link is cut")
+            return await getattr(self._store, verb)(argument)
+
+        return call
+
+    async def watch(self, prefix):
+        async for update in self._store.watch(prefix):
+            while self.is_cut:
+                await asyncio.sleep(0.002)
+            yield update
+
+
+class Cluster:
+    def __init__(self, serve, store):
+        self.store = store
+        self._serve = serve
+        self._names = (f"node-{number}" for number in itertools.count(1))
+
+    def add(self, app, name=None, server=None, **settings):
+        """Start a node. Returns its Harness, which also has `node` and `link`."""
+        name = name or next(self._names)
+        link = Link(self.store.connect)
+        harness = self._serve(app, role=Role(name, link.connect, server or name), **settings)
+        harness.link, harness.node = link, harness.server.node
+        return harness
+
+    def cut_off(self, harness):
+        """As if its lease had run out while it could not reach the store, with no real wait."""
+        harness.link.is_cut = True
+        lease = harness.node.lease
+
+        async def doubt():
+            lease._vouch(0)
+
+        harness.node.run(doubt)
+        self.store.run(lambda memory: memory.revoke(lease.id))
+
+    def mend(self, harness):
+        harness.link.is_cut = False
