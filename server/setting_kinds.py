@@ -173,5 +173,6 @@ NETWORKS = Kind(
 )
 PATH = Kind("PATH", "a path", _path)
 SWITCH = Kind("", "true or false", _switch, flag_type=bool)
+TEXT = Kind("NAME", "a name", _text)
 URLS = Kind("URL,URL,...", "URLs such as http://10.0.0.5:2379, with commas between them", _urls)
 WORD = Kind("NAME", "up to 100 letters, digits, dots, dashes and underscores", _word)

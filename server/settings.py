@@ -21,6 +21,7 @@ from bucketwheel.server.setting_kinds import (
     NUMBER,
     PATH,
     SWITCH,
+    TEXT,
     URLS,
     WORD,
     Kind,
@@ -164,6 +165,13 @@ class Settings:
         None, URLS, "Join the cluster whose nodes share this etcd: its members' client URLs."
     )
     etcd_prefix: str = setting("bucketwheel", WORD, "Sets apart clusters that share an etcd.")
+    etcd_ca: Path | None = setting(
+        None, PATH, "Trust etcd by the authorities in this PEM file, in place of the system's."
+    )
+    etcd_cert: Path | None = setting(None, PATH, "The PEM certificate chain to show to etcd.")
+    etcd_key: Path | None = setting(None, PATH, "Its PEM private key, unless that is in its file.")
+    etcd_user: str | None = setting(None, TEXT, "Log in to etcd as this user.")
+    etcd_password_file: Path | None = setting(None, PATH, "The file that holds its password.")
     node_name: str | None = setting(
         None, WORD, "This node's name in the cluster; the default is the machine's."
     )
@@ -182,6 +190,28 @@ class Settings:
         if self.tls_cert is None and (self.tls_key or self.tls_client_ca):
             given = "--tls-key" if self.tls_key else "--tls-client-ca"
             raise SettingError(f"{given} needs --tls-cert, or nothing would be encrypted.")
+        self._check_etcd()
+
+    def _check_etcd(self) -> None:
+        schemes = {url.partition(":")[0] for url in self.etcd or ()}
+        if len(schemes) > 1:
+            raise SettingError("--etcd mixes http and https. Begin every URL with the same one.")
+        https = "https" in schemes, "--etcd with https:// URLs"
+        needs = {
+            "etcd_ca": [https],
+            "etcd_cert": [https],
+            "etcd_key": [(bool(self.etcd_cert), "--etcd-cert")],
+            "etcd_user": [
+                (bool(self.etcd), "--etcd"),
+                (bool(self.etcd_password_file), "--etcd-password-file"),
+            ],
+            "etcd_password_file": [(bool(self.etcd_user), "--etcd-user")],
+        }
+        for name, conditions in needs.items():
+            for is_met, needed in conditions:
+                if getattr(self, name) is not None and not is_met:
+                    flag = f"--{name.replace('_', '-')}"
+                    raise SettingError(f"{flag} needs {needed}, or it would do nothing.")
 
     def updated(self, changes: Mapping[str, Any]) -> Self:
         """Return a copy with these changes, or raise SettingError for a bad name or value."""

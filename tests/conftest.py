@@ -63,3 +63,30 @@ def tls_settings(tmp_path_factory):
     from support.certificates import write_server_files
 
     return write_server_files(tmp_path_factory.mktemp("tls"))
+
+
+@pytest.fixture(scope="session")
+def shared_etcd(tmp_path_factory):
+    """One member, for tests that do it no harm."""
+    from support.etcd import Etcd
+
+    with Etcd(tmp_path_factory.mktemp("etcd")) as running:
+        yield running
+
+
+@pytest.fixture
+def etcd(shared_etcd):
+    """Settings that join the shared etcd, under a prefix that no other test has."""
+    return shared_etcd.settings()
+
+
+def pytest_terminal_summary(terminalreporter):
+    from support.etcd import MISSING
+
+    skipped = terminalreporter.stats.get("skipped", [])
+    if count := sum(MISSING in str(report.longrepr) for report in skipped):
+        terminalreporter.write_line(
+            f"{MISSING}, so {count} tests were skipped and coordination was tested only in memory. "
+            "Install etcd, or on Debian run .ci/install-etcd.",
+            yellow=True,
+        )
