@@ -14,7 +14,7 @@ import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, ExitStack, contextmanager, nullcontext, suppress
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import uvloop
 
@@ -41,6 +41,10 @@ from bucketwheel.server.net.listening import listen, raise_descriptor_limit
 from bucketwheel.server.settings import Settings
 from bucketwheel.server.statistics import Statistics
 
+if TYPE_CHECKING:
+    from bucketwheel.server.cluster.door import NodeDoor
+    from bucketwheel.server.cluster.peers import Peers
+
 CHANGEABLE = (
     "paradigm",
     "strategy",
@@ -63,6 +67,7 @@ class Server:
     jobs: Jobs
     admin_url: str | None = None  # And this, given admin_port.
     node: Node | None = None  # And this, in a cluster.
+    peers: "Peers | None" = None
     _engine: Engine
 
     def __init__(
@@ -231,8 +236,7 @@ class Server:
                     hosts = [unmapped(each.getsockname()[0]) for each in listeners]
                     self.app.hooks.setup(self.settings, hosts)
                 if self._role is not None:
-                    self.node = self._new_node(self._role)
-                    resources.enter_context(self.node.joined(lambda: self.is_stopping))
+                    self._join(self._role, resources)
                 if self.app.hooks.lifespan is not None:
                     resources.enter_context(contextmanager(self.app.hooks.lifespan)())
                 self._abandoned = not uvloop.run(self._run(listeners, filters))
@@ -245,11 +249,24 @@ class Server:
             else:
                 self._started.set_exception(error)
 
-    def _new_node(self, role: Role) -> Node:
+    def _join(self, role: Role, resources: ExitStack) -> None:
+        from bucketwheel.server.cluster.door import open_door  # Only a cluster pays for these.
+        from bucketwheel.server.cluster.peers import Peers
+
+        door = resources.enter_context(open_door(self.settings, role))
+        self.node = self._new_node(role, door)
+        resources.enter_context(self.node.joined(lambda: self.is_stopping))
+        self.peers = Peers(self.node, door)
+        self.peers.start()
+
+    def _new_node(self, role: Role, door: "NodeDoor") -> Node:
         me = Member(
             name=role.name,
             server=role.server,
             address=self.address,
+            url=door.url,
+            machine=door.machine,
+            is_on_loopback=door.is_on_loopback,
             pid=os.getpid(),
             started_at=time.time(),
             lease_seconds=self.settings.lease,

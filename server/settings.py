@@ -175,6 +175,22 @@ class Settings:
     node_name: str | None = setting(
         None, WORD, "This node's name in the cluster; the default is the machine's."
     )
+    node_host: str = setting("127.0.0.1", ADDRESS, "Address to listen on for other nodes.")
+    node_port: int = setting(
+        0, whole_number(0, 65535), "Port to listen on for other nodes; 0 picks a free one."
+    )
+    node_advertise: str | None = setting(
+        None, ADDRESS, "Address at which other nodes reach this one, if it is not node-host."
+    )
+    node_tls_cert: Path | None = setting(
+        None, PATH, "Use TLS between nodes, with this PEM certificate chain."
+    )
+    node_tls_key: Path | None = setting(
+        None, PATH, "Its PEM private key, unless that is in its file."
+    )
+    node_tls_ca: Path | None = setting(
+        None, PATH, "The authority behind the other nodes' certificates, in PEM."
+    )
     lease: int = setting(
         10, whole_seconds(2, 3600), "How long a node that is not heard from keeps its devices."
     )

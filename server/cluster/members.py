@@ -15,6 +15,8 @@ class Member(msgspec.Struct, frozen=True, kw_only=True):
     state: State = "starting"
     address: str = ""  # Where devices reach it.
     url: str = ""  # Where other nodes do.
+    machine: str = ""  # The same for nodes that share a loopback interface.
+    is_on_loopback: bool = False  # Then only those can reach its URL.
     pid: int = 0
     started_at: float = 0
     lease_seconds: int = 0

@@ -1,0 +1,117 @@
+"""Where a node listens for other nodes, and the URL that tells them so."""
+
+import errno
+import os
+import socket
+import ssl
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from ipaddress import ip_address
+from pathlib import Path
+
+from bucketwheel.server.cluster.role import Role
+from bucketwheel.server.devices.connection import format_address, unmapped
+from bucketwheel.server.errors import StartupError
+from bucketwheel.server.net.certificates import Certificates
+from bucketwheel.server.net.keepalive import set_keepalive
+from bucketwheel.server.settings import Settings
+
+LOOPBACK = "127.0.0.1"
+BACKLOG = 1024
+LAST_PORT = 65535
+WORKER_PORTS = 128
+
+
+@dataclass(frozen=True)
+class NodeDoor:
+    listener: socket.socket
+    url: str  # tcp://HOST:PORT or tls://HOST:PORT
+    machine: str
+    is_on_loopback: bool
+    certificates: Certificates | None
+    authority: Path | None
+
+
+@contextmanager
+def open_door(settings: Settings, role: Role) -> Iterator[NodeDoor]:
+    """Raises StartupError."""
+    ports = 1 if role.name == role.server else WORKER_PORTS
+    certificates = _certificates(settings)
+    host, port, advertised = settings.node_host, settings.node_port, settings.node_advertise
+    if not settings.etcd:  # All the nodes are workers of one supervisor.
+        host, port, advertised = LOOPBACK, 0, None
+    with _listen(host, port, ports) as listener:
+        set_keepalive(listener, settings)  # So that the line of a vanished machine ends.
+        bound, port = listener.getsockname()[:2]
+        if _is_wildcard(advertised or bound):
+            raise StartupError(
+                f"Other nodes cannot call {advertised or host}. "
+                "Give --node-advertise the address at which they reach this machine."
+            )
+        is_on_loopback = _is_loopback(advertised or bound)
+        scheme = "tls" if certificates else "tcp"
+        url = f"{scheme}://{format_address(advertised or host, port)}"
+        yield NodeDoor(
+            listener, url, this_machine(), is_on_loopback, certificates, settings.node_tls_ca
+        )
+
+
+def this_machine() -> str:
+    """The same for processes that share a loopback interface, which two containers do not."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot}/{os.stat('/proc/self/ns/net').st_ino}"
+    except OSError:
+        return socket.gethostname()
+
+
+def trusting(authority: Path) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # The CA need not be a root.
+    context.load_verify_locations(authority)
+    return context
+
+
+def _certificates(settings: Settings) -> Certificates | None:
+    chain, authority = settings.node_tls_cert, settings.node_tls_ca
+    if not (chain or authority or settings.node_tls_key):
+        return None
+    if not (chain and authority):
+        raise StartupError("TLS between nodes needs both --node-tls-cert and --node-tls-ca.")
+    try:
+        trusting(authority)
+        return Certificates(chain, settings.node_tls_key, None)
+    except StartupError as error:
+        raise StartupError(str(error).replace(" --tls-", " --node-tls-")) from None
+    except OSError as error:
+        cause = "it holds no PEM certificate" if isinstance(error, ssl.SSLError) else error.strerror
+        raise StartupError(f"Cannot use {authority}: {cause}. Check --node-tls-ca.") from None
+
+
+def _listen(host: str, port: int, ports: int) -> socket.socket:
+    """On the first that is free of so many ports."""
+    try:
+        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        return socket.create_server(
+            address, family=family, backlog=BACKLOG, dualstack_ipv6=host == "::"
+        )
+    except (OSError, UnicodeError) as error:
+        if getattr(error, "errno", 0) == errno.EADDRINUSE and ports > 1 and port < LAST_PORT:
+            return _listen(host, port + 1, ports - 1)
+        cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
+        raise StartupError(
+            f"Cannot listen on {format_address(host, port)} for other nodes: {cause}. "
+            "Check --node-port and --node-host."
+        ) from None
+
+
+def _is_wildcard(host: str) -> bool:
+    return host in ("0.0.0.0", "::")
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ip_address(unmapped(host)).is_loopback
+    except ValueError:  # A name, which this machine may resolve otherwise than the others do.
+        return host.lower() == "localhost"
