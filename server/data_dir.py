@@ -16,8 +16,11 @@ LOCK_FILE = "lock"
 
 
 @contextmanager
-def claim(path: Path) -> Iterator[None]:
-    """Make the folder, for its owner only, and hold its lock. Never waits for another holder."""
+def claim(path: Path) -> Iterator[int]:
+    """Make the folder, for its owner only, and hold its lock. Never waits for another holder.
+
+    It yields the lock's descriptor. A process that inherits that holds the lock too.
+    """
     with ExitStack() as held:
         try:
             path.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -36,4 +39,4 @@ def claim(path: Path) -> Iterator[None]:
                 f"Cannot use {path} as the data folder: {cause}. "
                 "Choose a folder that you can write to with --data-dir."
             ) from None
-        yield
+        yield lock.fileno()

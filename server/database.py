@@ -1,8 +1,9 @@
 """How every SQLite file in the data folder is opened. A file we cannot use raises StartupError."""
 
+import fcntl
 import sqlite3
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from pathlib import Path
 
 from bucketwheel.server.errors import StartupError
@@ -15,6 +16,37 @@ PRAGMA journal_size_limit = {64 * 2**20};  -- The log shrinks back after a burst
 """
 NUMBERS_SCHEMA = "CREATE TABLE used (id INTEGER PRIMARY KEY, up_to INTEGER NOT NULL);"
 NUMBERS_VERSION = 1
+
+
+class WriteLock:
+    """Gives processes their turns at a database. One thread at a time may use it.
+
+    SQLite's own lock is polled, so a busy writer starves the rest until they fail. And while they
+    write during one another's checkpoints, the log can never start again, and grows for ever.
+    The wait ends when the holder does: its supervisor kills one that is frozen.
+    """
+
+    def __init__(self, fd: int) -> None:
+        self._fd = fd
+
+    def __enter__(self) -> None:
+        fcntl.flock(self._fd, fcntl.LOCK_EX)
+
+    def __exit__(self, *exception: object) -> None:
+        fcntl.flock(self._fd, fcntl.LOCK_UN)
+
+
+@contextmanager
+def write_lock(path: Path, is_shared: bool) -> Iterator[AbstractContextManager[None]]:
+    """The database's lock, not yet taken. It does nothing unless other processes write too."""
+    if not is_shared:
+        yield nullcontext()
+        return
+    with ExitStack() as opened:
+        with explained(path):
+            # A file of its own, since closing any copy of the database would drop SQLite's locks.
+            file = opened.enter_context(open(f"{path}-lock", "ab"))
+        yield WriteLock(file.fileno())
 
 
 def open_durable(path: Path, schema: str, version: int, table: str) -> sqlite3.Connection:

@@ -25,6 +25,7 @@ from bucketwheel.server.net.acceptor import Acceptor
 from bucketwheel.server.net.filters import Filters
 from bucketwheel.server.net.keepalive import set_own_keepalive
 from bucketwheel.server.net.listening import default_max_connections
+from bucketwheel.server.net.rota import Seat
 from bucketwheel.server.settings import Settings
 from bucketwheel.server.slow_handlers import SlowHandlers
 from bucketwheel.server.statistics import Counts, Statistics
@@ -46,10 +47,12 @@ class Engine:
         on_crash: Callable[[], None],
         *,
         inherited: bool,
+        seat: Seat | None,
     ) -> None:
         """Inherited listeners were listening before this server, and go on after it."""
         self._settings = settings
         self._inherited = inherited
+        self._seat = seat
         self._loop = asyncio.get_running_loop()
         self._loop_calls = loop_calls
         self._counts = Counts()
@@ -98,6 +101,7 @@ class Engine:
             room=self._room,
             admit=self._admit,
             prepare=partial(set_own_keepalive, settings=settings) if inherited else None,
+            seat=seat,
         )
         self._threads = [
             threading.Thread(target=self._reader.run, name="bucketwheel-reader", daemon=True),
@@ -123,7 +127,8 @@ class Engine:
     async def stop(self, deadline: float, give_up: Callable[[], bool]) -> bool:
         """Drain, until done, the deadline or give_up(). Returns whether nothing was abandoned."""
         self._draining = True
-        self._acceptor.stop(0 if self._inherited else self._settings.backlog + 1)
+        port_ends = self._seat.is_closing if self._seat else not self._inherited
+        self._acceptor.stop(self._settings.backlog + 1 if port_ends else 0)
         # A peer that never reads must not use up the time that its own frames need.
         self._patience.shorten_write_timeout(max(deadline - time.monotonic(), 0) / 2)
         connections = self._registry.connections()

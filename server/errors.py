@@ -12,6 +12,10 @@ class SettingError(StartupError, ValueError):
     """A setting does not exist, or cannot have the value it was given."""
 
 
+class PortTaken(StartupError):
+    """Another program listens on the devices' port."""
+
+
 def nearest(typed: str, known: Iterable[str]) -> str | None:
     """Return the known name that `typed` looks like a slip for, if any."""
     by_folded = {name.casefold(): name for name in known}

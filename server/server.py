@@ -40,6 +40,7 @@ from bucketwheel.server.net.filters import Filters
 from bucketwheel.server.net.listening import listen, raise_descriptor_limit
 from bucketwheel.server.settings import Settings
 from bucketwheel.server.statistics import Statistics
+from bucketwheel.server.supervisor.inheritance import Inheritance
 
 if TYPE_CHECKING:
     from bucketwheel.server.cluster.door import NodeDoor
@@ -78,6 +79,7 @@ class Server:
         *,
         sockets: Sequence[socket.socket] = (),
         role: Role | None = None,
+        inheritance: Inheritance | None = None,
         **overrides: Any,
     ) -> None:
         """Each other keyword is a field of Settings.
@@ -90,6 +92,12 @@ class Server:
         self.settings = (settings or Settings()).updated(overrides)
         if self.settings.admin_port is not None and self.settings.data_dir is None:
             raise SettingError("admin_port needs a data_dir, to keep its token in.")
+        if self.settings.processes is not None and inheritance is None:
+            raise SettingError(
+                "A Server runs in this one process, so it cannot take processes. "
+                "Use the command: bucketwheel serve MODULE:APP --processes N."
+            )
+        self._inheritance = inheritance
         self._role = role or (role_in_etcd(self.settings) if self.settings.etcd else None)
         self._choice = Choice.of(self.settings)
         self._doors: list[Door] = []
@@ -220,10 +228,12 @@ class Server:
                 log.addFilter(self._rate_limit)
                 resources.callback(log.removeFilter, self._rate_limit)
                 resources.callback(self._rate_limit.summarise)
-                if self.settings.data_dir is not None:
-                    resources.enter_context(data_dir.claim(self.settings.data_dir))
                 raise_descriptor_limit()
-                if (folder := self.settings.data_dir) is not None:
+                folder = self.settings.data_dir
+                if self._inheritance is not None:
+                    self._doors = list(self._inheritance.doors)
+                elif folder is not None:
+                    resources.enter_context(data_dir.claim(folder))
                     address = self.settings.admin_host, self.settings.admin_port
                     self._doors = resources.enter_context(open_doors(folder, *address))
                 self.jobs = Jobs(self.app, self._pool, lambda: self.is_stopping)
@@ -291,6 +301,7 @@ class Server:
             self._loop_calls,
             self.request_stop,
             inherited=bool(self._sockets),
+            seat=self._inheritance.seat if self._inheritance else None,
         )
         self.jobs.start(self._engine.registry)
         with self._loop_calls.serving():

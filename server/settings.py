@@ -161,6 +161,11 @@ class Settings:
         False, SWITCH, "Let the collector listen beyond loopback with no secret or client CA."
     )
 
+    processes: int | None = setting(
+        None,
+        whole_number(1, 256),
+        "Serve from this many worker processes, under a supervisor. Limits count for each.",
+    )
     etcd: tuple[str, ...] | None = setting(
         None, URLS, "Join the cluster whose nodes share this etcd: its members' client URLs."
     )

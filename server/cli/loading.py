@@ -5,15 +5,28 @@ A target that names nothing raises StartupError. An error in the user's own code
 
 import importlib
 import importlib.util
+import io
+import os
 import pkgutil
 import sys
 from pathlib import Path
 from types import ModuleType
 
 from bucketwheel.server.app import App
+from bucketwheel.server.collector import collector
 from bucketwheel.server.errors import StartupError, did_you_mean, nearest
+from bucketwheel.server.settings import Settings
 
 FORMS = "Give MODULE:APP or FILE.py[:APP], or nothing to run the collector."
+
+
+def served_app(target: str | None, settings: Settings) -> App:
+    """The user's app, or else the collector, in a process that is there to serve it."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)  # What handlers print survives os._exit.
+    sys.path.insert(0, os.getcwd())  # For the user's app or paradigm.
+    assert settings.data_dir is not None
+    return collector(settings.data_dir) if target is None else load_app(target)
 
 
 def load_app(target: str) -> App:

@@ -1,28 +1,37 @@
 """bucketwheel serve: run a server until a signal stops it."""
 
-import io
+import asyncio
 import os
-import shlex
-import shutil
 import signal
-import sys
-from contextlib import suppress
+import socket
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from ipaddress import ip_address
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 from cyclopts import Parameter
 
-from bucketwheel.clients.admin_files import TOKEN_FILE
 from bucketwheel.server.cli import systemd
-from bucketwheel.server.cli.loading import load_app
-from bucketwheel.server.cli.log_formats import log_to_stderr, notice
-from bucketwheel.server.cli.sources import DEFAULT_DATA_DIR, load_settings, setting_flags
+from bucketwheel.server.cli.loading import served_app
+from bucketwheel.server.cli.log_formats import STOPPING, log_to_stderr, say
+from bucketwheel.server.cli.sources import (
+    DEFAULT_DATA_DIR,
+    NODES_DIR,
+    given_settings,
+    setting_flags,
+    with_defaults,
+)
 from bucketwheel.server.cli.terminal import short_errors
-from bucketwheel.server.collector import DATABASE_FILE, collector
+from bucketwheel.server.cli.welcome import Listening, welcome
+from bucketwheel.server.errors import PortTaken
 from bucketwheel.server.server import Server
-from bucketwheel.server.settings import DECLARATIONS
+from bucketwheel.server.settings import DECLARATIONS, Settings
 
-LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+SPARE_PORTS = 100
+
+T = TypeVar("T")
 
 
 @setting_flags(DECLARATIONS)
@@ -42,26 +51,86 @@ def serve(
     config
         A TOML file of settings.
     """
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(line_buffering=True)  # What handlers print survives os._exit.
-    sys.path.insert(0, os.getcwd())  # For the user's app or paradigm.
-
     with short_errors():
         sockets = systemd.inherited_sockets()
-        settings = load_settings(flags, config)
-        assert settings.data_dir is not None
-        server = Server(
-            collector(settings.data_dir) if app is None else load_app(app),
-            settings,
-            sockets=sockets,
-        )
+        given = given_settings(flags, config)
+        settings = with_defaults(given)
+        if settings.data_dir is not None and settings.data_dir.parent == NODES_DIR:
+            with suppress(OSError):  # The node's own folder will give the cause.
+                DEFAULT_DATA_DIR.mkdir(mode=0o700)
+        may_move = bool(settings.etcd) and "port" not in given and _is_loopback(settings.host)
+        start = _Start(app, settings, sockets, may_move and not sockets)
+        is_clean = _run_alone(start) if settings.processes is None else _supervise(start)
+    if not is_clean:
+        os._exit(1)  # A handler is still running, and an orderly exit might wait for it.
+
+
+@dataclass(frozen=True)
+class _Start:
+    app: str | None
+    settings: Settings
+    sockets: list[socket.socket]
+    takes_any_port: bool
+
+    def on_free_port(self, bind: Callable[[Settings], T]) -> T:
+        """Each port is tried for real, since nodes that start together would all find one free."""
+        port = self.settings.port
+        for spare in range(port, port + SPARE_PORTS) if self.takes_any_port else ():
+            with suppress(PortTaken):
+                return bind(self.settings.updated({"port": spare}))
+        return bind(self.settings)
+
+    def welcome(self, listening: Listening) -> None:
+        say(welcome(self.app, self.settings, listening, self.takes_any_port), self.settings)
+
+
+def _run_alone(start: _Start) -> bool:
+    app = served_app(start.app, start.settings)
+
+    def started(settings: Settings) -> Server:
+        server = Server(app, settings, sockets=start.sockets)
         log_to_stderr(settings)
         _start_with_signals(server)
+        return server
 
+    server = start.on_free_port(started)
     systemd.notify("READY=1")
-    _say(server, _welcome(server, app, settings.data_dir))
-    if not server.wait():
-        os._exit(1)  # A handler is still running, and an orderly exit might wait for it.
+    start.welcome(
+        Listening(server.host, server.port, server.admin_url, server.paradigm_name, server.threads)
+    )
+    return server.wait()
+
+
+def _supervise(start: _Start) -> bool:
+    # Only now, so that a single process starts no slower.
+    from bucketwheel.server.supervisor.premises import make_databases, open_premises
+    from bucketwheel.server.supervisor.supervisor import Supervisor
+
+    log_to_stderr(start.settings)
+    with ExitStack() as opened:
+        premises = start.on_free_port(
+            lambda settings: opened.enter_context(open_premises(settings, start.sockets))
+        )
+        if start.app is None:
+            make_databases(start.settings)
+        host, port = premises.listeners[0].getsockname()[:2]
+        admin_url = premises.doors[-1].url
+
+        async def run() -> bool:
+            return await Supervisor(start.app, start.settings, premises).run(
+                lambda ready: start.welcome(
+                    Listening(host, port, admin_url, ready.paradigm_name, ready.threads)
+                )
+            )
+
+        return asyncio.run(run())
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
 
 
 def _start_with_signals(server: Server) -> None:
@@ -74,64 +143,15 @@ def _start_with_signals(server: Server) -> None:
         server.request_stop()
         if not again:
             systemd.notify("STOPPING=1")
-            _say(
-                server, "Stopping once what has arrived is handled. A second signal stops at once."
-            )
+            say(STOPPING, server.settings)
         elif not started:
-            _say(server, "Abandoned the start: the app's lifespan had not reached its yield.")
+            say(
+                "Abandoned the start: the app's lifespan had not reached its yield.",
+                server.settings,
+            )
             os._exit(1)
 
     signal.signal(signal.SIGINT, stop)
     signal.signal(signal.SIGTERM, stop)
     server.start()
     started = True
-
-
-def _say(server: Server, text: str) -> None:
-    """Safe in a signal handler, as print is not. The same Ctrl-C may have ended a `| tee`."""
-    with suppress(OSError):
-        os.write(2, os.fsencode(f"{notice(text, server.settings)}\n"))
-
-
-def _welcome(server: Server, app: str | None, data_dir: Path) -> str:
-    settings = server.settings
-    host = LOOPBACK_FOR.get(server.host, server.host)
-    lines = [
-        f"Bucketwheel is listening on {server.address}",
-        f"It runs {app or 'the collector'} under {server.paradigm_name}, "
-        f"on up to {server.threads:,} threads. Ctrl-C stops it.",
-    ]
-    if server.admin_url is not None:
-        lines.append(f"Its admin API is at {server.admin_url}; token in {data_dir / TOKEN_FILE}")
-    guards = {
-        "a PROXY header from its proxies": settings.proxy_from,
-        "TLS": settings.tls_cert,
-        "a client certificate": settings.tls_client_ca,
-        "HELLO <device-id> <token>": app is None and settings.device_secret_file,
-    }
-    if required := [name for name, is_set in guards.items() if is_set]:
-        return "\n".join([*lines, f"It requires {', '.join(required)}."])  # So nc would not do.
-    if app is not None:
-        return "\n".join([*lines, f"Try, in another terminal: nc {host} {server.port}"])
-    folder = "" if data_dir == DEFAULT_DATA_DIR else f" --data-dir {shlex.quote(str(data_dir))}"
-    address = f"--port {server.port}" + ("" if host == "127.0.0.1" else f" --host {host}")
-    return "\n".join(
-        [
-            *lines,
-            f"Readings go to {data_dir / DATABASE_FILE}. Try, in another terminal:",
-            f"  nc {host} {server.port}    # then type HELLO meter-1, and a reading on each line",
-            f"  {_own_command()} readings{folder}",
-            f"  {_own_command()} simulate {address} --devices 100 --rate 1 --seconds 5",
-        ]
-    )
-
-
-def _own_command() -> str:
-    """How to run this installation from a shell whose virtual environment may not be active."""
-    script = Path(sys.executable).with_name("bucketwheel")
-    if shutil.which("bucketwheel") == str(script):
-        return "bucketwheel"
-    if not script.exists():
-        return f"{shlex.quote(sys.executable)} -m bucketwheel"
-    here = Path.cwd()
-    return shlex.quote(str(script.relative_to(here) if here in script.parents[1:] else script))

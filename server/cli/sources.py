@@ -8,10 +8,11 @@ import os
 import tomllib
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
 from cyclopts import Group, Parameter
 
+from bucketwheel.server.cluster.role import own_name
 from bucketwheel.server.errors import SettingError, did_you_mean, nearest
 from bucketwheel.server.settings import DECLARATIONS, Settings
 
@@ -19,6 +20,7 @@ PREFIX = "BUCKETWHEEL_"
 CONFIG_VARIABLE = f"{PREFIX}CONFIG"
 TOKEN_VARIABLE = f"{PREFIX}ADMIN_TOKEN"  # For the commands that take --admin; not a setting.
 DEFAULT_DATA_DIR = Path("bucketwheel-data")
+NODES_DIR = DEFAULT_DATA_DIR / "nodes"
 HELP_GROUP = Group(
     "Settings",
     help="Each is also a variable (`BUCKETWHEEL_DATA_DIR`) and a config key (`data_dir`). "
@@ -52,18 +54,29 @@ def setting_flags(names: Iterable[str]) -> Callable[[Command], Command]:
 
 def load_settings(flags: Mapping[str, str], config: Path | None) -> Settings:
     """Merge the three sources. The result always has a data_dir."""
+    return with_defaults(given_settings(flags, config))
+
+
+def given_settings(flags: Mapping[str, str], config: Path | None) -> dict[str, Any]:
+    """Only the settings that a source names."""
     # An empty variable counts as unset, as in `BUCKETWHEEL_PORT= bucketwheel serve`.
     variables = {key: text for key, text in os.environ.items() if key.startswith(PREFIX) and text}
     variables.pop(TOKEN_VARIABLE, None)
     named_config = variables.pop(CONFIG_VARIABLE, None)
     if config is None and named_config:
         config = Path(named_config)
-    return Settings().updated(
-        {"data_dir": DEFAULT_DATA_DIR}
-        | (_from_file(config) if config else {})
+    return (
+        (_from_file(config) if config else {})
         | _from_variables(variables)
         | {name: DECLARATIONS[name].parse(text, flag(name)) for name, text in flags.items()}
     )
+
+
+def with_defaults(given: Mapping[str, Any]) -> Settings:
+    """Each node of a cluster has a folder of its own, so that several can start in one place."""
+    settings = Settings().updated(given)
+    folder = NODES_DIR / own_name(settings) if settings.etcd else DEFAULT_DATA_DIR
+    return settings.updated({"data_dir": settings.data_dir or folder})
 
 
 def _as_parameter(name: str) -> inspect.Parameter:

@@ -15,8 +15,12 @@ class Role:
     server: str  # The name that the workers of one supervisor share. Otherwise its own.
 
 
+def own_name(settings: Settings) -> str:
+    return settings.node_name or socket.gethostname()
+
+
 def role_in_etcd(settings: Settings) -> Role:
     from bucketwheel.server.cluster.backends import etcd  # Only now: aiohttp is slow to import.
 
-    name = settings.node_name or socket.gethostname()
+    name = own_name(settings)
     return Role(name, partial(etcd.connect, settings), server=name)

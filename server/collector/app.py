@@ -11,7 +11,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from bucketwheel.server import App, Connection, Device, FramingError, Lines, Raw
+from bucketwheel.server import App, Connection, Device, FramingError, Lines, Raw, Settings
 from bucketwheel.server.collector.admission import Admission
 from bucketwheel.server.collector.commands import ACK, NUMBERS_FILE, Commander, OneLine
 from bucketwheel.server.collector.database import DATABASE_FILE
@@ -28,6 +28,12 @@ def collector(data_dir: str | os.PathLike[str]) -> App:
     app = App(framing=Lines())
     writer = Writer(Path(data_dir, DATABASE_FILE))
     commander = Commander(Path(data_dir, NUMBERS_FILE))
+    admission = Admission()
+
+    @app.setup
+    def set_up(settings: Settings, hosts: list[str]) -> None:
+        admission.set_up(settings, hosts)
+        writer.is_shared = commander.is_shared = settings.processes is not None
 
     @app.lifespan
     def open_database() -> Iterator[None]:
@@ -51,8 +57,6 @@ def collector(data_dir: str | os.PathLike[str]) -> App:
         """Send `CMD <n> <text>`, and wait for `ACK <n>`."""
         return commander.send(device, text)
 
-    admission = Admission()
-    app.setup(admission.set_up)
     app.login(secret=True)(admission.hello)
     app.error(refuse)
     return app

@@ -15,7 +15,7 @@ from typing import Annotated
 import msgspec
 
 from bucketwheel.server import Device
-from bucketwheel.server.database import reserve_numbers
+from bucketwheel.server.database import reserve_numbers, write_lock
 
 NUMBERS_FILE = "commands.db"
 NUMBERS_AT_ONCE = 1000  # They share one sync. A restart skips those that were left.
@@ -29,6 +29,7 @@ ACK = re.compile(rb"[ \t]*ACK[ \t]+(\d+)(?:[ \t]|\Z)", re.IGNORECASE)
 
 class Commander:
     def __init__(self, path: Path) -> None:
+        self.is_shared = False  # Whether other processes take numbers from the file too.
         self._path = path
         self._lock = threading.Lock()  # Guards the next.
         self._numbers: Iterator[int] = iter(())
@@ -47,5 +48,6 @@ class Commander:
     def _next_number(self) -> int:
         with self._lock:
             while (number := next(self._numbers, None)) is None:
-                self._numbers = iter(reserve_numbers(self._path, NUMBERS_AT_ONCE))
+                with write_lock(self._path, self.is_shared) as lock, lock:
+                    self._numbers = iter(reserve_numbers(self._path, NUMBERS_AT_ONCE))
             return number

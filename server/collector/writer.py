@@ -3,6 +3,9 @@
 One thread owns the database. Whatever arrives during one commit goes into the next, so a lone
 device never waits for company and a thousand devices share each sync. The queue holds at most
 one entry for each blocked handler, so the server's thread limit bounds it.
+
+Where several processes write, each commit, with the checkpoint that SQLite may add to it, is made
+under a file lock.
 """
 
 import sqlite3
@@ -10,11 +13,12 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from itertools import pairwise
 from pathlib import Path
 
 from bucketwheel.server.collector.database import open_for_writing
+from bucketwheel.server.database import write_lock
 
 # A commit takes no further handler's lines once it has this many. With one more batch on top,
 # that stays well inside SQLite's 32,766 parameters to a statement.
@@ -40,6 +44,7 @@ class _Entry:
 
 class Writer:
     def __init__(self, path: Path) -> None:
+        self.is_shared = False  # Whether other processes write to the file too.
         self._path = path
         self._changed = threading.Condition(threading.Lock())  # Guards the next two.
         self._waiting: deque[_Entry] = deque()
@@ -48,9 +53,11 @@ class Writer:
     @contextmanager
     def running(self) -> Iterator[None]:
         """Open the database. On leaving, commit what still waits, then close it."""
-        with closing(open_for_writing(self._path)) as database:
+        with write_lock(self._path, self.is_shared) as lock:
+            with lock:
+                database = open_for_writing(self._path)
             thread = threading.Thread(
-                target=self._run, args=[database], name="collector-writer", daemon=True
+                target=self._run, args=[database, lock], name="collector-writer", daemon=True
             )
             self._open = True
             thread.start()
@@ -61,6 +68,8 @@ class Writer:
                     self._open = False
                     self._changed.notify()
                 thread.join()
+                with lock:
+                    database.close()
 
     def append(self, device: str, lines: Sequence[bytes]) -> None:
         """Return once all the lines are durable, in this order, or raise NotStored."""
@@ -80,17 +89,24 @@ class Writer:
         if entry.failure is not None:
             raise NotStored(entry.failure)
 
-    def _run(self, database: sqlite3.Connection) -> None:
-        while group := self._next_group():
-            _commit(database, group)
+    def _run(self, database: sqlite3.Connection, lock: AbstractContextManager[None]) -> None:
+        while self._wait_for_entries():
+            with lock:  # First, so that what arrives during the wait shares this commit.
+                group = self._next_group()
+                _commit(database, group)
+            _wake(group)
             del group  # Or an idle writer would keep its last payloads in memory.
 
+    def _wait_for_entries(self) -> bool:
+        """False only when the writer is closed and drained."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._waiting or not self._open)
+            return bool(self._waiting)
+
     def _next_group(self) -> list[_Entry]:
-        """Wait for entries. The group is empty only when the writer is closed and drained."""
         group: list[_Entry] = []
         rows = 0
         with self._changed:
-            self._changed.wait_for(lambda: self._waiting or not self._open)
             while self._waiting and rows < FULL_COMMIT_ROWS:
                 group.append(self._waiting.popleft())
                 rows += len(group[-1].rows)
@@ -103,6 +119,9 @@ def _commit(database: sqlite3.Connection, group: list[_Entry]) -> None:
     except Exception as error:  # Whatever it is, handlers wait to hear of it.
         for entry in group:
             entry.failure = str(error) or type(error).__name__
+
+
+def _wake(group: list[_Entry]) -> None:
     for entry, following in pairwise(group):
         entry.wake_next = following.done.release
     group[0].done.release()

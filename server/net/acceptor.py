@@ -1,7 +1,8 @@
 """Accept connections for as long as there is room for them. Runs on the loop's thread.
 
 Without room, or without descriptors, it stops watching the listeners. New connections then wait in
-the OS queue, and those already open are served as before.
+the OS queue, and those already open are served as before. With a seat in a rota, it
+takes only its share of a listener that other processes have too.
 """
 
 import asyncio
@@ -14,9 +15,11 @@ from bucketwheel.fastcore.accepting import accept_batch
 from bucketwheel.server.devices.connection import Connection
 from bucketwheel.server.devices.connections import Connections
 from bucketwheel.server.logs import log
+from bucketwheel.server.net.rota import Seat
 from bucketwheel.server.statistics import Counts
 
 RETRY_SECONDS = 0.1
+TURN_SECONDS = 0.001  # Between looks at the rota, while a connection waits for another process.
 AT_LIMIT = "at the limit of connections: see --max-connections and --threads"
 
 
@@ -30,6 +33,7 @@ class Acceptor:
         room: Callable[[], int],
         admit: Callable[[Connection], bool],
         prepare: Callable[[int], None] | None,
+        seat: Seat | None = None,
     ) -> None:
         self.waiting: deque[Connection] = deque()  # Accepted, and not yet admitted.
         self._loop = asyncio.get_running_loop()
@@ -39,6 +43,7 @@ class Acceptor:
         self._room = room
         self._admit = admit
         self._prepare = prepare
+        self._seat = seat
         self._watching = False
         self._retry: asyncio.TimerHandle | None = None
 
@@ -54,8 +59,10 @@ class Acceptor:
             self._pause(AT_LIMIT)
         else:
             self._watching = True
+            if self._seat is not None:
+                self._seat.sit()
             for listener in self._listeners:
-                self._loop.add_reader(listener.fileno(), self._on_readable, listener)
+                self._watch(listener)
 
     def stop(self, most: int) -> None:
         """Take up to `most` from each OS queue, whose senders may think it delivered, and stop."""
@@ -68,12 +75,24 @@ class Acceptor:
             listener.close()
         self._admit_waiting()
 
+    def _watch(self, listener: socket.socket) -> None:
+        if self._watching:
+            self._loop.add_reader(listener.fileno(), self._on_readable, listener)
+
     def _on_readable(self, listener: socket.socket) -> None:
-        if room := self._room():
-            self._accept(listener, room)
-            self._admit_waiting()
-        else:
+        if not (room := self._room()):
             self._pause(AT_LIMIT)
+            return
+        if self._seat is None:
+            self._accept(listener, room)
+        elif allowance := self._seat.allowance():
+            if accepted := self._accept(listener, min(room, allowance)):
+                self._seat.took(accepted)
+        else:
+            self._loop.remove_reader(listener.fileno())
+            self._loop.call_later(TURN_SECONDS, self._watch, listener)
+            return
+        self._admit_waiting()
 
     def _accept(self, listener: socket.socket, most: int) -> int:
         try:
@@ -110,5 +129,7 @@ class Acceptor:
 
     def _stop_watching(self) -> None:
         self._watching = False
+        if self._seat is not None:
+            self._seat.step_aside()
         for listener in self._listeners:
             self._loop.remove_reader(listener.fileno())

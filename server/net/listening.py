@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
 from bucketwheel.server.devices.connection import format_address
-from bucketwheel.server.errors import StartupError
+from bucketwheel.server.errors import PortTaken, StartupError
 from bucketwheel.server.net.keepalive import set_keepalive
 from bucketwheel.server.settings import Settings
 
@@ -78,6 +78,6 @@ def _bind(settings: Settings) -> Iterator[socket.socket]:
         number = getattr(error, "errno", None)
         cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
         advice = ADVICE.get(number or 0, "Give --host an address of this machine.")
-        raise StartupError(
+        raise (PortTaken if number == errno.EADDRINUSE else StartupError)(
             f"Cannot listen on {format_address(settings.host, port)}: {cause}. {advice}"
         ) from None

@@ -1,0 +1,152 @@
+"""Whose turn it is to accept, among processes that share a listening socket.
+
+Left to the kernel, the process that wakes first takes nearly everything. So connections are dealt
+like cards: of N places, place p holds the tickets p, p + N, p + 2N and so on, and uses one for each
+connection. It may run ahead of the slowest of the others, but only by `lead` tickets.
+
+    shared memory:  phase | seat 0 | seat 1 | ...     a seat shows its next ticket, or AWAY
+
+There is no lock for a frozen process to hold. Each writes only its own seat, and tickets only rise,
+so a stale read errs towards waiting. One that holds up the queue is passed over until it moves.
+"""
+
+import mmap
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from enum import IntEnum
+from typing import BinaryIO
+
+WINDOW = 40  # Of any so many connections in a row,
+MOST_SHARES = 1.5  # no place takes more than this many times its share.
+PATIENCE_SECONDS = 0.5
+AWAY = 0
+CELL_BYTES = 8
+
+
+class Phase(IntEnum):
+    STARTING = 0  # Nobody accepts, or the first to start would take all that is queued.
+    OPEN = 1
+    CLOSING = 2  # The socket ends with those who hold it now, so they must empty its queue.
+
+
+def quota(places: int) -> int:
+    """The most that one place takes of WINDOW in a row. With many, a share has to be rounded up."""
+    return max(int(MOST_SHARES * WINDOW / places), -(-WINDOW // places))
+
+
+def greatest_lead(places: int) -> int:
+    """The longer the lead, the larger the batches.
+
+    One more than the quota spans quota * places tickets. The others can have used those within a
+    lead of either end outside that span, and what remains must not fit in the window.
+    """
+    spare = (quota(places) * places - WINDOW) // 2  # Of the others' tickets, at each end.
+    return spare + spare // max(places - 1, 1)
+
+
+def new_rota_file(seats: int) -> BinaryIO:
+    """It has no name, and ends with the last process that has it."""
+    with tempfile.TemporaryFile() if sys.platform != "linux" else _memory_file() as file:
+        file.truncate((1 + seats) * CELL_BYTES)
+        return open(os.dup(file.fileno()), "rb+")
+
+
+def _memory_file() -> BinaryIO:
+    return open(os.memfd_create("bucketwheel-rota"), "rb+")
+
+
+class Rota:
+    """The shared memory. Only the supervisor sets the phase."""
+
+    def __init__(self, fd: int) -> None:
+        self._cells = memoryview(mmap.mmap(fd, 0)).cast("q")
+        self.tickets = self._cells[1:]
+
+    @property
+    def phase(self) -> Phase:
+        return Phase(self._cells[0])
+
+    def enter(self, phase: Phase) -> None:
+        self._cells[0] = phase
+
+    def vacate(self, seat: int) -> None:
+        self.tickets[seat] = AWAY
+
+
+class Seat:
+    """One process's part. Any thread may call retire(), and one thread the rest.
+
+    A process and its replacement have the same place, and seats of their own.
+    """
+
+    def __init__(
+        self,
+        rota: Rota,
+        number: int,
+        place: int,
+        places: int,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._rota = rota
+        self._number = number
+        self._places = places
+        self._clock = clock
+        self._lead = greatest_lead(places)
+        self._ticket = places + place  # Never AWAY.
+        self._is_retired = False
+        self._passed_over: dict[int, int] = {}  # A seat, and the ticket that it was stuck at.
+        self._last_seen: dict[int, int] = {}
+        self._last_change = clock()
+
+    @property
+    def is_closing(self) -> bool:
+        return self._rota.phase == Phase.CLOSING
+
+    def sit(self) -> None:
+        """From now the others leave this process its share. It is owed nothing for its absence."""
+        behind = max(self._rota.tickets) - self._lead - self._places - self._ticket
+        self.took(max(0, -(-behind // self._places)))
+
+    def step_aside(self) -> None:
+        self._rota.vacate(self._number)
+
+    def retire(self) -> None:
+        self._is_retired = True
+
+    def allowance(self) -> int:
+        """How many it may accept now. Ask only while a connection waits."""
+        if self._is_retired or self._rota.phase == Phase.STARTING:
+            self._last_change = self._clock()
+            self.sit()
+            return 0
+        self.sit()
+        others = self._others()
+        if others != self._last_seen:
+            self._last_seen, self._last_change = others, self._clock()
+        if not others:
+            return sys.maxsize
+        last_allowed = min(others.values()) + self._lead
+        if last_allowed >= self._ticket:
+            self._last_seen = {}
+            return (last_allowed - self._ticket) // self._places + 1
+        if self._clock() - self._last_change > PATIENCE_SECONDS:
+            self._passed_over |= {
+                seat: ticket
+                for seat, ticket in others.items()
+                if ticket + self._lead < self._ticket
+            }
+        return 0
+
+    def took(self, count: int) -> None:
+        self._ticket += count * self._places
+        self._rota.tickets[self._number] = AWAY if self._is_retired else self._ticket
+
+    def _others(self) -> dict[int, int]:
+        return {
+            seat: ticket
+            for seat, ticket in enumerate(self._rota.tickets)
+            if seat != self._number and ticket not in (AWAY, self._passed_over.get(seat))
+        }

@@ -1,0 +1,1 @@
+"""`serve --processes N`: one supervisor, and the workers that it starts, watches and replaces."""

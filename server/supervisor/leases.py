@@ -1,0 +1,45 @@
+"""The workers' leases. Each is revoked when its process has exited, so its devices move at once."""
+
+import asyncio
+import socket
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from bucketwheel.server.cluster.backends import unix
+from bucketwheel.server.cluster.backends.memory import Memory
+from bucketwheel.server.cluster.coordination import Connect, CoordinationError
+from bucketwheel.server.logs import log
+from bucketwheel.server.setting_kinds import LONGEST_SECONDS
+from bucketwheel.server.supervisor.child import stop_hearing
+
+REVOKE_SECONDS = 2.0
+
+
+class LastingMemory(Memory):
+    """No lease runs out. The supervisor kills a silent worker instead, and sees that it is dead.
+
+    So a frozen worker's handler never overlaps another's, and a supervisor that was itself stopped
+    for a while finds every lease as it was.
+    """
+
+    async def grant(self, seconds: int) -> int:
+        return await super().grant(LONGEST_SECONDS)
+
+    @asynccontextmanager
+    async def serving(self, ours: socket.socket) -> AsyncIterator[None]:
+        """Serve one worker during the block, which lasts as long as its process."""
+        answering = asyncio.create_task(unix.serve(self, ours))
+        yield
+        stop_hearing(ours)
+        for lease in await answering:
+            await self.revoke(lease)
+
+
+async def revoke_in_etcd(connect: Connect, lease: int, name: str) -> None:
+    try:
+        async with asyncio.timeout(REVOKE_SECONDS), connect() as etcd:
+            await etcd.revoke(lease)
+    except (CoordinationError, TimeoutError) as error:
+        log.warning(
+            "the lease of worker %s is left to run out: %s", name, str(error) or "no answer"
+        )

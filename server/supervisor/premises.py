@@ -1,0 +1,56 @@
+"""What a supervisor opens once, and all its workers share: the folder, the doors and the port."""
+
+import socket
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+from bucketwheel.server import data_dir
+from bucketwheel.server.admin.doors import Door, open_doors
+from bucketwheel.server.collector.database import DATABASE_FILE, open_for_writing
+from bucketwheel.server.jobs.store import Store
+from bucketwheel.server.net.listening import listen, raise_descriptor_limit
+from bucketwheel.server.net.rota import Phase, Rota, new_rota_file
+from bucketwheel.server.settings import Settings
+
+
+@dataclass(frozen=True)
+class Premises:
+    folder_lock: int
+    doors: list[Door]
+    listeners: list[socket.socket]
+    is_port_ours: bool  # Or else systemd's, which keeps its queue for the next server.
+    rota: Rota
+    rota_file: int
+
+    def close_port(self) -> None:
+        """Each worker then empties the queue and closes its copy. The last ends the port."""
+        if self.is_port_ours and self.rota.phase == Phase.OPEN:
+            self.rota.enter(Phase.CLOSING)
+        for listener in self.listeners:
+            listener.close()
+
+
+@contextmanager
+def open_premises(settings: Settings, sockets: Sequence[socket.socket]) -> Iterator[Premises]:
+    """Raises StartupError."""
+    assert settings.data_dir is not None and settings.processes is not None
+    with ExitStack() as opened:
+        lock = opened.enter_context(data_dir.claim(settings.data_dir))
+        raise_descriptor_limit()
+        address = settings.admin_host, settings.admin_port
+        doors = opened.enter_context(open_doors(settings.data_dir, *address))
+        for door in doors:
+            door.listener.listen()  # So that a request waits for a worker that is starting.
+        listeners = opened.enter_context(listen(settings, sockets))
+        # One seat more, for the replacement that starts before its forerunner has gone.
+        rota = opened.enter_context(new_rota_file(settings.processes + 1)).fileno()
+        yield Premises(lock, doors, listeners, not sockets, Rota(rota), rota)
+
+
+def make_databases(settings: Settings) -> None:
+    """The collector's, so that a file that cannot be used stops the start. Raises StartupError."""
+    assert settings.data_dir is not None
+    open_for_writing(settings.data_dir / DATABASE_FILE).close()
+    if not settings.etcd:
+        Store(settings.data_dir).close()

@@ -1,0 +1,255 @@
+"""Keep N workers serving: start them, restart one that dies, replace them all, and stop them.
+
+It runs one event loop on the main thread, takes the process's signals, and never imports the app.
+"""
+
+import asyncio
+import itertools
+import signal
+import socket
+import time
+from collections.abc import Callable, Coroutine
+from contextlib import nullcontext
+from typing import Any
+
+from bucketwheel.server.cli import systemd
+from bucketwheel.server.cli.log_formats import STOPPING, say
+from bucketwheel.server.cluster.role import own_name, role_in_etcd
+from bucketwheel.server.errors import StartupError
+from bucketwheel.server.logs import log
+from bucketwheel.server.net.rota import Phase
+from bucketwheel.server.server import LAST_WORDS_SECONDS
+from bucketwheel.server.settings import DECLARATIONS, Settings
+from bucketwheel.server.supervisor.child import Child
+from bucketwheel.server.supervisor.leases import LastingMemory, revoke_in_etcd
+from bucketwheel.server.supervisor.messages import BEATS, Brief, Order, Ready
+from bucketwheel.server.supervisor.premises import Premises
+
+# Before each restart in a row. A worker that lasts for STEADY_SECONDS ends the row.
+RESTART_DELAYS = (0, 0.25, 0.5, 1, 2, 4, 8, 15)
+STEADY_SECONDS = 10.0
+# For a later worker's lifespan to open, beyond twice what the first start took, or to close.
+LIFESPAN_SECONDS = 60.0
+FAILED_START_SECONDS = 5.0  # For the other workers to close what they had opened.
+
+
+class Supervisor:
+    """Make it on the loop. Only the loop's thread uses it."""
+
+    def __init__(self, app: str | None, settings: Settings, premises: Premises) -> None:
+        assert settings.processes is not None and settings.data_dir is not None
+        self._app = app
+        self._settings = settings
+        self._premises = premises
+        self._places = range(settings.processes)
+        self._memory = None if settings.etcd else LastingMemory(settings.data_dir)
+        self._numbers = itertools.count(1)
+        self._living: set[Child] = set()
+        self._holders: dict[int, Child] = {}  # By place. One that is dead awaits its restart.
+        self._restarts = dict.fromkeys(self._places, 0)
+        self._start_seconds = 0.0
+        self._has_started = False
+        self._failure: StartupError | None = None  # Of the first start.
+        self._is_clean = True
+        self._stopping = asyncio.Event()
+        self._reload_wanted = asyncio.Event()
+        self._tasks = asyncio.TaskGroup()
+        self._duties: set[asyncio.Task[None]] = set()  # The tasks that end when the stop begins.
+
+    async def run(self, on_ready: Callable[[Ready], None]) -> bool:
+        """Serve until a signal. False if anything was abandoned. Raises StartupError."""
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGINT, self._on_stop_signal)
+        loop.add_signal_handler(signal.SIGTERM, self._on_stop_signal)
+        loop.add_signal_handler(signal.SIGHUP, self._reload_wanted.set)
+        loop.add_signal_handler(signal.SIGCHLD, self._poll)
+        ticking = asyncio.create_task(self._tick())
+        try:
+            async with self._tasks:  # It ends when the last worker has gone.
+                self._take_on(self._start(on_ready))
+                await self._stopping.wait()
+        finally:
+            ticking.cancel()
+        if self._failure is not None:
+            raise self._failure
+        return self._is_clean
+
+    # Starting
+
+    async def _start(self, on_ready: Callable[[Ready], None]) -> None:
+        began = time.monotonic()
+        try:
+            ready = await self._start_all()
+        except StartupError as error:
+            self._failure = error
+            self._stop()
+            for child in self._living:
+                child.allow(FAILED_START_SECONDS, "stop")
+            return
+        self._start_seconds = time.monotonic() - began
+        self._has_started = True
+        self._premises.rota.enter(Phase.OPEN)
+        systemd.notify("READY=1")
+        on_ready(ready)
+        for child in self._holders.values():
+            if child.gone.is_set():
+                self._take_on(self._restart(child))
+        await self._reload_when_asked()
+
+    async def _start_all(self) -> Ready:
+        self._holders = {place: self._spawn(place) for place in self._places}
+        starts = [self._until_ready(child) for child in self._holders.values()]
+        return (await asyncio.gather(*starts))[0]
+
+    async def _until_ready(self, child: Child) -> Ready:
+        await child.settled.wait()
+        if child.ready is None:
+            raise StartupError(
+                child.failure or f"Worker {child.name} {child.ending} as it started."
+            )
+        return child.ready
+
+    def _spawn(self, place: int) -> Child:
+        """Raises StartupError."""
+        ours = None
+        try:
+            ours, theirs = (None, None) if self._memory is None else socket.socketpair()
+            with theirs or nullcontext():
+                child = Child(self._brief(place, theirs), self._retire)
+        except OSError as error:
+            if ours is not None:
+                ours.close()
+            raise StartupError(f"Cannot start a worker: {error}.") from None
+        if self._has_started:
+            child.allow(LIFESPAN_SECONDS + 2 * self._start_seconds, "start")
+        self._living.add(child)
+        self._tasks.create_task(self._follow(child, ours))
+        return child
+
+    def _brief(self, place: int, coordinator: socket.socket | None) -> Brief:
+        premises, server = self._premises, own_name(self._settings)
+        taken = {child.seat for child in self._living}
+        return Brief(
+            name=f"{server}/{next(self._numbers)}",
+            server=server,
+            app=self._app,
+            settings={name: getattr(self._settings, name) for name in DECLARATIONS},
+            is_first=not self._has_started,
+            place=place,
+            seat=next(seat for seat in itertools.count() if seat not in taken),
+            rota=premises.rota_file,
+            coordinator=None if coordinator is None else coordinator.fileno(),
+            folder_lock=premises.folder_lock,
+            listeners=[each.fileno() for each in premises.listeners],
+            doors=[(door.listener.fileno(), door.token, door.url) for door in premises.doors],
+        )
+
+    # Watching
+
+    async def _follow(self, child: Child, coordinator: socket.socket | None) -> None:
+        serving = self._memory and coordinator and self._memory.serving(coordinator)
+        async with serving or nullcontext():
+            await child.follow()
+        self._premises.rota.vacate(child.seat)
+        self._living.remove(child)
+        child.settled.set()
+        child.gone.set()
+        if self._stopping.is_set():
+            self._is_clean &= child.status == 0
+        elif self._has_started and self._holders[child.place] is child:
+            self._take_on(self._restart(child))
+        if self._memory is None and child.lease and child.status != 0:
+            await revoke_in_etcd(role_in_etcd(self._settings).connect, child.lease, child.name)
+
+    def _poll(self) -> None:
+        for child in self._living:
+            child.poll()
+
+    async def _tick(self) -> None:
+        period = self._settings.lease / BEATS
+        while True:
+            await asyncio.sleep(period)
+            for child in self._living:
+                child.tick(period)
+
+    async def _restart(self, dead: Child) -> None:
+        place = dead.place
+        if time.monotonic() - dead.ready_at > STEADY_SECONDS:
+            self._restarts[place] = 0
+        event = f"did not start: {dead.failure}" if dead.failure else f"{dead.ending}."
+        while True:
+            delay = RESTART_DELAYS[min(self._restarts[place], len(RESTART_DELAYS) - 1)]
+            self._restarts[place] += 1
+            when = f"in {delay:g} s" if delay else "now"
+            log.error("worker %s (pid %d) %s Starting another %s", dead.name, dead.pid, event, when)
+            await asyncio.sleep(delay)
+            try:
+                if self._holders[place] is dead:  # Or a reload has filled the place meanwhile.
+                    self._holders[place] = self._spawn(place)
+                return
+            except StartupError as error:
+                event = f"is not replaced yet. {error}"
+
+    # Replacing
+
+    async def _reload_when_asked(self) -> None:
+        while True:
+            await self._reload_wanted.wait()
+            self._reload_wanted.clear()
+            systemd.notify(f"RELOADING=1\nMONOTONIC_USEC={time.monotonic_ns() // 1000}")
+            await self._reload()
+            systemd.notify("READY=1")
+
+    async def _reload(self) -> None:
+        log.info("replacing the workers, one by one")
+        for place in self._places:
+            try:
+                new = self._spawn(place)
+                await self._until_ready(new)
+                if new.gone.is_set():
+                    raise StartupError(f"Worker {new.name} {new.ending} as it started.")
+            except StartupError as error:
+                log.error(
+                    "the new code did not start, so %d of %d workers keep the old: %s",
+                    len(self._places) - place,
+                    len(self._places),
+                    error,
+                )
+                return
+            old, self._holders[place] = self._holders[place], new
+            self._retire(old)
+            await old.gone.wait()
+            log.info("worker %s (pid %d) has replaced %s", new.name, new.pid, old.name)
+        log.info("replaced every worker")
+
+    def _retire(self, child: Child) -> None:
+        if not child.is_leaving:
+            child.order(Order.RETIRE)
+            child.allow(self._settings.drain_timeout + LIFESPAN_SECONDS, "stop")
+
+    # Stopping
+
+    def _on_stop_signal(self) -> None:
+        if not self._stopping.is_set():
+            systemd.notify("STOPPING=1")
+            say(STOPPING, self._settings)
+            self._stop()
+            return
+        for child in self._living:
+            child.order(Order.ABANDON)
+            asyncio.get_running_loop().call_later(
+                LAST_WORDS_SECONDS + 1, child.kill, "it did not stop on the second signal"
+            )
+
+    def _stop(self) -> None:
+        self._stopping.set()
+        for duty in self._duties:
+            duty.cancel()
+        self._premises.close_port()
+        for child in self._living:
+            child.order(Order.STOP)
+
+    def _take_on(self, duty: Coroutine[Any, Any, None]) -> None:
+        task = self._tasks.create_task(duty)
+        self._duties.add(task)
+        task.add_done_callback(self._duties.discard)

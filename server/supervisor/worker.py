@@ -1,0 +1,186 @@
+"""A worker's process: load the app afresh, serve it on what was inherited, and obey the supervisor.
+
+It acts on no signal by itself. A terminal and systemd signal every process of the group, and that
+must count once.
+"""
+
+import ctypes
+import os
+import pickle
+import signal
+import socket
+import sys
+import threading
+import time
+from contextlib import suppress
+from functools import partial
+from typing import NoReturn
+
+import msgspec
+
+from bucketwheel.server.admin.doors import Door
+from bucketwheel.server.cli.loading import served_app
+from bucketwheel.server.cli.log_formats import log_to_stderr
+from bucketwheel.server.cluster.backends import unix
+from bucketwheel.server.cluster.role import Role, role_in_etcd
+from bucketwheel.server.errors import StartupError
+from bucketwheel.server.logs import log, printable_traceback
+from bucketwheel.server.net.rota import Rota, Seat
+from bucketwheel.server.server import Server
+from bucketwheel.server.settings import Settings
+from bucketwheel.server.supervisor.inheritance import Inheritance
+from bucketwheel.server.supervisor.messages import (
+    BEATS,
+    VERSION,
+    Beat,
+    Brief,
+    Failed,
+    Order,
+    Ready,
+    Report,
+    Terminated,
+)
+
+PR_SET_PDEATHSIG = 1
+FIRST_WORDS_SECONDS = 0.5  # For a connection that was accepted just before a worker retires.
+
+
+class Worker:
+    def __init__(self, control: socket.socket) -> None:
+        self._control = control
+        self._orders = control.makefile("rb")
+        self._brief: Brief = pickle.load(self._orders)
+        self._settings = Settings().updated(self._brief.settings)
+        assert self._settings.processes is not None
+        rota = Rota(_private(self._brief.rota))
+        self._seat = Seat(rota, self._brief.seat, self._brief.place, self._settings.processes)
+        self._server: Server | None = None
+        self._has_started = False
+
+    def run(self) -> None:
+        self._take_signals()
+        threading.Thread(target=self._obey, name="bucketwheel-orders", daemon=True).start()
+        try:
+            server = self._start()
+        except BaseException as error:
+            self._fail(error)
+        self._has_started = True
+        self._report(self._beat(server))
+        self._report(Ready(server.paradigm_name, server.threads))
+        threading.Thread(
+            target=self._keep_beating, args=[server], name="bucketwheel-beats", daemon=True
+        ).start()
+        if not server.wait():
+            os._exit(1)  # A handler is still running, and an orderly exit might wait for it.
+
+    def _take_signals(self) -> None:
+        """They have been blocked since before the exec. An app's children would inherit SIG_IGN."""
+        signal.signal(signal.SIGINT, lambda *_: None)
+        signal.signal(signal.SIGHUP, lambda *_: None)
+        signal.signal(signal.SIGTERM, lambda *_: self._report(Terminated()))
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+
+    def _start(self) -> Server:
+        brief, settings = self._brief, self._settings
+        _private(brief.folder_lock)  # Held until this process ends.
+        listeners = [_listener(each) for each in brief.listeners]
+        doors = [Door(_listener(fd), token, url) for fd, token, url in brief.doors]
+        if brief.coordinator is None:
+            connect = role_in_etcd(settings).connect
+        else:
+            connect = partial(unix.connect, _socket(brief.coordinator))
+        server = self._server = Server(
+            served_app(brief.app, settings),
+            settings,
+            sockets=listeners,
+            role=Role(brief.name, connect, brief.server),
+            inheritance=Inheritance(doors, self._seat),
+        )
+        log_to_stderr(settings, brief.name)
+        server.start()
+        for each in listeners:
+            each.close()  # The server has copies, and the port must close when they do.
+        return server
+
+    def _fail(self, error: BaseException) -> NoReturn:
+        if isinstance(error, StartupError):
+            cause = str(error)
+        elif self._brief.is_first:
+            cause = f"The app did not start.\n{printable_traceback(error)}"
+        else:
+            cause = repr(error)
+            log_to_stderr(self._settings, self._brief.name)
+            log.error("the app did not start", exc_info=error)
+        self._report(Failed(cause.encode(errors="backslashreplace").decode()))
+        os._exit(1)
+
+    def _obey(self) -> None:
+        with suppress(OSError):
+            while order := self._orders.read(1):
+                self._carry_out(Order(order))
+        os._exit(1)  # The supervisor has gone.
+
+    def _carry_out(self, order: Order) -> None:
+        if (server := self._server) is None:
+            os._exit(0)  # It is still loading the app, and has nothing to lose.
+        if order is Order.RETIRE:
+            self._seat.retire()
+            time.sleep(FIRST_WORDS_SECONDS)
+        if not server.is_stopping:
+            server.request_stop()
+        if order is Order.ABANDON:
+            server.request_stop()
+            if not self._has_started:
+                log.error("abandoned the start: the app's lifespan had not reached its yield")
+                os._exit(1)
+
+    def _keep_beating(self, server: Server) -> None:
+        while True:
+            time.sleep(self._settings.lease / BEATS)
+            self._report(self._beat(server))
+
+    def _beat(self, server: Server) -> Beat:
+        assert server.node is not None
+        return Beat(server.node.lease.id)
+
+    def _report(self, report: Report) -> None:
+        """Safe in a signal handler: all but Failed, which is the last, take one write."""
+        with suppress(OSError):
+            self._control.sendall(msgspec.json.encode(report) + b"\n")
+
+
+def _private(fd: int) -> int:
+    """Programs that a handler starts will not get it."""
+    os.set_inheritable(fd, False)
+    return fd
+
+
+def _socket(fd: int) -> socket.socket:
+    return socket.socket(fileno=_private(fd))
+
+
+def _listener(fd: int) -> socket.socket:
+    listener = _socket(fd)
+    listener.setblocking(False)  # Or else dup() would make it block, in every worker at once.
+    return listener
+
+
+def _end_with(supervisor: int) -> None:
+    """By the kernel, where it can, since a handler may never let go of the GIL."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    if os.getppid() != supervisor:
+        os._exit(1)
+
+
+def main() -> None:
+    version, *arguments = map(int, sys.argv[1:])
+    if version != VERSION:
+        sys.exit("bucketwheel: This version needs a supervisor of its own. Restart the server.")
+    supervisor, control = arguments
+    _end_with(supervisor)
+    Worker(_socket(control)).run()
+
+
+if __name__ == "__main__":
+    main()
