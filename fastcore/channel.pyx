@@ -24,7 +24,7 @@ from bucketwheel.fastcore.native cimport (
     tally, unlock
 )
 from bucketwheel.fastcore.sockets cimport (
-    SHUT_WR, reset_on_close, send, shutdown, unread, would_block
+    SHUT_WR, reset_on_close, send, shutdown, silence, unread, would_block
 )
 
 from bucketwheel.fastcore.framing import Raw
@@ -156,6 +156,10 @@ cdef class Channel:
         if not accepted:
             raise ConnectionError("the peer does not read" if backed_up else "it is offline")
 
+    def wire_form(self, reply):
+        """The reply as the present framing would send it. Raises as sending it would."""
+        return Raw(self.encode(reply))
+
     def expect_answers(self, change):
         """While any are expected, the reader offers frames to their mailbox's question first."""
         fetch_add(&self.questions, change)
@@ -201,6 +205,20 @@ cdef class Channel:
 
     def release(self):
         self.drop_hold()
+
+    def wake_reader(self):
+        """Have it look again, once the hub is no longer halted."""
+        lock(&self.mutex)
+        self.call_reader()
+        unlock(&self.mutex)
+
+    @property
+    def last_heard_at(self):
+        """When the peer's latest bytes reached the kernel, on CLOCK_MONOTONIC."""
+        lock(&self.mutex)
+        cdef double seconds = silence(self.fd) / 1e3
+        unlock(&self.mutex)
+        return now() / 1e9 - seconds
 
     @property
     def can_send(self):

@@ -18,6 +18,7 @@ cdef class Hub:
     cdef Sleepers watchdog  # Asleep while the server is idle.
     cdef Sleepers standby  # Waiting to hear that there are too few workers.
     cdef Atomic computing  # A handler has lately kept the GIL from the others.
+    cdef Atomic halts_at  # From then on nothing is read, and no call starts unasked.
     cdef Atomic turns_begun
     cdef Atomic quick_turns  # How many in a row, up to a point.
 

@@ -4,7 +4,7 @@ import sys
 
 from bucketwheel.fastcore.histogram cimport BUCKETS, upper_bound
 from bucketwheel.fastcore.links cimport link_init
-from bucketwheel.fastcore.native cimport mutex_destroy, mutex_init, peek, poke
+from bucketwheel.fastcore.native cimport NEVER, mutex_destroy, mutex_init, peek, poke, store
 
 cdef enum:
     QUICK_STREAK = 8
@@ -15,6 +15,7 @@ BUCKET_BOUNDS = tuple([upper_bound(bucket) / 1e9 for bucket in range(<int>BUCKET
 
 cdef class Hub:
     def __cinit__(self):
+        store(&self.halts_at, NEVER)
         mutex_init(&self.mutex, NULL)
         link_init(&self.logins, NULL)
         link_init(&self.grown, NULL)
@@ -61,6 +62,10 @@ cdef class Hub:
     cdef bint turns_are_quick(self) noexcept nogil:
         """Whether the next handler will probably be done before another thread could be woken."""
         return peek(&self.quick_turns) == QUICK_STREAK
+
+    def halt_at(self, double time):
+        """A time on CLOCK_MONOTONIC, not a flag: a process that was frozen must see it at once."""
+        store(&self.halts_at, <int64_t>(time * 1e9))
 
     def counters(self):
         return {

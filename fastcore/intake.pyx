@@ -8,7 +8,8 @@ Overload pauses reading and never drops. A connection pauses when
 - its device has device_backlog frames waiting, or it has 1 MiB of them itself;
 - the server's budget is spent and it has any frame waiting. One with none still gets a small
   ration, so that those who filled the budget do not stall the rest;
-- it is held, by a login or by an older connection of the same device.
+- it is held, by a login or by an older connection of the same device;
+- the hub has halted.
 """
 
 cimport cython
@@ -165,7 +166,7 @@ cdef class Intake:
 
     cdef Py_ssize_t allowance(self) noexcept nogil:
         """How many bytes may be read."""
-        if not self.room():
+        if not self.room() or self.clock > load(&self.hub.halts_at) and self.left_to_read != 0:
             return 0
         if not self.hub.over_budget():
             self.favour = NO_FAVOUR

@@ -13,7 +13,7 @@ from cpython.ref cimport Py_INCREF
 from bucketwheel.fastcore.frame cimport CALL, chain_extend, chain_of, new_frame
 from bucketwheel.fastcore.links cimport is_linked, link_init, link_last, link_remove, pop_first
 from bucketwheel.fastcore.native cimport (
-    duration, lock, mutex_destroy, mutex_init, now, peek, poke, tally, unlock
+    duration, load, lock, mutex_destroy, mutex_init, now, peek, poke, store, tally, unlock
 )
 
 
@@ -111,6 +111,18 @@ cdef class Mailbox:
         self.hub.table.put(&self.entry)
         self.hub.table.sleepers.wake_one()
         self.hub.watchdog.wake_one()
+
+    def guard(self, bint guarded):
+        """While it is guarded, the runner's gatekeeper is asked before each call."""
+        store(&self.guarded, guarded)
+
+    def unpark(self):
+        """Once, after each time that the gatekeeper has parked it."""
+        self.requeue()
+
+    @property
+    def is_halted(self):
+        return now() > load(&self.hub.halts_at)
 
     @property
     def idle(self):

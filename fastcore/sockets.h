@@ -53,6 +53,17 @@ static inline int bw_unacknowledged(int fd) {
 #endif
 }
 
+/* Milliseconds since the kernel last received data, read or not. 0 where it does not say. */
+static inline unsigned bw_silence(int fd) {
+#ifdef __linux__
+    struct tcp_info info;
+    socklen_t size = sizeof info;
+    if (!getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, &size))
+        return info.tcpi_last_data_recv;
+#endif
+    return 0;
+}
+
 /* Make close() reset the connection, and free what the kernel still holds for it. */
 static inline void bw_reset_on_close(int fd) {
     struct linger at_once = {1, 0};

@@ -12,4 +12,5 @@ cdef extern from "sockets.h" nogil:
     int accept "bw_accept" (int listener, sockaddr_storage* peer)
     int unread "bw_unread" (int fd)
     int unacknowledged "bw_unacknowledged" (int fd)
+    unsigned silence "bw_silence" (int fd)
     void reset_on_close "bw_reset_on_close" (int fd)

@@ -123,14 +123,14 @@ cdef class StagedTurn(Turn):
         if buffers_are_empty and first.kind != MESSAGE:
             self.run_other(self.mailbox.pop())
             return -1
+        if self.refusal is not None:
+            return self.fail(self.take_oldest(), self.refusal)
 
         cdef bint may_start = buffers_are_empty or self.may_add(first)
         cdef Py_ssize_t stage = -1
         if not buffers_are_empty and peek(&self.channel.backed_up):
             # Early replies are piling up behind the oldest item, so that goes first.
-            stage = len(self.steps) - 1
-            while not self.buffered(stage):
-                stage -= 1
+            stage = self.stage_of_oldest()
         elif isinstance(self.stage, int) and 0 <= self.stage < len(self.steps):
             if self.can_take(self.stage) and (self.stage or may_start):
                 stage = self.stage
@@ -142,6 +142,23 @@ cdef class StagedTurn(Turn):
             return self.run_stage(stage)
         finally:
             self.note_oldest()
+
+    cdef Py_ssize_t stage_of_oldest(self) except -1:
+        cdef Py_ssize_t stage = len(self.steps) - 1
+        while stage and not self.buffered(stage):
+            stage -= 1
+        return stage
+
+    cdef Frame* take_oldest(self) except NULL:
+        cdef Py_ssize_t stage = self.stage_of_oldest()
+        if stage == 0:
+            return self.pop()
+        cdef Item item = self.mailbox.buffers[stage].popleft()
+        lock(&self.runner.mutex)
+        (<Step>self.steps[stage]).waiting -= 1
+        unlock(&self.runner.mutex)
+        self.note_oldest()
+        return item.frame
 
     cdef Py_ssize_t ripest_stage(self, bint may_start) except -1:
         """The latest stage that has all it can get; failing that, the earliest that can run."""

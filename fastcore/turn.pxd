@@ -29,8 +29,9 @@ cdef class Turn
 cdef class Runner:
     cdef Hub hub
     cdef object handler, on_login, on_failure
+    cdef public object gatekeeper
     cdef Py_ssize_t batch  # 0 if the handler takes one frame rather than a list.
-    cdef bint ordered
+    cdef readonly bint ordered
 
     cdef Mutex mutex  # Guards what follows, and each turn's phase and link.
     cdef void* issuer  # Who may issue turns now, or NULL.
@@ -53,6 +54,7 @@ cdef class Turn:
     cdef readonly object device  # None for a connection that has none yet, as in a login.
     cdef public object stage  # A strategy's choice among a pipeline's stages, or None.
     cdef Channel channel  # The one that carried the present frame.
+    cdef object refusal  # What the gatekeeper has the present frame fail with, or None.
     cdef Phase phase
     cdef Link link
     cdef bint holds_mailbox, owes_flush
@@ -63,7 +65,8 @@ cdef class Turn:
     cdef bint begin(self) except -1
     cdef void end(self, Py_ssize_t frames, Py_ssize_t calls) noexcept
     cdef Py_ssize_t call(self) except -2
-    cdef bint may_run(self, Frame* frame) noexcept
+    cdef bint may_run(self, Frame* frame) except -1
+    cdef bint passes_gate(self, Frame* frame) except -1
     cdef bint may_add(self, Frame* frame) noexcept
     cdef Frame* pop(self) noexcept
     cdef int run_message(self, Frame* frame) except -1

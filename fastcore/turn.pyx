@@ -15,7 +15,8 @@ from bucketwheel.fastcore.frame cimport CALL, LOGIN, MESSAGE, frame_data
 from bucketwheel.fastcore.histogram cimport end_run, observe
 from bucketwheel.fastcore.links cimport is_linked, link_init, link_last, link_remove, pop_first
 from bucketwheel.fastcore.native cimport (
-    MICROSECOND, MILLISECOND, lock, mutex_destroy, mutex_init, now, peek, store, tally, unlock
+    MICROSECOND, MILLISECOND, load, lock, mutex_destroy, mutex_init, now, peek, store, tally,
+    unlock
 )
 from bucketwheel.fastcore.table cimport Entry
 
@@ -35,6 +36,10 @@ cdef class Runner:
     """What the turns of one server share: the app's functions, and who is running now.
 
     on_login(request) and on_failure(request, error) each finish the request they are given.
+
+    For a guarded mailbox, or any once the hub has halted, gatekeeper(mailbox, connection,
+    arrived_at, is_call) returns True to run the next frame, an exception to fail it with, or False
+    if it has parked the mailbox.
     """
 
     def __cinit__(self, Hub hub not None, *, handler, batch, ordered, on_login, on_failure):
@@ -167,6 +172,21 @@ cdef class Request:
     @property
     def connection(self):
         return self.channel.connection
+
+    @property
+    def arrived_at(self):
+        """When it was read, on CLOCK_MONOTONIC. Only while it is open."""
+        return self.frame.arrived_at / 1e9 if self.frame != NULL else None
+
+    def keep(self):
+        """Return a request that outlives the hook, in place of this. Finish it, then flush it."""
+        cdef Request kept = Request.__new__(Request)
+        kept.frame, kept.channel, kept.data = self.frame, self.channel, self.data
+        self.frame = NULL
+        return kept
+
+    def flush(self):
+        self.channel.flush()
 
     def answer(self, reply):
         """If this raises, the request is still open."""
@@ -305,9 +325,11 @@ cdef class Turn:
         if frame.kind != MESSAGE:
             self.run_other(self.mailbox.pop())
             return -1
+        if self.refusal is not None:
+            return self.fail(self.pop(), self.refusal)
         return self.run_batch(self.pop()) if self.runner.batch else self.run_message(self.pop())
 
-    cdef bint may_run(self, Frame* frame) noexcept:
+    cdef bint may_run(self, Frame* frame) except -1:
         """Get ready to make a call for this frame. False if the turn has to end instead."""
         if frame.channel != <void*>self.channel:
             if self.manner.one_connection:
@@ -318,11 +340,27 @@ cdef class Turn:
             return False
         if self.owes_flush:
             self.channel.flush_soon()  # The next handler may be slow.
+        if self.refusal is not None:
+            self.refusal = None
+        # In this order, since whoever ends a halt has guarded the mailboxes first.
+        if self.call_started_at > load(&self.runner.hub.halts_at) or load(&self.mailbox.guarded):
+            return self.passes_gate(frame)
         return True
+
+    cdef bint passes_gate(self, Frame* frame) except -1:
+        self.mailbox.settle_length()
+        verdict = self.runner.gatekeeper(
+            self.mailbox, self.channel.connection, frame.arrived_at / 1e9, frame.kind == CALL
+        )
+        if verdict is False:
+            self.holds_mailbox = False
+        elif verdict is not True:
+            self.refusal = verdict
+        return self.holds_mailbox
 
     cdef bint may_add(self, Frame* frame) noexcept:
         """Whether a later frame may join the one that may_run() allowed."""
-        return frame != NULL and frame.kind == MESSAGE and (
+        return frame != NULL and frame.kind == MESSAGE and not peek(&self.mailbox.guarded) and (
             frame.channel == <void*>self.channel
             or not (self.manner.one_connection or peek(&(<Channel>frame.channel).backed_up))
         )

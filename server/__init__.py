@@ -15,7 +15,7 @@ from bucketwheel.fastcore.stages import Reply
 from bucketwheel.server.app import Accept, App, Reject, Stage
 from bucketwheel.server.devices.connection import CloseReason, Connection
 from bucketwheel.server.devices.device import Device
-from bucketwheel.server.errors import StartupError
+from bucketwheel.server.errors import LockLost, StartupError, Superseded
 from bucketwheel.server.server import Server
 from bucketwheel.server.settings import Settings
 
@@ -32,6 +32,7 @@ __all__ = [
     "FramingError",
     "LengthField",
     "Lines",
+    "LockLost",
     "Raw",
     "Reject",
     "Reply",
@@ -39,5 +40,6 @@ __all__ = [
     "Settings",
     "Stage",
     "StartupError",
+    "Superseded",
     "Syslog",
 ]

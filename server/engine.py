@@ -14,6 +14,9 @@ from bucketwheel.fastcore.stages import StagedRunner, Step
 from bucketwheel.fastcore.turn import Runner, Turn
 from bucketwheel.fastcore.watchdog import Watchdog
 from bucketwheel.server.app import App, Stage, name_of
+from bucketwheel.server.cluster.node import Node
+from bucketwheel.server.cluster.ownership.gates import Gates
+from bucketwheel.server.cluster.ownership.keeper import Ownership
 from bucketwheel.server.crew import Choice, Crew
 from bucketwheel.server.devices.connection import CloseReason, Connection
 from bucketwheel.server.devices.connections import Connections
@@ -48,6 +51,7 @@ class Engine:
         *,
         inherited: bool,
         seat: Seat | None,
+        node: Node | None,
     ) -> None:
         """Inherited listeners were listening before this server, and go on after it."""
         self._settings = settings
@@ -86,8 +90,20 @@ class Engine:
             choice, self._runner, self._reader, self.steps, on_room=self._on_room, on_crash=on_crash
         )
         self._registry = hooks.registry = Registry(
-            self._hub, settings, self._counts, self._crew, app.hooks.disconnect and hooks.disconnect
+            self._hub,
+            settings,
+            self._counts,
+            self._crew,
+            app.hooks.disconnect and hooks.disconnect,
+            node.name if node else None,
         )
+        self._ownership = None
+        if node is not None:
+            gates = Gates(self._hub, self._runner, self._registry, loop_calls, self._counts)
+            self._ownership = Ownership(node, gates, shares_sockets=bool(app.hooks.identify))
+            hooks.take_login = self._ownership.take_login
+            if app.hooks.login or app.hooks.identify:
+                self._registry.on_forgotten = self._ownership.forget
         self.slow_handlers = SlowHandlers(self._runner, settings.slow_handler)
         self._max_connections = settings.max_connections or default_max_connections()
         self._watchdog = Watchdog(self._runner, self._reader)
@@ -109,6 +125,8 @@ class Engine:
         ]
 
     def start(self) -> None:
+        if self._ownership is not None:
+            self._ownership.start()
         for thread in self._threads:
             thread.start()
         self._crew.start()
@@ -140,6 +158,8 @@ class Engine:
         drained = not self._has_connections() or not self._report_abandoned()
 
         self._loop.remove_reader(self._hub.loop_bell.fd)
+        if self._ownership is not None:
+            self._ownership.stop()
         self._crew.stop(wait=drained)
         while self._acceptor.waiting:
             self._connections.start(self._acceptor.waiting.popleft())  # For the reader to close.
@@ -176,6 +196,9 @@ class Engine:
             discarded_frames=counts["discarded_frames"],
             accept_pauses=counts["accept_pauses"],
             id_conflicts=counts["id_conflicts"],
+            claims=counts["claims"],
+            handovers=counts["handovers"],
+            superseded_frames=counts["superseded_frames"],
             closes=dict(self._connections.closes.snapshot()),
         )
 

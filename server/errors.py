@@ -1,4 +1,4 @@
-"""Errors that whoever starts the server can put right."""
+"""Errors that whoever starts the server can put right, and those that its app may meet."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -14,6 +14,14 @@ class SettingError(StartupError, ValueError):
 
 class PortTaken(StartupError):
     """Another program listens on the devices' port."""
+
+
+class Superseded(Exception):
+    """Another node has the device now, so this frame is neither handled nor acknowledged."""
+
+
+class LockLost(Exception):
+    """This node's lease ran out inside the block, so another may have taken the lock meanwhile."""
 
 
 def nearest(typed: str, known: Iterable[str]) -> str | None:

@@ -302,6 +302,7 @@ class Server:
             self.request_stop,
             inherited=bool(self._sockets),
             seat=self._inheritance.seat if self._inheritance else None,
+            node=self.node,
         )
         self.jobs.start(self._engine.registry)
         with self._loop_calls.serving():

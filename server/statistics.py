@@ -25,6 +25,9 @@ class Statistics:
     accept_pauses: int
     deadline_misses: int
     id_conflicts: int  # Takeovers between devices that seem to share an id.
+    claims: int  # Of devices, by this node of a cluster.
+    handovers: int  # Of devices, to other nodes.
+    superseded_frames: int  # Read for a device that another node took when our lease ran out.
     closes: Mapping[str, int]  # By reason.
 
 

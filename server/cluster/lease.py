@@ -8,13 +8,13 @@ before it asked, and stops short of the end, so it has always stopped by then.
 """
 
 import asyncio
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Protocol
 
 import msgspec
 
+from bucketwheel.server.clock import now
 from bucketwheel.server.cluster.coordination import (
     CoordinationError,
     Coordinator,
@@ -44,7 +44,7 @@ class Observer(Protocol):
     def lease_replaced(self) -> None:
         """Nothing held under the old one is ours. The mirror is newer than its end."""
 
-    def lease_renewed(self, was_in_doubt: bool) -> None:
+    def lease_renewed(self) -> None:
         """`sure_until` has changed."""
 
 
@@ -60,7 +60,7 @@ class Lease:
         self.me = me
         self.id = 0
         self.origin = origin
-        self.sure_until = 0.0  # On the monotonic clock. Any thread may read it.
+        self.sure_until = 0.0  # Any thread may read it.
         self.observers: list[Observer] = []
         self._mirror = mirror
         self._nodes = nodes
@@ -69,18 +69,18 @@ class Lease:
 
     @property
     def is_sure(self) -> bool:
-        return time.monotonic() < self.sure_until
+        return now() < self.sure_until
 
     async def begin(self, give_up: Callable[[], bool]) -> None:
         """Join for the first time. An earlier life of this node may have to run out first."""
-        started = time.monotonic()
+        started = now()
         has_warned = False
         while True:
             try:
                 return await self._join()
             except (Unreachable, LeaseGone, NameTaken) as error:
                 rival = self._nodes.rows.get(self.me.name, self.me)
-                if give_up() or time.monotonic() - started > rival.lease_seconds * 1.5 + 1:
+                if give_up() or now() - started > rival.lease_seconds * 1.5 + 1:
                     raise StartupError(f"Cannot join the cluster: {error}.") from None
                 if not has_warned:
                     log.warning("waiting to join the cluster: %s", error)
@@ -91,7 +91,8 @@ class Lease:
         pause = period = self.me.lease_seconds / RENEWALS
         while True:
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._has_vanished.wait(), pause)
+                async with asyncio.timeout(pause):
+                    await self._has_vanished.wait()
             try:
                 await self._renew_or_join()
                 pause = period
@@ -116,7 +117,7 @@ class Lease:
         return Put(self._nodes.key(self.me.name), value, lease)
 
     async def _renew_or_join(self) -> None:
-        lease, asked_at = self.id, time.monotonic()
+        lease, asked_at = self.id, now()
         if lease:
             try:
                 await self.coordinator.renew(lease)
@@ -130,7 +131,7 @@ class Lease:
 
     async def _join(self) -> None:
         await self._check_format()
-        asked_at = time.monotonic()
+        asked_at = now()
         lease = await self.coordinator.grant(self.me.lease_seconds)
         record = self._record(lease)
         try:
@@ -139,7 +140,8 @@ class Lease:
                 raise NameTaken(
                     f"another node is named {self.me.name}. Give each its own --node-name"
                 )
-            await asyncio.wait_for(self._mirror.reach(revision), self.me.lease_seconds * 10)
+            async with asyncio.timeout(self.me.lease_seconds * 10):
+                await self._mirror.reach(revision)
         except (CoordinationError, TimeoutError) as error:
             with suppress(CoordinationError):
                 await self.coordinator.revoke(lease)
@@ -178,7 +180,6 @@ class Lease:
         self._has_vanished.set()
 
     def _vouch(self, until: float) -> None:
-        was_in_doubt = not self.is_sure
         self.sure_until = until
         for observer in self.observers:
-            observer.lease_renewed(was_in_doubt)
+            observer.lease_renewed()

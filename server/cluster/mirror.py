@@ -5,14 +5,19 @@ that made it, that node's lease has ended. Every decision about who holds what i
 """
 
 import asyncio
+from bisect import bisect
 from collections.abc import Callable, Set
 from contextlib import aclosing
+from operator import itemgetter
 from typing import Any, Generic, TypeVar
 from urllib.parse import quote, unquote
 
+from bucketwheel.server.clock import now
 from bucketwheel.server.cluster.coordination import Coordinator, Entry, Update
 
 LIVE = "live/"
+HISTORY_STEP_SECONDS = 0.01
+HISTORY_STEPS = 50_000
 
 T = TypeVar("T")
 
@@ -36,6 +41,7 @@ class Mirror:
         self.revision = 0
         self._tables: dict[str, Table[Any]] = {}
         self._moved = asyncio.Event()
+        self._history: list[tuple[float, int]] = []  # When it showed which revision.
 
     def table(self, folder: str, decode: Callable[[Entry], T]) -> Table[T]:
         """Before follow()."""
@@ -51,6 +57,18 @@ class Mirror:
         """Wait until it shows a change that was made to a live key at this revision."""
         while self.revision < revision:
             await self._moved.wait()
+
+    def revision_at(self, time: float) -> int:
+        """What it showed then, or a little before. Or else the oldest that it remembers."""
+        return self._history[max(bisect(self._history, time, key=itemgetter(0)) - 1, 0)][1]
+
+    def _remember(self) -> None:
+        history, time = self._history, now()
+        if len(history) > 2 and time - history[-2][0] < HISTORY_STEP_SECONDS:
+            history.pop()
+        history.append((time, self.revision))
+        if len(history) > HISTORY_STEPS:
+            del history[: HISTORY_STEPS // 2]
 
     def _apply(self, update: Update) -> None:
         changes: dict[Table[Any], dict[str, Entry | None]] = {
@@ -68,6 +86,7 @@ class Mirror:
                 else:
                     table.rows[name] = table.decode(entry)
         self.revision = update.revision
+        self._remember()
         for table, entries in changes.items():
             for listener in table.listeners if entries else ():
                 listener(entries.keys())

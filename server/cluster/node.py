@@ -149,7 +149,8 @@ class Node:
         await asyncio.gather(*self._tasks, return_exceptions=True)
         if not self.has_work_running:
             with suppress(CoordinationError, TimeoutError):
-                await asyncio.wait_for(self.lease.end(), LEAVE_SECONDS)
+                async with asyncio.timeout(LEAVE_SECONDS):
+                    await self.lease.end()
 
     def _task_ended(self, task: asyncio.Task[None]) -> None:
         self._tasks.remove(task)
@@ -170,7 +171,8 @@ class Node:
             with suppress(CoordinationError):
                 await self.coordinator.swap(swaps)
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._has_news.wait(), RETRY_SECONDS)
+                async with asyncio.timeout(RETRY_SECONDS):
+                    await self._has_news.wait()
 
     def _corrections(self) -> list[Swap]:
         """What is needed for the store to show our state, and for the cluster to have a leader."""

@@ -44,5 +44,5 @@ class Secret:
     def lease_replaced(self) -> None:
         self._may_differ.set()
 
-    def lease_renewed(self, was_in_doubt: bool) -> None:
+    def lease_renewed(self) -> None:
         pass

@@ -11,6 +11,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
+from bucketwheel.server.clock import now
 from bucketwheel.server.devices.connection import Connection
 
 if TYPE_CHECKING:
@@ -62,7 +63,7 @@ class Question:
         self._id = id
         self._match = match
         self._takes = takes
-        self._asked_at = time.clock_gettime(time.CLOCK_MONOTONIC)  # The reader's clock.
+        self._asked_at = now()
 
     def __call__(self, connection: Connection, frame: bytes, read_at: float) -> bool:
         """On the reader: whether this takes the frame."""

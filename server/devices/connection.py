@@ -56,7 +56,7 @@ class Connection:
         self._channel = channel
         self._questions: tuple[Question, ...] = ()  # The open ones, which asking.py replaces.
         # The registry's lock guards these.
-        self._lost_to: tuple[str, int] | None = None  # The peer whose login unseated it.
+        self._lost_to: str | None = None  # The peer whose login unseated it.
         self._devices: dict[str, Device] = {}
         self._uses = 1  # The socket, and each call that is waiting to run on its behalf.
 

@@ -27,12 +27,15 @@ class Device:
         "_counts",
         "_deadline",
         "_group",
+        "_is_held",
+        "_is_wanted_elsewhere",
         "_latest",
         "_mailbox",
         "_post_call",
         "_priority",
         "_seat",
         "_seat_lost_to",
+        "epoch",
         "id",
         "state",
     )
@@ -44,9 +47,13 @@ class Device:
         connection: Connection,
         counts: Counts,
         post_call: "Callable[[Device, Callable[[], Any]], Future[Any]]",
+        epoch: int,
     ) -> None:
         self._post_call = post_call
         self.id = id
+        self.epoch = epoch  # A fencing token: it rises each time that a node claims the device.
+        self._is_held = bool(epoch)  # In a cluster, its claims set these two.
+        self._is_wanted_elsewhere = False
         self.state: dict[Any, Any] = {}  # A cache: it goes when the device is forgotten.
         self._group: Hashable | None = None
         self._priority: float = 0
@@ -145,12 +152,22 @@ class Device:
             pass  # Written in C, with no signature, as device.state.copy is.
         bound = partial(function, *arguments)
         if (turn := current_turn()) is None:
-            with asking.counted_here(bound) as counted:
+            with asking.counted_here(partial(self._while_held, bound)) as counted:
                 result: T = self._post_call(self, counted).result()
             return result
         if turn.device is not self:
             raise RuntimeError("device.call() in another device's hook could wait for ever.")
         return bound()
+
+    def _while_held(self, function: Callable[[], T]) -> T:
+        if not self._is_held:
+            raise ConnectionError(f"{self.id!r} has moved to another node, and its state is gone")
+        return function()
+
+    @property
+    def is_held(self) -> bool:
+        """Whether this node, and no other, may handle it now. Always so outside a cluster."""
+        return self._is_held and not self._mailbox.is_halted
 
     @property
     def online(self) -> bool:

@@ -5,6 +5,7 @@ caused it.
 """
 
 import threading
+from collections.abc import Callable
 
 from bucketwheel.fastcore import FramingError
 from bucketwheel.fastcore.intake import Intake
@@ -13,7 +14,9 @@ from bucketwheel.fastcore.turn import Request, current_turn
 from bucketwheel.server.app import Accept, App, Reject
 from bucketwheel.server.devices.connection import CloseReason, Connection
 from bucketwheel.server.devices.device import Device, checked_id
+from bucketwheel.server.devices.login import Login
 from bucketwheel.server.devices.registry import Registry
+from bucketwheel.server.errors import Superseded
 from bucketwheel.server.logs import excerpt, log
 from bucketwheel.server.statistics import Counts
 
@@ -31,6 +34,7 @@ class HookRunner:
         self._hooks = app.hooks
         self._counts = counts
         self._login_ended = threading.Condition()
+        self.take_login: Callable[[Login], None] = Login.complete  # A cluster claims it first.
 
     def connect(self, connection: Connection) -> None:
         """Have the hook run as the connection's first turn. No frame is cut until it returns."""
@@ -62,23 +66,18 @@ class HookRunner:
                 raise TypeError(f"login must return Accept, Reject or None, not {verdict!r:.80}")
             if isinstance(verdict, Accept) and self._app.login_framing:
                 intake.prepare(self._app.framing)
-            if isinstance(verdict, Accept):
-                self._wait_for_same_logins(intake)
-            # Queued before the device can be found, so that no command gets ahead of it.
-            request.answer(verdict and verdict.reply)
+            reply = verdict and verdict.reply
+            reply = None if reply is None else connection._channel.wire_form(reply)
         except BaseException as error:
             self.failure(request, error)
         else:
             if isinstance(verdict, Accept):
-                intake.switch_framing()  # Likewise, or a command could get the login's.
-                connection.id = verdict.id
-                device = self.registry.log_in(verdict.id, connection)
-                for term in ("group", "priority", "deadline"):
-                    if (value := getattr(verdict, term)) is not None:
-                        setattr(device, term, value)
-                intake.admit(device._mailbox, request.data if verdict.handle else None)
-            elif verdict is not None:
-                connection._channel.refuse(CloseReason.REJECTED)
+                self._wait_for_same_logins(intake)
+                self.take_login(Login(request.keep(), verdict, reply, self.registry, self.failure))
+            else:
+                request.answer(reply)
+                if verdict is not None:
+                    connection._channel.refuse(CloseReason.REJECTED)
         finally:
             intake.end_login()
             with self._login_ended:
@@ -110,12 +109,13 @@ class HookRunner:
     def failure(self, request: Request, error: BaseException) -> None:
         """A request that this leaves unanswered fails, and its connection sends nothing more."""
         connection: Connection = request.connection
-        self._counts.add("errors")
+        is_superseded = isinstance(error, Superseded)
+        self._counts.add("superseded_frames" if is_superseded else "errors")
         is_secret = self._app.login_is_secret and connection.id is None
         _log_failure(connection, "a login" if is_secret else excerpt(request.data), error)
         try:
             reply = self._hooks.error and self._hooks.error(connection, request.data, error)
-            if reply is not None:
+            if reply is not None and not is_superseded:
                 request.answer(reply)
         except BaseException:
             log.exception("%s: the error hook failed", connection)
@@ -127,5 +127,7 @@ def _log_failure(connection: Connection, frame: str, error: BaseException) -> No
         who = f"{turn.device.id!r} at {who}"
     if isinstance(error, FramingError):
         log.warning("%s: %s: %s", who, error, frame)
+    elif isinstance(error, Superseded):
+        log.warning("%s: superseded, so not handled: %s: %s", who, frame, error)
     else:
         log.error("%s: failed on %s", who, frame, exc_info=error)

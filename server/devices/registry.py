@@ -18,7 +18,7 @@ from typing import Any, Protocol
 from bucketwheel.fastcore.hub import Hub
 from bucketwheel.fastcore.mailbox import Mailbox
 from bucketwheel.server.devices import asking
-from bucketwheel.server.devices.connection import CloseReason, Connection
+from bucketwheel.server.devices.connection import CloseReason, Connection, format_address
 from bucketwheel.server.devices.device import Device
 from bucketwheel.server.devices.rivalries import Rivalries
 from bucketwheel.server.settings import Settings
@@ -43,8 +43,15 @@ class Registry:
         counts: Counts,
         listener: Listener,
         farewell: Farewell | None,
+        node_name: str | None,
     ) -> None:
-        """farewell runs as a device's turn, after its last connection has closed."""
+        """farewell runs as a device's turn, after its last connection has closed.
+
+        On a node of a cluster, a device with an id of its own starts guarded, until it is claimed.
+        """
+        self._node_name = node_name
+        # For devices that nobody claims. From the clock, so that epochs rise across restarts.
+        self._epoch = time.time_ns() // 1000
         self._hub = hub
         self._settings = settings
         self._counts = counts
@@ -52,6 +59,7 @@ class Registry:
         self._farewell = farewell
         # Told an id that may have come online. The lock is held, so it must not block.
         self.on_arrival: Callable[[str], None] = lambda id: None
+        self.on_forgotten: Callable[[Device], None] = lambda device: None  # Likewise.
         self._rivalries = Rivalries(counts)
         self._lock = threading.Lock()  # Guards all that follows. No hook runs under it.
         self._connections: set[Connection] = set()
@@ -100,7 +108,9 @@ class Registry:
             self._connections.add(connection)
             if is_own_device:
                 id = f"connection-{next(self._numbers)}"
-                self._attach(self._new_device(id, connection._intake.lobby, connection), connection)
+                id += f"@{self._node_name}" if self._node_name else ""
+                device = self._new_device(id, connection._intake.lobby, connection, self._epoch)
+                self._attach(device, connection)
 
     def log_in(self, id: str, connection: Connection) -> Device:
         """The newest login wins. Its frames wait until the older connection's are all posted."""
@@ -111,7 +121,7 @@ class Registry:
                 connection._channel.hand_over(None)  # Its look-up was slow, and it has lost.
                 return device
             if seated:
-                seated._lost_to = connection.peer
+                seated._lost_to = format_address(*connection.peer)
                 seated._channel.hand_over(connection._channel)
             device._seat, device._seat_lost_to = connection, None
             return device
@@ -184,12 +194,15 @@ class Registry:
     # With the lock held
 
     def _named(self, id: str, connection: Connection) -> Device:
-        device = self._devices.get(id) or self._new_device(id, Mailbox(self._hub), connection)
+        if (device := self._devices.get(id)) is None:
+            mailbox, needs_claim = Mailbox(self._hub), self._node_name is not None
+            mailbox.guard(needs_claim)
+            device = self._new_device(id, mailbox, connection, 0 if needs_claim else self._epoch)
         self._attach(device, connection)
         return device
 
-    def _new_device(self, id: str, mailbox: Mailbox, connection: Connection) -> Device:
-        device = Device(id, mailbox, connection, self._counts, self._post_call)
+    def _new_device(self, id: str, mailbox: Mailbox, connection: Connection, epoch: int) -> Device:
+        device = Device(id, mailbox, connection, self._counts, self._post_call, epoch)
         self._devices[id] = mailbox.device = device
         return device
 
@@ -228,6 +241,7 @@ class Registry:
         self._offline.pop(device, None)
         device._mailbox.device = None
         self._listener.device_forgotten(device)
+        self.on_forgotten(device)
 
     def _end_use(self, connection: Connection) -> None:
         connection._uses -= 1
@@ -259,7 +273,8 @@ class Registry:
                 self._end_use(connection)
 
     def _say_farewell(self, device: Device, connection: Connection, reason: CloseReason) -> None:
-        if self._farewell is not None and not device._connections:
+        has_left = not (device._connections or device._is_wanted_elsewhere)
+        if self._farewell is not None and has_left and device._is_held:
             self._farewell(device, reason)
         with self._lock:
             if not device._connections:

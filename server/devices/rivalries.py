@@ -22,9 +22,7 @@ class Rivalries:
         # How many takeovers in a row, and when the last was.
         self._streaks: WeakKeyDictionary[Device, tuple[int, float]] = WeakKeyDictionary()
 
-    def note_takeover(
-        self, device: Device, loser: tuple[str, int], winner: tuple[str, int]
-    ) -> None:
+    def note_takeover(self, device: Device, loser: tuple[str, int], winner: str) -> None:
         now = time.monotonic()
         streak, last = self._streaks.get(device, (0, now))
         streak = streak + 1 if now - last < CALM_SECONDS else 1
@@ -36,5 +34,5 @@ class Rivalries:
                 "device %r: %s and %s keep unseating each other. Do two devices share this id?",
                 device.id,
                 format_address(*loser),
-                format_address(*winner),
+                winner,
             )

@@ -70,7 +70,7 @@ class Poller:
             for due, device in plan(self._devices(), period, start, end):
                 if self._stopping.wait(due - time.monotonic()):
                     return
-                if device.online:
+                if device.online and device.is_held:
                     self._begin(device)
 
     def _begin(self, device: Device) -> None:
@@ -83,7 +83,7 @@ class Poller:
 
     def _run(self, device: Device) -> None:
         try:
-            if device.online:  # It may have left while this waited for a thread.
+            if device.online and device.is_held:  # It may have left while this waited.
                 self._poll.function(device)
         except (TimeoutError, ConnectionError) as error:  # Everyday events, and no bug.
             log.warning("%s: failed for %r: %s", self._poll.name, device.id, error)

@@ -1,0 +1,75 @@
+"""A login that the hook has accepted, until it takes effect. Its connection is held meanwhile.
+
+A lone server completes it at once. A node of a cluster takes the steps apart: it seats the login
+once its claim is recorded, and lets its frames in once the device is free. None of them blocks.
+"""
+
+from collections.abc import Callable
+
+from bucketwheel.fastcore.turn import Request
+from bucketwheel.server.app import Accept
+from bucketwheel.server.devices.connection import CloseReason, Connection
+from bucketwheel.server.devices.device import Device
+from bucketwheel.server.devices.registry import Registry
+
+
+class Login:
+    def __init__(
+        self,
+        request: Request,
+        verdict: Accept,
+        reply: bytes | None,
+        registry: Registry,
+        on_failure: Callable[[Request, BaseException], None],
+    ) -> None:
+        self.id = verdict.id
+        self.connection: Connection = request.connection
+        self.number = self.connection._intake.login_number
+        self._request = request
+        self._verdict = verdict
+        self._reply = reply
+        self._registry = registry
+        self._on_failure = on_failure
+        self.connection._channel.hold()
+
+    @property
+    def arrived_at(self) -> float:
+        """Before it is seated. A frozen process reads a login long after the device sent it."""
+        return min(self._request.arrived_at, self.connection._channel.last_heard_at)
+
+    def complete(self) -> None:
+        """In the hook's turn, which sends the reply."""
+        self.seat()
+        self.let_in()
+
+    def seat(self) -> Device:
+        connection, intake, verdict = self.connection, self.connection._intake, self._verdict
+        # Both before the device can be found, or a command could get ahead of the reply, or get
+        # the login's framing.
+        self._request.answer(self._reply)
+        intake.switch_framing()
+        connection.id = self.id
+        device = self._registry.log_in(self.id, connection)
+        for term in ("group", "priority", "deadline"):
+            if (value := getattr(verdict, term)) is not None:
+                setattr(device, term, value)
+        intake.admit(device._mailbox, self._request.data if verdict.handle else None)
+        return device
+
+    def send_reply(self) -> None:
+        self._request.flush()
+
+    def let_in(self) -> None:
+        self.connection._channel.release()
+
+    def turn_away(self, error: Exception) -> None:
+        """Instead of all the above: tell the error hook, and close."""
+        channel = self.connection._channel
+
+        def fail() -> None:
+            self._on_failure(self._request, error)
+            self._request.fail()
+            channel.refuse(CloseReason.SUPERSEDED)
+            channel.release()
+
+        self.connection._intake.lobby.post_call(fail, channel)
