@@ -11,6 +11,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, TypeVar, overload
 
 from bucketwheel.fastcore import Framer, Lines
+from bucketwheel.server.cluster.locks import Lock, Locks
 from bucketwheel.server.devices.connection import CloseReason, Connection
 from bucketwheel.server.devices.device import (
     Device,
@@ -101,6 +102,7 @@ class App:
         self.login_is_secret = False
         self.jobs: dict[str, Template] = {}
         self.polls: list[Poll] = []
+        self.locks = Locks()
 
     @overload
     def message(self, function: F, /) -> F: ...
@@ -243,6 +245,17 @@ class App:
     def lifespan(self, function: F, /) -> F:
         """A generator: open resources, yield, and close them after the drain."""
         return self._register("lifespan", function)
+
+    def lock(self, name: str, *, timeout: float | None = 30) -> Lock:
+        """`with app.lock("name") as token:` lets in one thread of the whole cluster at a time.
+
+        Entering raises TimeoutError, and leaving LockLost. The token rises with each holder.
+        """
+        return Lock(self.locks, name, 1, timeout)
+
+    def semaphore(self, name: str, permits: int, *, timeout: float | None = 30) -> Lock:
+        """A lock that lets in this many."""
+        return Lock(self.locks, name, permits, timeout)
 
     def _register(self, hook: str, function: F, *parameters: str) -> F:
         if getattr(self.hooks, hook) is not None:

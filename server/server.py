@@ -247,6 +247,7 @@ class Server:
                     self.app.hooks.setup(self.settings, hosts)
                 if self._role is not None:
                     self._join(self._role, resources)
+                resources.enter_context(self.app.locks.served_by(self.node, folder))
                 if self.app.hooks.lifespan is not None:
                     resources.enter_context(contextmanager(self.app.hooks.lifespan)())
                 self._abandoned = not uvloop.run(self._run(listeners, filters))

@@ -12,6 +12,8 @@ from bucketwheel.server.devices.connection import CloseReason, Connection
 from bucketwheel.server.devices.device import Device
 from bucketwheel.server.devices.registry import Registry
 
+KERNEL_TICK_SECONDS = 0.01  # At most. It may overstate a silence by one.
+
 
 class Login:
     def __init__(
@@ -35,7 +37,8 @@ class Login:
     @property
     def arrived_at(self) -> float:
         """Before it is seated. A frozen process reads a login long after the device sent it."""
-        return min(self._request.arrived_at, self.connection._channel.last_heard_at)
+        heard_at = self.connection._channel.last_heard_at + KERNEL_TICK_SECONDS
+        return min(self._request.arrived_at, heard_at)
 
     def complete(self) -> None:
         """In the hook's turn, which sends the reply."""

@@ -326,6 +326,7 @@ def test_a_login_that_waited_out_an_outage_does_not_take_the_device_back(fleet_o
     stale, patient = a.connect(), a.connect()
     stale.send_lines(b"meter", b"old")
     patient.send_lines(b"other")
+    assert stale.hears_nothing() and patient.hears_nothing()
     new = b.log_in("meter")
     cluster.mend(a)
     assert stale.read_to_end() == b""
@@ -380,7 +381,7 @@ def test_batches_and_pipelines_are_superseded_frame_by_frame(cluster, kind):
     gate.open()
     handled = 2 if kind == "batch" else 0
     assert old.read_to_end().split() == numbered(handled)
-    assert [frame for frame, _ in errors] == numbered(5)[handled:]
+    eventually(lambda: [frame for frame, _ in errors] == numbered(5)[handled:])
     assert finished == []
 
 

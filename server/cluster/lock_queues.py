@@ -1,0 +1,159 @@
+"""Locks and semaphores as queues of keys under this node's lease. It runs on the node's loop.
+
+Each taker adds a key, and holds the lock once few enough older keys are left. So it is first come,
+first served, the key's revision is a fencing token, and a node that dies takes its keys with it.
+"""
+
+import asyncio
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from weakref import WeakValueDictionary
+
+from bucketwheel.server.cluster.coordination import CoordinationError, Delete, Entry, Put, Swap
+from bucketwheel.server.cluster.node import Node
+
+RETRY_SECONDS = 0.1
+RELEASE_SECONDS = 1.0  # Then the handler goes on, and the key is deleted when it can be.
+
+
+@dataclass(eq=False)
+class Taker:
+    name: str
+    permits: int
+    lease: int = 0  # That its key is under.
+    row: str = ""
+    token: int = 0
+    is_in_doubt: bool = False  # It waits for the lease, not for the lock.
+    has_news: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class LockQueues:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._serials = itertools.count(1)
+        self._queues: defaultdict[str, dict[str, Entry]] = defaultdict(dict)  # Oldest first.
+        self._takers: dict[str, Taker] = {}  # Ours, by row.
+        # One of our keys at a time joins a queue, so that none overtakes and no two share a token.
+        self._joining: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._rows_changed(node.locks.rows)
+        node.locks.listeners.append(self._rows_changed)
+        node.lease.observers.append(self)
+
+    async def acquire(self, name: str, permits: int, timeout: float | None) -> Taker:
+        """Raises TimeoutError. Even with a time-out of 0, it takes the time to ask once."""
+        taker = Taker(name, permits)
+        clock = asyncio.get_running_loop().time
+        deadline = None if timeout is None else clock() + timeout
+        try:
+            async with asyncio.timeout_at(
+                deadline and deadline + self._node.lease.me.lease_seconds
+            ):
+                while not await self._try(taker):
+                    if deadline is not None and clock() >= deadline:
+                        raise TimeoutError
+                    async with asyncio.timeout_at(deadline):
+                        await taker.has_news.wait()
+        except BaseException:
+            self._withdraw(taker)
+            raise
+        return taker
+
+    async def release(self, taker: Taker) -> bool:
+        """Returns whether it has surely been held all the time."""
+        lease = self._node.lease
+        was_held = lease.is_sure and lease.id == taker.lease and taker.row in self._node.locks.rows
+        if (deleting := self._withdraw(taker)) and was_held:
+            await asyncio.wait([deleting], timeout=RELEASE_SECONDS)
+        return was_held
+
+    def lease_replaced(self) -> None:
+        self._wake(self._takers)
+
+    def lease_renewed(self) -> None:
+        self._wake(row for row, taker in self._takers.items() if taker.is_in_doubt)
+
+    async def _try(self, taker: Taker) -> bool:
+        node = self._node
+        taker.has_news.clear()
+        if taker.row not in node.locks.rows or taker.lease != node.lease.id:
+            async with self._joining.setdefault(taker.name, asyncio.Lock()):
+                await self._join(taker)
+        taker.is_in_doubt = not node.lease.is_sure
+        if taker.is_in_doubt or taker.lease != node.lease.id:
+            return False
+        if taker.row not in self._holders(taker.name):
+            return False
+        taker.token = node.lease.origin + node.locks.rows[taker.row].created
+        return True
+
+    async def _join(self, taker: Taker) -> None:
+        node = self._node
+        self._withdraw(taker)
+        taker.lease = node.lease.id
+        taker.row = f"{taker.name}/{taker.lease}-{next(self._serials)}"
+        self._takers[taker.row] = taker
+        if not node.lease.is_sure:
+            return
+        put = Put(node.locks.key(taker.row), b"%d" % taker.permits, taker.lease)
+        try:
+            (revision,) = await node.coordinator.swap([Swap({}, [put])])
+        except CoordinationError:
+            asyncio.get_running_loop().call_later(RETRY_SECONDS, taker.has_news.set)
+        else:
+            await node.mirror.reach(revision or 0)
+
+    def _holders(self, name: str) -> list[str]:
+        """Where takers disagree on the number of permits, the smallest counts."""
+        holders: list[str] = []
+        permits = float("inf")
+        for row, entry in self._queues.get(name, {}).items():
+            if self._is_abandoned(row):
+                continue
+            permits = min(permits, int(entry.value))
+            if len(holders) >= permits:
+                break
+            holders.append(row)
+        return holders
+
+    def _is_abandoned(self, row: str) -> bool:
+        is_ours = row.rpartition("/")[2].startswith(f"{self._node.lease.id}-")
+        return is_ours and row not in self._takers
+
+    def _withdraw(self, taker: Taker) -> asyncio.Task[None] | None:
+        self._takers.pop(taker.row, None)
+        if taker.row not in self._node.locks.rows:
+            return None  # If it is still on its way, it is deleted when it shows.
+        self._wake(self._holders(taker.name))
+        return self._node.spawn(self._delete(taker.row))
+
+    async def _delete(self, row: str) -> None:
+        while row in self._node.locks.rows:
+            with suppress(CoordinationError):
+                await self._node.coordinator.swap([Swap({}, [Delete(self._node.locks.key(row))])])
+                return
+            await asyncio.sleep(RETRY_SECONDS)
+
+    def _rows_changed(self, rows: Iterable[str]) -> None:
+        entries = self._node.locks.rows
+        names = set()
+        for row in sorted(rows, key=lambda row: entries[row].created if row in entries else 0):
+            names.add(name := row.rpartition("/")[0])
+            if row not in entries:
+                self._queues[name].pop(row, None)
+                self._wake([row])
+                continue
+            self._queues[name][row] = entries[row]
+            if self._is_abandoned(row):
+                self._node.spawn(self._delete(row))
+        for name in names:
+            self._wake(self._holders(name))
+            if not self._queues[name]:
+                del self._queues[name]
+
+    def _wake(self, rows: Iterable[str]) -> None:
+        for row in rows:
+            if taker := self._takers.get(row):
+                taker.has_news.set()
