@@ -1,0 +1,60 @@
+"""A storm of logins on a cluster: python -m bucketwheel.loadtest.benchmarks.logins --etcd URL,...
+
+Every device logs in at once on one node, sends a frame and waits for its reply. Then they all hang up
+and do the same on a second node, which has to get each from the first. The nodes run on loopback,
+under a new prefix.
+"""
+
+import asyncio
+import secrets
+import sys
+import time
+
+import uvloop
+
+from bucketwheel.loadtest.benchmarks.jobs import PATIENCE_SECONDS, serving
+from bucketwheel.server import Accept, App
+from bucketwheel.server.net.listening import raise_descriptor_limit
+
+DEVICES = 10_000
+CONNECTING_AT_ONCE = 2000  # More would overflow the OS queue, and time its retries instead.
+
+app = App()
+app.login(lambda connection, frame: Accept(frame.decode(), reply=b"OK"))
+app.message(lambda device, frame: frame)
+
+
+async def visit(number: int, port: str, connecting: asyncio.Semaphore) -> asyncio.StreamWriter:
+    async with connecting:
+        reader, writer = await asyncio.open_connection("127.0.0.1", port)
+    writer.write(b"meter-%d\nreading\n" % number)
+    if (replies := await reader.readuntil(b"reading\n")) != b"OK\nreading\n":
+        sys.exit(f"A wrong reply: {replies!r}")
+    return writer
+
+
+async def storm(what: str, port: str) -> None:
+    connecting, started = asyncio.Semaphore(CONNECTING_AT_ONCE), time.monotonic()
+    async with asyncio.timeout(PATIENCE_SECONDS):
+        sockets = await asyncio.gather(*(visit(n, port, connecting) for n in range(DEVICES)))
+    print(f"{DEVICES:,} {what}: {time.monotonic() - started:.1f} s")
+    for each in sockets:
+        each.close()
+
+
+async def measure(first_port: str, second_port: str) -> None:
+    await storm("first logins", first_port)
+    await storm("logins that take over from another node", second_port)
+
+
+def main(flags: list[str]) -> None:
+    raise_descriptor_limit()
+    node = f"{__spec__.name}:app", *flags, f"--etcd-prefix=benchmark-{secrets.token_hex(4)}"
+    with serving(*node, "--node-name=a") as a, serving(*node, "--node-name=b") as b:
+        uvloop.run(measure(a[1], b[1]))
+
+
+if __name__ == "__main__":
+    if not any(flag.startswith("--etcd") for flag in sys.argv[1:]):
+        sys.exit("Give --etcd URL,...: an etcd that it may write to.")
+    main(sys.argv[1:])
