@@ -1,5 +1,6 @@
 """One socket, as an app sees it. Any thread may call its methods, and none blocks."""
 
+from collections.abc import Callable
 from enum import StrEnum
 from typing import TYPE_CHECKING, Any
 
@@ -38,6 +39,7 @@ class Connection:
         "_devices",
         "_intake",
         "_lost_to",
+        "_on_input_end",
         "_questions",
         "_uses",
         "certificate",
@@ -55,6 +57,7 @@ class Connection:
         self.state: dict[Any, Any] = {}
         self._channel = channel
         self._questions: tuple[Question, ...] = ()  # The open ones, which asking.py replaces.
+        self._on_input_end: Callable[[], None] | None = None
         # The registry's lock guards these.
         self._lost_to: str | None = None  # The peer whose login unseated it.
         self._devices: dict[str, Device] = {}
@@ -68,10 +71,17 @@ class Connection:
         """Stop reading, handle what was read, flush and close."""
         self._channel.stop_reading(CloseReason.CLOSED)
 
+    def _when_input_ends(self, function: Callable[[], None]) -> None:
+        """Have the reader call it, unless `can_receive` is false once this has returned."""
+        self._on_input_end = function
+        self._channel.expect_answers(1)  # Only then does the reader take the GIL to tell us.
+
     def _input_ended(self) -> None:
         """On the reader: no answer can come now, though handlers may keep it open for long."""
         for question in self._questions:
             question.hang_up()
+        if self._on_input_end is not None:
+            self._on_input_end()
 
     def __str__(self) -> str:
         address = format_address(*self.peer)

@@ -76,7 +76,9 @@ class Gates:
 
     def note(self, device: Device, *, is_claimed: bool, is_unconfirmed: bool) -> None:
         with self._lock:
-            self._change(device, is_claimed=is_claimed, is_unconfirmed=is_unconfirmed)
+            gate = self._gate(device)
+            if gate.is_claimed != is_claimed or gate.is_unconfirmed != is_unconfirmed:
+                self._change(device, is_claimed=is_claimed, is_unconfirmed=is_unconfirmed)
 
     def refuse(self, device: Device, connection: Connection | None) -> None:
         """Fail what that connection carries; or with None, all that has been read by now."""
@@ -158,8 +160,6 @@ class Gates:
 
     def _change(self, device: Device, **changes: object) -> None:
         gate = self._gate(device)
-        if all(getattr(gate, name) == value for name, value in changes.items()):
-            return
         for name, value in changes.items():
             setattr(gate, name, value)
         device._is_held = gate.is_open and not (gate.is_lost or gate.is_unconfirmed)

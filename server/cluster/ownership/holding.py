@@ -12,6 +12,7 @@ needs. Neither depends on the outcome of an earlier write, which may never be kn
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from enum import IntEnum, auto
+from functools import partial
 from itertools import count
 
 from bucketwheel.server.clock import now
@@ -27,7 +28,7 @@ from bucketwheel.server.errors import Superseded
 SHORTEST_HOLD_SECONDS = 1.0  # Unless a login asks for it. So two busy sockets do not thrash.
 # A device may have given up on a login this old, and have logged in elsewhere since.
 LATE_SECONDS = 1.0
-POLL_SECONDS = 0.005
+POLL_SECONDS = 0.01  # For the handlers of an unordered app to end.
 MAX_TICKETS = 100  # Past this, a login waits for its reply.
 
 
@@ -69,7 +70,8 @@ class Context:
     node: Node
     gates: Gates
     shares_sockets: bool  # Under identify.
-    post: Callable[[str, Callable[[], None]], None]  # From any thread: call, then advance that id.
+    # From any thread: call the function, if there is one, and then advance that id.
+    post: Callable[[str, Callable[[], None] | None], None]
     leases: set[int] = field(default_factory=set)  # All that this node has had.
     rejoined_at: float = 0
     serials: Iterator[int] = field(default_factory=lambda: count(1))
@@ -243,6 +245,7 @@ class Holding:
         seat.lease = lease
 
     def _unseat(self, connection: Connection) -> None:
+        connection._when_input_ends(partial(self._context.post, self._id, None))
         connection._channel.hand_over(None)
         still_reading = (each for each in self._unseated if each._channel.can_receive)
         self._unseated = (*still_reading, connection)
@@ -299,7 +302,7 @@ class Holding:
             return wait
         for connection in self._unseated:
             if connection._channel.can_receive and not self._is_held_back(connection):
-                return POLL_SECONDS
+                return None
         assert claim.device is not None
         self._leave(claim, claim.device)
         return None

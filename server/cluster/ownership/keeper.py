@@ -29,7 +29,7 @@ class Ownership:
         self._node = node
         self._gates = gates
         self._context = Context(node, gates, shares_sockets, self._post)
-        self._posted: deque[tuple[str, Callable[[], None]]] = deque()
+        self._posted: deque[tuple[str, Callable[[], None] | None]] = deque()
         self._is_woken = False
         gates.on_wanted = self._want
         # The rest is for the node's loop. The dicts of None are sets that keep their order.
@@ -61,7 +61,7 @@ class Ownership:
     def _want(self, device: Device, arrived_at: float) -> None:
         self._post(device.id, lambda: self._holding(device.id).want(device, arrived_at))
 
-    def _post(self, id: str, function: Callable[[], None]) -> None:
+    def _post(self, id: str, function: Callable[[], None] | None) -> None:
         self._posted.append((id, function))
         if not self._is_woken:  # The loop clears it before it looks at what is posted.
             self._is_woken = True
@@ -119,7 +119,8 @@ class Ownership:
             self._is_woken = False
             for _ in range(len(self._posted)):
                 id, function = self._posted.popleft()
-                function()
+                if function is not None:
+                    function()
                 self._due[id] = None
             while self._due and self._node.lease.is_sure:
                 for id in _take(self._due, ADVANCED_AT_ONCE):
