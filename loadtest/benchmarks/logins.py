@@ -1,8 +1,8 @@
 """A storm of logins on a cluster: python -m bucketwheel.loadtest.benchmarks.logins --etcd URL,...
 
-Every device logs in at once on one node, sends a frame and waits for its reply. Then they all hang up
-and do the same on a second node, which has to get each from the first. The nodes run on loopback,
-under a new prefix.
+Every device logs in at once on one node, sends a frame and waits for its reply. Then they all hang
+up and do the same on a second node, which has to get each from the first. The nodes run on
+loopback, under a new prefix.
 """
 
 import asyncio

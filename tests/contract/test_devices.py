@@ -230,6 +230,7 @@ def test_without_a_login_each_connection_is_its_own_device_until_it_closes(serve
     eventually(lambda: len({name for name, _ in disconnects}) == 2)
 
 
+@pytest.mark.lone_server  # A node reads nothing behind a login until the device is free.
 @pytest.mark.parametrize("ordered", [True, False])
 def test_the_disconnect_hook_waits_for_the_frames_of_a_superseded_connection(serve, gate, ordered):
     app = app_with_login(ordered=ordered)

@@ -21,6 +21,7 @@ def test_a_with_block_serves_and_leaves_the_disk_alone(paradigm, tmp_path, monke
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.lone_server  # Two nodes would need two names.
 def test_one_app_serves_twice_at_once_and_again_on_the_same_port(serve):
     app = echo_app()
     first, second = serve(app), serve(app)
