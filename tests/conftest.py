@@ -86,7 +86,7 @@ def pytest_terminal_summary(terminalreporter):
     skipped = terminalreporter.stats.get("skipped", [])
     if count := sum(MISSING in str(report.longrepr) for report in skipped):
         terminalreporter.write_line(
-            f"{MISSING}, so {count} tests were skipped and coordination was tested only in memory. "
+            f"{MISSING}, so coordination was tested only in memory ({count} skipped). "
             "Install etcd, or on Debian run .ci/install-etcd.",
             yellow=True,
         )

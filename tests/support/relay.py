@@ -60,19 +60,22 @@ class Relay:
             return era == self._era and (self._cut is None or self._cut not in opening)
 
         async def pump(reader, writer):
-            with contextlib.closing(writer), contextlib.suppress(OSError):
+            with contextlib.suppress(OSError):
                 while True:
                     data = await reader.read(2**16)
                     opening.extend(data[: 1024 - len(opening)])
                     async with self._changed:
                         await self._changed.wait_for(is_open)
                     if not data:
-                        return
+                        break
                     writer.write(data)
                     await writer.drain()
+            writer.close()
 
-        with contextlib.closing(to_client), contextlib.suppress(OSError, asyncio.CancelledError):
+        with contextlib.ExitStack() as ending, contextlib.suppress(OSError, asyncio.CancelledError):
+            ending.callback(to_client.transport.abort)
             from_server, to_server = await asyncio.open_connection("127.0.0.1", self._target.port)
+            ending.callback(to_server.transport.abort)
             await asyncio.gather(pump(from_client, to_server), pump(from_server, to_client))
 
     async def _close(self):
@@ -81,3 +84,4 @@ class Relay:
             for task in others:
                 task.cancel()
             await asyncio.wait(others)
+        await asyncio.sleep(0)  # Aborted sockets are closed on the loop's next turn.

@@ -160,6 +160,7 @@ async def test_a_swap_past_the_limits_stops_the_call_before_any_is_tried(connect
         assert await store.read("") == []
 
 
+@pytest.mark.slow
 @on_a_loop
 async def test_ten_thousand_claims_are_made_watched_and_end_with_their_lease(connect):
     keys = [f"device/{number:05}" for number in range(10_000)]

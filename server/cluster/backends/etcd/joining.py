@@ -65,13 +65,14 @@ async def _check_access(etcd: Failover, keys: Keys, credentials: Credentials) ->
     read = replace(keys.under(""), limit=1)
     write = Transaction([Compare(keys.root, -1)], [Operation(PutKey(keys.root))])
     try:
-        await etcd.ask(lambda member: member.call("kv/range", read, Answer))
-    except Unreachable:
+        async with asyncio.timeout(etcd.patience.member):
+            await etcd.find()
+    except (TimeoutError, Unreachable):
         context = credentials.context()
         looks = [asyncio.to_thread(_tls_fault, member.url, context) for member in etcd.members]
         if fault := next(filter(None, await asyncio.gather(*looks)), None):
             raise Refused(fault) from None
-        raise
+    await etcd.ask(lambda member: member.call("kv/range", read, Answer))
     await etcd.ask(lambda member: member.call("kv/txn", write, Answer))
 
 

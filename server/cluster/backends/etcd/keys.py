@@ -32,7 +32,11 @@ class Keys:
 
     def transaction(self, swaps: Sequence[Swap]) -> Transaction:
         """One that holds a transaction for each swap, so that they stand or fall singly."""
-        return Transaction([], [Operation(request_txn=self._nested(swap)) for swap in swaps])
+        nested = [Operation(request_txn=self._nested(swap)) for swap in swaps]
+        # etcd 3.4 does not hold nested writes to its quota, and would let them fill the disk. A
+        # write in the branch that is never taken makes it look. Deleting stays possible when full.
+        writes = any(isinstance(change, Put) for swap in swaps for change in swap.then)
+        return Transaction([], nested, failure=[Operation(PutKey(self.root))] if writes else [])
 
     def batches(self, swaps: Sequence[Swap]) -> Iterator[slice]:
         """Divide them into runs that each fit one transaction."""

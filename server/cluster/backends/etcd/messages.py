@@ -92,9 +92,10 @@ class Operation(Struct, omit_defaults=True):
     request_txn: "Transaction | None" = None
 
 
-class Transaction(Struct):
+class Transaction(Struct, omit_defaults=True):
     compare: list[Compare]
     success: list[Operation]
+    failure: list[Operation] = []
 
 
 class Outcome(Struct, gc=False):
