@@ -18,6 +18,7 @@ from bucketwheel.clients.admin_files import is_token, socket_address
 
 TIMEOUT_SECONDS = 10.0
 LONGEST_WAIT_SECONDS = 3600  # For a device's answer.
+LISTING_SECONDS = 20  # A node hears from all the others before it writes anything.
 CONNECTIONS: dict[str, type[http.client.HTTPConnection]] = {
     "http": http.client.HTTPConnection,
     "https": http.client.HTTPSConnection,
@@ -34,12 +35,36 @@ class NoServer(AdminError, ConnectionError):
     """Nothing listens there."""
 
 
+class HungUp(AdminError):
+    """The server closed the connection without answering."""
+
+
 class Refused(AdminError):
     """The server answered, with an error."""
 
     def __init__(self, message: str, status: int) -> None:
         super().__init__(message)
         self.status = status
+
+
+class Partial(Refused):
+    """Some nodes of a cluster did not answer. `found` is what the others had."""
+
+    def __init__(self, message: str, status: int, found: Any, missing: list[Json]) -> None:
+        super().__init__(message, status)
+        self.found = found
+        self.missing = missing  # Each has a `node` and an `error`.
+
+
+def comparable(before: Json, after: Json) -> list[tuple[Json, Json]]:
+    """From two statuses, those of each process that lived through both. Only their totals rise."""
+    earlier = {(each["pid"], each.get("node")): each for each in before.get("workers", [before])}
+    return [
+        (old, new)
+        for new in after.get("workers", [after])
+        if (old := earlier.get((new["pid"], new.get("node"))))
+        and new["uptime_seconds"] > old["uptime_seconds"]
+    ]
 
 
 class AdminClient:
@@ -66,8 +91,13 @@ class AdminClient:
     def histograms(self) -> Json:
         return dict(self.request("GET", "/histograms"))
 
+    def cluster(self) -> Json:
+        """The nodes and the leader. Raises Refused, with 404, if the server is in no cluster."""
+        return dict(self.request("GET", "/cluster"))
+
     def devices(self) -> list[Json]:
-        return list(self.request("GET", "/devices"))
+        """Raises Partial rather than leave out a node's. So do device() and busiest()."""
+        return list(self.request("GET", "/devices", takes=LISTING_SECONDS))
 
     def device(self, id: str) -> Json:
         return dict(self.request("GET", "/device", {"id": id}))
@@ -162,7 +192,7 @@ class AdminClient:
         except TimeoutError:
             raise AdminError(f"The server {self._place} did not answer in time.") from None
         except (ConnectionError, http.client.IncompleteRead):
-            raise AdminError(f"The server {self._place} closed without answering.") from None
+            raise HungUp(f"The server {self._place} closed without answering.") from None
         except OSError as error:
             cause = error.strerror or error
             raise AdminError(f"Cannot reach the server {self._place}: {cause}.") from None
@@ -170,6 +200,9 @@ class AdminClient:
             raise self._stranger() from None
         if response.status == http.client.OK:
             return answer
+        if isinstance(answer, dict) and answer.keys() >= {"error", "partial", "missing"}:
+            message = str(answer["error"])
+            raise Partial(message, response.status, answer["partial"], answer["missing"])
         if isinstance(answer, dict) and "error" in answer:
             raise Refused(str(answer["error"]), response.status)
         raise self._stranger()

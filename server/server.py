@@ -43,6 +43,7 @@ from bucketwheel.server.statistics import Statistics
 from bucketwheel.server.supervisor.inheritance import Inheritance
 
 if TYPE_CHECKING:
+    from bucketwheel.server.admin.nodes.agent import Agent
     from bucketwheel.server.cluster.door import NodeDoor
     from bucketwheel.server.cluster.peers import Peers
 
@@ -69,6 +70,7 @@ class Server:
     admin_url: str | None = None  # And this, given admin_port.
     node: Node | None = None  # And this, in a cluster.
     peers: "Peers | None" = None
+    _agent: "Agent | None" = None
     _engine: Engine
 
     def __init__(
@@ -165,7 +167,13 @@ class Server:
         return self._engine.registry.find(id)
 
     def send(self, id: str, data: bytes) -> None:
-        """Send at once, from any thread. Raises ConnectionError if the device is offline."""
+        """Send at once, from any thread. Raises ConnectionError if the device is offline.
+
+        In a cluster it may be on any node, and this waits for that node to take the frame.
+        """
+        if self._agent is not None:
+            self._agent.send(id, data)
+            return
         if (device := self.device(id)) is None:
             raise ConnectionError(f"cannot send to {id!r}: it is offline, and not known here")
         device.send(data)
@@ -197,18 +205,21 @@ class Server:
     def __exit__(self, *exception: object) -> None:
         self.stop()
 
-    async def _change(self, changes: Mapping[str, Any]) -> None:
+    def _checked(self, changes: Mapping[str, Any]) -> tuple[Settings, Choice]:
         for name in changes:
             if name not in CHANGEABLE:
                 raise SettingError(
                     f"{name} cannot be set on a running server.{did_you_mean(name, CHANGEABLE)} "
                     f"These can: {', '.join(CHANGEABLE)}."
                 )
+        settings = self.settings.updated(changes)
+        return settings, Choice.of(settings)
+
+    async def _change(self, changes: Mapping[str, Any]) -> None:
         self._refuse_if_stopping()  # The drain holds the lock to its end.
         async with self._changing:
             self._refuse_if_stopping()
-            settings = self.settings.updated(changes)
-            choice = Choice.of(settings)
+            settings, choice = self._checked(changes)
             await self._engine.change(choice, give_up=lambda: self._stop_requests > 0)
             self.settings, self._choice = settings, choice
         log.info(
@@ -261,13 +272,15 @@ class Server:
                 self._started.set_exception(error)
 
     def _join(self, role: Role, resources: ExitStack) -> None:
-        from bucketwheel.server.cluster.door import open_door  # Only a cluster pays for these.
+        from bucketwheel.server.admin.nodes.agent import Agent  # Only a cluster pays for these.
+        from bucketwheel.server.cluster.door import open_door
         from bucketwheel.server.cluster.peers import Peers
 
-        door = resources.enter_context(open_door(self.settings, role))
+        door = resources.enter_context(open_door(self.settings))
         self.node = self._new_node(role, door)
-        resources.enter_context(self.node.joined(lambda: self.is_stopping))
         self.peers = Peers(self.node, door)
+        self._agent = Agent(self, self.peers, self._doors, self._loop_calls, self._change)
+        resources.enter_context(self.node.joined(lambda: self.is_stopping))
         self.peers.start()
 
     def _new_node(self, role: Role, door: "NodeDoor") -> Node:
@@ -293,6 +306,8 @@ class Server:
             self.node.announce(state)
 
     async def _run(self, listeners: list[socket.socket], filters: Filters) -> bool:
+        if self._agent is not None and self._agent.shared is not None:
+            self.settings, self._choice = self._agent.shared.at_start()
         self._engine = Engine(
             self.app,
             self.settings,
@@ -306,6 +321,8 @@ class Server:
             node=self.node,
         )
         self.jobs.start(self._engine.registry)
+        if self._agent is not None:
+            self._agent.answers.engine = self._engine
         with self._loop_calls.serving():
             async with self._admin_api():
                 return await self._run_engine(filters)
@@ -319,8 +336,18 @@ class Server:
         from bucketwheel.server.admin.service import serving
 
         self.admin_url = self._doors[-1].url
-        routes = Routes(self, self._engine, self._change).table()
-        return serving(self._doors, routes + JobRoutes(self.jobs, self._loop_calls).table())
+        if self._agent is None:
+            routes = Routes(self, self._engine, self._change)
+        else:
+            from bucketwheel.server.admin.nodes.routes import NodeRoutes, WorkerRoutes
+
+            parts = self, self._engine, self._agent
+            if self._agent.shared is None:
+                routes = NodeRoutes(*parts, self._change)
+            else:
+                routes = WorkerRoutes(*parts, self._checked, self._stop_requested)
+        table = routes.table() + JobRoutes(self.jobs, self._loop_calls).table()
+        return serving(self._doors, table, routes.is_relieved)
 
     async def _run_engine(self, filters: Filters) -> bool:
         self._engine.start()

@@ -10,6 +10,7 @@ COMMANDS = {
     "bucketwheel.server.cli.readings:readings": "Show what the collector has stored.",
     "bucketwheel.server.cli.status:status": "Show how a running server is doing.",
     "bucketwheel.server.cli.top:top": "Watch a running server.",
+    "bucketwheel.server.cli.cluster:cluster": "List the nodes of a cluster.",
     "bucketwheel.server.cli.devices:devices": "List a running server's devices.",
     "bucketwheel.server.cli.devices:disconnect": "Close a device's connections.",
     "bucketwheel.server.cli.send:send": "Send a device a command.",

@@ -1,12 +1,13 @@
 """A running server's rates, from two readings of its status. Blocks between them."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from bucketwheel.clients.admin import AdminClient, Json
+from bucketwheel.clients.admin import AdminClient, Json, comparable
 from bucketwheel.loadtest.plan.model import NoAnswer
 
 COUNTERS = ("uptime_seconds", "frames", "handler_seconds", "cpu_seconds")
+BACKLOGS = ("table_depth", "paused_connections")
 FEW_FRAMES = 100  # Rates from fewer are uncertain by more than a tenth.
 
 
@@ -27,6 +28,8 @@ def observe(server: AdminClient, seconds: float) -> Observation:
 
 def between(before: Json, after: Json) -> Observation:
     """The rates between two statuses or, if nothing was handled then, since the server's start."""
+    if "workers" in after:
+        return _of_one_worker(before, after)
     seconds, frames, handling, cpu = (after[name] - before[name] for name in COUNTERS)
     if after["pid"] != before["pid"] or seconds < 0:
         raise NoAnswer("The server restarted while it was watched. Try again.")
@@ -46,7 +49,7 @@ def between(before: Json, after: Json) -> Observation:
         )
     if frames < FEW_FRAMES:
         notes.append("So few frames give only rough rates: a longer --watch sees more.")
-    if all(status["table_depth"] or status["paused_connections"] for status in (before, after)):
+    if all(any(status[name] for name in BACKLOGS) for status in (before, after)):
         notes.append(
             "Frames were waiting at both ends of the watch. If the server is falling behind, more "
             "arrive than it handles: give the true --arrival-rate."
@@ -58,3 +61,20 @@ def between(before: Json, after: Json) -> Observation:
         threads=after["threads"],
         notes=notes,
     )
+
+
+def _of_one_worker(before: Json, after: Json) -> Observation:
+    """The model is of one process, with its one GIL. So it is given the average worker."""
+    if not (pairs := comparable(before, after)):
+        raise NoAnswer("Every worker was replaced while the server was watched. Try again.")
+    sums = [
+        {name: sum(each[name] for each in side) for name in (*COUNTERS, *BACKLOGS)}
+        for side in zip(*pairs, strict=True)
+    ]
+    same = {"pid": 0, "threads": after["threads"]}
+    seen = between(sums[0] | same, sums[1] | same)
+    note = (
+        f"These rates are those of one average worker, of the {len(pairs)} that were watched, and "
+        "the seconds above are summed over them. The threads that follow are for each worker."
+    )
+    return replace(seen, notes=[*seen.notes, note])

@@ -8,8 +8,9 @@ import heapq
 import time
 from collections.abc import AsyncIterator
 from operator import itemgetter
-from typing import Any
+from typing import Any, TypeVar
 
+from bucketwheel.server.cluster.calls import Declined
 from bucketwheel.server.devices.connection import format_address
 from bucketwheel.server.devices.device import Device
 from bucketwheel.server.devices.registry import Registry
@@ -18,14 +19,16 @@ from bucketwheel.server.devices.registry import Registry
 DESCRIBED = 500
 COUNTED = 5000
 
+T = TypeVar("T")
 
-async def in_slices(devices: list[Device], size: int) -> AsyncIterator[list[Device]]:
+
+async def in_slices(devices: list[T], size: int) -> AsyncIterator[list[T]]:
     for start in range(0, len(devices), size):
         yield devices[start : start + size]
         await asyncio.sleep(0)
 
 
-def describe(registry: Registry, device: Device) -> dict[str, Any]:
+def describe(registry: Registry, device: Device, node: str | None = None) -> dict[str, Any]:
     connections, offline_seconds = registry.presence(device)
     return {
         "id": device.id,
@@ -38,10 +41,22 @@ def describe(registry: Registry, device: Device) -> dict[str, Any]:
         "group": None if device.group is None else str(device.group),
         "priority": device.priority,
         "deadline": None if device.deadline == float("inf") else device.deadline,
-    }
+    } | ({"node": node, "epoch": device.epoch} if node else {})
 
 
-async def busiest(registry: Registry, seconds: float, limit: int) -> list[dict[str, Any]]:
+def unknown(id: str) -> Declined:
+    return Declined(f"No device {id!r} is known. `bucketwheel devices` lists them.", 404)
+
+
+def disconnected(id: str, connections: int, others: int) -> dict[str, Any]:
+    if not connections:
+        raise Declined(f"The device {id!r} is offline already.", 409)
+    return {"id": id, "connections": connections, "other_devices": others}
+
+
+async def busiest(
+    registry: Registry, seconds: float, limit: int, node: str | None = None
+) -> list[dict[str, Any]]:
     """Count twice, that far apart. So the rates cost nothing while nobody is looking."""
     started = time.monotonic()
     before: dict[Device, int] = {}
@@ -58,5 +73,6 @@ async def busiest(registry: Registry, seconds: float, limit: int) -> list[dict[s
                 leaders.append((handled, waiting, device))
         leaders = heapq.nlargest(limit, leaders, key=itemgetter(0, 1))
     return [
-        describe(registry, device) | {"rate": handled / elapsed} for handled, _, device in leaders
+        describe(registry, device, node) | {"rate": handled / elapsed}
+        for handled, _, device in leaders
     ]

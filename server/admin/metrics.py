@@ -1,6 +1,10 @@
-"""A status in Prometheus's text format. No label names a device, so the series are few."""
+"""A status in Prometheus's text format. No label names a device, so the series are few.
 
-from collections.abc import Iterator, Mapping, Sequence
+Each worker of a supervisor has series of its own. A sum made here would fall when one is replaced,
+which Prometheus would take for a restart of them all.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from itertools import accumulate
 from typing import Any
@@ -51,6 +55,9 @@ COUNTERS = {
     "accept_pauses": "Times that accepting paused.",
     "id_conflicts": "Takeovers between devices that seem to share an id.",
     "deadline_misses": "Frames finished after their device's deadline.",
+    "claims": "Devices claimed by this node.",
+    "handovers": "Devices handed over to another node.",
+    "superseded_frames": "Frames not handled, since another node had taken their device.",
 }
 HISTOGRAMS = {
     "waiting_time": "From a frame's arrival to the start of its handler.",
@@ -67,10 +74,40 @@ STAGE_FAMILIES = [
 ]
 
 Histograms = Mapping[str, tuple[Sequence[int], float]]
+Family = tuple[str, str, str, list[tuple[str, dict[str, str], float]]]  # Name, help, type, samples.
 
 
 def render(status: Mapping[str, Any], histograms: Histograms) -> bytes:
     return generate_latest(_Snapshot(status, histograms))
+
+
+def families(status: Mapping[str, Any], histograms: Histograms) -> list[Family]:
+    """The same, in a form that can travel."""
+    return [
+        (each.name, each.documentation, each.type, [sample[:3] for sample in each.samples])
+        for each in _Snapshot(status, histograms).collect()
+    ]
+
+
+def render_workers(workers: Mapping[str, Sequence[Family]], silent: Iterable[str]) -> bytes:
+    up = GaugeMetricFamily(f"{PREFIX}worker_up", "Whether the worker answered.", labels=["worker"])
+    for worker, answered in (dict.fromkeys(workers, 1) | dict.fromkeys(silent, 0)).items():
+        up.add_metric([worker], answered)
+    merged: dict[str, Metric] = {up.name: up}
+    for worker, its_families in workers.items():
+        for name, help, kind, samples in its_families:
+            family = merged.setdefault(name, Metric(name, help, kind))
+            for series, labels, value in samples:
+                family.add_sample(series, labels | {"worker": worker}, value)
+    return generate_latest(_Collected(merged.values()))
+
+
+@dataclass(frozen=True)
+class _Collected(Collector):
+    metrics: Iterable[Metric]
+
+    def collect(self) -> Iterable[Metric]:
+        return self.metrics
 
 
 @dataclass(frozen=True)
@@ -84,7 +121,12 @@ class _Snapshot(Collector):
         for name, help in GAUGES.items():
             yield GaugeMetricFamily(PREFIX + name, help, self.status[name])
         for name, help in COUNTERS.items():
-            yield CounterMetricFamily(PREFIX + name, help, self.status[name])
+            if name in self.status:
+                yield CounterMetricFamily(PREFIX + name, help, self.status[name])
+        if "node" in self.status:
+            help = "Whether the node is in doubt of its lease, and so handles nothing."
+            is_in_doubt = self.status["state"] == "in-doubt"
+            yield GaugeMetricFamily(f"{PREFIX}in_doubt", help, int(is_in_doubt))
         yield _closes(self.status["closes"])
         for name, help in HISTOGRAMS.items():
             yield _histogram(f"{PREFIX}{name}_seconds", help, *self.histograms[name])

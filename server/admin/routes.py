@@ -1,11 +1,11 @@
-"""What the admin API answers. A route refuses by raising an HTTP error whose text says why.
+"""What the admin API answers. A route refuses by raising Declined or an HTTP error, saying why.
 
 A device id travels in the query, where no "/" or ".." in it means anything. JSON is written by the
 standard library, which escapes all but ASCII: so lone surrogates survive, and it is safe to print.
 """
 
 import json
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import AsyncIterable, Awaitable, Callable, Mapping
 from contextlib import suppress
 from typing import Any
 from urllib.parse import parse_qs
@@ -14,7 +14,8 @@ from aiohttp import web
 
 from bucketwheel.fastcore.hub import BUCKET_BOUNDS
 from bucketwheel.server.admin import devices, metrics, sending
-from bucketwheel.server.admin.status import status_of
+from bucketwheel.server.admin.service import IsRelieved
+from bucketwheel.server.admin.status import HEALTHY, state_of, status_of
 from bucketwheel.server.devices.device import Device
 from bucketwheel.server.engine import Engine
 from bucketwheel.server.errors import SettingError
@@ -34,6 +35,7 @@ class Routes:
         self._engine = engine
         self._registry = engine.registry
         self._change = change
+        self.is_relieved: IsRelieved | None = None  # Only where others serve the same doors.
 
     def table(self) -> list[web.RouteDef]:
         return [
@@ -41,6 +43,7 @@ class Routes:
             web.get("/metrics", self.metrics),
             web.get("/status", self.status),
             web.get("/histograms", self.histograms),
+            web.get("/cluster", self.cluster),
             web.get("/devices", self.devices, allow_head=False),
             web.get("/device", self.device),
             web.get("/busiest", self.busiest),
@@ -50,8 +53,8 @@ class Routes:
         ]
 
     async def health(self, _: web.Request) -> web.Response:
-        if self._server.is_stopping:
-            return web.Response(text="draining\n", status=503)
+        if (state := state_of(self._server)) not in HEALTHY:
+            return web.Response(text=f"{state}\n", status=503)
         return web.Response(text="ok\n")
 
     async def metrics(self, _: web.Request) -> web.Response:
@@ -65,41 +68,34 @@ class Routes:
         counts = {name: counts for name, (counts, _) in self._engine.histograms().items()}
         return web.json_response({"bounds": BUCKET_BOUNDS, **counts})
 
+    async def cluster(self, _: web.Request) -> web.Response:
+        raise web.HTTPNotFound(
+            text="This server is in no cluster: it was started with neither --processes nor "
+            "--etcd. `bucketwheel status` shows it, and `bucketwheel cluster --etcd URL` shows "
+            "a cluster elsewhere."
+        )
+
     async def devices(self, request: web.Request) -> web.StreamResponse:
-        """One array, written a slice at a time, and no faster than the client reads it."""
-        response = web.StreamResponse(headers={"Content-Type": "application/json"})
-        with suppress(ConnectionError):  # The client has left.
-            await response.prepare(request)
-            await response.write(b"[")
-            separator = ""
-            async for some in devices.in_slices(self._registry.devices(), devices.DESCRIBED):
-                rows = json.dumps([devices.describe(self._registry, each) for each in some])
-                await response.write(f"{separator}{rows[1:-1]}".encode())
-                separator = ", "
-            await response.write(b"]")
-        return response
+        slices = devices.in_slices(self._registry.devices(), devices.DESCRIBED)
+        rows = ([devices.describe(self._registry, each) for each in some] async for some in slices)
+        return await write_array(request, rows)
 
     async def device(self, request: web.Request) -> web.Response:
         return web.json_response(devices.describe(self._registry, self._named(request)))
 
     async def busiest(self, request: web.Request) -> web.Response:
-        seconds = _number(request, "seconds", default=1, most=LONGEST_WATCH_SECONDS)
-        limit = int(_number(request, "limit", default=10, most=MOST_BUSIEST))
-        return web.json_response(await devices.busiest(self._registry, seconds, limit))
+        node = self._server.node.name if self._server.node else None
+        return web.json_response(await devices.busiest(self._registry, *watch_in(request), node))
 
     async def disconnect(self, request: web.Request) -> web.Response:
         device = self._named(request)
-        connections, others = self._registry.disconnect(device)
-        if not connections:
-            raise web.HTTPConflict(text=f"The device {device.id!r} is offline already.")
+        answer = devices.disconnected(device.id, *self._registry.disconnect(device))
         log.info("admin API: disconnecting %r", device.id)
-        return web.json_response(
-            {"id": device.id, "connections": connections, "other_devices": others}
-        )
+        return web.json_response(answer)
 
     async def send(self, request: web.Request) -> web.Response:
-        body = await request.read()
-        return await sending.send(self._named(request), self._server.app.framing, body)
+        body, framing = await request.read(), self._server.app.framing
+        return web.json_response(await sending.send(self._named(request), framing, body))
 
     async def settings(self, request: web.Request) -> web.Response:
         changes = None
@@ -119,13 +115,42 @@ class Routes:
         return await self.status(request)
 
     def _named(self, request: web.Request) -> Device:
-        try:
-            (id,) = parse_qs(request.rel_url.raw_query_string, errors="surrogatepass")["id"]
-        except (KeyError, ValueError):
-            raise web.HTTPBadRequest(text="Name one device: ?id=ID, in escaped UTF-8.") from None
-        if device := self._registry.find(id):
+        if device := self._registry.find(id := id_in(request)):
             return device
-        raise web.HTTPNotFound(text=f"No device {id!r} is known. `bucketwheel devices` lists them.")
+        raise devices.unknown(id)
+
+
+def id_in(request: web.Request) -> str:
+    try:
+        (id,) = parse_qs(request.rel_url.raw_query_string, errors="surrogatepass")["id"]
+    except (KeyError, ValueError):
+        raise web.HTTPBadRequest(text="Name one device: ?id=ID, in escaped UTF-8.") from None
+    return id
+
+
+def watch_in(request: web.Request) -> tuple[float, int]:
+    """For how many seconds, and how many of the busiest."""
+    seconds = _number(request, "seconds", default=1, most=LONGEST_WATCH_SECONDS)
+    return seconds, int(_number(request, "limit", default=10, most=MOST_BUSIEST))
+
+
+async def write_array(
+    request: web.Request, slices: AsyncIterable[list[Any]], error: Mapping[str, Any] | None = None
+) -> web.StreamResponse:
+    """A slice at a time, and no faster than the client reads. In an error, it goes as `partial`."""
+    response = web.StreamResponse(
+        status=503 if error else 200, headers={"Content-Type": "application/json"}
+    )
+    opening, closing = (f'{json.dumps(error)[:-1]}, "partial": [', "]}") if error else ("[", "]")
+    with suppress(ConnectionError):  # The client has left.
+        await response.prepare(request)
+        await response.write(opening.encode())
+        separator = ""
+        async for rows in slices:
+            await response.write(f"{separator}{json.dumps(rows)[1:-1]}".encode())
+            separator = ", "
+        await response.write(closing.encode())
+    return response
 
 
 def _number(request: web.Request, name: str, *, default: float, most: float) -> float:

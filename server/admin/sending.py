@@ -9,11 +9,11 @@ import time
 from typing import Annotated
 
 import msgspec
-from aiohttp import web
 
-from bucketwheel.clients.admin import LONGEST_WAIT_SECONDS
+from bucketwheel.clients.admin import LONGEST_WAIT_SECONDS, Json
 from bucketwheel.clients.wire import check_frames
 from bucketwheel.fastcore import Framer
+from bucketwheel.server.cluster.calls import Declined
 from bucketwheel.server.devices import asking
 from bucketwheel.server.devices.device import Device
 from bucketwheel.server.logs import log
@@ -34,7 +34,8 @@ class Command(msgspec.Struct, forbid_unknown_fields=True):
             raise ValueError(f"{text!r:.80} is not pairs of hex digits, such as 01ff") from None
 
 
-async def send(device: Device, framing: Framer, body: bytes) -> web.Response:
+def parse(framing: Framer, body: bytes) -> tuple[bytes, bytes, float | None]:
+    """The frame, how its answer starts, and how long to wait for that. Raises Declined."""
     try:
         command = msgspec.json.decode(body, type=Command)
         data, prefix = command.as_bytes(command.data), command.as_bytes(command.match or "")
@@ -43,19 +44,24 @@ async def send(device: Device, framing: Framer, body: bytes) -> web.Response:
         if not command.hex:
             check_frames([data], framing)
     except (ValueError, msgspec.DecodeError) as error:
-        raise web.HTTPBadRequest(text=f"Nothing was sent: {error}.") from None
+        raise Declined(f"Nothing was sent: {error}.", 400) from None
+    return data, prefix, command.wait
+
+
+async def send(device: Device, framing: Framer, body: bytes) -> Json:
+    data, prefix, wait = parse(framing, body)
     log.info("admin API: sending %d bytes to %r", len(data), device.id)
     try:
-        if command.wait is None:
+        if wait is None:
             device.send(data)
-            return web.json_response({"id": device.id, "answer": None, "answer_hex": None})
-        answer = await _ask(device, data, prefix, command.wait)
+            return {"id": device.id, "answer": None, "answer_hex": None}
+        answer = await _ask(device, data, prefix, wait)
     except ConnectionError as error:
-        raise web.HTTPConflict(text=f"{error}.") from None
+        raise Declined(f"{error}.", 409) from None
     except TimeoutError as error:
-        raise web.HTTPGatewayTimeout(text=f"{error}.") from None
+        raise Declined(f"{error}.", 504) from None
     text = answer.decode(errors="backslashreplace")
-    return web.json_response({"id": device.id, "answer": text, "answer_hex": answer.hex()})
+    return {"id": device.id, "answer": text, "answer_hex": answer.hex()}
 
 
 async def _ask(device: Device, data: bytes, prefix: bytes, timeout: float) -> bytes:

@@ -10,9 +10,11 @@ from bucketwheel.server.admin.percentiles import percentiles
 from bucketwheel.server.engine import Engine
 from bucketwheel.server.server import Server
 
+HEALTHY = ("running", "switching")
 STUCK_SECONDS = 1.0  # Sooner than the log speaks, since someone is looking.
 MOST_STUCK = 20
 STAGE_FIGURES = ("name", "calls", "items", "passed", "waiting", "seconds", "cost", "selectivity")
+OF_NODES = ("claims", "handovers", "superseded_frames")  # A server alone has none to show.
 
 
 def status_of(server: Server, engine: Engine) -> dict[str, Any]:
@@ -20,8 +22,12 @@ def status_of(server: Server, engine: Engine) -> dict[str, Any]:
     histograms = engine.histograms()
     waits, waiting_seconds = histograms["waiting_time"]
     calls, handler_seconds = histograms["handler_time"]
+    statistics = asdict(engine.statistics())
+    if server.node is None:
+        statistics = {name: value for name, value in statistics.items() if name not in OF_NODES}
     return {
-        "state": _state(server),
+        "state": state_of(server),
+        **({"node": server.node.name} if server.node else {}),
         "address": server.address,
         "pid": os.getpid(),
         "uptime_seconds": time.monotonic() - engine.started_at,
@@ -33,7 +39,7 @@ def status_of(server: Server, engine: Engine) -> dict[str, Any]:
         "objects_per_thread": server.settings.objects_per_thread,
         "ageing": server.settings.ageing,
         "max_wait": server.settings.max_wait,
-        **asdict(engine.statistics()),
+        **statistics,
         "threads_busy": len(running),
         "utilisation": min(len(running) / server.threads, 1.0),
         "handler_calls": sum(calls),
@@ -48,7 +54,9 @@ def status_of(server: Server, engine: Engine) -> dict[str, Any]:
     }
 
 
-def _state(server: Server) -> str:
+def state_of(server: Server) -> str:
+    if server.node is not None and not server.node.lease.is_sure:
+        return "in-doubt"
     if server.is_stopping:
         return "draining"
     return "switching" if server.is_changing else "running"

@@ -39,6 +39,8 @@ def set(*changes: Annotated[str, Parameter(metavar="NAME=VALUE")], target: Targe
             notice.cancel()
         threads = counted(now["threads"], "thread")
         text = f"Now {now['paradigm']} with {now['strategy']}, on up to {threads}"
+        if workers := now.get("workers"):
+            text += f" in each of {counted(len(workers), 'worker')}"
         for name in settings:
             if name not in ("paradigm", "strategy", "threads"):
                 text += f", {name}={now[name]}"

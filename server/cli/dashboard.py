@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from bucketwheel.clients.admin import Json
-from bucketwheel.server.cli.figures import PERCENTILE_LABELS, duration, rate, size
+from bucketwheel.server.cli.figures import PERCENTILE_LABELS, duration, rate, size, threads
 from bucketwheel.server.cli.trends import Trends
 from bucketwheel.server.logs import printable
 
@@ -40,6 +40,7 @@ def draw(trends: Trends, console: Console, height: int) -> Text:
     above = [_heading(status), _stuck(status, console)]
     charts = _charts(trends, console)
     below = [_times(trends, console), _stages(status["stages"], console)]
+    below.append(_workers(trends, console))
     lines = [line for part in (*above, charts, *below) if part for line in (*part, Text())]
     if len(lines) + LEAST_DEVICE_LINES > height:
         lines = [line for part in (*above, charts[:LEAST_CHARTS], *below) for line in part]
@@ -66,8 +67,7 @@ def _heading(status: Json) -> list[Text]:
         ),
         Text.assemble(
             (printable(f"{status['paradigm']}, {status['strategy']}"), "bold cyan"),
-            "   threads {threads_busy:,} busy, {threads_alive:,} alive, "
-            "limit {threads:,}".format_map(status),
+            f"   threads {threads(status)}",
         ),
         Text(
             f"devices {status['devices']:,} ({status['offline_devices']:,} offline)   "
@@ -75,6 +75,7 @@ def _heading(status: Json) -> list[Text]:
             f"buffered {size(status['buffered_bytes'])}   "
             f"discarded {size(status['discarded_bytes'])}"
         ),
+        *(Text(printable(f"Partial: {m['error']}"), "bold red") for m in status.get("missing", ())),
     ]
 
 
@@ -119,6 +120,17 @@ def _stages(stages: list[Json], console: Console) -> list[Text]:
         for s in stages
     ]
     return _table(console, ["Stage", "Each item", "Waiting", "Passed on"], rows, keep=3)
+
+
+def _workers(trends: Trends, console: Console) -> list[Text]:
+    rows = []
+    for worker in trends.latest.status.get("workers", ()):
+        rates = trends.workers.get(worker["node"])  # None for one that is new.
+        frames, cpu = (rate(rates[0]), f"{rates[1]:.0%}") if rates else ("-", "-")
+        counts = (f"{worker[name]:,}" for name in ("connections", "threads_busy"))
+        rows.append((worker["node"], frames, cpu, *counts, worker["state"]))
+    headings = ["Worker", "Frames/s", "CPU", "Connections", "Busy", "State"]
+    return _table(console, headings, rows, keep=3)
 
 
 def _busiest(devices: list[Json], console: Console) -> list[Text]:

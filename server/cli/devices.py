@@ -4,20 +4,18 @@ import json as jsonlib
 import sys
 from operator import itemgetter
 
-from rich.cells import cell_len
-
-from bucketwheel.clients.admin import Json
-from bucketwheel.server.cli.figures import counted, duration
+from bucketwheel.clients.admin import Json, Partial
+from bucketwheel.server.cli.figures import counted, duration, print_table
 from bucketwheel.server.cli.remote import NEARBY, Switch, Target, reaching
 from bucketwheel.server.logs import printable
 
 HEADINGS = ("DEVICE", "STATE", "PEER", "FRAMES", "WAITING", "GROUP")
-NUMBERS = {"FRAMES", "WAITING"}
-WIDEST_COLUMN = 48  # A longer id is shown whole, and shifts only its own row.
+IN_A_CLUSTER = ("NODE", "EPOCH")
+NUMBERS = {"FRAMES", "WAITING", "EPOCH"}
 
 
 def devices(id: str | None = None, /, *, json: Switch = False, target: Target = NEARBY) -> None:
-    """List the devices that a running server knows, online or not.
+    """List the devices that a running server or its cluster knows, online or not.
 
     Parameters
     ----------
@@ -27,15 +25,13 @@ def devices(id: str | None = None, /, *, json: Switch = False, target: Target = 
         Print a JSON array, or one object for an ID.
     """
     with reaching(target) as server:
-        found = sorted(server.devices(), key=itemgetter("id")) if id is None else server.device(id)
-        if json:
-            print(jsonlib.dumps(found))
-        elif isinstance(found, dict):
-            _print_one(found)
-        elif found:
-            _print_table(found)
-        else:
-            print("The server knows no devices.", file=sys.stderr)
+        try:
+            _show(server.devices() if id is None else server.device(id), json)
+        except Partial as partial:
+            if partial.found:
+                _show(partial.found, json)
+            sys.stdout.flush()
+            raise
 
 
 def disconnect(id: str, /, *, target: Target = NEARBY) -> None:
@@ -52,6 +48,20 @@ def disconnect(id: str, /, *, target: Target = NEARBY) -> None:
         if others := answer["other_devices"]:
             closing += f", shared with {counted(others, 'other device')}"
         print(f"Disconnecting {printable(id)}: {closing}.")
+
+
+def _show(found: Json | list[Json], as_json: bool) -> None:
+    if isinstance(found, list):
+        found.sort(key=itemgetter("id"))
+    if as_json:
+        print(jsonlib.dumps(found))
+    elif isinstance(found, dict):
+        _print_one(found)
+    elif found:
+        headings = HEADINGS + (IN_A_CLUSTER if "node" in found[0] else ())
+        print_table(headings, map(_row, found), NUMBERS)
+    else:
+        print("The server knows no devices.", file=sys.stderr)
 
 
 def _state(device: Json) -> str:
@@ -72,28 +82,19 @@ def _print_one(device: Json) -> None:
         "Priority": f"{device['priority']:g}",
         "Deadline": duration(device["deadline"]),
     }
+    if "node" in device:
+        lines |= {"Node": device["node"], "Epoch": str(device["epoch"])}
     for label, text in lines.items():
         print(f"{label:<13}{printable(text)}")
 
 
-def _print_table(devices: list[Json]) -> None:
-    """Laid out here, since a rich table would take minutes over 100,000 rows."""
-    rows = [HEADINGS, *map(_row, devices)]
-    widths = [min(max(map(cell_len, each)), WIDEST_COLUMN) for each in zip(*rows, strict=True)]
-    for row in rows:
-        cells = []
-        for heading, width, text in zip(HEADINGS, widths, row, strict=True):
-            padding = " " * (width - cell_len(text))
-            cells.append(padding + text if heading in NUMBERS else text + padding)
-        print("  ".join(cells).rstrip())
-
-
 def _row(device: Json) -> tuple[str, ...]:
     return (
-        printable(device["id"]),
+        device["id"],
         _state(device),
-        printable(device["peer"]),
+        device["peer"],
         f"{device['frames']:,}",
         f"{device['waiting']:,}",
-        printable(device["group"] or "-"),
+        device["group"] or "-",
+        *((device["node"], str(device["epoch"])) if "node" in device else ()),
     )

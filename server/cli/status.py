@@ -4,9 +4,19 @@ import json as jsonlib
 from collections.abc import Iterator
 
 from bucketwheel.clients.admin import Json
-from bucketwheel.server.cli.figures import counted, duration, size, spread
+from bucketwheel.server.cli.figures import counted, duration, print_table, size, spread, threads
 from bucketwheel.server.cli.remote import NEARBY, Switch, Target, reaching
 from bucketwheel.server.logs import printable
+
+WORKER_COUNTS = {
+    "BUSY": "threads_busy",
+    "LIMIT": "threads",
+    "CONNECTIONS": "connections",
+    "DEVICES": "devices",
+    "FRAMES": "frames",
+    "ERRORS": "errors",
+}
+WORKER_HEADINGS = ("WORKER", "STATE", "PID", "UP", *WORKER_COUNTS, "SCHEDULING")
 
 
 def status(*, json: Switch = False, target: Target = NEARBY) -> None:
@@ -24,6 +34,20 @@ def status(*, json: Switch = False, target: Target = NEARBY) -> None:
             return
         for label, text in _lines(figures):
             print(f"{label:<14}{printable(text)}")
+        if workers := figures.get("workers"):
+            print()
+            print_table(WORKER_HEADINGS, map(_worker_row, workers), {"PID", *WORKER_COUNTS})
+
+
+def _worker_row(worker: Json) -> tuple[str, ...]:
+    return (
+        worker["node"],
+        worker["state"],
+        str(worker["pid"]),
+        duration(worker["uptime_seconds"]),
+        *(f"{worker[name]:,}" for name in WORKER_COUNTS.values()),
+        f"{worker['paradigm']}, {worker['strategy']}",
+    )
 
 
 def _lines(status: Json) -> Iterator[tuple[str, str]]:
@@ -36,7 +60,7 @@ def _lines(status: Json) -> Iterator[tuple[str, str]]:
         ("Server", "{state} on {address}, up {uptime}, process {pid}"),
         ("Paradigm", "{paradigm}"),
         ("Strategy", "{strategy}"),
-        ("Threads", "{threads_busy:,} busy, {threads_alive:,} alive, limit {threads:,}"),
+        ("Threads", threads(status)),
         ("Connections", "{connections:,} open, {paused_connections:,} paused, {buffered} buffered"),
         ("Devices", "{devices:,} known, {offline_devices:,} offline, {table_depth:,} waiting"),
         ("Frames", "{frames:,} handled, {deadline_misses:,} past their deadline"),
@@ -45,6 +69,7 @@ def _lines(status: Json) -> Iterator[tuple[str, str]]:
         ("Discarded", "{discarded}; frames {discarded_frames:,}, replies {dropped_replies:,}"),
     ]:
         yield label, template.format_map(fill)
+    yield from _cluster_lines(status)
     closes = sorted(status["closes"].items(), key=lambda each: -each[1])
     yield "Closes", ", ".join(f"{count:,} {reason}" for reason, count in closes) or "none"
     yield "Waiting time", spread(status["waiting_time"])
@@ -58,3 +83,16 @@ def _lines(status: Json) -> Iterator[tuple[str, str]]:
         yield "Stuck", f"{who}, for {duration(stuck['seconds'])}, at {stuck['where']}"
     if (more := status["stuck_handlers"] - len(status["stuck"])) > 0:
         yield "Stuck", f"and {more:,} more"
+
+
+def _cluster_lines(status: Json) -> Iterator[tuple[str, str]]:
+    if "node" not in status:
+        return
+    doubt = ", in doubt of its lease: it reads and handles nothing"
+    yield "Node", status["node"] + (doubt if status["state"] == "in-doubt" else "")
+    claims = f"{counted(status['claims'], 'claim')}, {counted(status['handovers'], 'handover')}"
+    yield "Ownership", f"{claims}, {counted(status['superseded_frames'], 'superseded frame')}"
+    if "workers" in status:
+        yield "Workers", f"{len(status['workers']):,} counted here, of {status['processes']}"
+    for each in status.get("missing", ()):
+        yield "Missing", f"these figures are partial: {each['error']}"

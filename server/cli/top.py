@@ -20,7 +20,7 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from bucketwheel.clients.admin import AdminClient
+from bucketwheel.clients.admin import AdminClient, HungUp, Partial
 from bucketwheel.server.cli.dashboard import draw
 from bucketwheel.server.cli.remote import NEARBY, Target, reaching
 from bucketwheel.server.cli.trends import Sample, Trends
@@ -57,7 +57,15 @@ def top(*, interval: float = 1.0, target: Target = NEARBY) -> None:
 
 
 def _sample(server: AdminClient, seconds: float, devices: int) -> Sample:
-    busiest = server.busiest(seconds=seconds, limit=devices)
+    try:
+        busiest = server.busiest(seconds=seconds, limit=devices)
+    except Partial as partial:  # The status names who is missing.
+        busiest = partial.found
+    except HungUp:
+        if "workers" not in server.status():
+            raise
+        # The worker was replaced in the middle of a long watch. Another answers from now on.
+        busiest = []
     return Sample(server.status(), server.histograms(), busiest)
 
 

@@ -1,9 +1,12 @@
-"""Rates and recent percentiles, from a server's running totals. No I/O."""
+"""Rates and recent percentiles, from a server's running totals. No I/O.
+
+Under a supervisor they are worked out for each worker, since a replaced one takes its totals away.
+"""
 
 from collections import defaultdict, deque
 from dataclasses import dataclass
 
-from bucketwheel.clients.admin import Json
+from bucketwheel.clients.admin import Json, comparable
 from bucketwheel.server.admin.percentiles import percentiles
 
 HISTORY = 400  # Samples, which is more than a terminal has columns.
@@ -21,32 +24,51 @@ class Trends:
         self.latest = first
         self.series: defaultdict[str, deque[float]] = defaultdict(lambda: deque(maxlen=HISTORY))
         self.times: dict[str, dict[str, float | None]] = {}  # Over the last interval.
+        self.workers: dict[str, tuple[float, float]] = {}  # Likewise: frames a second, and CPU.
 
     def add(self, sample: Sample) -> None:
         earlier, self.latest = self.latest, sample
-        old, new = earlier.status, sample.status
-        if new["pid"] != old["pid"] or new["uptime_seconds"] <= old["uptime_seconds"]:
+        if not (pairs := comparable(earlier.status, sample.status)):
             return  # It has restarted, and its totals with it.
+        new = sample.status
 
         def per_second(*names: str) -> float:
-            growth = sum(new[name] - old[name] for name in names)
-            return float(max(growth, 0) / (new["uptime_seconds"] - old["uptime_seconds"]))
+            return sum(_rate(*pair, *names) for pair in pairs)
 
         for name in "waiting_time", "handler_time":
-            pairs = zip(sample.histograms[name], earlier.histograms[name], strict=True)
-            recent = [now - before for now, before in pairs]
+            recent = _growth(earlier.histograms, sample.histograms, name)
             self.times[name] = percentiles(recent, sample.histograms["bounds"])
+        self.workers = {
+            after["node"]: (_rate(before, after, "frames"), _rate(before, after, "cpu_seconds"))
+            for before, after in pairs
+            if "workers" in new
+        }
+        threads = sum(after["threads"] for _, after in pairs)
         values = {
             "frames": per_second("frames"),
             "errors": per_second("errors"),
             "cpu": per_second("cpu_seconds"),
             # With the running ones, or a stuck handler would count only once it returned.
-            "utilisation": min(
-                per_second("handler_seconds", "running_seconds") / new["threads"], 1
-            ),
+            "utilisation": min(per_second("handler_seconds", "running_seconds") / threads, 1),
             "connections": new["connections"],
             "table_depth": new["table_depth"],
             "waiting_p99": self.times["waiting_time"]["p99"] or 0,
         }
         for name, value in values.items():
             self.series[name].append(value)
+
+
+def _rate(before: Json, after: Json, *names: str) -> float:
+    growth = sum(after[name] - before[name] for name in names)
+    return float(max(growth, 0) / (after["uptime_seconds"] - before["uptime_seconds"]))
+
+
+def _growth(before: Json, after: Json, name: str) -> list[int]:
+    """Of each bucket, in the processes that both histograms cover."""
+    earlier, later = (each.get("workers", {"": each}) for each in (before, after))
+    return [
+        sum(
+            max(later[w][name][bucket] - earlier[w][name][bucket], 0) for w in later if w in earlier
+        )
+        for bucket in range(len(after["bounds"]))
+    ]

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from ipaddress import ip_address
 from pathlib import Path
 
-from bucketwheel.server.cluster.role import Role
 from bucketwheel.server.devices.connection import format_address, unmapped
 from bucketwheel.server.errors import StartupError
 from bucketwheel.server.net.certificates import Certificates
@@ -20,7 +19,6 @@ from bucketwheel.server.settings import Settings
 LOOPBACK = "127.0.0.1"
 BACKLOG = 1024
 LAST_PORT = 65535
-WORKER_PORTS = 128
 
 
 @dataclass(frozen=True)
@@ -34,9 +32,9 @@ class NodeDoor:
 
 
 @contextmanager
-def open_door(settings: Settings, role: Role) -> Iterator[NodeDoor]:
+def open_door(settings: Settings) -> Iterator[NodeDoor]:
     """Raises StartupError."""
-    ports = 1 if role.name == role.server else WORKER_PORTS
+    ports = 2 * settings.processes if settings.processes else 1  # Each may meet its replacement.
     certificates = _certificates(settings)
     host, port, advertised = settings.node_host, settings.node_port, settings.node_advertise
     if not settings.etcd:  # All the nodes are workers of one supervisor.

@@ -85,7 +85,11 @@ class Peers:
             raise NotDelivered(f"node {member.name} {body}")
         if status != OK:
             raise Declined(str(body), status)
-        return msgspec.convert(body, call.answer)
+        try:
+            return msgspec.convert(body, call.answer)
+        except msgspec.ValidationError as error:
+            why = f"gave an answer that this version cannot read: {error}"
+            raise NoAnswer(f"node {member.name} {why}") from None
 
     async def call_each(
         self,

@@ -13,6 +13,7 @@ from bucketwheel.server import StartupError
 from bucketwheel.server.cluster import door
 from bucketwheel.server.cluster.calls import Call, Declined, NoAnswer, NotDelivered
 from bucketwheel.server.cluster.line import Line, Stranger
+from bucketwheel.server.settings import Settings
 from support.apps import echo_app
 from support.certificates import write_authority, write_server_files
 from support.waiting import PATIENCE, eventually
@@ -91,6 +92,13 @@ def test_a_refusal_and_a_bug_reach_the_caller(pair):
         with pytest.raises(Declined, match=message) as raised:
             call(a, "b", text)
         assert raised.value.status == status
+
+
+def test_an_answer_of_another_shape_is_a_failed_call(pair):
+    a, b = pair
+    answer(b, lambda _: asyncio.sleep(0, 5))
+    with pytest.raises(NoAnswer, match="node b gave an answer that this version cannot read"):
+        call(a, "b")
 
 
 def test_a_call_without_an_answer_is_not_made_again_and_ends_with_the_lease(cluster, pair):
@@ -217,13 +225,14 @@ def test_loopback_is_never_called_from_another_machine(cluster, monkeypatch):
     assert not heard
 
 
-def test_only_a_worker_moves_on_from_a_port_that_is_taken(cluster):
+def test_only_a_worker_moves_on_from_a_port_that_is_taken():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
-        with pytest.raises(StartupError, match="for other nodes: Address already in use"):
-            cluster.add(echo_app(), node_port=port, **ETCD)
-        worker = cluster.add(echo_app(), "a-1", "a", node_port=port, **ETCD)
-    assert urlsplit(worker.node.lease.me.url).port > port
+        alone = door.open_door(Settings(node_port=port, **ETCD))
+        with pytest.raises(StartupError, match="for other nodes: Address already in use"), alone:
+            pass
+        with door.open_door(Settings(node_port=port, processes=8, **ETCD)) as opened:
+            assert port < urlsplit(opened.url).port < port + 16
 
 
 def test_without_etcd_a_node_keeps_to_loopback(cluster):

@@ -1,0 +1,213 @@
+"""Any worker of a supervisor answers for all. Here they are threads that share the admin doors."""
+
+import itertools
+import re
+from contextlib import ExitStack
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from bucketwheel.clients.admin import AdminClient, Refused
+from bucketwheel.loadtest.plan.observing import between
+from bucketwheel.server.admin.doors import open_doors
+from bucketwheel.server.admin.nodes import answers
+from bucketwheel.server.admin.percentiles import percentiles
+from bucketwheel.server.cli.change import set as set_command
+from bucketwheel.server.cli.remote import Target
+from bucketwheel.server.cli.status import status
+from bucketwheel.server.cli.top import top
+from bucketwheel.server.cli.trends import Sample, Trends
+from bucketwheel.server.cluster.calls import Declined
+from bucketwheel.server.supervisor.inheritance import Inheritance
+from support.admin import fetch
+from support.apps import echo_app
+from support.waiting import Gate, eventually
+
+
+class Family:
+    def __init__(self, cluster, folder, doors):
+        self.gate = Gate()
+        self.admin = AdminClient(folder)
+        self.target = Target(data_dir=str(folder))
+        self.living = []
+        self._cluster, self._doors = cluster, doors
+        self._numbers = itertools.count(1)
+
+    def add(self, frames=0):
+        """Start a worker, and have it handle so many frames from its `peer`."""
+        worker = self._cluster.add(
+            echo_app(self.gate),
+            f"s/{next(self._numbers)}",
+            "s",
+            inheritance=Inheritance(self._doors, None),
+            processes=2,
+            data_dir=None,
+            admin_port=None,
+            threads=4,
+            drain_timeout=60,
+        )
+        worker.peer = worker.connect()
+        for _ in range(frames):
+            assert worker.peer.ask(b"x") == b"x"
+        worker.expect(connections=1, frames=frames)
+        self.living.append(worker)
+        eventually(lambda: all(worker.node.name in each.node.nodes.rows for each in self.living))
+        return worker
+
+    def end(self, worker):
+        self.living.remove(worker)
+        worker.close()
+
+    def fetch(self, path):
+        server = self.living[0].server
+        return fetch(server, path, authorization=f"Bearer {self._doors[-1].token}")
+
+    def sample(self):
+        return Sample(self.admin.status(), self.admin.histograms(), [])
+
+    def series(self, name):
+        families = text_string_to_metric_families(self.fetch("/metrics")[1])
+        samples = [sample for family in families for sample in family.samples]
+        return {each.labels["worker"]: each.value for each in samples if each.name == name}
+
+
+@pytest.fixture
+def new_family(cluster, tmp_path):
+    """Each call stands for a life of the supervisor named s."""
+    with ExitStack() as opened:
+
+        def new_family(name="first"):
+            (folder := tmp_path / name).mkdir()
+            doors = opened.enter_context(open_doors(folder, "127.0.0.1", 0))
+            family = Family(cluster, folder, doors)
+            opened.callback(family.gate.open)
+            return family
+
+        yield new_family
+
+
+@pytest.fixture
+def family(new_family):
+    return new_family()
+
+
+def test_figures_add_up_and_leave_out_other_servers(cluster, family, capsys):
+    family.add(3), family.add(4)
+    assert cluster.add(echo_app(), "stranger").connect().ask(b"x") == b"x"
+    eventually(lambda: family.admin.status()["handler_calls"] == 7)
+    figures, histograms = family.admin.status(), family.admin.histograms()
+    assert [figures[name] for name in ("frames", "threads", "total_threads")] == [7, 4, 8]
+    assert [(each["node"], each["frames"]) for each in figures["workers"]] == [
+        ("s/1", 3),
+        ("s/2", 4),
+    ]
+    assert sum(histograms["handler_time"]) == 7
+    assert figures["handler_time"] == percentiles(histograms["handler_time"], histograms["bounds"])
+    status(target=family.target)
+    top(interval=0.1, target=family.target)
+    shown = capsys.readouterr().out
+    assert "7 handled" in shown
+    assert len(re.findall(r"^s/[12] .*running", shown, re.MULTILINE)) == 4
+
+
+def test_the_busiest_devices_are_of_every_worker(family):
+    for waiting, worker in enumerate([family.add(), family.add()], 1):
+        worker.peer.send_lines(b"wait")
+        family.gate.expect(waiting)
+        worker.peer.send_lines(*[b"x"] * waiting)
+
+    def busiest(limit):
+        return [row["node"] for row in family.admin.busiest(seconds=0.001, limit=limit)]
+
+    eventually(lambda: busiest(5) == ["s/2", "s/1"])
+    assert busiest(1) == ["s/2"]
+
+
+def test_no_counter_or_rate_goes_back_when_a_worker_is_replaced(family):
+    old, kept = family.add(50), family.add(1)
+    eventually(lambda: family.admin.status()["handler_calls"] == 51)
+    before = family.sample()
+    assert family.series("bucketwheel_frames_total") == {"s/1": 50, "s/2": 1}
+    family.add(0)
+    family.end(old)
+    assert kept.peer.ask(b"x") == b"x"
+    eventually(lambda: family.admin.status()["handler_calls"] == 2)
+    assert family.series("bucketwheel_frames_total") == {"s/2": 2, "s/3": 0}
+    after = family.sample()
+    seconds = after.status["workers"][0]["uptime_seconds"]
+    seconds -= before.status["workers"][1]["uptime_seconds"]
+    trends = Trends(before)
+    trends.add(after)
+    assert list(trends.series["frames"]) == [pytest.approx(1 / seconds)]
+    assert trends.times["handler_time"]["p50"] > 0
+    assert between(before.status, after.status).arrival_rate == pytest.approx(1 / seconds)
+
+
+def test_a_worker_that_does_not_answer_is_named(family, monkeypatch, capsys):
+    monkeypatch.setattr("bucketwheel.server.cluster.polls.LEAVING_SECONDS", 0)
+    family.add(1)
+
+    async def fail(_):
+        raise Declined("node s/2 is broken", 500)
+
+    peers = family.add(2).server.peers
+    for call in answers.FIGURES, answers.METRICS, answers.BUSIEST:
+        peers.answer(call, fail)
+    assert family.admin.status()["missing"] == [{"node": "s/2", "error": "node s/2 is broken"}]
+    assert family.series("bucketwheel_worker_up") == {"s/1": 1, "s/2": 0}
+    status(target=family.target)
+    top(interval=0.1, target=family.target)
+    assert capsys.readouterr().out.lower().count("partial: node s/2 is broken") == 2
+
+
+def test_set_reaches_every_worker_and_later_ones_but_no_later_supervisor(new_family, capsys):
+    family = new_family()
+    workers = [family.add(), family.add()]
+    set_command("threads=9", "strategy=fair", target=family.target)
+    assert "fair, on up to 9 threads in each of 2 workers." in capsys.readouterr().out
+    family.admin.change(strategy=None, ageing="2")
+    for each in workers:
+        family.end(each)
+    for each in *workers, family.add():
+        settings = each.server.settings
+        assert (each.server.threads, settings.strategy, settings.ageing) == (9, "round-robin", 2)
+    assert new_family("second").add().server.threads == 4
+
+
+def test_a_change_that_no_worker_can_make_is_not_kept(family):
+    for worker in family.add(), family.add():
+        worker.connect()
+        worker.expect(connections=2)
+    for bad in {"threads": 0}, {"port": 1}, {"paradigm": "thread-per-connection", "threads": 1}:
+        with pytest.raises(Refused) as raised:
+            family.admin.change(**bad)
+        assert raised.value.status == 400
+    family.add()
+    assert {(each.server.paradigm_name, each.server.threads) for each in family.living} == {
+        ("thread-pool", 4)
+    }
+
+
+def test_set_says_which_worker_it_failed_on(family, monkeypatch):
+    monkeypatch.setattr("bucketwheel.server.cluster.polls.LEAVING_SECONDS", 0)
+    free, crowded = family.add(), family.add()
+    crowded.connect()
+    crowded.expect(connections=2)
+    with pytest.raises(
+        Refused, match=r"^Changed on s/1, and for workers that start later. Not on s/2"
+    ):
+        family.admin.change(paradigm="thread-per-connection", threads=1)
+    assert (free.server.threads, crowded.server.threads) == (1, 4)
+
+
+def test_health_holds_while_one_worker_drains_and_shows_when_all_do(family):
+    workers = family.add(), family.add()
+    for worker in workers:
+        worker.peer.send_lines(b"wait")
+    family.gate.expect(2)
+    workers[0].request_stop()
+    assert {family.fetch("/healthz") for _ in range(30)} == {(200, "ok\n")}
+    assert family.admin.change(strategy="fair")["state"] == "running"
+    workers[1].request_stop()
+    assert family.fetch("/healthz") == (503, "draining\n")
+    assert family.admin.status()["state"] == "draining"
