@@ -1,7 +1,7 @@
 """Each of the benchmark's handlers as an app: `bucketwheel serve THIS_MODULE:echo`."""
 
 from bucketwheel.loadtest.benchmarks import handlers
-from bucketwheel.server import App, Framer, Lines
+from bucketwheel.server import Accept, App, Framer, Lines
 
 
 class PythonLines(Framer):
@@ -21,8 +21,17 @@ def _app(handler: handlers.Handler, framing: Framer) -> App:
     return app
 
 
+def _with_login(handler: handlers.Handler) -> App:
+    app = _app(handler, Lines())
+    app.login(lambda connection, frame: Accept(frame.decode(), reply=frame))
+    return app
+
+
 echo = _app(handlers.echo, Lines())
 block = _app(handlers.block, Lines())
 compute = _app(handlers.compute, Lines())
 hog = _app(handlers.hog, Lines())
 echo_with_python_framer = _app(handlers.echo, PythonLines())
+echo_with_login = _with_login(handlers.echo)
+block_with_login = _with_login(handlers.block)
+compute_with_login = _with_login(handlers.compute)

@@ -13,7 +13,8 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from bucketwheel.server.cli.sources import load_settings, setting_flags
+from bucketwheel.server.cli.folders import readings_folder
+from bucketwheel.server.cli.sources import given_settings, setting_flags
 from bucketwheel.server.cli.terminal import short_errors
 from bucketwheel.server.collector import DATABASE_FILE
 from bucketwheel.server.collector.reader import Reader, Reading
@@ -22,7 +23,7 @@ from bucketwheel.server.logs import printable
 POLL_SECONDS = 0.1
 
 
-@setting_flags(["data_dir"])
+@setting_flags(["data_dir", "node_name"])
 def readings(
     id: str | None = None,
     /,
@@ -51,8 +52,7 @@ def readings(
     render = _as_json if json else _as_text
 
     with short_errors():
-        data_dir = load_settings(flags, config).data_dir
-        assert data_dir is not None
+        data_dir = readings_folder(given_settings(flags, config))
         with closing(Reader(data_dir / DATABASE_FILE, id)) as reader:
             found = False
             while True:

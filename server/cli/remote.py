@@ -3,17 +3,18 @@
 import io
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from cyclopts import Parameter
 
 from bucketwheel.clients.admin import AdminClient, AdminError, NoServer
 from bucketwheel.clients.admin_files import TOKEN_FILE, read_token
-from bucketwheel.server.cli.sources import TOKEN_VARIABLE, load_settings
+from bucketwheel.server.cli.folders import server_folder
+from bucketwheel.server.cli.sources import TOKEN_VARIABLE, given_settings
 from bucketwheel.server.errors import StartupError
 from bucketwheel.server.logs import printable
 
@@ -24,7 +25,10 @@ Switch = Annotated[bool, Parameter(negative=False)]
 @dataclass(frozen=True, kw_only=True)
 class Target:
     data_dir: Annotated[str | None, Parameter(metavar="PATH")] = None
-    """The server's data folder; by default the one that `serve` would use here."""
+    """The server's data folder; by default that of any server that was started here."""
+
+    node_name: Annotated[str | None, Parameter(metavar="NAME")] = None
+    """Which of the nodes that were started here with `--etcd`."""
 
     config: Annotated[Path | None, Parameter(metavar="FILE.toml")] = None
     """The server's config file, to take the data folder from."""
@@ -59,21 +63,22 @@ def reaching(target: Target) -> Iterator[AdminClient]:
 
 
 def _client(target: Target) -> AdminClient:
-    flags = {} if target.data_dir is None else {"data_dir": target.data_dir}
-    data_dir = load_settings(flags, target.config).data_dir
-    assert data_dir is not None
+    flags = {"data_dir": target.data_dir, "node_name": target.node_name}
+    given = given_settings(
+        {k: text for k, text in flags.items() if text is not None}, target.config
+    )
     if target.admin is None:
-        return AdminClient(data_dir)
+        return AdminClient(server_folder(given))
     try:
-        return AdminClient(url=target.admin, token=_token(target.token_file, data_dir))
+        return AdminClient(url=target.admin, token=_token(target.token_file, given))
     except ValueError as error:
         raise AdminError(str(error)) from None
 
 
-def _token(token_file: Path | None, data_dir: Path) -> str:
+def _token(token_file: Path | None, given: Mapping[str, Any]) -> str:
     if token_file is None and (token := os.environ.get(TOKEN_VARIABLE, "").strip()):
         return token
-    path = token_file.expanduser() if token_file else data_dir / TOKEN_FILE
+    path = token_file.expanduser() if token_file else server_folder(given) / TOKEN_FILE
     try:
         return read_token(path)
     except OSError as error:

@@ -5,6 +5,7 @@ A name that is no setting is refused in each of them, and an error names the val
 
 import inspect
 import os
+import shlex
 import tomllib
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -36,6 +37,13 @@ def flag(name: str) -> str:
 
 def variable(name: str) -> str:
     return PREFIX + name.upper()
+
+
+def folder_flag(folder: Path) -> str:
+    """How to name a data folder to a command."""
+    if folder.parent == NODES_DIR:
+        return f"--node-name {shlex.quote(folder.name)}"
+    return f"--data-dir {shlex.quote(str(folder))}"
 
 
 def setting_flags(names: Iterable[str]) -> Callable[[Command], Command]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from bucketwheel.clients.admin_files import TOKEN_FILE
-from bucketwheel.server.cli.sources import DEFAULT_DATA_DIR, NODES_DIR
+from bucketwheel.server.cli.sources import DEFAULT_DATA_DIR, folder_flag
 from bucketwheel.server.cluster.role import own_name
 from bucketwheel.server.collector import DATABASE_FILE
 from bucketwheel.server.devices.connection import format_address
@@ -54,13 +54,14 @@ def welcome(app: str | None, settings: Settings, server: Listening, chose_port: 
         return "\n".join([*lines, f"It requires {', '.join(required)}."])  # So nc would not do.
     if app is not None:
         return "\n".join([*lines, f"Try, in another terminal: nc {host} {server.port}"])
+    folder = "" if data_dir == DEFAULT_DATA_DIR else f" {folder_flag(data_dir)}"
     address = f"--port {server.port}" + ("" if host == "127.0.0.1" else f" --host {host}")
     return "\n".join(
         [
             *lines,
             f"Readings go to {data_dir / DATABASE_FILE}. Try, in another terminal:",
             f"  nc {host} {server.port}    # then type HELLO meter-1, and a reading on each line",
-            f"  {_own_command()} readings{_folder_flag(data_dir)}",
+            f"  {_own_command()} readings{folder}",
             f"  {_own_command()} simulate {address} --devices 100 --rate 1 --seconds 5",
         ]
     )
@@ -72,12 +73,6 @@ def _in_processes(settings: Settings) -> str:
     return (
         " in 1 worker" if settings.processes == 1 else f" in each of {settings.processes} workers"
     )
-
-
-def _folder_flag(data_dir: Path) -> str:
-    if data_dir.parent == NODES_DIR:
-        return f" --node-name {shlex.quote(data_dir.name)}"
-    return "" if data_dir == DEFAULT_DATA_DIR else f" --data-dir {shlex.quote(str(data_dir))}"
 
 
 def _own_command() -> str:

@@ -2,17 +2,22 @@
 
 import asyncio
 import socket
+import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 from bucketwheel.server.cluster.backends import unix
 from bucketwheel.server.cluster.backends.memory import Memory
 from bucketwheel.server.cluster.coordination import Connect, CoordinationError
+from bucketwheel.server.cluster.members import decode_member
+from bucketwheel.server.cluster.mirror import LIVE
+from bucketwheel.server.errors import StartupError
 from bucketwheel.server.logs import log
 from bucketwheel.server.setting_kinds import LONGEST_SECONDS
 from bucketwheel.server.supervisor.child import stop_hearing
 
 REVOKE_SECONDS = 2.0
+LOOK_SECONDS = 0.2
 
 
 class LastingMemory(Memory):
@@ -43,3 +48,25 @@ async def revoke_in_etcd(connect: Connect, lease: int, name: str) -> None:
         log.warning(
             "the lease of worker %s is left to run out: %s", name, str(error) or "no answer"
         )
+
+
+async def wait_for_name(connect: Connect, server: str) -> None:
+    """Let an earlier life's workers run out. Raises StartupError if a live server has the name.
+
+    The workers' own names would not show that, since each has a number added.
+    """
+    began, has_warned = time.monotonic(), False
+    with suppress(CoordinationError):  # The workers wait for etcd, and say what is wrong.
+        async with connect() as etcd:
+            while rivals := [
+                member
+                for member in map(decode_member, await etcd.read(f"{LIVE}nodes/{server}"))
+                if member.server == server
+            ]:
+                cause = f"another node is named {server}. Give each its own --node-name"
+                if time.monotonic() - began > max(each.lease_seconds for each in rivals) * 1.5 + 1:
+                    raise StartupError(f"Cannot join the cluster: {cause}.")
+                if not has_warned:
+                    log.warning("waiting to join the cluster: %s", cause)
+                    has_warned = True
+                await asyncio.sleep(LOOK_SECONDS)

@@ -21,7 +21,7 @@ from bucketwheel.server.net.rota import Phase
 from bucketwheel.server.server import LAST_WORDS_SECONDS
 from bucketwheel.server.settings import DECLARATIONS, Settings
 from bucketwheel.server.supervisor.child import Child
-from bucketwheel.server.supervisor.leases import LastingMemory, revoke_in_etcd
+from bucketwheel.server.supervisor.leases import LastingMemory, revoke_in_etcd, wait_for_name
 from bucketwheel.server.supervisor.messages import BEATS, Brief, Order, Ready
 from bucketwheel.server.supervisor.premises import Premises
 
@@ -97,6 +97,8 @@ class Supervisor:
         await self._reload_when_asked()
 
     async def _start_all(self) -> Ready:
+        if self._memory is None:
+            await wait_for_name(role_in_etcd(self._settings).connect, own_name(self._settings))
         self._holders = {place: self._spawn(place) for place in self._places}
         starts = [self._until_ready(child) for child in self._holders.values()]
         return (await asyncio.gather(*starts))[0]
