@@ -104,9 +104,10 @@ def _run_alone(start: _Start) -> bool:
 def _supervise(start: _Start) -> bool:
     # Only now, so that a single process starts no slower.
     from bucketwheel.server.supervisor.premises import make_databases, open_premises
-    from bucketwheel.server.supervisor.supervisor import Supervisor
+    from bucketwheel.server.supervisor.supervisor import Supervisor, hold_signals
 
     log_to_stderr(start.settings)
+    hold_signals()
     with ExitStack() as opened:
         premises = start.on_free_port(
             lambda settings: opened.enter_context(open_premises(settings, start.sockets))

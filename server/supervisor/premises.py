@@ -23,9 +23,9 @@ class Premises:
     rota: Rota
     rota_file: int
 
-    def close_port(self) -> None:
+    def close_port(self, *, serve_queue: bool) -> None:
         """Each worker then empties the queue and closes its copy. The last ends the port."""
-        if self.is_port_ours and self.rota.phase == Phase.OPEN:
+        if self.is_port_ours and serve_queue:
             self.rota.enter(Phase.CLOSING)
         for listener in self.listeners:
             listener.close()

@@ -20,7 +20,7 @@ from bucketwheel.server.logs import log
 from bucketwheel.server.net.rota import Phase
 from bucketwheel.server.server import LAST_WORDS_SECONDS
 from bucketwheel.server.settings import DECLARATIONS, Settings
-from bucketwheel.server.supervisor.child import Child
+from bucketwheel.server.supervisor.child import GROUP_SIGNALS, Child
 from bucketwheel.server.supervisor.leases import LastingMemory, revoke_in_etcd, wait_for_name
 from bucketwheel.server.supervisor.messages import BEATS, Brief, Order, Ready
 from bucketwheel.server.supervisor.premises import Premises
@@ -31,6 +31,11 @@ STEADY_SECONDS = 10.0
 # For a later worker's lifespan to open, beyond twice what the first start took, or to close.
 LIFESPAN_SECONDS = 60.0
 FAILED_START_SECONDS = 5.0  # For the other workers to close what they had opened.
+
+
+def hold_signals() -> None:
+    """While the port is open and no Supervisor runs, a signal must wait rather than kill."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, GROUP_SIGNALS)
 
 
 class Supervisor:
@@ -49,7 +54,7 @@ class Supervisor:
         self._restarts = dict.fromkeys(self._places, 0)
         self._start_seconds = 0.0
         self._has_started = False
-        self._failure: StartupError | None = None  # Of the first start.
+        self._failure: StartupError | None = None  # What the command ends with.
         self._is_clean = True
         self._stopping = asyncio.Event()
         self._reload_wanted = asyncio.Event()
@@ -63,6 +68,7 @@ class Supervisor:
         loop.add_signal_handler(signal.SIGTERM, self._on_stop_signal)
         loop.add_signal_handler(signal.SIGHUP, self._reload_wanted.set)
         loop.add_signal_handler(signal.SIGCHLD, self._poll)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, GROUP_SIGNALS)
         ticking = asyncio.create_task(self._tick())
         try:
             async with self._tasks:  # It ends when the last worker has gone.
@@ -70,6 +76,7 @@ class Supervisor:
                 await self._stopping.wait()
         finally:
             ticking.cancel()
+            hold_signals()
         if self._failure is not None:
             raise self._failure
         return self._is_clean
@@ -158,6 +165,8 @@ class Supervisor:
         child.gone.set()
         if self._stopping.is_set():
             self._is_clean &= child.status == 0
+            if child.failure is not None and self._failure is None:
+                self._failure = StartupError(child.failure)
         elif self._has_started and self._holders[child.place] is child:
             self._take_on(self._restart(child))
         if self._memory is None and child.lease and child.status != 0:
@@ -247,7 +256,7 @@ class Supervisor:
         self._stopping.set()
         for duty in self._duties:
             duty.cancel()
-        self._premises.close_port()
+        self._premises.close_port(serve_queue=self._failure is None)
         for child in self._living:
             child.order(Order.STOP)
 

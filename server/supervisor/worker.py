@@ -54,8 +54,10 @@ class Worker:
         assert self._settings.processes is not None
         rota = Rota(_private(self._brief.rota))
         self._seat = Seat(rota, self._brief.seat, self._brief.place, self._settings.processes)
-        self._server: Server | None = None
         self._has_started = False
+        self._lock = threading.Lock()  # Guards the next two.
+        self._server: Server | None = None
+        self._must_stop = False
 
     def run(self) -> None:
         self._take_signals()
@@ -78,6 +80,8 @@ class Worker:
         signal.signal(signal.SIGINT, lambda *_: None)
         signal.signal(signal.SIGHUP, lambda *_: None)
         signal.signal(signal.SIGTERM, lambda *_: self._report(Terminated()))
+        # Or a multiprocessing pool that ends its own processes would end this one instead.
+        os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
     def _start(self) -> Server:
@@ -89,7 +93,7 @@ class Worker:
             connect = role_in_etcd(settings).connect
         else:
             connect = partial(unix.connect, _socket(brief.coordinator))
-        server = self._server = Server(
+        server = Server(
             served_app(brief.app, settings),
             settings,
             sockets=listeners,
@@ -97,6 +101,10 @@ class Worker:
             inheritance=Inheritance(doors, self._seat),
         )
         log_to_stderr(settings, brief.name)
+        with self._lock:
+            self._server = server
+            if self._must_stop:
+                server.request_stop()
         server.start()
         for each in listeners:
             each.close()  # The server has copies, and the port must close when they do.
@@ -121,18 +129,19 @@ class Worker:
         os._exit(1)  # The supervisor has gone.
 
     def _carry_out(self, order: Order) -> None:
-        if (server := self._server) is None:
-            os._exit(0)  # It is still loading the app, and has nothing to lose.
         if order is Order.RETIRE:
             self._seat.retire()
             time.sleep(FIRST_WORDS_SECONDS)
-        if not server.is_stopping:
-            server.request_stop()
-        if order is Order.ABANDON:
-            server.request_stop()
-            if not self._has_started:
-                log.error("abandoned the start: the app's lifespan had not reached its yield")
-                os._exit(1)
+        if order is Order.ABANDON and not self._has_started:
+            log.error("abandoned the start: the app's lifespan had not reached its yield")
+            os._exit(1)
+        with self._lock:
+            # One that is still loading the app goes on, since connections may be queued for it.
+            self._must_stop = True
+            if self._server is not None and not self._server.is_stopping:
+                self._server.request_stop()
+            if self._server is not None and order is Order.ABANDON:
+                self._server.request_stop()
 
     def _keep_beating(self, server: Server) -> None:
         while True:
