@@ -67,6 +67,8 @@ class Swap(Struct, frozen=True, array_like=True):
 def check_limits(swap: Swap) -> None:
     if max(len(swap.expect), len(swap.then)) > MAX_SWAP_KEYS:
         raise ValueError(f"a swap may expect {MAX_SWAP_KEYS} keys, and change as many")
+    if len({change.key for change in swap.then}) < len(swap.then):
+        raise ValueError("a swap may change each key only once")
     if size_of(swap) > MAX_SWAP_BYTES:
         raise ValueError(f"a swap may take {MAX_SWAP_BYTES:,} bytes, not {size_of(swap):,}")
 

@@ -67,9 +67,10 @@ class Link:
 
     def __getattr__(self, verb):
         async def call(argument):
-            if self.is_cut:
+            answer = None if self.is_cut else await getattr(self._store, verb)(argument)
+            if self.is_cut:  # Perhaps only since it was asked.
                 raise Unreachable("the link is cut")
-            return await getattr(self._store, verb)(argument)
+            return answer
 
         return call
 
