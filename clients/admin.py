@@ -17,6 +17,7 @@ from urllib.parse import urlencode, urlsplit
 from bucketwheel.clients.admin_files import is_token, socket_address
 
 TIMEOUT_SECONDS = 10.0
+ELECTION_SECONDS = 30.0  # A cluster may hold a request about a job while it finds a new leader.
 LONGEST_WAIT_SECONDS = 3600  # For a device's answer.
 LISTING_SECONDS = 20  # A node hears from all the others before it writes anything.
 CONNECTIONS: dict[str, type[http.client.HTTPConnection]] = {
@@ -140,25 +141,25 @@ class AdminClient:
         return dict(self.request("POST", "/jobs", body=body, takes=None))
 
     def jobs(self) -> list[Json]:
-        return list(self.request("GET", "/jobs"))
+        return list(self.request("GET", "/jobs", takes=ELECTION_SECONDS))
 
     def job(self, id: int) -> Json:
         """Without its partitions."""
-        return dict(self.request("GET", f"/jobs/{id}"))
+        return dict(self.request("GET", f"/jobs/{id}", takes=ELECTION_SECONDS))
 
     def partitions(self, id: int, state: str | None = None) -> Iterator[Json]:
         """Those of a job, or those in one state, fetched a page at a time."""
         query: Json = {"first": 0} if state is None else {"first": 0, "state": state}
         while query["first"] is not None:
-            page = self.request("GET", f"/jobs/{id}/partitions", query)
+            page = self.request("GET", f"/jobs/{id}/partitions", query, takes=ELECTION_SECONDS)
             yield from page["partitions"]
             query["first"] = page["next"]
 
     def stop_job(self, id: int) -> Json:
-        return dict(self.request("POST", f"/jobs/{id}/stop"))
+        return dict(self.request("POST", f"/jobs/{id}/stop", takes=ELECTION_SECONDS))
 
     def resume_job(self, id: int) -> Json:
-        return dict(self.request("POST", f"/jobs/{id}/resume"))
+        return dict(self.request("POST", f"/jobs/{id}/resume", takes=ELECTION_SECONDS))
 
     def cancel_job(self, id: int) -> Json:
         return dict(self.request("POST", f"/jobs/{id}/cancel", takes=None))

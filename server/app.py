@@ -6,7 +6,7 @@ function unchanged, so a test can call it directly.
 
 import inspect
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, TypeVar, overload
 
@@ -21,8 +21,9 @@ from bucketwheel.server.devices.device import (
     checked_priority,
 )
 from bucketwheel.server.errors import StartupError
+from bucketwheel.server.jobs.places import Dispatch
 from bucketwheel.server.jobs.polling import SHORTEST_PERIOD_SECONDS, Poll
-from bucketwheel.server.jobs.templates import Combine, Key, Split, Template
+from bucketwheel.server.jobs.templates import Combine, Split, Template
 from bucketwheel.server.settings import Settings
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -77,7 +78,7 @@ class Hooks:
     connect: Callable[[Connection], bytes | None] | None = None
     disconnect: Callable[[Device, CloseReason], object] | None = None
     error: Callable[[Connection, bytes, BaseException], bytes | None] | None = None
-    dispatch: Callable[[str, Key, Sequence[int]], int | None] | None = None
+    dispatch: Dispatch | None = None
     setup: Callable[[Settings, list[str]], object] | None = None
     lifespan: Callable[[], Iterator[object]] | None = None
 

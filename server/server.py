@@ -31,6 +31,7 @@ from bucketwheel.server.devices.connection import format_address, unmapped
 from bucketwheel.server.devices.device import Device
 from bucketwheel.server.engine import DRAIN_POLL_SECONDS, Engine
 from bucketwheel.server.errors import SettingError, StartupError, did_you_mean
+from bucketwheel.server.jobs.alone import JobsAlone
 from bucketwheel.server.jobs.polling import Poller
 from bucketwheel.server.jobs.pool import Pool
 from bucketwheel.server.jobs.service import Jobs
@@ -247,7 +248,7 @@ class Server:
                     resources.enter_context(data_dir.claim(folder))
                     address = self.settings.admin_host, self.settings.admin_port
                     self._doors = resources.enter_context(open_doors(folder, *address))
-                self.jobs = Jobs(self.app, self._pool, lambda: self.is_stopping)
+                self.jobs = self._new_jobs()
                 resources.enter_context(self.jobs.opened(folder))
                 filters = Filters(self.settings)
                 listeners = resources.enter_context(listen(self.settings, self._sockets))
@@ -271,6 +272,14 @@ class Server:
             else:
                 self._started.set_exception(error)
 
+    def _new_jobs(self) -> Jobs:
+        kind: type[Jobs] = JobsAlone
+        if self._role is not None:
+            from bucketwheel.server.jobs.cluster.service import ClusterJobs
+
+            kind = ClusterJobs
+        return kind(self.app, self.settings, self._pool, lambda: self.is_stopping)
+
     def _join(self, role: Role, resources: ExitStack) -> None:
         from bucketwheel.server.admin.nodes.agent import Agent  # Only a cluster pays for these.
         from bucketwheel.server.cluster.door import open_door
@@ -282,6 +291,7 @@ class Server:
         self._agent = Agent(self, self.peers, self._doors, self._loop_calls, self._change)
         resources.enter_context(self.node.joined(lambda: self.is_stopping))
         self.peers.start()
+        self.jobs.join(self.peers)
 
     def _new_node(self, role: Role, door: "NodeDoor") -> Node:
         me = Member(
@@ -366,7 +376,7 @@ class Server:
         async with self._changing:
             deadline = time.monotonic() + self.settings.drain_timeout
             jobs_ended = await self._end_jobs()
-            self._announce("draining")
+            self._announce("draining")  # Not before: it may have to lead, to store their outcomes.
             drained = await self._engine.stop(deadline, give_up=lambda: self._stop_requests > 1)
             return jobs_ended and drained
 
@@ -374,7 +384,10 @@ class Server:
         """Before any connection closes, since what is running may wait for a device's answer."""
         deadline = time.monotonic() + self.settings.drain_timeout * JOBS_SHARE_OF_DRAIN
         self._pool.close()
-        while self._pool.running and time.monotonic() < deadline and self._stop_requests < 2:
+        self.jobs.drain()
+        while self._pool.running or self.jobs.has_unstored_outcomes:
+            if time.monotonic() >= deadline or self._stop_requests > 1:
+                break
             await asyncio.sleep(DRAIN_POLL_SECONDS)
         running = self._pool.running
         self.jobs.close()

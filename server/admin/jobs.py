@@ -1,24 +1,21 @@
 """The admin API's routes for jobs. What they call blocks, so each call gets a thread."""
 
-import asyncio
 import json
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
 import msgspec
 from aiohttp import web
 
-from bucketwheel.server.jobs.errors import BadJob, JobError, NoSuchJob, Unavailable, WrongState
+from bucketwheel.server.jobs.awaiting import on_a_thread
+from bucketwheel.server.jobs.errors import STATUSES, BadJob, JobError
 from bucketwheel.server.jobs.records import State
 from bucketwheel.server.jobs.service import Jobs
 from bucketwheel.server.loop_calls import LoopCalls
 
 MAX_SUBMISSION_BYTES = 64 * 2**20  # Room for a million ids.
 JOB = r"/jobs/{id:\d{1,30}}"
-STATUSES = {BadJob: 400, NoSuchJob: 404, WrongState: 409, Unavailable: 503}
 
 
 class Submission(msgspec.Struct, forbid_unknown_fields=True):
@@ -80,19 +77,8 @@ class JobRoutes:
         return await self._answer(partial(action, int(request.match_info["id"])))
 
     async def _answer(self, function: Callable[[], object]) -> web.Response:
-        outcome: Future[str] = Future()
-        done = asyncio.Event()
-
-        def run() -> None:
-            try:
-                outcome.set_result(json.dumps(function()))
-            except BaseException as error:
-                outcome.set_exception(error)
-            self._loop_calls.call(done.set)
-
-        threading.Thread(target=run, name="bucketwheel-admin", daemon=True).start()
-        await done.wait()
         try:
-            return web.json_response(text=outcome.result())
+            text = await on_a_thread(lambda: json.dumps(function()), self._loop_calls)
         except JobError as error:
             return web.json_response({"error": str(error)}, status=STATUSES[type(error)])
+        return web.json_response(text=text)

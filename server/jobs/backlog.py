@@ -5,11 +5,14 @@ It holds only numbers: a byte for each partition, and four more for one that is 
 
 from array import array
 from collections import deque
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 
 from bucketwheel.server.jobs.places import Place
+from bucketwheel.server.jobs.templates import Key
 
-STORED, IN_HAND, PARKED = range(3)  # A parked one waits for its device.
+# A parked one waits for its device, and may expire. A detained one's device is at a node that is
+# draining, so it waits for the device to move, and that does not count against it.
+STORED, IN_HAND, PARKED, DETAINED = range(4)
 
 
 class Line:
@@ -35,9 +38,17 @@ class Backlog:
     def __init__(self, total: int) -> None:
         self.marks = bytearray(total)
         self.scanned = 0  # The store has been read up to this number.
-        self.parked = 0
+        self.parked = 0  # Or detained.
         self._lines: dict[Place, Line] = {}  # The one served longest ago comes first.
-        self._pausing: deque[tuple[float, int, Place]] = deque()
+        self._pausing: deque[tuple[float, int, Key]] = deque()
+
+    def start_over(self, offered: Iterable[int]) -> None:
+        """Put back all but those offered or pausing, to be scanned and given a place again."""
+        self.marks = bytearray(len(self.marks))
+        self.scanned = self.parked = 0
+        self._lines.clear()
+        for number in *offered, *(number for _, number, _ in self._pausing):
+            self.marks[number] = IN_HAND
 
     def line_up(self, number: int, place: Place) -> None:
         self._mark(number, IN_HAND)
@@ -45,37 +56,51 @@ class Backlog:
             self._lines[place] = Line()
         self._lines[place].add(number)
 
-    def pause(self, number: int, place: Place, until: float) -> None:
-        self._pausing.append((until, number, place))
+    def pause(self, number: int, key: Key, until: float) -> None:
+        self._pausing.append((until, number, key))
 
-    def park(self, number: int) -> None:
-        self._mark(number, PARKED)
+    def each_rested(self, now: float) -> Iterator[tuple[int, Key]]:
+        while self._pausing and self._pausing[0][0] <= now:
+            yield self._pausing.popleft()[1:]
+
+    def park(self, number: int, *, is_detained: bool = False) -> None:
+        self._mark(number, DETAINED if is_detained else PARKED)
 
     def release(self, number: int) -> None:
         self._mark(number, STORED)
+
+    def awaits_device(self, number: int, is_late: bool) -> bool:
+        return self.marks[number] >= (DETAINED if is_late else PARKED)
 
     def each_parked(self) -> Iterator[int]:
         number = -1
         while self.parked and (number := self.marks.find(PARKED, number + 1)) >= 0:
             yield number
 
-    def take(self, most: int, busy: Container[Place], now: float) -> dict[int, Place]:
-        """The next for each place that is not busy, and any number that may run anywhere."""
-        while self._pausing and self._pausing[0][0] <= now:
-            self.line_up(*self._pausing.popleft()[1:])
+    def take(self, most: int, busy: Container[object], room: dict[int, int]) -> dict[int, Place]:
+        """The next for each thread that is not busy, and any number that may run on any.
+
+        Those bound for a site use up its `room`.
+        """
         taken: dict[int, Place] = {}
         for place in list(self._lines):
-            if len(taken) >= most:
+            if (wanted := most - len(taken)) <= 0:
                 break
-            if place is None or place not in busy:
-                line = self._lines.pop(place)
+            if place.site is not None:
+                wanted = min(wanted, room.get(place.site, 0))
+            if place.thread is not None:
+                wanted = min(wanted, int(place not in busy))
+            if wanted <= 0:
+                continue
+            line, before = self._lines.pop(place), len(taken)
+            while line and len(taken) < before + wanted:
                 taken[line.take()] = place
-                while place is None and line and len(taken) < most:
-                    taken[line.take()] = place
-                if line:
-                    self._lines[place] = line
+            if place.site is not None:
+                room[place.site] -= len(taken) - before
+            if line:
+                self._lines[place] = line
         return taken
 
     def _mark(self, number: int, mark: int) -> None:
-        self.parked += (mark == PARKED) - (self.marks[number] == PARKED)
+        self.parked += (mark >= PARKED) - (self.marks[number] >= PARKED)
         self.marks[number] = mark

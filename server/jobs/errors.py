@@ -18,4 +18,20 @@ class WrongState(JobError):
 
 
 class Unavailable(JobError):
-    """The server is stopping, or cannot write its database."""
+    """The server is stopping or cannot write its database, or no leader answers."""
+
+
+class DraftLost(JobError):
+    """The leader changed during a submission, which must begin again."""
+
+
+class Deposed(Exception):
+    """This scheduler may no longer use its store. What it was writing may have been stored."""
+
+
+STOPPING = "The server is stopping."
+STATUSES = {BadJob: 400, NoSuchJob: 404, WrongState: 409, DraftLost: 410, Unavailable: 503}
+
+
+def no_such_job(id: int) -> NoSuchJob:
+    return NoSuchJob(f"There is no job {id}. `bucketwheel job list` shows those there are.")

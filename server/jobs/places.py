@@ -1,39 +1,97 @@
-"""Where a partition runs. Only the scheduler's thread calls.
+"""Where a partition runs. It does no I/O.
 
-A place is one of the job threads, and None stands for whichever is free first. A template's key
-belongs to the place that first ran it. Unlike a hash, that never puts a new key behind a slow one.
+A place is one job thread at one site. A template's key belongs to the place that first ran it.
+Unlike a hash, that never puts a new key behind a slow one, and no key moves when a node joins.
 """
 
+from bisect import bisect_right
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from hashlib import blake2b
+from itertools import accumulate
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from bucketwheel.server.jobs.templates import Key
 
-Place = int | None
-Dispatch = Callable[[str, Key, Sequence[int]], Place]
-
 KEYS_REMEMBERED = 100_000  # Past this, the key that ran longest ago may move.
 
+T = TypeVar("T")
 
-class Places:
-    def __init__(self, places: Sequence[int], dispatch: Dispatch | None) -> None:
-        self._places = places
-        self._dispatch = dispatch
-        self._homes: OrderedDict[int, int] = OrderedDict()  # By the key's hash, which is small.
 
-    def dispatched(self, name: str, key: Key) -> Place:
-        """The choice of the app's hook. Raises what that raises."""
-        place = None if self._dispatch is None else self._dispatch(name, key, self._places)
-        if place is not None and (type(place) is not int or place not in self._places):
-            raise ValueError(f"it must return None or one of {self._places}, not {place!r:.80}")
-        return place
+class Place(NamedTuple):
+    """None stands for whichever is free first."""
 
-    def home(self, name: str, key: Key) -> Place:
-        return self._homes.get(hash((name, key)))
+    site: int | None = None
+    thread: int | None = None
 
-    def settle(self, name: str, key: Key, place: int) -> None:
-        hashed = hash((name, key))
-        self._homes[hashed] = place
-        self._homes.move_to_end(hashed)
-        if len(self._homes) > KEYS_REMEMBERED:
-            self._homes.popitem(last=False)
+
+ANYWHERE = Place()
+
+
+class Threads(Protocol):
+    id: int
+    name: str
+    threads: int
+
+
+class Places(Sequence[int]):
+    """What a dispatch hook chooses among: numbers from 0, node by node in order of name."""
+
+    def __init__(self, sites: Sequence[Threads]) -> None:
+        self._sites = sorted(sites, key=lambda site: site.name)
+        self._firsts = [0, *accumulate(site.threads for site in self._sites)]
+        self._numbers = range(self._firsts[-1])
+
+    def node_of(self, place: int) -> str:
+        """The name of the place's node, which is "" outside a cluster."""
+        return self._sites[self._index(place)].name
+
+    def on(self, node: str) -> range:
+        """The places of the node with this name: none, if it is not among them."""
+        for index, site in enumerate(self._sites):
+            if site.name == node:
+                return range(*self._firsts[index : index + 2])
+        return range(0)
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._numbers[index]
+
+    def __contains__(self, place: object) -> bool:
+        return place in self._numbers
+
+    def __repr__(self) -> str:
+        return repr(self._numbers)
+
+    def _index(self, place: int) -> int:
+        return bisect_right(self._firsts, self._numbers.index(place)) - 1
+
+
+Dispatch = Callable[[str, Key, Places], int | None]
+
+
+def dispatched(dispatch: Dispatch, name: str, key: Key, places: Places) -> Place | None:
+    """The choice of the app's hook. Raises what that raises."""
+    if (number := dispatch(name, key, places)) is None:
+        return None
+    if type(number) is not int or number not in places:
+        raise ValueError(f"it must return None or one of {places}, not {number!r:.80}")
+    index = places._index(number)
+    return Place(places._sites[index].id, number - places._firsts[index])
+
+
+def digest_of(name: str, key: Key) -> int:
+    """Small, and unlike hash() the same in every process."""
+    return int.from_bytes(blake2b(ascii((name, key)).encode(), digest_size=7).digest())
+
+
+class Homes(OrderedDict[int, T]):
+    """By a key's digest."""
+
+    def settle(self, digest: int, home: T) -> None:
+        self[digest] = home
+        self.move_to_end(digest)
+        if len(self) > KEYS_REMEMBERED:
+            self.popitem(last=False)

@@ -3,7 +3,7 @@
     partition:  waiting ──► running ──► succeeded
                  │  ▲          ├──────► failed
                  │  └─ retry ──┤
-                 │             └──────► interrupted   the server died
+                 │             └──────► interrupted   the server died, or its node's lease ended
                  ├────────────────────► expired       no device, or no server, in time
                  └────────────────────► cancelled     by cancel or --abort-after
 
@@ -45,6 +45,8 @@ class JobState(StrEnum):
 
 OPEN = (JobState.RUNNING, JobState.STOPPED)
 
+Lives = dict[str, float]  # When each node started, by its name.
+
 
 @dataclass(frozen=True)
 class Options:
@@ -71,6 +73,9 @@ class Job:
     ended_at: float | None = None  # Set once nothing of it runs or waits.
     result: str = "null"  # JSON.
     error: str | None = None
+    lives: Lives = field(default_factory=dict)  # At its submission.
+    requests: list[str] = field(default_factory=list)  # Its submission, then the latest changes.
+    running_on: dict[int, int] = field(default_factory=dict)  # By number: the lease of its node.
 
     @property
     def total(self) -> int:

@@ -1,66 +1,119 @@
 """A job that has not ended: every step that one of its partitions takes.
 
-Only the scheduler's thread calls. A partition is scanned from the store into a line, offered to the
-pool, begun when a thread has taken the offer, and ended. Until it begins it is still waiting, so a
+Only the scheduler's thread calls. A partition is scanned from the store into a line, offered to a
+site, begun when a thread there has claimed it, and ended. Until it begins it is still waiting, so a
 stop, a cancel or a lost device can turn it back.
 """
 
 import time
-from collections.abc import Callable, Collection
+from collections import Counter
+from collections.abc import Set
 from dataclasses import dataclass
 from itertools import islice
 
-from bucketwheel.server.devices.device import Device
-from bucketwheel.server.jobs.backlog import PARKED, STORED, Backlog
+from bucketwheel.server.jobs.backlog import STORED, Backlog
 from bucketwheel.server.jobs.errors import Unavailable
-from bucketwheel.server.jobs.places import Place, Places
+from bucketwheel.server.jobs.messages import COMBINE, Obstacle, Traits
+from bucketwheel.server.jobs.places import ANYWHERE, Place, Places, digest_of, dispatched
 from bucketwheel.server.jobs.records import OPEN, Job, JobState, Partition, State
 from bucketwheel.server.jobs.running import Outcome, summary
+from bucketwheel.server.jobs.sites import Atlas, Site
 from bucketwheel.server.jobs.store import PAGE, Store
-from bucketwheel.server.jobs.templates import Key, Template
+from bucketwheel.server.jobs.templates import Key
 
 # A device's partition mostly waits. These may compute, and each then competes with the handlers.
 OWN_PARTITIONS_AT_ONCE = 64
 RETRY_PAUSE_SECONDS = 0.25
+HANDOVER_PAUSE_SECONDS = 0.05  # For a device that is between two nodes.
 BURST_SECONDS = 0.05  # Under --rate, starts that were missed for this long are made up for.
-
-FindDevice = Callable[[str], Device | None]
 
 
 @dataclass(eq=False, slots=True)
-class Offer:
+class Attempt:
+    """A partition from its offer to its end."""
+
+    run: "Run"
     partition: Partition
-    place: Place  # Where it must run.
-    taken_at: Place = None  # Where it does.
-    device: Device | None = None
+    site: int
+    thread: int | None = None  # Where it must run, and once begun where it does.
+    home: int | None = None  # Its key's digest, if the key is to stay where this runs.
+    token: int = 0  # It stays 0 for one that an earlier scheduler began, until that is adopted.
+    has_news: bool = False  # Its device has arrived somewhere since the offer.
+
+    @property
+    def has_begun(self) -> bool:
+        return self.partition.state is State.RUNNING
 
 
 class Run:
-    def __init__(
-        self, job: Job, template: Template, store: Store, places: Places, find: FindDevice
-    ) -> None:
+    def __init__(self, job: Job, store: Store, atlas: Atlas) -> None:
         self.job = job
-        self.template = template
-        self.shared = template.arguments(job.parameters)
-        self.is_combining = False
+        self.attempts: dict[int, Attempt] = {}  # By number. Begun or not.
+        self.traits: Traits | None = None  # Known once a site can run it.
+        self.refusals: dict[int, str] = {}  # By site.
         self.combined: Outcome | None = None
+        self.was_down_too_long = False
         self._store = store
-        self._places = places
-        self._find = find
+        self._atlas = atlas
+        self._sites: dict[int, Site] = {}  # Those that are open, and have not refused it.
+        self._places = Places([])
         self._backlog = Backlog(job.total)
-        self._offers: set[Offer] = set()  # Begun or not.
         self._allowance, self._allowance_at = 1.0, time.monotonic()
+        for partition in store.running(job.id) if job.counts[State.RUNNING] else ():
+            site = job.running_on.get(partition.number, -1)
+            self.attempts[partition.number] = Attempt(self, partition, site)
+        self.survey()
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why it can never go on, if every site that is open has refused it."""
+        sites = self._atlas.sites
+        if self._sites or any(each.site in sites for each in self.attempts.values()):
+            return None
+        refusals = (why for id, why in self.refusals.items() if id in sites and sites[id].is_open)
+        return next(refusals, None)
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether nothing can become due by the mere passing of time."""
+        return self.job.state is JobState.STOPPED and not self._has_all_results()
+
+    def survey(self) -> None:
+        """The sites have changed, so what waits is given a place afresh."""
+        self._sites = {
+            id: site
+            for id, site in self._atlas.sites.items()
+            if site.is_open and id not in self.refusals
+        }
+        self._places = Places(list(self._sites.values()))
+        self._backlog.start_over(self.attempts.keys() - {COMBINE})
+
+    def note_fit(self, site: int, answer: Traits | str) -> None:
+        """Where two versions of the app differ, take the more careful."""
+        if isinstance(answer, str):
+            self.refusals[site] = answer
+            self.survey()
+        else:
+            known = self.traits or answer
+            idempotent = known.idempotent and answer.idempotent
+            self.traits = Traits(idempotent, known.combines or answer.combines)
 
     def scan_again(self) -> None:
         self._backlog.scanned = 0
 
-    def offer(self, threads: int) -> tuple[list[Offer], bool]:
+    def offer(self) -> tuple[list[Attempt], bool]:
         """What may start now, and whether to ask again at once. The store must be flushed."""
-        if self.job.state is not JobState.RUNNING or (room := self._room(threads)) <= 0:
+        if self.job.state is not JobState.RUNNING or not self._can_place():
             return [], False
-        busy = {each.place if each.taken_at is None else each.taken_at for each in self._offers}
-        taken = self._backlog.take(room, busy, time.monotonic())
-        is_short = len(taken) < room and self._scan()
+        used = Counter(each.site for each in self.attempts.values())
+        room = {id: max(at.threads - used[id], 0) for id, at in self._sites.items() if at.is_ready}
+        if (most := self._most(sum(room.values()))) <= 0:
+            return [], False
+        for number, key in self._backlog.each_rested(time.monotonic()):
+            self._route(number, key)
+        busy = {(each.site, each.thread) for each in self.attempts.values()}
+        taken = self._backlog.take(most, busy, room)
+        is_short = len(taken) < most and self._scan()
         if not taken:
             return [], is_short
         try:
@@ -69,57 +122,90 @@ class Run:
             for number, place in taken.items():
                 self._backlog.line_up(number, place)
             raise
-        offers = []
-        for partition in partitions:
-            place = taken[partition.number]
-            if place is None and (home := self._home(partition.key)) is not None:
-                self._backlog.line_up(partition.number, home)
-                is_short = True
-            else:
-                offers.append(Offer(partition, place))
-        self._offers.update(offers)
-        return offers, is_short
+        attempts = [self._attempt(each, taken[each.number], room) for each in partitions]
+        return [each for each in attempts if each], is_short or not all(attempts)
 
-    def begin(self, offer: Offer, place: int) -> bool:
-        """A thread has taken the offer. If True, it may run once the store has been flushed."""
-        partition = offer.partition
-        is_astray = offer.place is None and self._home(partition.key) not in (None, place)
-        if self.job.state is not JobState.RUNNING or is_astray:
-            self.withdraw(offer)
+    def offer_to_combine(self) -> Attempt | None:
+        if not self._has_all_results() or COMBINE in self.attempts or self.traits is None:
+            return None
+        ready = [site for site in self._sites.values() if site.is_ready]
+        if not (ready and self._all_have_greeted()):  # One of them may be combining already.
+            return None
+        return self._add(Partition(COMBINE), _least_loaded(ready))
+
+    def adopt(self, site: int, number: int) -> Attempt | None:
+        """The attempt that a site holds from an earlier scheduler, if that still counts."""
+        if number == COMBINE and self._has_all_results() and number not in self.attempts:
+            return self._add(Partition(COMBINE, state=State.RUNNING), self._atlas.sites[site])
+        attempt = self.attempts.get(number)
+        if attempt is None or attempt.site != site or attempt.token:
+            return None
+        self._atlas.sites[site].load += 1
+        return attempt
+
+    def begin(self, attempt: Attempt, thread: int) -> bool:
+        """A thread has claimed it. If True, it may run once the store has been flushed."""
+        partition = attempt.partition
+        if partition.number == COMBINE:
+            partition.state = State.RUNNING
+            return self.job.state in OPEN
+        if self.job.state is not JobState.RUNNING:
             return False
-        if self.job.is_per_device:
-            offer.device = self._online(partition.key)
-            if offer.device is None:
-                self._offers.remove(offer)
-                self._backlog.park(partition.number)
-                return False
-        elif offer.place is None:
-            self._places.settle(self.job.name, partition.key, place)
-        offer.taken_at = place
+        if attempt.home is not None:
+            place = self._atlas.sites[attempt.site].place(thread)
+            if self._home(attempt.home) not in (None, place):
+                return False  # Another partition with its key has settled elsewhere meanwhile.
+            self._atlas.homes.settle(attempt.home, place)
+        attempt.thread = thread
         self._allowance -= 1
         partition.attempts += 1
-        self._store.move(self.job, partition, State.RUNNING)
+        self._store.move(self.job, partition, State.RUNNING, attempt.site)
         return True
 
-    def withdraw(self, offer: Offer) -> None:
-        """Its function was not called."""
-        self._offers.remove(offer)
-        self._backlog.line_up(offer.partition.number, offer.place)
-        if offer.partition.state is State.RUNNING:
-            offer.partition.attempts -= 1
-            self._store.move(self.job, offer.partition, State.WAITING)
+    def withdraw(self, attempt: Attempt, obstacle: Obstacle | None = None) -> None:
+        """Its function was not called, and will not be."""
+        partition = attempt.partition
+        number, key = partition.number, partition.key
+        del self.attempts[number]
+        if number == COMBINE:
+            return
+        if attempt.has_begun:
+            partition.attempts -= 1
+            if self.job.state not in OPEN:
+                self._finish(partition, State.CANCELLED)
+                return
+            self._store.move(self.job, partition, State.WAITING)
+        if obstacle is Obstacle.NOT_HELD:
+            self._backlog.pause(number, key, time.monotonic() + HANDOVER_PAUSE_SECONDS)
+        elif obstacle is Obstacle.OFFLINE and not (attempt.has_news or self._has_moved(attempt)):
+            self._backlog.park(number)
+        else:
+            self._route(number, key)
 
-    def end(self, offer: Offer, outcome: Outcome) -> None:
-        self._offers.remove(offer)
-        partition = offer.partition
+    def end(self, attempt: Attempt, outcome: Outcome) -> None:
+        partition = attempt.partition
+        del self.attempts[partition.number]
+        if partition.number == COMBINE:
+            self.combined = outcome
+            return
         partition.result, partition.error = outcome.result, outcome.error
         has_retries = partition.attempts <= self.job.options.retries and self.job.state in OPEN
         if outcome.may_retry and has_retries:
             self._store.move(self.job, partition, State.WAITING)
             until = time.monotonic() + RETRY_PAUSE_SECONDS
-            self._backlog.pause(partition.number, offer.place, until)
+            self._backlog.pause(partition.number, partition.key, until)
         else:
             self._finish(partition, State.SUCCEEDED if outcome.succeeded else State.FAILED)
+
+    def bury(self, *, may_repeat: bool) -> None:
+        """Deal with those that were running at a site that is gone. They may have done anything."""
+        for attempt in [x for x in self.attempts.values() if x.site not in self._atlas.sites]:
+            partition = attempt.partition
+            if partition.number == COMBINE or (may_repeat and self.job.state in OPEN):
+                self.withdraw(attempt)
+            else:
+                del self.attempts[partition.number]
+                self._finish(partition, State.INTERRUPTED)
 
     def expire(self) -> bool:
         """Give up on a page of those that wait for a device, if it is time. True if any did."""
@@ -130,27 +216,42 @@ class Run:
             self._finish(Partition(number, error="the device was offline"), State.EXPIRED)
         return bool(numbers)
 
-    def devices_arrived(self, ids: Collection[str]) -> None:
-        if self._backlog.parked and not self._is_late():
+    def devices_arrived(self, ids: Set[str]) -> None:
+        if not self.job.is_per_device:
+            return
+        for attempt in self.attempts.values():
+            attempt.has_news |= attempt.partition.key in ids
+        if self._backlog.parked:
+            is_late = self._is_late()
             for number, key in self._store.keys_among(self.job.id, ids):
-                if self._backlog.marks[number] == PARKED:
+                if self._backlog.awaits_device(number, is_late):
                     self._route(number, key)
+
+    def _has_all_results(self) -> bool:
+        return self.job.counts[State.SUCCEEDED] == len(self._backlog.marks)
 
     def _is_late(self) -> bool:
         return self.job.state is JobState.RUNNING and time.time() >= self.job.expires_at
 
-    def _room(self, threads: int) -> int:
+    def _can_place(self) -> bool:
+        """A key's home may be at a site that has yet to say so."""
+        return self.traits is not None and (self.job.is_per_device or self._all_have_greeted())
+
+    def _all_have_greeted(self) -> bool:
+        return all(site.has_greeted for site in self._sites.values())
+
+    def _most(self, free_threads: int) -> int:
         options = self.job.options
-        usual = threads if self.job.is_per_device else OWN_PARTITIONS_AT_ONCE
-        room = min(options.concurrency or usual, threads) - len(self._offers)
+        limit = options.concurrency or (None if self.job.is_per_device else OWN_PARTITIONS_AT_ONCE)
+        most = free_threads if limit is None else min(free_threads, limit - len(self.attempts))
         if options.rate is None:
-            return room
+            return most
         now = time.monotonic()
         earned = (now - self._allowance_at) * options.rate
         self._allowance = min(self._allowance + earned, 1 + options.rate * BURST_SECONDS)
         self._allowance_at = now
-        not_begun = len(self._offers) - self.job.counts[State.RUNNING]
-        return min(room, int(self._allowance) - not_begun)
+        not_begun = len(self.attempts) - self.job.counts[State.RUNNING]
+        return min(most, int(self._allowance) - not_begun)
 
     def _scan(self) -> bool:
         """Take in the next page. False if there is none."""
@@ -164,26 +265,67 @@ class Run:
         return True
 
     def _route(self, number: int, key: Key) -> None:
-        if self.job.is_per_device and self._online(key) is None:
-            self._backlog.park(number)
-            return
-        try:
-            self._backlog.line_up(number, self._places.dispatched(self.job.name, key))
-        except BaseException as error:
-            if self.job.state not in OPEN:
-                self._backlog.release(number)  # It is cancelled already.
+        place, site = ANYWHERE, None
+        if self.job.is_per_device:
+            id = self._atlas.locate(str(key))
+            if id is None or (site := self._sites.get(id)) is None:
+                is_draining = id in self._atlas.sites and self._atlas.sites[id].is_closing
+                self._backlog.park(number, is_detained=is_draining)
                 return
-            failure = f"the dispatch hook failed: {summary(error)}"
-            self._finish(Partition(number, error=failure), State.FAILED)
+            place = site.place(None)
+        try:
+            # With no site there is nothing to choose from. The next survey will route it again.
+            if (dispatch := self._atlas.dispatch) and self._sites:
+                places = Places([site]) if site else self._places
+                place = dispatched(dispatch, self.job.name, key, places) or place
+        except BaseException as error:
+            if self.job.state in OPEN:
+                failure = f"the dispatch hook failed: {summary(error)}"
+                self._finish(Partition(number, error=failure), State.FAILED)
+            else:
+                self._backlog.release(number)  # It is cancelled already.
+        else:
+            self._backlog.line_up(number, place)
+
+    def _attempt(self, partition: Partition, place: Place, room: dict[int, int]) -> Attempt | None:
+        """None if it belongs in another line, as things stand now."""
+        digest = None if self.job.is_per_device else digest_of(self.job.name, partition.key)
+        if place.site is not None:
+            if digest is None and self._atlas.locate(str(partition.key)) != place.site:
+                self._route(partition.number, partition.key)
+                return None
+            is_at_home = digest is not None and self._home(digest) == place
+            home = digest if is_at_home else None
+            return self._add(partition, self._sites[place.site], place.thread, home)
+        assert digest is not None
+        if settled := self._home(digest):
+            self._backlog.line_up(partition.number, settled)
+            return None
+        site = _least_loaded([self._sites[id] for id, free in room.items() if free])
+        room[site.id] -= 1
+        return self._add(partition, site, home=digest)
+
+    def _add(
+        self, partition: Partition, site: Site, thread: int | None = None, home: int | None = None
+    ) -> Attempt:
+        site.load += 1
+        attempt = self.attempts[partition.number] = Attempt(self, partition, site.id, thread, home)
+        return attempt
 
     def _finish(self, partition: Partition, state: State) -> None:
         self._store.move(self.job, partition, state)
         self._backlog.release(partition.number)
 
-    def _home(self, key: Key) -> Place:
-        """A device's cache is its state, which every thread can reach."""
-        return None if self.job.is_per_device else self._places.home(self.job.name, key)
+    def _home(self, digest: int) -> Place | None:
+        home = self._atlas.homes.get(digest)
+        return home if home and home.site in self._sites else None
 
-    def _online(self, key: Key) -> Device | None:
-        device = self._find(str(key))
-        return device if device is not None and device.online else None
+    def _has_moved(self, attempt: Attempt) -> bool:
+        return self._atlas.locate(str(attempt.partition.key)) != attempt.site
+
+
+def _least_loaded(sites: list[Site]) -> Site:
+    """Of equals, the one that has waited longest for an offer."""
+    if len(sites) == 1:
+        return sites[0]
+    return min(sites, key=lambda site: (site.load / site.threads, site.last_token))

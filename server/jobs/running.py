@@ -1,6 +1,6 @@
 """Call a template's functions, on a job thread, and turn whatever they do into plain data.
 
-Nothing here touches the store or the scheduler, so the same call could be made on another node.
+Nothing here touches the store or the scheduler, which may be on another node.
 """
 
 import json

@@ -1,115 +1,210 @@
 """The one thread that owns the store and every job's state. Other threads post it functions.
 
 It works in rounds: run what was posted, decide, commit once, and only then let job threads go. So
-"running" is on disk before a function starts, and many partitions share each commit. While the
+"running" is stored before a function starts, and many partitions share each commit. While the
 store cannot be written nothing starts, and outcomes wait in memory.
+
+A single server has one for as long as it runs. In a cluster, each leader makes its own.
 """
 
+import itertools
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from bucketwheel.server.jobs.errors import Unavailable
-from bucketwheel.server.jobs.pool import Pool
-from bucketwheel.server.jobs.records import OPEN, JobState, State
-from bucketwheel.server.jobs.run import Offer, Run
-from bucketwheel.server.jobs.running import Results, run_combine, run_partition
+from bucketwheel.server.jobs import messages
+from bucketwheel.server.jobs.endings import settle
+from bucketwheel.server.jobs.errors import Deposed, Unavailable
+from bucketwheel.server.jobs.messages import Forget, Obstacle, Open, Report
+from bucketwheel.server.jobs.records import JobState
+from bucketwheel.server.jobs.run import Attempt, Run
+from bucketwheel.server.jobs.running import Outcome
+from bucketwheel.server.jobs.sites import Atlas, Site
 from bucketwheel.server.jobs.store import Store
 from bucketwheel.server.logs import log
 
 TICK_SECONDS = 0.02  # While a job runs: for its rate, retries and expiry.
 FAULT_PAUSE_SECONDS = 0.5
 JOIN_SECONDS = 5.0
-STOPPING = "The server is stopping."
 
 T = TypeVar("T")
-Claim = tuple[Run, Offer, int, SimpleQueue[bool]]  # A thread's place, and where it awaits a yes.
 
 
 class Scheduler:
-    def __init__(self, store: Store, pool: Pool, is_stopping: Callable[[], bool]) -> None:
-        self._store = store
-        self._pool = pool
-        self._is_stopping = is_stopping
-        self._thread = threading.Thread(target=self._serve, name="bucketwheel-jobs", daemon=True)
+    def __init__(self, store: Store, atlas: Atlas, up_since: float) -> None:
+        """Take up what the store holds. Raises Unavailable."""
+        self.store = store
+        self.atlas = atlas
         self._posted: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
-        self._posting = threading.Lock()  # So that nothing is posted behind the closing None.
-        self._is_open = False
-        # Only the scheduler's thread changes these.
-        self.runs: dict[int, Run] = {}
-        self._claims: list[Claim] = []
-        self._arrived: set[str] = set()
-
-    def start(self) -> None:
+        self._posting = threading.Lock()  # Guards these two, so none is posted behind the None.
         self._is_open = True
-        self._thread.start()
+        self._unanswered: set[Future[Any]] = set()
+        # Only the scheduler's thread changes the rest.
+        self.runs: dict[int, Run] = {}
+        self._attempts: dict[tuple[int, int], Attempt] = {}  # By site and token.
+        self._tokens = itertools.count(1)
+        self._claims: list[tuple[Site, int, int]] = []  # With a token and a thread.
+        self._to_forget: list[tuple[Site, int]] = []  # Once the store has been flushed.
+        self._arrived: set[str] = set()
+        store.delete_drafts()
+        for job in store.unended_jobs():
+            run = self.runs[job.id] = Run(job, store, atlas)
+            run.was_down_too_long = job.state is JobState.RUNNING and up_since >= job.expires_at
+        store.prune(time.time())
+
+    def serve(self) -> None:
+        """Be the scheduler's thread until close(). Raises Deposed."""
+        try:
+            pause: float | None = 0
+            while self._run_posted(pause):
+                pause = self._try_round()
+            self._try_round()
+        finally:
+            self.close()
+            for outcome in list(self._unanswered):
+                outcome.set_exception(Deposed("the scheduler has stopped"))
+
+    def catch_up(self) -> None:
+        """Before serve(): deal with all that is posted, and with what follows from it."""
+        while not self._posted.empty():
+            self._run_posted(0)
+        self._try_round()
 
     def close(self) -> None:
-        """Write what has been posted. What still runs is left for the next start to find."""
+        """Have it write what has been posted, and end. What still runs is left for the next."""
         with self._posting:
-            if not self._is_open:
-                return
-            self._is_open = False
-            self._posted.put(None)
-        self._thread.join(JOIN_SECONDS)
+            if self._is_open:
+                self._is_open = False
+                self._posted.put(None)
 
-    def call(self, function: Callable[[], T]) -> T:
-        """Block until the scheduler's thread has run function()."""
-        outcome: Future[T] = Future()
-
-        def run() -> None:
-            try:
-                outcome.set_result(function())
-            except Exception as error:
-                outcome.set_exception(error)
-
-        if not self._post(run):
-            raise Unavailable(STOPPING)
-        return outcome.result()
-
-    def device_arrived(self, id: str) -> None:
-        if self.runs:
-            self._post(lambda: self._arrived.add(id))
-
-    def _post(self, function: Callable[[], object]) -> bool:
+    def post(self, function: Callable[[], object]) -> bool:
         with self._posting:
             if self._is_open:
                 self._posted.put(function)
             return self._is_open
 
-    # On a job thread
+    def ask(self, function: Callable[[], T]) -> Future[T]:
+        """Have the scheduler's thread run function(). If that stops first, it is Deposed."""
+        outcome: Future[T] = Future()
 
-    def _work(self, run: Run, offer: Offer) -> None:
-        answer: SimpleQueue[bool] = SimpleQueue()
-        claim = run, offer, self._pool.here, answer
-        if self._post(lambda: self._claims.append(claim)) and answer.get():
-            outcome = run_partition(run.template, run.shared, offer.partition, offer.device)
-            self._post(partial(run.end, offer, outcome))
+        def run() -> None:
+            try:
+                outcome.set_result(function())
+            except Deposed:
+                raise
+            except Exception as error:
+                outcome.set_exception(error)
+            with self._posting:
+                self._unanswered.remove(outcome)
 
-    def _combine(self, run: Run, total: int) -> None:
-        describe = partial(self._store.describe, run.job.id)
-        results = Results(total, lambda first: self.call(partial(describe, first)))
-        outcome = run_combine(run.template, results)
-        self._post(lambda: setattr(run, "combined", outcome))
+        with self._posting:
+            if self._is_open:
+                self._unanswered.add(outcome)
+                self._posted.put(run)
+            else:
+                outcome.set_exception(Deposed("the scheduler has stopped"))
+        return outcome
+
+    def call(self, function: Callable[[], T]) -> T:
+        return self.ask(function).result()
+
+    def hear(self, site: Site, report: Report) -> None:
+        self.post(partial(self._hear, site, report))
+
+    def devices_arrived(self, ids: Iterable[str]) -> None:
+        if self.runs:
+            self.post(partial(self._arrived.update, list(ids)))
 
     # On the scheduler's thread
 
-    def _serve(self) -> None:
-        pause: float | None = 0
-        is_open = True
-        while is_open:
-            is_open = self._run_posted(pause)
-            try:
-                pause = self._round()
-            except Exception as error:
-                trace = None if isinstance(error, Unavailable) else error
-                log.error("jobs are paused: %s", error, exc_info=trace)
-                pause = FAULT_PAUSE_SECONDS
+    def add_run(self, run: Run) -> None:
+        self.runs[run.job.id] = run
+        for site in self.atlas.sites.values():
+            site.send(Open.of(run.job))
+
+    def add_site(self, site: Site) -> None:
+        self.atlas.sites[site.id] = site
+        for run in self.runs.values():
+            site.send(Open.of(run.job))
+            run.survey()
+
+    def update_site(self, site: Site, **fields: bool) -> None:
+        was_open = site.is_open
+        vars(site).update(fields)
+        if site.is_silent or not site.is_open:
+            for attempt in self._attempts_at(site):
+                if not attempt.has_begun:
+                    self._end(site, attempt.token, None)
+        if site.is_open != was_open:
+            for run in self.runs.values():
+                run.survey()
+
+    def remove_site(self, site: Site) -> None:
+        """Its lease has ended. What had begun there is buried in the next round."""
+        self.update_site(site, is_closing=True)
+        del self.atlas.sites[site.id]
+        for attempt in self._attempts_at(site):
+            del self._attempts[site.id, attempt.token]
+        for run in self.runs.values():
+            run.refusals.pop(site.id, None)
+            run.survey()
+
+    def _attempts_at(self, site: Site) -> list[Attempt]:
+        return [each for each in self._attempts.values() if each.site == site.id]
+
+    def _hear(self, site: Site, report: Report) -> None:
+        if self.atlas.sites.get(site.id) is not site:
+            return
+        match report:
+            case messages.Claim(token, thread):
+                self._claims.append((site, token, thread))
+            case messages.Ended(token, how):
+                self._end(site, token, how)
+            case messages.Arrived(device):
+                self._arrived.add(device)
+            case messages.Fit(job, answer) if run := self.runs.get(job):
+                run.note_fit(site.id, answer)
+            case messages.Hello():
+                self._greet(site, report)
+            case messages.Closing():
+                self.update_site(site, is_closing=True)
+
+    def _greet(self, site: Site, hello: messages.Hello) -> None:
+        site.has_greeted = True
+        for digest, home in hello.homes:
+            if digest not in self.atlas.homes:
+                self.atlas.homes.settle(digest, site.place(home))
+        for token, job, number, thread in hello.held:
+            if (run := self.runs.get(job)) and (attempt := run.adopt(site.id, number)):
+                attempt.token, attempt.thread = token, thread
+                self._attempts[site.id, token] = attempt
+            else:
+                site.send(Forget(token))  # Its end is stored already, or it has been buried.
+        for run in self.runs.values():
+            for attempt in list(run.attempts.values()):
+                if attempt.site == site.id and not attempt.token:
+                    run.withdraw(attempt)  # A leader that could not tell if it was stored said no.
+
+    def _end(self, site: Site, token: int, how: Outcome | Obstacle | None) -> None:
+        """`how` is None where it is the scheduler that turns a claim down."""
+        if (attempt := self._attempts.pop((site.id, token), None)) is None:
+            return
+        site.load -= 1
+        if attempt.has_begun and how is not None:
+            self._to_forget.append((site, token))
+        else:
+            site.send(Forget(token))
+        if isinstance(how, Outcome):
+            attempt.run.end(attempt, how)
+        else:
+            attempt.run.withdraw(attempt, how)
+        if how is Obstacle.NOT_NOW:
+            site.rest()
 
     def _run_posted(self, pause: float | None) -> bool:
         posted = []
@@ -122,69 +217,74 @@ class Scheduler:
             function()
         return True
 
-    def _round(self) -> float | None:
+    def _try_round(self) -> float | None:
         """Returns how long the next round can wait, if nothing is posted."""
+        try:
+            self._commit()
+            return self._advance()
+        except Deposed:
+            raise
+        except Exception as error:
+            trace = None if isinstance(error, Unavailable) else error
+            log.error("jobs are paused: %s", error, exc_info=trace)
+            return FAULT_PAUSE_SECONDS
+
+    def _commit(self) -> None:
         claims, self._claims = self._claims, []
-        begun: list[Claim] = []
         try:
             for run in list(self.runs.values()):
-                self._settle(run)
-            while claims and not self._is_stopping():
-                run, offer, place, answer = claim = claims.pop(0)
-                if run.begin(offer, place):
-                    begun.append(claim)
-                else:
-                    answer.put(False)
-            self._store.flush()
-            while begun:
-                begun.pop(0)[-1].put(True)
-        finally:
-            for run, offer, _, answer in claims + begun:
-                run.withdraw(offer)
-                answer.put(False)
-        if self._is_stopping():
-            return None
-        has_more = [self._advance(run) for run in self.runs.values()]
-        self._arrived.clear()
-        if any(has_more):
-            return 0
-        is_idle = all(run.job.state is JobState.STOPPED for run in self.runs.values())
-        return None if is_idle else TICK_SECONDS
+                if settle(run, self.store):
+                    del self.runs[run.job.id]
+                    for site in self.atlas.sites.values():
+                        site.send(messages.Close(run.job.id))
+            for site, token, thread in claims:
+                attempt = self._attempts.get((site.id, token))
+                if attempt and not attempt.run.begin(attempt, thread):
+                    self._end(site, token, None)
+            self.store.flush()
+        except Exception:
+            for site, token, _ in claims:
+                self._end(site, token, None)
+            raise
+        for site, token, _ in claims:
+            if (site.id, token) in self._attempts:
+                site.send(messages.Go(token))
+        for site, token in self._to_forget:
+            site.send(Forget(token))
+        self._to_forget.clear()
 
-    def _advance(self, run: Run) -> bool:
-        """Whether it has more to do at once."""
-        offers, has_more = run.offer(len(self._pool.places))
-        for offer in offers:
-            if not self._pool.submit(run, partial(self._work, run, offer), offer.place):
-                run.withdraw(offer)
+    def _advance(self) -> float | None:
+        has_more = bool(self._arrived)
         if self._arrived:
-            run.devices_arrived(self._arrived)
-        return run.expire() or has_more or bool(self._arrived)
+            for run in self.runs.values():
+                run.devices_arrived(self._arrived)
+            self._arrived.clear()
+        for run in self.runs.values():
+            if combining := run.offer_to_combine():
+                self._offer(combining)
+        if self.runs:
+            self.store.make_room()
+        for run in self.runs.values():
+            attempts, is_short = run.offer()
+            has_more |= run.expire() or is_short
+            for attempt in attempts:
+                self._offer(attempt)
+        if has_more:
+            return 0
+        return None if all(run.is_idle for run in self.runs.values()) else TICK_SECONDS
 
-    def _settle(self, run: Run) -> None:
-        """Abort the job, combine its results or end it, if the time has come."""
-        job = run.job
-        has_failed_enough = job.abort_at is not None and job.counts[State.FAILED] >= job.abort_at
-        if job.state in OPEN and job.counts[State.WAITING] and has_failed_enough:
-            error = f"--abort-after: {job.counts[State.FAILED]:,} failed"
-            sweep = {State.WAITING: State.CANCELLED}
-            self._store.change(job, sweep, state=JobState.ABORTED, error=error)
-        if job.counts[State.WAITING] or job.counts[State.RUNNING]:
-            return
-        if job.state not in OPEN:
-            self._end(run, job.state)
-        elif job.counts[State.SUCCEEDED] < job.total:
-            self._end(run, JobState.FAILED)
-        elif run.template.combine is None:
-            self._end(run, JobState.SUCCEEDED)
-        elif outcome := run.combined:
-            state = JobState.SUCCEEDED if outcome.succeeded else JobState.FAILED
-            self._end(run, state, result=outcome.result or "null", error=outcome.error)
-        elif not run.is_combining:
-            self._store.flush()
-            run.is_combining = self._pool.submit(run, partial(self._combine, run, job.total))
-
-    def _end(self, run: Run, state: JobState, **fields: object) -> None:
-        self._store.change(run.job, {}, state=state, ended_at=time.time(), **fields)
-        del self.runs[run.job.id]
-        log.info("job %d (%s): %s", run.job.id, run.job.name, state)
+    def _offer(self, attempt: Attempt) -> None:
+        site, partition = self.atlas.sites[attempt.site], attempt.partition
+        attempt.token = site.last_token = next(self._tokens)
+        self._attempts[site.id, attempt.token] = attempt
+        site.send(
+            messages.Offer(
+                attempt.token,
+                attempt.run.job.id,
+                partition.number,
+                partition.key,
+                partition.parameters,
+                attempt.thread,
+                attempt.home,
+            )
+        )

@@ -1,81 +1,67 @@
 """A server's jobs, as `server.jobs` and the admin API offer them.
 
-Any thread may call but the loop's. Each call blocks until its change is on disk, or raises a
-JobError having changed nothing.
+Any thread may call but a loop's. Each call blocks until its change is stored, or raises a JobError
+having changed nothing. The one exception says so: a cluster whose leader gave no answer.
+
+    Jobs --requests--> Desk, Scheduler and Store --messages--> a Runner for each server
+
+alone.py puts them all in one process, and cluster/ has the middle part on the leader.
 """
 
 import json
+import os
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
-from functools import partial
-from itertools import islice
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from bucketwheel.server.app import App
+from bucketwheel.server.devices.device import Device
 from bucketwheel.server.devices.registry import Registry
-from bucketwheel.server.errors import StartupError, did_you_mean
-from bucketwheel.server.jobs.errors import BadJob, JobError, NoSuchJob, Unavailable, WrongState
-from bucketwheel.server.jobs.places import Places
+from bucketwheel.server.jobs import requests
+from bucketwheel.server.jobs.batches import batches
+from bucketwheel.server.jobs.catalogue import Catalogue
+from bucketwheel.server.jobs.errors import BadJob, DraftLost, Unavailable, no_such_job
+from bucketwheel.server.jobs.messages import Open
 from bucketwheel.server.jobs.pool import Pool
-from bucketwheel.server.jobs.records import OPEN, UNSUCCESSFUL, Job, JobState, State
-from bucketwheel.server.jobs.run import Run
-from bucketwheel.server.jobs.scheduler import STOPPING, Scheduler
-from bucketwheel.server.jobs.store import Store
-from bucketwheel.server.jobs.submission import choose_devices, failures_to_abort, parse_options
-from bucketwheel.server.jobs.templates import MAX_PARAMETER_BYTES, Key, Template
-from bucketwheel.server.logs import log
+from bucketwheel.server.jobs.records import Job, Lives, State
+from bucketwheel.server.jobs.requests import Action, Request
+from bucketwheel.server.jobs.runner import Runner
+from bucketwheel.server.jobs.submission import (
+    Groups,
+    choose_devices,
+    failures_to_abort,
+    parse_options,
+)
+from bucketwheel.server.jobs.templates import MAX_PARAMETER_BYTES, Key
+from bucketwheel.server.settings import Settings
+
+if TYPE_CHECKING:
+    from bucketwheel.server.cluster.peers import Peers
 
 MAX_PARTITIONS = 1_000_000
-MAX_UNENDED_JOBS = 1000
 PARTITIONS_A_COMMIT = 1000
+BYTES_A_COMMIT = 2**20
+SUBMISSION_TRIES = 3
 LARGEST_ID = 2**63 - 1
 
-T = TypeVar("T")
 Json = dict[str, Any]
 
 
-class Jobs:
-    _store: Store  # These are set by opened(), if the app has jobs,
-    _scheduler: Scheduler
-    _registry: Registry  # and this by start().
+class Jobs(ABC):
+    _registry: Registry  # These two are set by start().
+    _runner: Runner
 
-    def __init__(self, app: App, pool: Pool, is_stopping: Callable[[], bool]) -> None:
-        self._app = app
+    def __init__(
+        self, app: App, settings: Settings, pool: Pool, is_stopping: Callable[[], bool]
+    ) -> None:
+        self._settings = settings
+        self._catalogue = Catalogue(app)
+        self._dispatch = app.hooks.dispatch
         self._pool = pool
         self._is_stopping = is_stopping
-        self._templates = dict(app.jobs)
-        self._places = Places(pool.places, app.hooks.dispatch)
-        self._opened_at = time.time()
-
-    @contextmanager
-    def opened(self, folder: Path | None) -> Iterator[None]:
-        """Open the store, and put right what the last server left. Raises StartupError."""
-        if not self._templates:
-            yield
-            return
-        self._store = Store(folder)
-        self._scheduler = Scheduler(self._store, self._pool, self._is_stopping)
-        with closing(self._store), closing(self._scheduler):
-            try:
-                self._store.delete_drafts()
-                for job in self._store.unended_jobs():
-                    self._recover(job)
-                self._store.prune(time.time())
-            except Unavailable as error:
-                raise StartupError(str(error)) from None
-            yield
-
-    def start(self, registry: Registry) -> None:
-        self._registry = registry
-        if self._templates:
-            registry.on_arrival = self._scheduler.device_arrived
-            self._scheduler.start()
-
-    def close(self) -> None:
-        if self._templates:
-            self._scheduler.close()
 
     def submit(
         self,
@@ -92,44 +78,39 @@ class Jobs:
         expires: float | str | None = None,
     ) -> Json:
         """Parameters are text or JSON values. The keywords are the command's flags."""
-        template = self._template(name)
+        template = self._catalogue.named(name)
         given = _storable(parameters or {})
         template.arguments(given)
         options = parse_options(concurrency, rate, retries, expires)
         failures_to_abort(abort_after, 1)  # Refused now, rather than after the split.
-        partitions: Iterator[tuple[Key, bytes]]
-        unknown = 0
+        lives = {} if self._catalogue.has_lasting_ids else self._lives()
+        chosen: list[str] = []
         if template.is_per_device:
-            chosen = choose_devices(self._registry.devices(), devices, group, ids)
-            partitions = ((id, b"") for id in chosen)
-            unknown = sum(self._registry.find(id) is None for id in chosen)
-        elif (devices, group, ids) == (None, None, None):
-            partitions = template.split(given)
-        else:
+            chosen = choose_devices(self._census, devices, group, ids)
+        elif (devices, group, ids) != (None, None, None):
             raise BadJob(f"{name} makes its own partitions, so it takes no choice of devices.")
+        unknown = 0 if ids is None else sum(not self._is_known(id) for id in chosen)
 
-        job = Job(name, given, options, template.is_per_device, submitted_at=time.time())
-        job.id = self._scheduler.call(self._add_draft)
-        try:
-            self._fill(job, partitions)
-            job.abort_at = failures_to_abort(abort_after, job.total)
-            return self._scheduler.call(partial(self._let_run, job, {})) | {"unknown_ids": unknown}
-        except BaseException:
-            with suppress(Unavailable):  # The next start removes it.
-                self._scheduler.call(partial(self._store.delete, job.id))
-            raise
+        for _ in range(SUBMISSION_TRIES):
+            job = Job(name, given, options, template.is_per_device, time.time(), lives=lives)
+            partitions = ((id, b"") for id in chosen) if chosen else template.split(given)
+            with suppress(DraftLost):
+                return self._submit(job, partitions, abort_after) | {"unknown_ids": unknown}
+        raise Unavailable("Nothing was submitted, since the leader kept changing. Try again.")
 
     def all(self) -> list[Json]:
         """Oldest first."""
-        jobs = self._scheduler.call(self._store.jobs) if self._templates else []
-        return [job.describe() for job in jobs]
+        jobs: list[Json] = []
+        while some := self._ask(requests.Listing(after=jobs[-1]["id"] if jobs else 0)):
+            jobs += some
+        return jobs
 
     def get(self, id: int) -> Json:
-        return self._with_job(id, Job.describe)
+        return dict(self._ask(requests.Get(_checked(id))))
 
     def page(self, id: int, first: int = 0, state: State | None = None) -> Json:
         """Some partitions, and the `next` value for `first`, or None after the last page."""
-        rows = self._with_job(id, lambda _: self._store.describe(id, first, state))
+        rows = self._ask(requests.Rows(_checked(id), first, state))
         partitions = [
             {"key": key, "state": state, "result": json.loads(result or "null"), "error": error}
             for _, key, state, result, error in rows
@@ -145,130 +126,111 @@ class Jobs:
 
     def stop(self, id: int) -> Json:
         """Start nothing more, until resume()."""
-
-        def stop(job: Job) -> Json:
-            _require(job, OPEN, "stopped")
-            self._store.change(job, {}, state=JobState.STOPPED)
-            return job.describe()
-
-        return self._with_job(id, stop)
+        return self._steer(id, "stop")
 
     def resume(self, id: int) -> Json:
-        def resume(job: Job) -> Json:
-            _require(job, OPEN, "resumed")
-            return job.describe() if job.state is JobState.RUNNING else self._let_run(job, {})
-
-        return self._with_job(id, resume)
+        return self._steer(id, "resume")
 
     def cancel(self, id: int) -> Json:
         """Start nothing more, ever. What is running ends by itself."""
-
-        def cancel(job: Job) -> Json:
-            _require(job, set(JobState) - {JobState.SUCCEEDED}, "cancelled")
-            self._store.change(job, {State.WAITING: State.CANCELLED}, state=JobState.CANCELLED)
-            return job.describe()
-
-        return self._with_job(id, cancel)
+        return self._steer(id, "cancel")
 
     def restart(self, id: int) -> Json:
         """Run again what did not succeed."""
+        if origin := self._ask(requests.Origin(_checked(id))):
+            self._catalogue.fit(Open(**origin), self._lives())
+        return self._steer(id, "restart")
 
-        def restart(job: Job) -> Json:
-            _require(job, {*OPEN, JobState.FAILED, JobState.ABORTED}, "restarted")
-            return self._let_run(job, dict.fromkeys(UNSUCCESSFUL, State.WAITING))
+    # For the server, in this order
 
-        return self._with_job(id, restart)
+    @abstractmethod
+    def opened(self, folder: Path | None) -> AbstractContextManager[None]:
+        """Raises StartupError if the folder's jobs cannot be taken up."""
 
-    def _template(self, name: str) -> Template:
-        if name not in self._templates:
-            raise BadJob(
-                f"The app has no job named {name!r}.{did_you_mean(name, self._templates)} "
-                f"It has: {', '.join(self._templates) or 'none; add one with @app.job'}."
-            )
-        return self._templates[name]
+    def join(self, peers: "Peers") -> None:
+        """Only in a cluster. Raises StartupError."""
+        raise NotImplementedError
 
-    def _fill(self, job: Job, partitions: Iterator[tuple[Key, bytes]]) -> None:
+    @abstractmethod
+    def start(self, registry: Registry) -> None: ...
+
+    @abstractmethod
+    def drain(self) -> None:
+        """Start nothing more here."""
+
+    @property
+    @abstractmethod
+    def has_unstored_outcomes(self) -> bool:
+        """Whether to put off close()."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    # What differs in a cluster
+
+    @abstractmethod
+    def _ask(self, request: Request) -> Any: ...
+
+    @abstractmethod
+    def _site(self) -> int: ...
+
+    @abstractmethod
+    def _lives(self) -> Lives: ...
+
+    def _census(self) -> Groups:
+        return {
+            device.id: None if device.group is None else str(device.group)
+            for device in self._registry.devices()
+        }
+
+    def _is_known(self, id: str) -> bool:
+        return self._find(id) is not None
+
+    def _find(self, id: str) -> Device | None:
+        return self._registry.find(id)
+
+    def _rows(self, id: int, first: int) -> list[list[Any]]:
+        return list(self._ask(requests.Rows(id, first)))
+
+    def _steer(self, id: int, action: Action) -> Json:
+        return dict(self._ask(requests.Steer(_new_request(), _checked(id), action)))
+
+    def _submit(
+        self, job: Job, partitions: Iterator[tuple[Key, bytes]], abort_after: object
+    ) -> Json:
         """On the caller's thread, so that a slow partitions= holds up no other job."""
-        while some := list(islice(partitions, PARTITIONS_A_COMMIT)):
-            if job.total + len(some) > MAX_PARTITIONS:
-                raise BadJob(f"A job may have {MAX_PARTITIONS:,} partitions, and this has more.")
-            self._scheduler.call(partial(self._store.add_partitions, job.id, job.total, some))
-            job.counts[State.WAITING] += len(some)
-        if not job.total:
-            raise BadJob(f"{job.name} made no partitions from these parameters.")
-
-    def _with_job(self, id: int, function: Callable[[Job], T]) -> T:
-        unknown = NoSuchJob(f"There is no job {id}. `bucketwheel job list` shows those there are.")
-        if not (self._templates and 0 < id <= LARGEST_ID):
-            raise unknown
-
-        def call() -> T:
-            with suppress(Unavailable):  # Looking must work on a full disk.
-                self._store.flush()
-            run = self._scheduler.runs.get(id)
-            if (job := run.job if run else self._store.job(id)) is None:
-                raise unknown
-            return function(job)
-
-        return self._scheduler.call(call)
-
-    # On the scheduler's thread, or before it starts
-
-    def _add_draft(self) -> int:
-        if len(self._scheduler.runs) >= MAX_UNENDED_JOBS:
-            raise WrongState(f"{MAX_UNENDED_JOBS:,} jobs are running or stopped. Cancel some.")
-        self._store.prune(time.time())
-        return self._store.add_draft()
-
-    def _let_run(self, job: Job, sweep: Mapping[State, State]) -> Json:
-        """A person has asked for it just now, so its time to expire starts afresh."""
-        if self._is_stopping():
-            raise Unavailable(STOPPING)
-        run = self._scheduler.runs.get(job.id) or self._new_run(job)
-        expires_at = time.time() + job.options.expires
-        self._store.change(
-            job, sweep, state=JobState.RUNNING, expires_at=expires_at, ended_at=None, error=None
-        )
-        if sweep:
-            run.scan_again()
-        self._scheduler.runs[job.id] = run
-        log.info("job %d (%s): %d to run", job.id, job.name, job.counts[State.WAITING])
-        return job.describe()
-
-    def _new_run(self, job: Job) -> Run:
-        """Raises a JobError if the job was made for an app that this one no longer is."""
-        template = self._template(job.name)
-        if template.is_per_device != job.is_per_device:
-            raise WrongState(f"{job.name} has gained or lost partitions=. Submit it afresh.")
-        has_ids = self._app.hooks.login or self._app.hooks.identify
-        if job.is_per_device and not has_ids and job.submitted_at < self._opened_at:
-            raise WrongState("Its devices were connections to an earlier server. Submit it afresh.")
-        return Run(job, template, self._store, self._places, lambda id: self._registry.find(id))
-
-    def _recover(self, job: Job) -> None:
-        interrupt = {State.RUNNING: State.INTERRUPTED}
-        expire = {State.WAITING: State.EXPIRED}
+        request, total = _new_request(), 0
+        self._ask(requests.Draft(request, job, self._site()))
         try:
-            run = self._new_run(job)
-        except JobError as error:
-            log.error("job %d (%s) cannot go on: %s", job.id, job.name, error)
-            state = JobState.FAILED if job.state in OPEN else job.state
-            fields = {"state": state, "error": str(error), "ended_at": time.time()}
-            self._store.change(job, interrupt | expire, **fields)
-            return
-        may_repeat = run.template.idempotent and job.state in OPEN
-        self._store.change(job, {State.RUNNING: State.WAITING} if may_repeat else interrupt)
-        is_late = job.state is JobState.RUNNING and time.time() >= job.expires_at
-        if is_late and job.counts[State.WAITING]:
-            self._store.change(job, expire, error="The server was down past --expires.")
-        self._scheduler.runs[job.id] = run
+            for some in batches(partitions, _weight, BYTES_A_COMMIT):
+                if total + len(some) > MAX_PARTITIONS:
+                    raise BadJob(
+                        f"A job may have {MAX_PARTITIONS:,} partitions, and this has more."
+                    )
+                self._ask(requests.Fill(request, total, some))
+                total += len(some)
+            if not total:
+                raise BadJob(f"{job.name} made no partitions from these parameters.")
+            return dict(self._ask(requests.Launch(request, failures_to_abort(abort_after, total))))
+        except BaseException:
+            with suppress(Unavailable):  # The next scheduler removes it.
+                self._ask(requests.Discard(request))
+            raise
 
 
-def _require(job: Job, allowed: Iterable[JobState], done: str) -> None:
-    if job.state not in allowed:
-        can_restart = job.state in (JobState.FAILED, JobState.ABORTED)
-        hint = " `restart` runs again what did not succeed." if can_restart else ""
-        raise WrongState(f"Job {job.id} cannot be {done}: its state is {job.state}.{hint}")
+def _new_request() -> str:
+    return os.urandom(12).hex()
+
+
+def _weight(partition: tuple[Key, bytes]) -> int:
+    key, packed = partition
+    return max(len(str(key)) + len(packed), BYTES_A_COMMIT // PARTITIONS_A_COMMIT)
+
+
+def _checked(id: int) -> int:
+    if not 0 < id <= LARGEST_ID:
+        raise no_such_job(id)
+    return id
 
 
 def _storable(parameters: Mapping[str, object]) -> Json:

@@ -17,6 +17,7 @@ from typing import Any
 import msgspec
 
 from bucketwheel.server.database import open_durable
+from bucketwheel.server.jobs.batches import batches
 from bucketwheel.server.jobs.errors import Unavailable
 from bucketwheel.server.jobs.records import Job, JobState, Partition, State
 from bucketwheel.server.jobs.templates import Key
@@ -24,6 +25,8 @@ from bucketwheel.server.jobs.templates import Key
 DATABASE_FILE = "jobs.db"
 SCHEMA_VERSION = 1
 PAGE = 200  # Partitions that are read or written at once.
+JOBS_A_PAGE = 50
+PAGE_BYTES = 2 * 2**20  # Of results, so that a page fits in a call between nodes.
 KEEP_JOBS = 200  # An ended job goes when this many have ended after it,
 KEEP_SECONDS = 30 * 86400  # or when it ended this long ago.
 
@@ -49,13 +52,17 @@ CREATE TABLE partitions (
 CREATE INDEX partitions_by_key ON partitions (job, key);
 """
 
+NewRow = tuple[int, int, str, bytes]  # Job, number, key and parameters.
+MovedRow = tuple[int, int, State, int, str | None, str]  # Then state, attempts, result and error.
+
 
 class Store:
-    def __init__(self, folder: Path | None) -> None:
-        """With no folder, jobs are kept in memory. Raises StartupError."""
+    def __init__(self, folder: Path | None, *, may_spill: bool = False) -> None:
+        """With no folder, jobs are kept in memory, or a scratch file. Raises StartupError."""
         if folder is None:
-            self._db = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
-            self._db.executescript(f"PRAGMA temp_store = MEMORY; {SCHEMA}")
+            name, temporaries = ("", "DEFAULT") if may_spill else (":memory:", "MEMORY")
+            self._db = sqlite3.connect(name, isolation_level=None, check_same_thread=False)
+            self._db.executescript(f"PRAGMA temp_store = {temporaries}; {SCHEMA}")
         else:
             self._db = open_durable(folder / DATABASE_FILE, SCHEMA, SCHEMA_VERSION, "jobs")
         self._db.execute("PRAGMA foreign_keys = ON")
@@ -76,27 +83,33 @@ class Store:
     def add_partitions(self, id: int, first: int, some: Sequence[tuple[Key, bytes]]) -> None:
         rows = [(id, n, json.dumps(key), packed) for n, (key, packed) in enumerate(some, first)]
         with self._transaction():
-            self._write("INSERT INTO partitions (job, number, key, parameters) VALUES {}", rows)
+            self._insert(rows)
 
     def delete(self, id: int) -> None:
         with self._transaction():
             self._db.execute("DELETE FROM jobs WHERE id = ?", [id])
 
     def delete_drafts(self) -> None:
-        with self._transaction():
-            self._db.execute("DELETE FROM jobs WHERE state = 'draft'")
+        for id in self._ids("state = 'draft'"):
+            self.delete(id)
 
     def prune(self, now: float) -> None:
         self.flush()
-        with self._transaction():
-            self._db.execute(
-                "DELETE FROM jobs WHERE ended_at < ? OR id IN (SELECT id FROM jobs "
-                "WHERE ended_at IS NOT NULL ORDER BY ended_at DESC LIMIT -1 OFFSET ?)",
-                [now - KEEP_SECONDS, KEEP_JOBS],
-            )
+        old = (
+            "ended_at < ? OR id IN (SELECT id FROM jobs "
+            "WHERE ended_at IS NOT NULL ORDER BY ended_at DESC LIMIT -1 OFFSET ?)"
+        )
+        for id in self._ids(old, now - KEEP_SECONDS, KEEP_JOBS):
+            self.delete(id)
 
-    def move(self, job: Job, partition: Partition, state: State) -> None:
-        """Note a partition's new state, with its attempts, result and error."""
+    def make_room(self) -> None:
+        """Raises Unavailable if no more should be begun. A disk tells only once it is full."""
+
+    def move(self, job: Job, partition: Partition, state: State, lease: int = 0) -> None:
+        """Note a partition's new state, with its attempts, result, error and any node's lease."""
+        job.running_on.pop(partition.number, None)
+        if lease:
+            job.running_on[partition.number] = lease
         job.counts[partition.state] -= 1
         job.counts[state] += 1
         partition.state = state
@@ -111,12 +124,7 @@ class Store:
             for which, each in self._partitions.items()
         ]
         with self._transaction():
-            self._write(
-                "UPDATE partitions SET (state, attempts, result, error) = "
-                "(column3, column4, column5, column6) "
-                "FROM (VALUES {}) WHERE job = column1 AND number = column2",
-                rows,
-            )
+            self._update(rows)
             for job in self._jobs.values():
                 self._save(job)
         self._jobs, self._partitions = {}, {}
@@ -129,20 +137,23 @@ class Store:
             for old, new in sweep.items():
                 if not changed.counts[old]:
                     continue
-                afresh = ", attempts = 0, error = NULL" if new is State.WAITING else ""
-                self._db.execute(
-                    f"UPDATE partitions SET state = ?{afresh} WHERE job = ? AND state = ?",
-                    [new, job.id, old],
-                )
+                self._sweep(job.id, old, new)
                 changed.counts[new] += changed.counts[old]
                 changed.counts[old] = 0
-            self._save(changed)
+            self._save_changed(changed)
         vars(job).update(vars(changed))
 
     # Reading, which sees only what has been flushed
 
-    def jobs(self) -> list[Job]:
-        return self._jobs_where("1")
+    def jobs(self, after: int) -> list[Job]:
+        """The next page."""
+        jobs = self._jobs_where("id > ?", after, most=JOBS_A_PAGE)
+        return next(batches(jobs, lambda job: len(job.result), PAGE_BYTES), [])
+
+    def job_of_request(self, request: str) -> Job | None:
+        """The one that it submitted."""
+        found = self._jobs_where("instr(record, ?)", request)
+        return next((job for job in found if request in job.requests), None)
 
     def unended_jobs(self) -> list[Job]:
         return self._jobs_where("ended_at IS NULL")
@@ -173,10 +184,17 @@ class Store:
             )
         ]
 
+    def running(self, id: int) -> list[Partition]:
+        return [
+            Partition(number, key, state=State.RUNNING, attempts=attempts)
+            for number, key, attempts in self._read(id, "json(key), attempts", "state = 'running'")
+        ]
+
     def describe(self, id: int, first: int, state: State | None = None) -> list[list[Any]]:
         """The next page of [number, key, state, result as JSON, error], of one state or all."""
         where = f"number >= ? AND state = coalesce(?, state) ORDER BY number LIMIT {PAGE}"
-        return self._read(id, "json(key), state, result, json(error)", where, first, state)
+        rows = self._read(id, "json(key), state, result, json(error)", where, first, state)
+        return next(batches(rows, lambda row: len(row[3] or ""), PAGE_BYTES), [])
 
     def _read(
         self, id: int, columns: str, where: str, *values: object, index: str = ""
@@ -188,16 +206,44 @@ class Store:
         with _explained():
             return sorted(json.loads(self._db.execute(query, [id, *values]).fetchone()[0]))
 
-    def _jobs_where(self, where: str, *values: object) -> list[Job]:
-        query = f"SELECT record FROM jobs WHERE state != ? AND {where} ORDER BY id"
+    def _ids(self, where: str, *values: object) -> list[int]:
+        query = f"SELECT id FROM jobs WHERE {where} ORDER BY ended_at"
+        with _explained():
+            return [id for (id,) in self._db.execute(query, values)]
+
+    def _jobs_where(self, where: str, *values: object, most: int = -1) -> list[Job]:
+        query = f"SELECT record FROM jobs WHERE state != ? AND {where} ORDER BY id LIMIT {most}"
         with _explained():
             rows = self._db.execute(query, [JobState.DRAFT, *values]).fetchall()
-        return [msgspec.convert(json.loads(record), Job) for (record,) in rows]
+        return [decode_job(record) for (record,) in rows]
+
+    # Within a transaction
+
+    def _insert(self, rows: Sequence[NewRow]) -> None:
+        self._write("INSERT INTO partitions (job, number, key, parameters) VALUES {}", rows)
+
+    def _update(self, rows: Sequence[MovedRow]) -> None:
+        self._write(
+            "UPDATE partitions SET (state, attempts, result, error) = "
+            "(column3, column4, column5, column6) "
+            "FROM (VALUES {}) WHERE job = column1 AND number = column2",
+            rows,
+        )
+
+    def _sweep(self, id: int, old: State, new: State) -> None:
+        afresh = ", attempts = 0, error = NULL" if new is State.WAITING else ""
+        self._db.execute(
+            f"UPDATE partitions SET state = ?{afresh} WHERE job = ? AND state = ?", [new, id, old]
+        )
+
+    def _save_changed(self, job: Job) -> None:
+        """More has changed than follows from its partitions' moves."""
+        self._save(job)
 
     def _save(self, job: Job) -> None:
         self._db.execute(
             "UPDATE jobs SET state = ?, ended_at = ?, record = ? WHERE id = ?",
-            [job.state, job.ended_at, json.dumps(msgspec.to_builtins(job)), job.id],
+            [job.state, job.ended_at, encode_job(job), job.id],
         )
 
     def _write(self, statement: str, rows: Sequence[tuple[object, ...]]) -> None:
@@ -211,6 +257,14 @@ class Store:
         with _explained(), self._db:
             self._db.execute("BEGIN IMMEDIATE")
             yield
+
+
+def encode_job(job: Job) -> str:
+    return json.dumps(msgspec.to_builtins(job))
+
+
+def decode_job(record: str | bytes) -> Job:
+    return msgspec.convert(json.loads(record), Job, str_keys=True)
 
 
 @contextmanager

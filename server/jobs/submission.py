@@ -2,18 +2,20 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from fnmatch import translate
 from fractions import Fraction
 from typing import Any
 
-from bucketwheel.server.devices.device import Device, checked_id
+from bucketwheel.server.devices.device import checked_id
 from bucketwheel.server.errors import did_you_mean
 from bucketwheel.server.jobs.errors import BadJob
 from bucketwheel.server.jobs.records import Options
 from bucketwheel.server.setting_kinds import COUNT, DURATION, NUMBER, Kind, whole_number
 
 DEFAULT_EXPIRES_SECONDS = 600.0
+
+Groups = Mapping[str, str | None]  # Each known device's group, as text, by its id.
 
 
 def parse_options(concurrency: object, rate: object, retries: object, expires: object) -> Options:
@@ -41,7 +43,10 @@ def failures_to_abort(abort_after: object, total: int) -> int | None:
 
 
 def choose_devices(
-    known: list[Device], pattern: str | None, group: str | None, ids: Iterable[object] | None
+    census: Callable[[], Groups],
+    pattern: str | None,
+    group: str | None,
+    ids: Iterable[object] | None,
 ) -> list[str]:
     """Listed ids need not be known, since a server forgets its devices when it restarts."""
     if ids is not None:
@@ -50,14 +55,15 @@ def choose_devices(
         return _listed(ids)
     if pattern is None and group is None:
         raise BadJob("Choose devices with --devices GLOB ('*' is all), --group or --ids FILE.")
-    chosen, wanted = known, []
+    known = census()
+    chosen, wanted = list(known), []
     if pattern is not None:
         matches = re.compile(translate(pattern)).match
-        chosen = [each for each in chosen if each.id == pattern or matches(each.id)]
+        chosen = [each for each in chosen if each == pattern or matches(each)]
         wanted.append(f"matches {pattern!r}")
     hint = ""
     if group is not None:
-        groups = {each: str(each.group) for each in chosen if each.group is not None}
+        groups = {each: name for each in chosen if (name := known[each]) is not None}
         chosen = [each for each, name in groups.items() if name == group]
         wanted.append(f"is in the group {group!r}")
         hint = did_you_mean(group, set(groups.values()))
@@ -66,7 +72,7 @@ def choose_devices(
             f"No device {' and '.join(wanted)}, of the {len(known):,} that are known.{hint} "
             "`bucketwheel devices` lists them."
         )
-    return sorted(each.id for each in chosen)
+    return sorted(chosen)
 
 
 def _listed(ids: Iterable[object]) -> list[str]:

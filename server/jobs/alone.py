@@ -1,0 +1,106 @@
+"""The jobs of a single server: its scheduler and its one runner call each other directly."""
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from bucketwheel.server.devices.registry import Registry
+from bucketwheel.server.errors import StartupError
+from bucketwheel.server.jobs import requests
+from bucketwheel.server.jobs.desk import Desk, answer_without_jobs
+from bucketwheel.server.jobs.errors import STOPPING, Deposed, Unavailable
+from bucketwheel.server.jobs.records import Lives
+from bucketwheel.server.jobs.requests import Request
+from bucketwheel.server.jobs.runner import Runner, Surroundings
+from bucketwheel.server.jobs.scheduler import JOIN_SECONDS, Scheduler
+from bucketwheel.server.jobs.service import Jobs
+from bucketwheel.server.jobs.sites import Atlas, Site
+from bucketwheel.server.jobs.store import Store
+
+SITE = 0
+
+
+class JobsAlone(Jobs):
+    _store: Store  # These are set by opened(), if the app has jobs,
+    _scheduler: Scheduler
+    _desk: Desk
+    _opened_at: float
+    _thread: threading.Thread | None = None  # and this by start().
+
+    @contextmanager
+    def opened(self, folder: Path | None) -> Iterator[None]:
+        if not self._catalogue.templates:
+            yield
+            return
+        self._opened_at = time.time()
+        self._store = Store(folder)
+        with closing(self._store), closing(self):
+            atlas = Atlas(self._locate, self._dispatch)
+            try:
+                self._scheduler = Scheduler(self._store, atlas, up_since=self._opened_at)
+            except Unavailable as error:
+                raise StartupError(str(error)) from None
+            self._desk = Desk(self._scheduler)
+            yield
+
+    def start(self, registry: Registry) -> None:
+        self._registry = registry
+        if not self._catalogue.templates:
+            return
+        scheduler = self._scheduler
+        around = Surroundings(
+            self._lives(), lambda: not self._is_stopping(), self._find, self._rows
+        )
+        self._runner = Runner(self._catalogue, self._pool, around)
+        site = Site(SITE, "", len(self._pool.places), self._runner.obey)
+        self._runner.attach(partial(scheduler.hear, site))
+        registry.on_arrival = lambda id: scheduler.devices_arrived([id])
+        scheduler.add_site(site)
+        scheduler.catch_up()  # So that the first request sees what the last server left put right.
+        self._thread = threading.Thread(
+            target=scheduler.serve, name="bucketwheel-jobs", daemon=True
+        )
+        self._thread.start()
+
+    def drain(self) -> None:
+        if self._thread is not None:
+            self._runner.close()
+
+    @property
+    def has_unstored_outcomes(self) -> bool:
+        return False  # close() stores them.
+
+    def close(self) -> None:
+        if (thread := self._thread) is not None:
+            self._thread = None
+            self._scheduler.close()
+            thread.join(JOIN_SECONDS)
+            self._runner.detach()
+
+    def _ask(self, request: Request) -> Any:
+        if not self._catalogue.templates:
+            return answer_without_jobs(request)
+        match request:
+            case requests.Launch() | requests.Steer(action="resume" | "restart"):
+                if self._is_stopping():
+                    raise Unavailable(STOPPING)
+        try:
+            if self._thread is not None:
+                return self._scheduler.call(partial(self._desk.answer, request))
+        except Deposed:
+            pass
+        raise Unavailable(STOPPING)
+
+    def _site(self) -> int:
+        return SITE
+
+    def _lives(self) -> Lives:
+        return {"": self._opened_at}
+
+    def _locate(self, id: str) -> int | None:
+        device = self._find(id)
+        return SITE if device is not None and device.online else None

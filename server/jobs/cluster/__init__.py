@@ -1,0 +1,1 @@
+"""Jobs under --processes and --etcd. Start at service.py."""

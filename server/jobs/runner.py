@@ -1,0 +1,249 @@
+"""Run on this server's job threads what a scheduler offers. messages.py shows the exchange.
+
+Any thread may call, and nothing blocks. A function is called only after Go, from the scheduler that
+the claim was made to. So once another is attached, it knows from Hello all that has begun here.
+"""
+
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from functools import partial
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from bucketwheel.server.devices.device import Device
+from bucketwheel.server.jobs import messages
+from bucketwheel.server.jobs.catalogue import Catalogue
+from bucketwheel.server.jobs.errors import JobError
+from bucketwheel.server.jobs.messages import COMBINE, Obstacle, Offer, Open, Order, Report, Traits
+from bucketwheel.server.jobs.places import Homes
+from bucketwheel.server.jobs.pool import Pool
+from bucketwheel.server.jobs.records import Lives, Partition
+from bucketwheel.server.jobs.running import Outcome, Results, run_combine, run_partition
+from bucketwheel.server.jobs.templates import Template, Values
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    life: Lives  # Of this server alone.
+    may_start: Callable[[], bool]
+    find: Callable[[str], Device | None]
+    rows: Callable[[int, int], list[list[Any]]]  # A page of a job's results. It blocks.
+    patience: float | None = None  # Seconds that a thread waits for Go.
+    # Then the scheduler cannot see who is online, and a later one must learn the keys' homes.
+    is_cluster: bool = False
+
+
+class Stage(Enum):
+    OFFERED = auto()
+    CLAIMED = auto()
+    RUNNING = auto()
+    ENDED = auto()
+    FORGOTTEN = auto()
+
+
+@dataclass(frozen=True)
+class Opened:
+    template: Template
+    shared: Values
+    total: int
+
+
+@dataclass(eq=False, slots=True)
+class Task:
+    offer: Offer
+    token: int
+    stage: Stage = Stage.OFFERED
+    thread: int | None = None  # Once claimed.
+    how: Outcome | Obstacle | None = None  # Once ended.
+    bell: SimpleQueue[None] = field(default_factory=SimpleQueue)  # Rung as it leaves CLAIMED.
+
+
+class Runner:
+    def __init__(self, catalogue: Catalogue, pool: Pool, around: Surroundings) -> None:
+        self._catalogue = catalogue
+        self._pool = pool
+        self._around = around
+        # Guards the rest. The registry calls with its own lock held, so never find() under this.
+        self._lock = threading.Lock()
+        self._send: Callable[[Report], object] = _to_nobody
+        self._jobs: dict[int, Opened] = {}
+        self._tasks: dict[int, Task] = {}
+        self._awaited: set[str] = set()  # Devices that were offline for an offer.
+        self._homes: Homes[int] = Homes()
+        self._is_closing = False
+
+    @property
+    def is_owed_word(self) -> bool:
+        """Whether it has claimed anything whose end is not known to be stored."""
+        with self._lock:
+            return any(task.thread is not None for task in self._tasks.values())
+
+    def attach(self, send: Callable[[Report], object]) -> None:
+        """Serve a new scheduler, whose orders alone may be passed on from now."""
+        with self._lock:
+            self._detach()
+            self._send = send
+            held = list(self._tasks.values())
+            for index, task in enumerate(held):
+                task.token = -1 - index  # The scheduler's own count upwards.
+            self._tasks = {task.token: task for task in held}
+            names = [(x.token, x.offer.job, x.offer.number, x.thread) for x in held]
+            send(messages.Hello(names, list(self._homes.items())))
+            for task in held:
+                if task.how is not None:
+                    send(messages.Ended(task.token, task.how))
+            if self._is_closing:
+                send(messages.Closing())
+
+    def detach(self) -> None:
+        """What runs goes on, and its outcome is kept for the next scheduler."""
+        with self._lock:
+            self._detach()
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closing = True
+            self._send(messages.Closing())
+
+    def device_arrived(self, id: str) -> None:
+        if id in self._awaited:
+            with self._lock:
+                self._awaited.discard(id)
+                self._send(messages.Arrived(id))
+
+    def obey(self, order: Order) -> None:
+        if isinstance(order, Offer):
+            self._queue(order)
+            return
+        with self._lock:
+            match order:
+                case messages.Go(token) if task := self._tasks.get(token):
+                    if task.stage is Stage.CLAIMED:
+                        self._advance(task, Stage.RUNNING)
+                case messages.Forget(token) if task := self._tasks.pop(token, None):
+                    self._advance(task, Stage.FORGOTTEN)
+                case Open():
+                    self._send(messages.Fit(order.job, self._open(order)))
+                case messages.Close(job):
+                    self._jobs.pop(job, None)
+                    if not self._jobs:
+                        self._awaited.clear()
+
+    def _queue(self, offer: Offer) -> None:
+        task = Task(offer, offer.token)
+        with self._lock:
+            self._tasks[task.token] = task
+            job = self._jobs.get(offer.job)
+        if job is None:
+            self._end(task, Obstacle.UNFIT)
+        elif self._around.is_cluster and isinstance(found := self._look(job, offer), Obstacle):
+            self._end(task, found)  # Now, so that it can be offered where the device is.
+        elif not self._pool.submit(offer.job, partial(self._work, job, task), offer.thread):
+            self._end(task, Obstacle.NOT_NOW)
+
+    def _look(self, job: Opened, offer: Offer) -> Device | Obstacle | None:
+        """What is in the way of starting it now. Otherwise its device, if it has one."""
+        if not self._around.may_start():
+            return Obstacle.NOT_NOW
+        if not job.template.is_per_device or offer.number == COMBINE:
+            return None
+        device = self._around.find(offer.key)
+        if not (device and device.online):
+            with self._lock:
+                self._awaited.add(offer.key)
+            device = self._around.find(offer.key)  # It may have come before it was awaited.
+            if not (device and device.online):
+                return Obstacle.OFFLINE
+        return device if device.is_held else Obstacle.NOT_HELD
+
+    def _end(self, task: Task, how: Outcome | Obstacle) -> None:
+        with self._lock:
+            self._report(task, how)
+
+    # On a job thread
+
+    def _work(self, job: Opened, task: Task) -> None:
+        offer = task.offer
+        found = self._look(job, offer)
+        if not isinstance(found, Obstacle):
+            if not self._claim(task):
+                return
+            found = self._look(job, offer)  # The wait for Go may have been long.
+        if isinstance(found, Obstacle):
+            self._end(task, found)
+        elif offer.number == COMBINE:
+            self._end(task, self._combine(job, offer.job))
+        else:
+            partition = Partition(offer.number, offer.key, offer.parameters)
+            self._end(task, run_partition(job.template, job.shared, partition, found))
+
+    def _claim(self, task: Task) -> bool:
+        with self._lock:
+            if task.stage is not Stage.OFFERED:
+                return False
+            task.stage, task.thread = Stage.CLAIMED, self._pool.here
+            self._send(messages.Claim(task.token, task.thread))
+        with suppress(Empty):
+            task.bell.get(timeout=self._around.patience)
+        with self._lock:
+            if task.stage is Stage.CLAIMED:
+                self._report(task, Obstacle.NOT_NOW)
+            if task.stage is not Stage.RUNNING:
+                return False
+            if self._around.is_cluster and task.offer.home is not None:
+                self._homes.settle(task.offer.home, task.thread)
+            return True
+
+    def _combine(self, job: Opened, id: int) -> Outcome | Obstacle:
+        if job.template.combine is None:
+            return Obstacle.NOT_NOW  # Another node's version of the app has one.
+        was_cut_off = False
+
+        def rows(first: int) -> list[list[Any]]:
+            nonlocal was_cut_off
+            try:
+                return self._around.rows(id, first)
+            except JobError:
+                was_cut_off = True
+                raise
+
+        outcome = run_combine(job.template, Results(job.total, rows))
+        return Obstacle.NOT_NOW if was_cut_off else outcome
+
+    # With the lock held
+
+    def _open(self, job: Open) -> Traits | str:
+        try:
+            template, shared = self._catalogue.fit(job, self._around.life)
+        except JobError as error:
+            return str(error)
+        self._jobs[job.job] = Opened(template, shared, job.total)
+        return Traits(template.idempotent, template.combine is not None)
+
+    def _detach(self) -> None:
+        self._send = _to_nobody
+        self._jobs.clear()
+        self._awaited.clear()
+        for task in list(self._tasks.values()):
+            if task.thread is None:
+                self._advance(self._tasks.pop(task.token), Stage.FORGOTTEN)
+            elif task.stage is Stage.CLAIMED:
+                self._report(task, Obstacle.NOT_NOW)
+
+    def _report(self, task: Task, how: Outcome | Obstacle) -> None:
+        if task.stage is not Stage.FORGOTTEN:
+            task.how = how
+            self._advance(task, Stage.ENDED)
+            self._send(messages.Ended(task.token, how))
+
+    def _advance(self, task: Task, stage: Stage) -> None:
+        if task.stage is Stage.CLAIMED:
+            task.bell.put(None)
+        task.stage = stage
+
+
+def _to_nobody(report: Report) -> None:
+    pass
