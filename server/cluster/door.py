@@ -12,6 +12,7 @@ from pathlib import Path
 
 from bucketwheel.server.devices.connection import format_address, unmapped
 from bucketwheel.server.errors import StartupError
+from bucketwheel.server.logs import log
 from bucketwheel.server.net.certificates import Certificates
 from bucketwheel.server.net.keepalive import set_keepalive
 from bucketwheel.server.settings import Settings
@@ -48,6 +49,10 @@ def open_door(settings: Settings) -> Iterator[NodeDoor]:
                 "Give --node-advertise the address at which they reach this machine."
             )
         is_on_loopback = _is_loopback(advertised or bound)
+        if _is_loopback(bound) and not is_on_loopback:
+            log.warning(
+                "%s is advertised, but only loopback is listened on: see --node-host", advertised
+            )
         scheme = "tls" if certificates else "tcp"
         url = f"{scheme}://{format_address(advertised or host, port)}"
         yield NodeDoor(

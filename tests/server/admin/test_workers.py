@@ -1,7 +1,8 @@
-"""Any worker of a supervisor answers for all. Here they are threads that share the admin doors."""
+"""Any worker of a supervisor answers for all. Most here are threads that share the admin doors."""
 
 import itertools
 import re
+import signal
 from contextlib import ExitStack
 
 import pytest
@@ -21,6 +22,7 @@ from bucketwheel.server.cluster.calls import Declined
 from bucketwheel.server.supervisor.inheritance import Inheritance
 from support.admin import fetch
 from support.apps import echo_app
+from support.process import serving
 from support.waiting import Gate, eventually
 
 
@@ -207,7 +209,22 @@ def test_health_holds_while_one_worker_drains_and_shows_when_all_do(family):
     family.gate.expect(2)
     workers[0].request_stop()
     assert {family.fetch("/healthz") for _ in range(30)} == {(200, "ok\n")}
+    eventually(lambda: {family.admin.cluster()["node"] for _ in range(20)} == {"s/2"})
     assert family.admin.change(strategy="fair")["state"] == "running"
     workers[1].request_stop()
     assert family.fetch("/healthz") == (503, "draining\n")
     assert family.admin.status()["state"] == "draining"
+
+
+@pytest.mark.slow
+def test_a_reload_fails_no_request_and_keeps_what_was_set(tmp_path):
+    with serving("--processes", 2, "--data-dir", tmp_path, cwd=tmp_path) as server:
+        admin = AdminClient(tmp_path)
+        before = {each["pid"] for each in admin.change(threads=7)["workers"]}
+        server.process.send_signal(signal.SIGHUP)
+        while "replaced every worker" not in server.output:
+            figures = admin.status()
+            assert (figures["state"], figures["pid"]) == ("running", server.process.pid)
+            assert {each["threads"] for each in figures["workers"]} == {7}
+        assert not before & {each["pid"] for each in admin.status()["workers"]}
+        assert server.stop() == 0

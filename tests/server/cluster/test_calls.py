@@ -15,7 +15,7 @@ from bucketwheel.server.cluster.calls import Call, Declined, NoAnswer, NotDelive
 from bucketwheel.server.cluster.line import Line, Stranger
 from bucketwheel.server.settings import Settings
 from support.apps import echo_app
-from support.certificates import write_authority, write_server_files
+from support.certificates import client_context, write_authority, write_server_files
 from support.waiting import PATIENCE, eventually
 
 SAY = Call("say", str, str)
@@ -193,6 +193,22 @@ def test_tls_is_used_and_never_given_up(cluster, node_tls):
     assert not heard
 
 
+def test_a_renewed_certificate_is_taken_up(cluster, node_tls, tmp_path, monkeypatch):
+    monkeypatch.setattr("bucketwheel.server.cluster.answering.REFRESH_SECONDS", 0.01)
+    port = urlsplit(cluster.add(echo_app(), **node_tls).node.lease.me.url).port
+
+    def subject():
+        with (
+            socket.create_connection(("127.0.0.1", port)) as plain,
+            client_context().wrap_socket(plain, server_hostname="127.0.0.1") as tls,
+        ):
+            return str(tls.getpeercert()["subject"])
+
+    assert "renewed" not in subject()
+    write_server_files(tmp_path, common_name="renewed")
+    eventually(lambda: "renewed" in subject())
+
+
 def test_a_certificate_must_name_the_advertised_address(cluster, node_tls):
     a = cluster.add(echo_app(), "a", **node_tls)
     answer(cluster.add(echo_app(), "b", node_host="127.0.0.2", **node_tls, **ETCD))
@@ -214,7 +230,7 @@ def test_a_door_that_cannot_work_is_refused_at_the_start(cluster, node_tls, wron
         cluster.add(echo_app(), **node_tls | ETCD | wrong)
 
 
-def test_loopback_is_never_called_from_another_machine(cluster, monkeypatch):
+def test_loopback_is_never_called_from_another_machine(cluster, monkeypatch, caplog):
     heard = answer(cluster.add(echo_app(), "a"))
     monkeypatch.setattr(door, "this_machine", lambda: "another")
     with pytest.raises(StartupError, match=r"Node a is on another machine.*--node-host"):
@@ -222,6 +238,7 @@ def test_loopback_is_never_called_from_another_machine(cluster, monkeypatch):
     c = cluster.add(echo_app(), "c", node_advertise="c.invalid", **ETCD)
     with pytest.raises(NotDelivered, match=r"node a is on another machine.*--node-host"):
         call(c, "a")
+    assert "c.invalid is advertised, but only loopback is listened on" in caplog.text
     assert not heard
 
 
