@@ -84,9 +84,7 @@ def _certificates(settings: Settings) -> Certificates | None:
         raise StartupError("TLS between nodes needs both --node-tls-cert and --node-tls-ca.")
     try:
         trusting(authority)
-        return Certificates(chain, settings.node_tls_key, None)
-    except StartupError as error:
-        raise StartupError(str(error).replace(" --tls-", " --node-tls-")) from None
+        return Certificates(chain, settings.node_tls_key, None, flags="--node-tls")
     except OSError as error:
         cause = "it holds no PEM certificate" if isinstance(error, ssl.SSLError) else error.strerror
         raise StartupError(f"Cannot use {authority}: {cause}. Check --node-tls-ca.") from None

@@ -15,8 +15,14 @@ Version = tuple[int, int, int, int] | None
 
 
 class Certificates:
-    def __init__(self, chain: Path, key: Path | None, client_ca: Path | None) -> None:
-        """Without a key file, the key is in the chain's. Raises StartupError for a bad file."""
+    def __init__(
+        self, chain: Path, key: Path | None, client_ca: Path | None, flags: str = "--tls"
+    ) -> None:
+        """Without a key file, the key is in the chain's. Raises StartupError for a bad file.
+
+        Errors name the settings by how their flags begin.
+        """
+        self._cert_flag, self._key_flag = f"{flags}-cert", f"{flags}-key"
         self._chain = chain
         self._key = key or chain
         self._client_ca = client_ca
@@ -56,12 +62,12 @@ class Certificates:
     def _load_own(self, context: ssl.SSLContext) -> None:
         def refuse_password() -> NoReturn:  # OpenSSL would ask at the terminal.
             raise StartupError(
-                f"The key in {self._key} is encrypted. Give --tls-key a copy without a "
+                f"The key in {self._key} is encrypted. Give {self._key_flag} a copy without a "
                 "passphrase, which `openssl pkey -in KEY -out COPY` makes."
             )
 
         # load_cert_chain does not say which file is at fault, so first try the chain alone.
-        _trust(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), self._chain, "--tls-cert")
+        _trust(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), self._chain, self._cert_flag)
         try:
             context.load_cert_chain(self._chain, self._key, refuse_password)
         except ssl.SSLError as error:
@@ -72,9 +78,11 @@ class Certificates:
                 problem = f"{self._key} holds no whole private key in PEM form"
             else:
                 problem = f"Cannot use {self._chain}: {describe(error)}"
-            raise StartupError(f"{problem}. Check --tls-cert and --tls-key.") from None
+            raise StartupError(
+                f"{problem}. Check {self._cert_flag} and {self._key_flag}."
+            ) from None
         except OSError as error:
-            raise _unreadable(self._key, "--tls-key", error) from None
+            raise _unreadable(self._key, self._key_flag, error) from None
 
 
 def _trust(context: ssl.SSLContext, path: Path, flag: str) -> None:
