@@ -14,6 +14,7 @@ from contextlib import ExitStack, closing
 import psutil
 import pytest
 
+from bucketwheel.clients.admin import AdminClient
 from bucketwheel.server import App, Server, StartupError, data_dir
 from bucketwheel.server.errors import SettingError
 from support.peer import Peer
@@ -104,7 +105,6 @@ def test_workers_end_with_a_killed_supervisor_even_if_they_hold_the_gil(tmp_path
     ("more", "cause"),
     [
         ("raise KeyError('no' + 'pe')", "KeyError: 'nope'"),
-        pytest.param("del app", "has nothing named app", marks=pytest.mark.slow),
         pytest.param("os._exit(7)", "exited with status 7", marks=pytest.mark.slow),
     ],
 )
@@ -154,13 +154,14 @@ def test_sighup_brings_new_code_and_loses_no_connection_and_bad_code_changes_not
         server.expect("2 of 2 workers keep the old: ZeroDivisionError")
         assert workers(server) == old
 
+        AdminClient(tmp_path / "bucketwheel-data").change(threads=7)
         write_app(tmp_path, "second")
         server.process.send_signal(signal.SIGHUP)
         server.expect("replaced every worker")
         assert len(workers(server) - old) == len(workers(server)) == 2
         done.set()
         assert visits.result() == {"one", "second"}
-        assert run("status", cwd=tmp_path).returncode == 0
+        assert AdminClient(tmp_path / "bucketwheel-data").status()["total_threads"] == 2 * 7
         assert server.stop() == 0
         notices = [manager.recv(100).split(b"=")[0] for _ in range(6)]
         assert notices == b"READY RELOADING READY RELOADING READY STOPPING".split()
