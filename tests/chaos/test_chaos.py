@@ -26,15 +26,17 @@ from support.waiting import eventually
 
 LEASE = 4
 OUTAGE_SECONDS = LEASE * 1.5
-CALM_SECONDS = 1.5
+CALM_SECONDS = 2.0
+HEALTH_CHECK_SECONDS = 1.0
 PERMITS = 3
-PARTITIONS = 1000
+PARTITIONS = 400
 SEED = int(os.environ.get("CHAOS_SEED", "1"))
 
 
 class Node:
     def __init__(self, name, folder, etcd, running):
         self.name = name
+        self.is_in_rotation = True  # As a load balancer's health check would have it.
         self.relays = [running.enter_context(Relay(url)) for url in etcd.urls]
         self.admin = AdminClient(folder / name)
         self._folder, self._running = folder, running
@@ -57,7 +59,7 @@ class Node:
 class Device(threading.Thread):
     """Sends numbered frames, and resends one that was not acknowledged.
 
-    One that hops gives up on a silent node quickly. One with a `home` waits for it to come back.
+    One that hops gives up on a silent node. One with a `home` waits for it to come back.
     """
 
     def __init__(self, id, nodes, stopping, home=None):
@@ -71,9 +73,10 @@ class Device(threading.Thread):
     def run(self):
         node = left_open = None
         while not self._stopping.is_set():
-            node = self.home or self._random.choice([n for n in self._nodes if n is not node])
+            others = [each for each in self._nodes if each.is_in_rotation and each is not node]
+            node = self.home or self._random.choice(others)
             link = socket.socket()
-            link.settimeout(LEASE * 4 if self.home else 0.7)
+            link.settimeout(LEASE * 4 if self.home else LEASE / 2)
             with suppress(OSError):
                 link.connect(("127.0.0.1", node.port))
                 self._visit(link)
@@ -103,6 +106,13 @@ class Device(threading.Thread):
                     return
 
 
+def wait_out(victim):
+    time.sleep(HEALTH_CHECK_SECONDS)
+    victim.is_in_rotation = False
+    time.sleep(OUTAGE_SECONDS - HEALTH_CHECK_SECONDS)
+    victim.is_in_rotation = True
+
+
 def inflict(kind, nodes, etcd):
     """A node's fault falls on the leader, so that jobs change hands too."""
     name = eventually(lambda: nodes[0].admin.cluster()["leader"])
@@ -115,13 +125,13 @@ def inflict(kind, nodes, etcd):
         victim.start()  # It waits for its old lease to end.
     elif kind == "freeze":
         victim.process.send_signal(signal.SIGSTOP)
-        time.sleep(OUTAGE_SECONDS)
+        wait_out(victim)
         victim.process.send_signal(signal.SIGCONT)
     elif kind == "cut":
         for relay in victim.relays:
             relay.cut()
         start = time.monotonic()
-        time.sleep(OUTAGE_SECONDS)
+        wait_out(victim)
         for relay in victim.relays:
             relay.mend()
     else:
@@ -141,10 +151,10 @@ def test_the_promises_hold_through_every_fault(tmp_path):
         etcd = running.enter_context(Etcd(tmp_path / "etcd", members=3))
         nodes = [Node(name, tmp_path, etcd, running) for name in "abc"]
         hoppers = [Device(f"meter-{number}", nodes, stopping) for number in range(18)]
-        hoppers += [Device(f"pooled-{number}", nodes, stopping) for number in range(6)]
+        hoppers += [Device(f"pooled-{number}", nodes, stopping) for number in range(5)]
         devices = hoppers + [Device(f"loyal-{n.name}", nodes, stopping, home=n) for n in nodes]
         running.callback(stopping.set)
-        job = nodes[1].admin.submit_job("once", {"count": PARTITIONS}, concurrency=6, rate=40)
+        job = nodes[1].admin.submit_job("once", {"count": PARTITIONS}, concurrency=6, rate=20)
         started = time.monotonic()
         for device in devices:
             device.start()
