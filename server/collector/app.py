@@ -34,6 +34,7 @@ def collector(data_dir: str | os.PathLike[str]) -> App:
     def set_up(settings: Settings, hosts: list[str]) -> None:
         admission.set_up(settings, hosts)
         writer.is_shared = commander.is_shared = settings.processes is not None
+        commander.cluster_lock = app.lock("command-numbers") if settings.etcd else None
 
     @app.lifespan
     def open_database() -> Iterator[None]:

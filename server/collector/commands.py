@@ -2,13 +2,14 @@
 
 CMD <n> <text>  ->  ACK <n>, and anything more
 
-No n is used twice in a data folder, so an answer that comes late, even after a restart, can never
-pass for another command's.
+No n is used twice in a data folder, or in a cluster, so an answer that comes late, even after a
+restart or on another node, can never pass for another command's.
 """
 
 import re
 import threading
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Annotated
 
@@ -30,6 +31,7 @@ ACK = re.compile(rb"[ \t]*ACK[ \t]+(\d+)(?:[ \t]|\Z)", re.IGNORECASE)
 class Commander:
     def __init__(self, path: Path) -> None:
         self.is_shared = False  # Whether other processes take numbers from the file too.
+        self.cluster_lock: AbstractContextManager[int] | None = None  # If nodes share no folder.
         self._path = path
         self._lock = threading.Lock()  # Guards the next.
         self._numbers: Iterator[int] = iter(())
@@ -48,6 +50,12 @@ class Commander:
     def _next_number(self) -> int:
         with self._lock:
             while (number := next(self._numbers, None)) is None:
-                with write_lock(self._path, self.is_shared) as lock, lock:
-                    self._numbers = iter(reserve_numbers(self._path, NUMBERS_AT_ONCE))
+                self._numbers = iter(self._reserve())
             return number
+
+    def _reserve(self) -> range:
+        if self.cluster_lock is not None:
+            with self.cluster_lock as token:  # No other holder has had it, or will.
+                return range(token * NUMBERS_AT_ONCE, (token + 1) * NUMBERS_AT_ONCE)
+        with write_lock(self._path, self.is_shared) as lock, lock:
+            return reserve_numbers(self._path, NUMBERS_AT_ONCE)

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 
 import pytest
 
+from bucketwheel.server.collector import collector
 from bucketwheel.server.collector.commands import Commander
 from bucketwheel.server.collector.writer import Writer
 from bucketwheel.server.database import write_lock
@@ -83,3 +84,19 @@ def test_the_supervisor_refuses_a_database_that_it_cannot_use(tmp_path):
     (tmp_path / "readings.db").write_text("not a database, " * 100)
     result = run("serve", "--processes", 2, "--port", 0, "--data-dir", ".", cwd=tmp_path)
     assert (result.returncode, result.stderr.count("Cannot use readings.db")) == (1, 1)
+
+
+def test_nodes_with_their_own_folders_never_use_the_same_command_number(serve, etcd, tmp_path):
+    numbers = set()
+    nodes = [
+        serve(collector(tmp_path / name), data_dir=tmp_path / name, node_name=name, **etcd)
+        for name in "ab"
+    ]
+    for node in nodes:
+        peer = node.connect()
+        assert peer.ask(b"HELLO meter") == b"OK"
+        node.server.jobs.submit("command", {"text": "PING"}, ids=["meter"])
+        _, number, _ = peer.read_line().split()
+        peer.send_lines(b"ACK " + number)
+        numbers.add(int(number))
+    assert len(numbers) == 2 and max(numbers) < 2**63
