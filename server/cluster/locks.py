@@ -80,12 +80,15 @@ class Locks:
 
     def __init__(self) -> None:
         self._locksmiths: list[Locksmith] = []
+        self._between_servers = _without_a_server
         self._held = _Held()
 
     @contextmanager
     def served_by(self, node: Node | None, folder: Path | None) -> Iterator[None]:
         locksmith = Locksmith(node, folder)
         self._locksmiths.append(locksmith)
+        if node is not None:  # A thread that outlives it must not get a lock that excludes nobody.
+            self._between_servers = locksmith
         try:
             yield
         finally:
@@ -95,7 +98,7 @@ class Locks:
     def acquire(self, name: str, permits: int, timeout: float | None) -> int:
         if name in self._held.takers:
             raise RuntimeError(f"this thread already holds {name!r}, and would wait for itself")
-        locksmith = next(iter(self._locksmiths), _without_a_server)
+        locksmith = next(iter(self._locksmiths), self._between_servers)
         taker = locksmith.acquire(name, permits, timeout)
         self._held.takers[name] = locksmith, taker
         return taker.token

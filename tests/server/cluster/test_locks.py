@@ -150,6 +150,13 @@ def test_a_release_that_cannot_be_written_yet_is_written_later(cluster):
     assert take(b.server.app)
 
 
+def test_a_thread_that_outlives_its_node_gets_no_lock(cluster):
+    a, b = cluster.add(echo_app()), cluster.add(echo_app())
+    a.close()
+    with b.server.app.lock("door"), pytest.raises(ConnectionError, match="has stopped"):
+        take(a.server.app)
+
+
 def test_the_lifespan_may_lock_and_tokens_rise_though_the_clock_goes_back(
     serve, tmp_path, monkeypatch
 ):
