@@ -306,8 +306,7 @@ class Server:
             lease_seconds=self.settings.lease,
             job_threads=self.settings.job_threads,
         )
-        # A new etcd counts from 1, and epochs must go on from those that were given out before it.
-        node = Node(me, role.connect, origin=time.time_ns() // 1000 if self.settings.etcd else 0)
+        node = Node(me, role.connect, counts_from_one=bool(self.settings.etcd))
         node.on_crash = self.request_stop
         return node
 

@@ -8,6 +8,7 @@ before it asked, and stops short of the end, so it has always stopped by then.
 """
 
 import asyncio
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Protocol
@@ -54,14 +55,17 @@ class NameTaken(CoordinationError):
 
 class Lease:
     coordinator: Coordinator
+    on_store_wiped: Callable[[], None]
 
-    def __init__(self, me: Member, mirror: Mirror, nodes: Table[Member], origin: int) -> None:
-        """A store that is new has `origin` added to its revisions, to make epochs and tokens."""
+    def __init__(
+        self, me: Member, mirror: Mirror, nodes: Table[Member], *, counts_from_one: bool
+    ) -> None:
         self.me = me
         self.id = 0
-        self.origin = origin
+        self.origin = 0  # Added to the store's revisions, to make epochs and tokens.
         self.sure_until = 0.0  # Any thread may read it.
         self.observers: list[Observer] = []
+        self._counts_from_one = counts_from_one
         self._mirror = mirror
         self._nodes = nodes
         self._has_vanished = asyncio.Event()
@@ -156,7 +160,7 @@ class Lease:
             self._vouch(asked_at + self.me.lease_seconds * SURE_SHARE)
 
     async def _check_format(self) -> None:
-        ours = Put(FORMAT_KEY, msgspec.json.encode(Format(FORMAT_VERSION, self.origin)))
+        ours = Put(FORMAT_KEY, msgspec.json.encode(Format(FORMAT_VERSION, self._new_origin())))
         await self.coordinator.swap([Swap({FORMAT_KEY: 0}, [ours])])
         entry, *_ = await self.coordinator.read(FORMAT_KEY)
         found = msgspec.json.decode(entry.value, type=Format)
@@ -165,7 +169,16 @@ class Lease:
                 f"The cluster's keys have format {found.version}, and this Bucketwheel knows "
                 f"formats up to {FORMAT_VERSION}. Upgrade it, or choose another --etcd-prefix."
             )
+        if self.origin not in (0, found.origin):
+            log.error("the cluster's keys have been wiped, so this node lets go of its devices")
+            self.on_store_wiped()
         self.origin = found.origin
+
+    def _new_origin(self) -> int:
+        """For a store that is new: above every epoch and token that was given out before it."""
+        if not self._counts_from_one:
+            return 0
+        return max(time.time_ns() // 1000, self.origin + self._mirror.revision)
 
     def _notice_removal(self) -> None:
         listed = self._nodes.rows.get(self.me.name)

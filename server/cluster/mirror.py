@@ -41,7 +41,8 @@ class Mirror:
         self.revision = 0
         self._tables: dict[str, Table[Any]] = {}
         self._moved = asyncio.Event()
-        self._history: list[tuple[float, int]] = []  # When it showed which revision.
+        self._history = [(0.0, 0)]  # When it showed which revision.
+        self._restarts = 0
 
     def table(self, folder: str, decode: Callable[[Entry], T]) -> Table[T]:
         """Before follow()."""
@@ -53,9 +54,15 @@ class Mirror:
             async for update in updates:
                 self._apply(update)
 
+    def restart(self) -> None:
+        """Between one follow() and the next, for a store that counts its revisions anew."""
+        self.revision, self._history = 0, [(0.0, 0)]
+        self._restarts += 1
+
     async def reach(self, revision: int) -> None:
-        """Wait until it shows a change that was made to a live key at this revision."""
-        while self.revision < revision:
+        """Wait until it shows a change that was made to a live key at this revision, or cannot."""
+        restarts = self._restarts
+        while self.revision < revision and self._restarts == restarts:
             await self._moved.wait()
 
     def revision_at(self, time: float) -> int:

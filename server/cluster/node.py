@@ -41,7 +41,8 @@ T = TypeVar("T")
 class Node:
     coordinator: Coordinator  # For the node's loop alone.
 
-    def __init__(self, me: Member, connect: Connect, *, origin: int = 0) -> None:
+    def __init__(self, me: Member, connect: Connect, *, counts_from_one: bool = False) -> None:
+        """`counts_from_one` says that the store's revisions start again if it is wiped."""
         self.name = me.name
         self.calls = LoopCalls()
         self.mirror = Mirror()
@@ -54,7 +55,8 @@ class Node:
         self.on_crash: Callable[[], object] = lambda: None
         self.nodes.listeners.append(lambda _: self._list_members())
         self.offices.listeners.append(lambda _: self._has_news.set())
-        self.lease = Lease(me, self.mirror, self.nodes, origin)
+        self.lease = Lease(me, self.mirror, self.nodes, counts_from_one=counts_from_one)
+        self.lease.on_store_wiped = self._follow_afresh
         self._connect = connect
         self._has_news = asyncio.Event()
         self._leaving = asyncio.Event()
@@ -125,7 +127,7 @@ class Node:
             self.coordinator = self.lease.coordinator = await self._reach(held, give_up)
             held.enter_context(self.calls.serving())
             held.push_async_callback(self._leave)
-            self.spawn(self.mirror.follow(self.coordinator))
+            self._following = self.spawn(self.mirror.follow(self.coordinator))
             await self.lease.begin(give_up)
             self.spawn(self.lease.keep())
             self.spawn(self._keep_records())
@@ -142,6 +144,12 @@ class Node:
                     raise
                 log.warning("waiting to join the cluster: %s", error)
             await asyncio.sleep(1)
+
+    def _follow_afresh(self) -> None:
+        """The watch cannot tell a wiped store that has passed its revision from the one before."""
+        self._following.cancel()
+        self.mirror.restart()
+        self._following = self.spawn(self.mirror.follow(self.coordinator))
 
     async def _leave(self) -> None:
         for task in self._tasks:

@@ -1,10 +1,14 @@
 """Nodes join, lead, doubt, return and leave."""
 
+import shutil
+
 import pytest
 
 from bucketwheel.server import StartupError
 from bucketwheel.server.cluster.coordination import Put, Swap
-from support.apps import echo_app
+from support.apps import app_with_login, echo_app
+from support.etcd import Etcd, encoded
+from support.relay import Relay
 from support.waiting import eventually
 
 
@@ -57,3 +61,33 @@ def test_keys_of_a_newer_format_are_refused(cluster):
     cluster.store.run(lambda memory: memory.swap([Swap({}, [Put("format", b'{"version": 2}')])]))
     with pytest.raises(StartupError, match="have format 2"):
         cluster.add(echo_app())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("writes", [0, 40])  # With 40, its revision does not show that it is new.
+def test_after_etcd_is_wiped_devices_are_served_and_epochs_and_tokens_rise(serve, tmp_path, writes):
+    app = app_with_login()
+
+    @app.message
+    def message(device, frame):
+        with app.lock("door") as token:
+            return b"%d %d" % (device.epoch, token)
+
+    def numbers():
+        return [int(each) for each in node.log_in("meter").ask(b"?").split()]
+
+    with Etcd(tmp_path) as etcd, Relay(etcd.urls[0]) as relay:
+        node = serve(app, etcd=relay.url, lease=2)
+        before = [numbers() for _ in range(5)][-1]
+        lease = node.server.node.lease
+        old, (member,) = lease.id, etcd.members
+        relay.cut()
+        member.kill()
+        shutil.rmtree(member.data_dir)
+        member.start()
+        for _ in range(writes):
+            etcd.call("kv/put", key=encoded("another program's"))
+        relay.mend()
+        eventually(lambda: lease.id not in (0, old) and lease.is_sure)
+        assert min(numbers()) > max(before)
+        node.close()
