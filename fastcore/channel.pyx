@@ -70,11 +70,12 @@ cdef class Channel:
             return False
         mailbox.settle_length()
         lock(&self.mutex)
-        # Early replies wait for the oldest frame, so they must not make it wait for them.
-        cdef bint oldest = self.frames.next == &frame.on_channel
+        # Early replies wait for the oldest frame, so they must not make it wait for them. Nor a
+        # handover, which the oldest may be waiting for by way of another node.
+        cdef bint goes_first = self.frames.next == &frame.on_channel or peek(&mailbox.hurried)
         cdef bint parked = (
             self.status.output == OPEN and not self.status.superseded
-            and self.is_full(0 if oldest else self.early_bytes)
+            and self.is_full(0 if goes_first else self.early_bytes)
         )
         if parked:
             link_last(&self.parked, &mailbox.entry.link)
@@ -206,9 +207,10 @@ cdef class Channel:
     def release(self):
         self.drop_hold()
 
-    def wake_reader(self):
-        """Have it look again, once the hub is no longer halted."""
+    def look_again(self):
+        """Wake the reader and the parked mailboxes: a halt has ended, or one is now hurried."""
         lock(&self.mutex)
+        self.update()
         self.call_reader()
         unlock(&self.mutex)
 

@@ -12,6 +12,7 @@ cdef class Mailbox:
     cdef public object question  # Called with each frame while an answer is expected, or None.
     cdef Entry entry  # In the table, in a list of parked mailboxes, or in neither during a turn.
     cdef Atomic guarded  # Each call needs the gatekeeper's leave.
+    cdef Atomic hurried  # Another node waits for its frames, so early replies do not park it.
     cdef Atomic length
     cdef Atomic handled
     cdef Atomic deadline  # In nanoseconds from a frame's arrival; 0 for none.

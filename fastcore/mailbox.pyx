@@ -116,6 +116,10 @@ cdef class Mailbox:
         """While it is guarded, the runner's gatekeeper is asked before each call."""
         store(&self.guarded, guarded)
 
+    def hurry(self, bint hurried):
+        """Then have its channels look again. Their locks order this with Channel.park()."""
+        poke(&self.hurried, hurried)
+
     def unpark(self):
         """Once, after each time that the gatekeeper has parked it."""
         self.requeue()

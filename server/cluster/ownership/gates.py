@@ -102,6 +102,10 @@ class Gates:
         if is_idle:
             then()
             return
+        # A reply that waits for an id that the other node holds must not keep this one from it.
+        device._mailbox.hurry(True)
+        for connection in tuple(device._connections):
+            connection._channel.look_again()
         try:
             self._registry.post_call(device, partial(self._shut_as_turn, device, then))
         except ConnectionError:  # It has been forgotten meanwhile.
@@ -118,13 +122,14 @@ class Gates:
             self._gates.pop(device, None)
 
     def _shut_as_turn(self, device: Device, then: Callable[[], None]) -> None:
+        device._mailbox.hurry(False)
         with self._lock:
             self._change(device, is_open=False)
         then()
 
     def _read_again(self) -> None:
         for connection in self._registry.connections():
-            connection._channel.wake_reader()
+            connection._channel.look_again()
 
     def _judge(
         self, mailbox: Mailbox, connection: Connection, arrived_at: float, is_call: bool
