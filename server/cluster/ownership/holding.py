@@ -118,12 +118,13 @@ class Holding:
         """Returns after how many seconds to call again, even if nothing has changed."""
         record = self._record()
         seated = [login for claim in list(self._claims) if (login := self._check(claim, record))]
+        self._note_rivals(record)
         self._check_seat(record)
         pause = None
         while self._claims:
             first = self._claims[0]
             if first.stage is Stage.WAITING and self._is_free(first, record):
-                self._grant(first)
+                self._grant(first, record)
             if first.stage is Stage.HELD:
                 pause = self._leave_if_wanted(first, record)
             if first.stage is not Stage.LEFT:
@@ -275,6 +276,15 @@ class Holding:
             self._leave(claim, device)
         else:
             self._claims.remove(claim)
+            if device is not None and claim.stage is Stage.WAITING:
+                self._drop_inheritance(device)
+
+    def _drop_inheritance(self, device: Device) -> None:
+        """The state may have been kept for a claim that is now lost."""
+        if self._claims and self._claims[0].stage >= Stage.HELD:
+            self._claims[0].is_lost |= self._claims[0].stage is Stage.LEFT  # It goes with that.
+        else:
+            device.state = {}
 
     def _is_free(self, claim: Claim, record: Record) -> bool:
         node = self._context.node
@@ -286,8 +296,9 @@ class Holding:
                 return False
         return False
 
-    def _grant(self, claim: Claim) -> None:
+    def _grant(self, claim: Claim, record: Record) -> None:
         assert claim.device is not None
+        self._note_rivals(record)
         claim.stage, claim.held_at = Stage.HELD, now()
         self._context.gates.open(claim.device, self._context.node.lease.origin + claim.revision)
         if claim.login is not None:
@@ -329,16 +340,23 @@ class Holding:
             claim.device.state = {}
             self._context.gates.counts.add("handovers")
 
+    def _first_ticket(self, record: Record) -> Ticket | None:
+        first = next((each for each in self._claims if each.device is self._device), None)
+        return None if first is None or first.is_lost else self._ticket(first, record)
+
+    def _note_rivals(self, record: Record) -> None:
+        """For the disconnect hook. So before any step that lets a connection close."""
+        if self._device is not None:
+            ticket = self._first_ticket(record)
+            since = ticket.revision if ticket else 0
+            self._device._is_wanted_elsewhere = self._has_rival(record, since)
+
     def _tell_gate(self, record: Record) -> None:
-        if self._device is None:
+        if (device := self._device) is None:
             return
-        context = self._context
-        claims = [claim for claim in self._claims if claim.device is self._device]
-        ticket = self._ticket(claims[0], record) if claims and not claims[0].is_lost else None
-        since = ticket.revision if ticket else 0
-        self._device._is_wanted_elsewhere = self._has_rival(record, since)
-        context.gates.note(
-            self._device,
-            is_claimed=any(claim.stage < Stage.HELD for claim in claims),
-            is_unconfirmed=ticket is not None and ticket.lease != context.node.lease.id,
+        ticket = self._first_ticket(record)
+        self._context.gates.note(
+            device,
+            is_claimed=any(c.device is device and c.stage < Stage.HELD for c in self._claims),
+            is_unconfirmed=ticket is not None and ticket.lease != self._context.node.lease.id,
         )

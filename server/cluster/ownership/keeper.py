@@ -15,6 +15,7 @@ from bucketwheel.server.cluster.node import Node
 from bucketwheel.server.cluster.ownership.gates import Gates
 from bucketwheel.server.cluster.ownership.holding import Context, Holding
 from bucketwheel.server.cluster.ownership.sweeper import sweep
+from bucketwheel.server.cluster.records import NOBODY
 from bucketwheel.server.devices.device import Device
 from bucketwheel.server.devices.login import Login
 from bucketwheel.server.logs import log
@@ -98,7 +99,14 @@ class Ownership:
 
     def _records_changed(self, ids: Iterable[str]) -> None:
         self._in_flight.difference_update(ids)
-        self._mark(id for id in ids if id in self._holdings)
+        self._mark(id for id in ids if id in self._holdings or self._adopt(id))
+
+    def _adopt(self, id: str) -> bool:
+        """A write that was given up on may land after its holding has gone, and block others."""
+        tickets = self._node.devices.rows.get(id, NOBODY).tickets
+        if is_ours := any(ticket.lease == self._node.lease.id for ticket in tickets):
+            self._holding(id)
+        return is_ours
 
     def _members_changed(self, _: object) -> None:
         self._mark(id for id, holding in self._holdings.items() if holding.is_waiting)

@@ -5,7 +5,9 @@ import time
 import pytest
 
 from bucketwheel.server import Accept, App, Stage, Superseded
+from bucketwheel.server.cluster.coordination import Put, Swap
 from bucketwheel.server.cluster.ownership import holding, sweeper
+from bucketwheel.server.cluster.records import Record, Ticket, encode_record
 from support.apps import app_with_login, note_disconnects, note_errors
 from support.harness import PARADIGMS
 from support.peer import numbered
@@ -149,6 +151,86 @@ def test_overlapping_handlers_all_end_before_a_handover(fleet_of):
     fleet.gate.open()
     assert new.read_line() == b"2"
     assert fleet.frames == [("a", b"1"), ("a", b"wait"), ("b", b"2")]
+
+
+def test_state_goes_though_the_claim_that_was_to_inherit_it_is_the_one_lost(fleet_of, cluster):
+    fleet, a, b = fleet_of(lambda: app_with_login(ordered=False))
+    old = a.log_in("meter")
+    assert old.ask(b"count") == b"1"
+    old.send_lines(b"wait")
+    fleet.gate.expect()
+    a.log_in("meter")
+    claims = a.server._engine._ownership._holdings["meter"]._claims
+    eventually(lambda: claims[0].stage is holding.Stage.LEFT)
+    elsewhere = b.log_in("meter")
+    cluster.cut_off(a)
+    assert elsewhere.ask(b"count") == b"1"
+    fleet.gate.open()
+    eventually(lambda: not a.server._engine.running_turns())
+    back_in_touch(cluster, a)
+    assert a.log_in("meter").ask(b"count") == b"1"
+
+
+def test_a_claim_that_lands_after_its_node_has_forgotten_it_is_withdrawn(fleet_of, cluster):
+    _, a, b = fleet_of()
+    late = Put(a.node.devices.key("meter"), encode_record(Record((Ticket(a.node.lease.id, 99),))))
+    cluster.store.run(lambda memory: memory.swap([Swap({}, [late])]))
+    assert b.log_in("meter").ask(b"1") == b"1"
+
+
+def test_the_disconnect_hook_is_skipped_however_soon_the_old_socket_closes(fleet_of, monkeypatch):
+    fleet, a, b = fleet_of()
+    old = a.log_in("meter")
+    unseat = holding.Holding._unseat
+
+    def unseat_and_stall(self, connection):
+        unseat(self, connection)
+        old.read_to_end()
+        old.close()
+        a.expect(connections=0)
+
+    monkeypatch.setattr(holding.Holding, "_unseat", unseat_and_stall)
+    assert b.log_in("meter").ask(b"1") == b"1"
+    assert fleet.disconnects["a"] == []
+
+
+def test_the_disconnect_hook_runs_however_soon_a_returning_device_leaves(fleet_of, monkeypatch):
+    fleet, a, b = fleet_of()
+    a.log_in("meter").ask(b"1")
+    b.log_in("meter").ask(b"2")
+    a._peers[0].close()
+    a.expect(connections=0)
+    b.close()
+    eventually(lambda: len(a.node.members) == 1)
+    grant = holding.Holding._grant
+
+    def grant_and_stall(self, claim, record):
+        login = claim.login
+        grant(self, claim, record)
+        login.send_reply()
+        a.expect(connections=0)
+
+    monkeypatch.setattr(holding.Holding, "_grant", grant_and_stall)
+    peer = a.connect()
+    peer.send_lines(b"meter")
+    peer.half_close()
+    eventually(lambda: fleet.disconnects["a"] == [("meter", "eof")])
+
+
+def test_two_sockets_whose_replies_wait_for_each_others_ids_both_go_on(cluster):
+    size = 600_000
+
+    def app():
+        app = identifying_app()
+        app.message(lambda device, frame: b"." * size if frame.endswith(b"big") else frame)
+        return app
+
+    one, two = cluster.add(app()).connect(), cluster.add(app()).connect()
+    assert (one.ask(b"x"), two.ask(b"y")) == (b"x", b"y")
+    one.send_lines(b"y", *[b"x big"] * 3)
+    two.send_lines(b"x", *[b"y big"] * 3)
+    assert [len(line) for line in one.read_lines(4)] == [1, size, size, size]
+    assert [len(line) for line in two.read_lines(4)] == [1, size, size, size]
 
 
 def test_a_call_is_refused_once_the_device_has_moved(fleet_of):
