@@ -31,7 +31,6 @@ from bucketwheel.server.devices.connection import format_address, unmapped
 from bucketwheel.server.devices.device import Device
 from bucketwheel.server.engine import DRAIN_POLL_SECONDS, Engine
 from bucketwheel.server.errors import SettingError, StartupError, did_you_mean
-from bucketwheel.server.jobs.alone import JobsAlone
 from bucketwheel.server.jobs.polling import Poller
 from bucketwheel.server.jobs.pool import Pool
 from bucketwheel.server.jobs.service import Jobs
@@ -273,11 +272,15 @@ class Server:
                 self._started.set_exception(error)
 
     def _new_jobs(self) -> Jobs:
-        kind: type[Jobs] = JobsAlone
+        kind = Jobs  # The others are imported only where they are needed.
         if self._role is not None:
             from bucketwheel.server.jobs.cluster.service import ClusterJobs
 
             kind = ClusterJobs
+        elif self.app.jobs:
+            from bucketwheel.server.jobs.alone import JobsAlone
+
+            kind = JobsAlone
         return kind(self.app, self.settings, self._pool, lambda: self.is_stopping)
 
     def _join(self, role: Role, resources: ExitStack) -> None:

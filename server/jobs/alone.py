@@ -11,7 +11,7 @@ from typing import Any
 from bucketwheel.server.devices.registry import Registry
 from bucketwheel.server.errors import StartupError
 from bucketwheel.server.jobs import requests
-from bucketwheel.server.jobs.desk import Desk, answer_without_jobs
+from bucketwheel.server.jobs.desk import Desk
 from bucketwheel.server.jobs.errors import STOPPING, Deposed, Unavailable
 from bucketwheel.server.jobs.records import Lives
 from bucketwheel.server.jobs.requests import Request
@@ -21,21 +21,17 @@ from bucketwheel.server.jobs.service import Jobs
 from bucketwheel.server.jobs.sites import Atlas, Site
 from bucketwheel.server.jobs.store import Store
 
-SITE = 0
-
 
 class JobsAlone(Jobs):
-    _store: Store  # These are set by opened(), if the app has jobs,
+    _store: Store  # These are set by opened(),
     _scheduler: Scheduler
     _desk: Desk
     _opened_at: float
-    _thread: threading.Thread | None = None  # and this by start().
+    _runner: Runner  # and these by start().
+    _thread: threading.Thread | None = None
 
     @contextmanager
     def opened(self, folder: Path | None) -> Iterator[None]:
-        if not self._catalogue.templates:
-            yield
-            return
         self._opened_at = time.time()
         self._store = Store(folder)
         with closing(self._store), closing(self):
@@ -49,14 +45,12 @@ class JobsAlone(Jobs):
 
     def start(self, registry: Registry) -> None:
         self._registry = registry
-        if not self._catalogue.templates:
-            return
         scheduler = self._scheduler
         around = Surroundings(
             self._lives(), lambda: not self._is_stopping(), self._find, self._rows
         )
         self._runner = Runner(self._catalogue, self._pool, around)
-        site = Site(SITE, "", len(self._pool.places), self._runner.obey)
+        site = Site(self._site(), "", len(self._pool.places), self._runner.obey)
         self._runner.attach(partial(scheduler.hear, site))
         registry.on_arrival = lambda id: scheduler.devices_arrived([id])
         scheduler.add_site(site)
@@ -67,12 +61,7 @@ class JobsAlone(Jobs):
         self._thread.start()
 
     def drain(self) -> None:
-        if self._thread is not None:
-            self._runner.close()
-
-    @property
-    def has_unstored_outcomes(self) -> bool:
-        return False  # close() stores them.
+        self._runner.close()
 
     def close(self) -> None:
         if (thread := self._thread) is not None:
@@ -82,8 +71,6 @@ class JobsAlone(Jobs):
             self._runner.detach()
 
     def _ask(self, request: Request) -> Any:
-        if not self._catalogue.templates:
-            return answer_without_jobs(request)
         match request:
             case requests.Launch() | requests.Steer(action="resume" | "restart"):
                 if self._is_stopping():
@@ -95,12 +82,9 @@ class JobsAlone(Jobs):
             pass
         raise Unavailable(STOPPING)
 
-    def _site(self) -> int:
-        return SITE
-
     def _lives(self) -> Lives:
         return {"": self._opened_at}
 
     def _locate(self, id: str) -> int | None:
         device = self._find(id)
-        return SITE if device is not None and device.online else None
+        return self._site() if device is not None and device.online else None

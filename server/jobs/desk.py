@@ -139,14 +139,6 @@ class Desk:
         log.info("job %d (%s): %d to run", job.id, job.name, job.counts[State.WAITING])
 
 
-def answer_without_jobs(request: Request) -> Any:
-    """For an app that has none, and so no store."""
-    match request:
-        case requests.Steer() | requests.Get() | requests.Origin() | requests.Rows():
-            raise no_such_job(request.job)
-    return []
-
-
 def _require(job: Job, allowed: Iterable[JobState], done: str) -> None:
     if job.state not in allowed:
         can_restart = job.state in (JobState.FAILED, JobState.ABORTED)

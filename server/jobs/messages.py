@@ -69,11 +69,11 @@ class Offer(Message):
 
 
 class Go(Message):
-    token: int
+    tokens: list[int]
 
 
 class Forget(Message):
-    token: int
+    tokens: list[int]
 
 
 class Hello(Message):

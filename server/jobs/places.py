@@ -82,9 +82,9 @@ def dispatched(dispatch: Dispatch, name: str, key: Key, places: Places) -> Place
     return Place(places._sites[index].id, number - places._firsts[index])
 
 
-def digest_of(name: str, key: Key) -> int:
+def lasting_digest(named_key: tuple[str, Key]) -> int:
     """Small, and unlike hash() the same in every process."""
-    return int.from_bytes(blake2b(ascii((name, key)).encode(), digest_size=7).digest())
+    return int.from_bytes(blake2b(ascii(named_key).encode(), digest_size=7).digest())
 
 
 class Homes(OrderedDict[int, T]):

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from bucketwheel.server.jobs.errors import no_such_job
 from bucketwheel.server.jobs.records import Job, State
 
 Action = Literal["stop", "resume", "cancel", "restart"]
@@ -67,3 +68,10 @@ class Rows(_Request):
 
 
 Request = Draft | Fill | Launch | Discard | Steer | Listing | Get | Origin | Rows
+
+
+def answer_without_jobs(request: Request) -> list[Any]:
+    """For an app that has none, and so no store."""
+    if isinstance(request, Steer | Get | Origin | Rows):
+        raise no_such_job(request.job)
+    return []

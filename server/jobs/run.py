@@ -14,7 +14,7 @@ from itertools import islice
 from bucketwheel.server.jobs.backlog import STORED, Backlog
 from bucketwheel.server.jobs.errors import Unavailable
 from bucketwheel.server.jobs.messages import COMBINE, Obstacle, Traits
-from bucketwheel.server.jobs.places import ANYWHERE, Place, Places, digest_of, dispatched
+from bucketwheel.server.jobs.places import ANYWHERE, Place, Places, dispatched
 from bucketwheel.server.jobs.records import OPEN, Job, JobState, Partition, State
 from bucketwheel.server.jobs.running import Outcome, summary
 from bucketwheel.server.jobs.sites import Atlas, Site
@@ -289,7 +289,8 @@ class Run:
 
     def _attempt(self, partition: Partition, place: Place, room: dict[int, int]) -> Attempt | None:
         """None if it belongs in another line, as things stand now."""
-        digest = None if self.job.is_per_device else digest_of(self.job.name, partition.key)
+        named_key = self.job.name, partition.key
+        digest = None if self.job.is_per_device else self._atlas.digest(named_key)
         if place.site is not None:
             if digest is None and self._atlas.locate(str(partition.key)) != place.site:
                 self._route(partition.number, partition.key)

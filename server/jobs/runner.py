@@ -58,7 +58,7 @@ class Task:
     stage: Stage = Stage.OFFERED
     thread: int | None = None  # Once claimed.
     how: Outcome | Obstacle | None = None  # Once ended.
-    bell: SimpleQueue[None] = field(default_factory=SimpleQueue)  # Rung as it leaves CLAIMED.
+    bell: SimpleQueue[bool] = field(default_factory=SimpleQueue)  # Whether its claim was granted.
 
 
 class Runner:
@@ -120,11 +120,14 @@ class Runner:
             return
         with self._lock:
             match order:
-                case messages.Go(token) if task := self._tasks.get(token):
-                    if task.stage is Stage.CLAIMED:
-                        self._advance(task, Stage.RUNNING)
-                case messages.Forget(token) if task := self._tasks.pop(token, None):
-                    self._advance(task, Stage.FORGOTTEN)
+                case messages.Go(tokens):
+                    for task in map(self._tasks.get, tokens):
+                        if task and task.stage is Stage.CLAIMED:
+                            self._let_go(task)
+                case messages.Forget(tokens):
+                    for token in tokens:
+                        if task := self._tasks.pop(token, None):
+                            self._advance(task, Stage.FORGOTTEN)
                 case Open():
                     self._send(messages.Fit(order.job, self._open(order)))
                 case messages.Close(job):
@@ -187,15 +190,11 @@ class Runner:
             task.stage, task.thread = Stage.CLAIMED, self._pool.here
             self._send(messages.Claim(task.token, task.thread))
         with suppress(Empty):
-            task.bell.get(timeout=self._around.patience)
+            return task.bell.get(timeout=self._around.patience)
         with self._lock:
             if task.stage is Stage.CLAIMED:
                 self._report(task, Obstacle.NOT_NOW)
-            if task.stage is not Stage.RUNNING:
-                return False
-            if self._around.is_cluster and task.offer.home is not None:
-                self._homes.settle(task.offer.home, task.thread)
-            return True
+        return task.bell.get()
 
     def _combine(self, job: Opened, id: int) -> Outcome | Obstacle:
         if job.template.combine is None:
@@ -223,6 +222,11 @@ class Runner:
         self._jobs[job.job] = Opened(template, shared, job.total)
         return Traits(template.idempotent, template.combine is not None)
 
+    def _let_go(self, task: Task) -> None:
+        if self._around.is_cluster and task.offer.home is not None and task.thread is not None:
+            self._homes.settle(task.offer.home, task.thread)
+        self._advance(task, Stage.RUNNING)
+
     def _detach(self) -> None:
         self._send = _to_nobody
         self._jobs.clear()
@@ -241,7 +245,7 @@ class Runner:
 
     def _advance(self, task: Task, stage: Stage) -> None:
         if task.stage is Stage.CLAIMED:
-            task.bell.put(None)
+            task.bell.put(stage is Stage.RUNNING)
         task.stage = stage
 
 

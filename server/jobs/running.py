@@ -85,7 +85,7 @@ class Results(Sequence[Any]):
 
 
 def _as_json(value: object, most_bytes: int) -> str:
-    text = json.dumps(value, allow_nan=False, default=_plainer)
+    text = _encoder.encode(value)
     if len(text) > most_bytes:
         raise ValueError(f"it takes {len(text):,} bytes as JSON, and the limit is {most_bytes:,}")
     return text
@@ -99,3 +99,6 @@ def _plainer(value: object) -> object:
     if isinstance(value, Sequence | Set):
         return list(value)
     return msgspec.to_builtins(value, builtin_types=[bytes])
+
+
+_encoder = json.JSONEncoder(allow_nan=False, default=_plainer)

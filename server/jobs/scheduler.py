@@ -10,6 +10,7 @@ A single server has one for as long as it runs. In a cluster, each leader makes 
 import itertools
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
@@ -49,7 +50,7 @@ class Scheduler:
         self._attempts: dict[tuple[int, int], Attempt] = {}  # By site and token.
         self._tokens = itertools.count(1)
         self._claims: list[tuple[Site, int, int]] = []  # With a token and a thread.
-        self._to_forget: list[tuple[Site, int]] = []  # Once the store has been flushed.
+        self._to_forget: defaultdict[Site, list[int]] = defaultdict(list)  # After the next flush.
         self._arrived: set[str] = set()
         store.delete_drafts()
         for job in store.unended_jobs():
@@ -161,10 +162,10 @@ class Scheduler:
         if self.atlas.sites.get(site.id) is not site:
             return
         match report:
-            case messages.Claim(token, thread):
-                self._claims.append((site, token, thread))
-            case messages.Ended(token, how):
-                self._end(site, token, how)
+            case messages.Claim():
+                self._claims.append((site, report.token, report.thread))
+            case messages.Ended():
+                self._end(site, report.token, report.how)
             case messages.Arrived(device):
                 self._arrived.add(device)
             case messages.Fit(job, answer) if run := self.runs.get(job):
@@ -184,7 +185,7 @@ class Scheduler:
                 attempt.token, attempt.thread = token, thread
                 self._attempts[site.id, token] = attempt
             else:
-                site.send(Forget(token))  # Its end is stored already, or it has been buried.
+                site.send(Forget([token]))  # Its end is stored already, or it has been buried.
         for run in self.runs.values():
             for attempt in list(run.attempts.values()):
                 if attempt.site == site.id and not attempt.token:
@@ -196,9 +197,9 @@ class Scheduler:
             return
         site.load -= 1
         if attempt.has_begun and how is not None:
-            self._to_forget.append((site, token))
+            self._to_forget[site].append(token)
         else:
-            site.send(Forget(token))
+            site.send(Forget([token]))
         if isinstance(how, Outcome):
             attempt.run.end(attempt, how)
         else:
@@ -231,6 +232,7 @@ class Scheduler:
 
     def _commit(self) -> None:
         claims, self._claims = self._claims, []
+        begun: defaultdict[Site, list[int]] = defaultdict(list)
         try:
             for run in list(self.runs.values()):
                 if settle(run, self.store):
@@ -239,18 +241,19 @@ class Scheduler:
                         site.send(messages.Close(run.job.id))
             for site, token, thread in claims:
                 attempt = self._attempts.get((site.id, token))
-                if attempt and not attempt.run.begin(attempt, thread):
+                if attempt and attempt.run.begin(attempt, thread):
+                    begun[site].append(token)
+                else:
                     self._end(site, token, None)
             self.store.flush()
         except Exception:
             for site, token, _ in claims:
                 self._end(site, token, None)
             raise
-        for site, token, _ in claims:
-            if (site.id, token) in self._attempts:
-                site.send(messages.Go(token))
-        for site, token in self._to_forget:
-            site.send(Forget(token))
+        for site, tokens in begun.items():
+            site.send(messages.Go(tokens))
+        for site, tokens in self._to_forget.items():
+            site.send(Forget(tokens))
         self._to_forget.clear()
 
     def _advance(self) -> float | None:

@@ -11,9 +11,8 @@ alone.py puts them all in one process, and cluster/ has the middle part on the l
 import json
 import os
 import time
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -28,7 +27,6 @@ from bucketwheel.server.jobs.messages import Open
 from bucketwheel.server.jobs.pool import Pool
 from bucketwheel.server.jobs.records import Job, Lives, State
 from bucketwheel.server.jobs.requests import Action, Request
-from bucketwheel.server.jobs.runner import Runner
 from bucketwheel.server.jobs.submission import (
     Groups,
     choose_devices,
@@ -50,9 +48,10 @@ LARGEST_ID = 2**63 - 1
 Json = dict[str, Any]
 
 
-class Jobs(ABC):
-    _registry: Registry  # These two are set by start().
-    _runner: Runner
+class Jobs:
+    """As it stands, it serves a single server whose app has no jobs, and loads no scheduler."""
+
+    _registry: Registry  # Set by start().
 
     def __init__(
         self, app: App, settings: Settings, pool: Pool, is_stopping: Callable[[], bool]
@@ -143,39 +142,37 @@ class Jobs(ABC):
 
     # For the server, in this order
 
-    @abstractmethod
     def opened(self, folder: Path | None) -> AbstractContextManager[None]:
         """Raises StartupError if the folder's jobs cannot be taken up."""
+        return nullcontext()
 
     def join(self, peers: "Peers") -> None:
         """Only in a cluster. Raises StartupError."""
-        raise NotImplementedError
 
-    @abstractmethod
-    def start(self, registry: Registry) -> None: ...
+    def start(self, registry: Registry) -> None:
+        self._registry = registry
 
-    @abstractmethod
     def drain(self) -> None:
         """Start nothing more here."""
 
     @property
-    @abstractmethod
     def has_unstored_outcomes(self) -> bool:
         """Whether to put off close()."""
+        return False
 
-    @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Store what has ended."""
 
-    # What differs in a cluster
+    # What differs from one kind to the next
 
-    @abstractmethod
-    def _ask(self, request: Request) -> Any: ...
+    def _ask(self, request: Request) -> Any:
+        return requests.answer_without_jobs(request)
 
-    @abstractmethod
-    def _site(self) -> int: ...
+    def _site(self) -> int:
+        return 0
 
-    @abstractmethod
-    def _lives(self) -> Lives: ...
+    def _lives(self) -> Lives:
+        return {}
 
     def _census(self) -> Groups:
         return {

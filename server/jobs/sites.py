@@ -10,6 +10,7 @@ from functools import cache
 
 from bucketwheel.server.jobs.messages import Order
 from bucketwheel.server.jobs.places import Dispatch, Homes, Place
+from bucketwheel.server.jobs.templates import Key
 
 REST_SECONDS = 0.25
 
@@ -51,5 +52,6 @@ class Atlas:
 
     locate: Callable[[str], int | None]  # The site that a device is at, if it may be online.
     dispatch: Dispatch | None
+    digest: Callable[[tuple[str, Key]], int] = hash  # Of a template's name and a key.
     sites: dict[int, Site] = field(default_factory=dict)
     homes: Homes[Place] = field(default_factory=Homes)

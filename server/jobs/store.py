@@ -120,7 +120,7 @@ class Store:
         if not self._jobs:
             return
         rows = [
-            (*which, each.state, each.attempts, each.result, json.dumps(each.error))
+            (*which, each.state, each.attempts, each.result, _as_json(each.error))
             for which, each in self._partitions.items()
         ]
         with self._transaction():
@@ -257,6 +257,10 @@ class Store:
         with _explained(), self._db:
             self._db.execute("BEGIN IMMEDIATE")
             yield
+
+
+def _as_json(error: str | None) -> str:
+    return "null" if error is None else json.dumps(error)  # Nearly all are None.
 
 
 def encode_job(job: Job) -> str:

@@ -129,7 +129,9 @@ class Channel(Generic[M]):
 
 def _weight(message: Order | Report) -> int:
     match message:
-        case messages.Go() | messages.Forget() | messages.Claim():
+        case messages.Go(tokens) | messages.Forget(tokens):
+            return 16 * len(tokens)
+        case messages.Claim():
             return USUAL_MESSAGE_BYTES // 64
         case messages.Offer(parameters=packed):
             return USUAL_MESSAGE_BYTES + len(packed)

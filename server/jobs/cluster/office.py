@@ -31,11 +31,11 @@ from bucketwheel.server.jobs.cluster.channel import (
     Reports,
 )
 from bucketwheel.server.jobs.cluster.uptime import Uptime
-from bucketwheel.server.jobs.desk import Desk, answer_without_jobs
+from bucketwheel.server.jobs.desk import Desk
 from bucketwheel.server.jobs.errors import STATUSES, Deposed, JobError
 from bucketwheel.server.jobs.messages import Order
-from bucketwheel.server.jobs.places import Dispatch
-from bucketwheel.server.jobs.requests import Draft, Request
+from bucketwheel.server.jobs.places import Dispatch, lasting_digest
+from bucketwheel.server.jobs.requests import Draft, Request, answer_without_jobs
 from bucketwheel.server.jobs.scheduler import JOIN_SECONDS, Scheduler
 from bucketwheel.server.jobs.sites import Atlas, Site
 from bucketwheel.server.jobs.store import Store
@@ -126,7 +126,7 @@ class Office:
                 self._empty_term = term
                 return
             with closing(store):
-                atlas = Atlas(self._locate, self._dispatch)
+                atlas = Atlas(self._locate, self._dispatch, lasting_digest)
                 scheduler = Scheduler(store, atlas, self._node.run(self._uptime.since))
                 self._node.run(partial(self._take_office, scheduler))
                 scheduler.serve()

@@ -47,6 +47,7 @@ class ClusterJobs(Jobs):
     _peers: Peers  # these by join(),
     _node: Node
     _everyone: Census  # and these by start().
+    _runner: Runner
     _office: Office | None = None
 
     @contextmanager

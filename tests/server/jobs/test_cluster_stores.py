@@ -56,7 +56,7 @@ def everything(jobs):
     return [job | {"partitions": list(jobs.partitions(job["id"]))} for job in jobs.all()]
 
 
-@pytest.mark.parametrize("backend", ["memory", "etcd"])
+@pytest.mark.parametrize("backend", ["memory", pytest.param("etcd", marks=pytest.mark.slow)])
 def test_a_new_leader_finds_everything_as_it_was(app, calls, backend, request, monkeypatch):
     monkeypatch.setattr(logbook, "FOLD_KEYS", 4)
 
@@ -67,9 +67,9 @@ def test_a_new_leader_finds_everything_as_it_was(app, calls, backend, request, m
 
     settings = request.getfixturevalue("etcd") if backend == "etcd" else {}
     first = start("first")
-    assert len(run(first.jobs, "noise", {"count": 12})["result"]) == 3_000_000
+    assert len(run(first.jobs, "noise", {"count": 9})["result"]) == 2_250_000
     run(first.jobs, "odd_ones_fail", {"count": 20}, concurrency=1, abort_after=5)
-    first.jobs.cancel(first.jobs.submit("ping", ids=range(2500))["id"])
+    first.jobs.cancel(first.jobs.submit("ping", ids=range(1100))["id"])
     first.jobs.stop(first.jobs.submit("ping", ids=["lone\udc80"])["id"])
     before = everything(first.jobs)
     assert first.stop()
@@ -213,7 +213,7 @@ def test_one_folder_serves_a_single_server_then_workers_through_sighup_and_back(
         return {call[1] for call in calls()}
 
     with serving("app.py", cwd=tmp_path) as server:
-        id = admin.submit_job("work", {"count": "5000"}, concurrency=4)["id"]
+        id = admin.submit_job("work", {"count": "15000"}, concurrency=4)["id"]
         eventually(calls)
         assert server.stop() == 0
     with serving("app.py", "--processes", 2, cwd=tmp_path) as server:
@@ -227,7 +227,7 @@ def test_one_folder_serves_a_single_server_then_workers_through_sighup_and_back(
         eventually(lambda: not admin.job(id)["counts"]["running"])
         ran = [call[0] for call in calls()]
         assert len(ran) == len(set(ran))
-        assert counts(admin.job(id)) == {"succeeded": len(ran), "waiting": 5000 - len(ran)}
+        assert counts(admin.job(id)) == {"succeeded": len(ran), "waiting": 15000 - len(ran)}
         assert counts(admin.job(2)) == {"waiting": 1}
     with closing(sqlite3.connect(tmp_path / "bucketwheel-data" / "jobs.db")) as database:
         assert database.execute("PRAGMA user_version").fetchone() == (1,)

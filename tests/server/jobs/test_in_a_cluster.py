@@ -6,6 +6,7 @@ from collections import Counter
 
 import pytest
 
+from bucketwheel.server import App
 from bucketwheel.server.cluster.calls import Declined, NoAnswer, NotDelivered
 from bucketwheel.server.cluster.peers import Peers
 from bucketwheel.server.jobs import messages, requests, sites
@@ -157,6 +158,24 @@ def test_a_device_is_followed_when_it_arrives_returns_or_hops(add):
         peer.send_lines(b"3")
     ended(a.jobs, id)
     assert column(a.jobs.partitions(id), "result") == ["1 at a", "2 at b", "3 at b", "3 at b"]
+
+
+def test_a_device_that_returns_under_identify_is_found_with_no_new_claim(add, gate, calls):
+    def app(name):
+        app = App()
+        app.identify(lambda connection, frame: frame.decode())
+        app.message(lambda device, frame: b"OK")
+        app.jobs.update(app_of(name, gate, calls).jobs)
+        return app
+
+    a, b = add("a", app=app("a")), add("b", app=app("b"))
+    log_in(b, "m").close()
+    b.expect(offline_devices=1)
+    id = a.jobs.submit("visit", devices="m")["id"]
+    eventually(lambda: b.jobs._runner._awaited)
+    b.log_in("m")
+    ended(a.jobs, id)
+    assert column(a.jobs.partitions(id), "result") == ["b"]
 
 
 def test_a_device_that_is_offline_everywhere_expires(add):
@@ -343,6 +362,21 @@ def test_a_node_without_the_template_gets_no_work(add):
     assert stays(lambda: counts(old.jobs.get(id)) == {"waiting": 1})
     assert new.server.stop()
     assert "no job named 'visit'" in ended(old.jobs, id)["error"]
+
+
+def test_a_draining_node_s_devices_do_not_expire_while_they_move(add):
+    a, b = add("a"), add("b")
+    busy = log_in(b, "busy")
+    log_in(b, "m")
+    holding = a.jobs.submit("ping", ids=["busy"])["id"]
+    assert busy.read_line() == b"PING"
+    b.request_stop()
+    id = b.jobs.submit("visit", ids=["m"], expires=0)["id"]
+    assert stays(lambda: counts(a.jobs.get(id)) == {"waiting": 1})
+    log_in(a, "m")
+    assert counts(ended(a.jobs, id)) == {"succeeded": 1}
+    busy.send_lines(b"PONG")
+    assert counts(ended(a.jobs, holding)) == {"succeeded": 1}
 
 
 def test_a_node_in_doubt_starts_nothing(add):
