@@ -16,6 +16,7 @@ from bucketwheel.server.cluster.coordination import CoordinationError, Delete, E
 from bucketwheel.server.cluster.node import Node
 
 RETRY_SECONDS = 0.1
+ASK_SECONDS = 2.0  # For the store to answer, however short the time-out.
 RELEASE_SECONDS = 1.0  # Then the handler goes on, and the key is deleted when it can be.
 
 
@@ -48,9 +49,7 @@ class LockQueues:
         clock = asyncio.get_running_loop().time
         deadline = None if timeout is None else clock() + timeout
         try:
-            async with asyncio.timeout_at(
-                deadline and deadline + self._node.lease.me.lease_seconds
-            ):
+            async with asyncio.timeout(None if timeout is None else max(timeout, ASK_SECONDS)):
                 while not await self._try(taker):
                     if deadline is not None and clock() >= deadline:
                         raise TimeoutError

@@ -1,5 +1,6 @@
 """app.lock and app.semaphore mean the same with no server, on a lone one, and across nodes."""
 
+import asyncio
 import itertools
 import threading
 import time
@@ -9,6 +10,7 @@ from contextlib import ExitStack
 import pytest
 
 from bucketwheel.server import App, LockLost
+from bucketwheel.server.cluster import lock_queues
 from bucketwheel.server.cluster.backends import memory
 from support.apps import echo_app
 from support.waiting import PATIENCE, eventually, stays
@@ -148,6 +150,16 @@ def test_a_release_that_cannot_be_written_yet_is_written_later(cluster):
         a.link.is_cut = True
     cluster.mend(a)
     assert take(b.server.app)
+
+
+def test_a_time_out_holds_while_the_store_is_silent(cluster, monkeypatch):
+    monkeypatch.setattr(lock_queues, "ASK_SECONDS", 0.02)
+    a = cluster.add(echo_app(), lease=3600)
+    eventually(lambda: a.node.term)
+    monkeypatch.setattr(a.link, "swap", lambda swaps: asyncio.sleep(PATIENCE, [None]))
+    with ThreadPoolExecutor() as threads:
+        error = threads.submit(take, a.server.app, timeout=0.01).exception(PATIENCE / 2)
+    assert isinstance(error, TimeoutError)
 
 
 def test_a_thread_that_outlives_its_node_gets_no_lock(cluster):
