@@ -18,9 +18,9 @@ build: $(VENV)/.built
 
 # Many tests start the command, which is slow without cached bytecode.
 test: build $(VENV)/.extra-test $(VENV)/.extra-locust $(VENV)/.extra-charts
-	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n 3 --dist worksteal -m "not slow" $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n 4 --dist worksteal -m "not slow" $(ARGS)
 
-# Leases that really run out, and processes that are really killed.
+# What would take `make test` past three minutes.
 test-slow: build $(VENV)/.extra-test
 	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n 2 --dist worksteal -m slow $(ARGS)
 

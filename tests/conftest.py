@@ -1,6 +1,7 @@
 """Fixtures for tests that run a server in their own process."""
 
 import contextlib
+import gc
 
 import pytest
 from hypothesis import settings
@@ -9,6 +10,10 @@ pytest.register_assert_rewrite("support")
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection would walk thousands of tests.
 
 
 @pytest.fixture

@@ -37,14 +37,18 @@ def server_settings(paradigm, transport, variant, tls_settings):
     return {"paradigm": paradigm, **variant, **tls}
 
 
+@pytest.hookimpl(tryfirst=True)  # Before -m picks by the marks.
 def pytest_collection_modifyitems(items):
-    """One paradigm and transport are enough for a variant, and all would double the time."""
-
-    def is_wanted(item):
+    """One paradigm and transport are enough for a variant, and all would triple the time."""
+    wanted = []
+    for item in items:
         chosen = item.callspec.params if hasattr(item, "callspec") else {}
-        if chosen.get("variant") == "node" and item.get_closest_marker("lone_server"):
-            return False
-        way = chosen.get("paradigm"), chosen.get("transport")
-        return chosen.get("variant", "usual") == "usual" or way == ("thread-pool", "tcp")
-
-    items[:] = filter(is_wanted, items)
+        variant, way = chosen.get("variant"), (chosen.get("paradigm"), chosen.get("transport"))
+        if variant in ("fair", "node") and way != ("thread-pool", "tcp"):
+            continue
+        if variant == "node" and item.get_closest_marker("lone_server"):
+            continue
+        if variant and way[0] != "thread-pool" and way[1] == "tls":
+            item.add_marker(pytest.mark.slow)
+        wanted.append(item)
+    items[:] = wanted

@@ -4,6 +4,8 @@ import json
 from collections import Counter
 from contextlib import ExitStack
 
+import pytest
+
 from bucketwheel.fastcore import MLLP
 from bucketwheel.server.collector import collector
 from support.apps import app_with_login
@@ -12,6 +14,8 @@ from support.collector import stored
 from support.locust_process import LOCUSTFILE, locust
 from support.mock_server import refusing_port
 from support.waiting import eventually
+
+pytestmark = pytest.mark.slow
 
 OWN_FRAMER = """
 import os, ssl

@@ -21,6 +21,7 @@ def served(tmp_path, source):
     return serving(str(tmp_path / "mine.py"), Contender("thread-pool"))
 
 
+@pytest.mark.slow
 def test_a_whole_run_leaves_the_users_settings_alone(tmp_path):
     env = {"BUCKETWHEEL_DATA_DIR": "mine", "BUCKETWHEEL_ADMIN_PORT": "not a port"}
     flags = ["--devices", 2, "--seconds", 0.2, "--rounds", 1]
@@ -48,6 +49,7 @@ def test_an_output_that_cannot_be_written_is_refused_first(tmp_path):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.slow
 def test_a_signal_leaves_nothing_behind(tmp_path, number):
     env = {"TMPDIR": str(tmp_path)}
     with running("compare", "--seconds", 30, cwd=tmp_path, env=env) as command:
@@ -97,6 +99,7 @@ def test_a_raise_that_the_reply_hides_is_an_error(tmp_path):
     assert trial.first_error == "ZeroDivisionError: division by zero"
 
 
+@pytest.mark.slow
 def test_a_locustfile_and_its_failures(tmp_path):
     (tmp_path / "fleet.py").write_text("""
 from locust import constant, task
