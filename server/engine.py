@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import TYPE_CHECKING
 
 from bucketwheel.fastcore.hub import Hub
 from bucketwheel.fastcore.patience import Patience
@@ -14,9 +15,6 @@ from bucketwheel.fastcore.stages import StagedRunner, Step
 from bucketwheel.fastcore.turn import Runner, Turn
 from bucketwheel.fastcore.watchdog import Watchdog
 from bucketwheel.server.app import App, Stage, name_of
-from bucketwheel.server.cluster.node import Node
-from bucketwheel.server.cluster.ownership.gates import Gates
-from bucketwheel.server.cluster.ownership.keeper import Ownership
 from bucketwheel.server.crew import Choice, Crew
 from bucketwheel.server.devices.connection import CloseReason, Connection
 from bucketwheel.server.devices.connections import Connections
@@ -32,6 +30,9 @@ from bucketwheel.server.net.rota import Seat
 from bucketwheel.server.settings import Settings
 from bucketwheel.server.slow_handlers import SlowHandlers
 from bucketwheel.server.statistics import Counts, Statistics
+
+if TYPE_CHECKING:
+    from bucketwheel.server.cluster.node import Node
 
 DRAIN_POLL_SECONDS = 0.002
 JOIN_SECONDS = 5.0
@@ -51,7 +52,7 @@ class Engine:
         *,
         inherited: bool,
         seat: Seat | None,
-        node: Node | None,
+        node: "Node | None",
     ) -> None:
         """Inherited listeners were listening before this server, and go on after it."""
         self._settings = settings
@@ -98,7 +99,10 @@ class Engine:
             node.name if node else None,
         )
         self._ownership = None
-        if node is not None:
+        if node is not None:  # Only a cluster pays for these imports.
+            from bucketwheel.server.cluster.ownership.gates import Gates
+            from bucketwheel.server.cluster.ownership.keeper import Ownership
+
             gates = Gates(self._hub, self._runner, self._registry, loop_calls, self._counts)
             self._ownership = Ownership(node, gates, shares_sockets=bool(app.hooks.identify))
             hooks.take_login = self._ownership.take_login

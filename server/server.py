@@ -7,7 +7,6 @@ It installs no signal handler, and writes to the disk only if given data_dir.
 """
 
 import asyncio
-import os
 import socket
 import threading
 import time
@@ -23,8 +22,6 @@ from bucketwheel.paradigms import names
 from bucketwheel.server import data_dir
 from bucketwheel.server.admin.doors import Door, open_doors
 from bucketwheel.server.app import App
-from bucketwheel.server.cluster.members import Member, State
-from bucketwheel.server.cluster.node import Node
 from bucketwheel.server.cluster.role import Role, role_in_etcd
 from bucketwheel.server.crew import Choice
 from bucketwheel.server.devices.connection import format_address, unmapped
@@ -44,7 +41,8 @@ from bucketwheel.server.supervisor.inheritance import Inheritance
 
 if TYPE_CHECKING:
     from bucketwheel.server.admin.nodes.agent import Agent
-    from bucketwheel.server.cluster.door import NodeDoor
+    from bucketwheel.server.cluster.members import State
+    from bucketwheel.server.cluster.node import Node
     from bucketwheel.server.cluster.peers import Peers
 
 CHANGEABLE = (
@@ -68,7 +66,7 @@ class Server:
     address: str
     jobs: Jobs
     admin_url: str | None = None  # And this, given admin_port.
-    node: Node | None = None  # And this, in a cluster.
+    node: "Node | None" = None  # And these, in a cluster.
     peers: "Peers | None" = None
     _agent: "Agent | None" = None
     _engine: Engine
@@ -285,35 +283,21 @@ class Server:
 
     def _join(self, role: Role, resources: ExitStack) -> None:
         from bucketwheel.server.admin.nodes.agent import Agent  # Only a cluster pays for these.
-        from bucketwheel.server.cluster.door import open_door
+        from bucketwheel.server.cluster.door import introduction, open_door
+        from bucketwheel.server.cluster.node import Node
         from bucketwheel.server.cluster.peers import Peers
 
         door = resources.enter_context(open_door(self.settings))
-        self.node = self._new_node(role, door)
+        me = introduction(role, door, self.address, self.settings)
+        self.node = Node(me, role.connect, counts_from_one=bool(self.settings.etcd))
+        self.node.on_crash = self.request_stop
         self.peers = Peers(self.node, door)
         self._agent = Agent(self, self.peers, self._doors, self._loop_calls, self._change)
         resources.enter_context(self.node.joined(lambda: self.is_stopping))
         self.peers.start()
         self.jobs.join(self.peers)
 
-    def _new_node(self, role: Role, door: "NodeDoor") -> Node:
-        me = Member(
-            name=role.name,
-            server=role.server,
-            address=self.address,
-            url=door.url,
-            machine=door.machine,
-            is_on_loopback=door.is_on_loopback,
-            pid=os.getpid(),
-            started_at=time.time(),
-            lease_seconds=self.settings.lease,
-            job_threads=self.settings.job_threads,
-        )
-        node = Node(me, role.connect, counts_from_one=bool(self.settings.etcd))
-        node.on_crash = self.request_stop
-        return node
-
-    def _announce(self, state: State) -> None:
+    def _announce(self, state: "State") -> None:
         if self.node is not None:
             self.node.announce(state)
 

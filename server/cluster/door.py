@@ -4,12 +4,15 @@ import errno
 import os
 import socket
 import ssl
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from ipaddress import ip_address
 from pathlib import Path
 
+from bucketwheel.server.cluster.members import Member
+from bucketwheel.server.cluster.role import Role
 from bucketwheel.server.devices.connection import format_address, unmapped
 from bucketwheel.server.errors import StartupError
 from bucketwheel.server.logs import log
@@ -58,6 +61,22 @@ def open_door(settings: Settings) -> Iterator[NodeDoor]:
         yield NodeDoor(
             listener, url, this_machine(), is_on_loopback, certificates, settings.node_tls_ca
         )
+
+
+def introduction(role: Role, door: NodeDoor, address: str, settings: Settings) -> Member:
+    """What this node tells the others. Devices reach it at `address`."""
+    return Member(
+        name=role.name,
+        server=role.server,
+        address=address,
+        url=door.url,
+        machine=door.machine,
+        is_on_loopback=door.is_on_loopback,
+        pid=os.getpid(),
+        started_at=time.time(),
+        lease_seconds=settings.lease,
+        job_threads=settings.job_threads,
+    )
 
 
 def this_machine() -> str:

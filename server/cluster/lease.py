@@ -50,7 +50,8 @@ class Observer(Protocol):
 
 
 class NameTaken(CoordinationError):
-    pass
+    def __init__(self, name: str) -> None:
+        super().__init__(f"another node is named {name}. Give each its own --node-name")
 
 
 class Lease:
@@ -135,15 +136,15 @@ class Lease:
 
     async def _join(self) -> None:
         await self._check_format()
+        if await self.coordinator.read(self._nodes.key(f"{self.me.name}/")):
+            raise NameTaken(self.me.name)  # By a supervisor, whose workers these are.
         asked_at = now()
         lease = await self.coordinator.grant(self.me.lease_seconds)
         record = self._record(lease)
         try:
             (revision,) = await self.coordinator.swap([Swap({record.key: 0}, [record])])
             if revision is None:
-                raise NameTaken(
-                    f"another node is named {self.me.name}. Give each its own --node-name"
-                )
+                raise NameTaken(self.me.name)
             async with asyncio.timeout(self.me.lease_seconds * 10):
                 await self._mirror.reach(revision)
         except (CoordinationError, TimeoutError) as error:

@@ -1,20 +1,33 @@
-"""Locks and semaphores as queues of keys under this node's lease. It runs on the node's loop.
+"""Locks and semaphores as queues of keys under this node's lease.
 
 Each taker adds a key, and holds the lock once few enough older keys are left. So it is first come,
 first served, the key's revision is a fencing token, and a node that dies takes its keys with it.
+Any other thread calls acquire() and release(), which block. The rest runs on the node's loop.
 """
 
 import asyncio
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
 from weakref import WeakValueDictionary
 
-from bucketwheel.server.cluster.coordination import CoordinationError, Delete, Entry, Put, Swap
+from bucketwheel.server.cluster.backends import memory
+from bucketwheel.server.cluster.coordination import (
+    CoordinationError,
+    Delete,
+    Entry,
+    Put,
+    Swap,
+    Unreachable,
+)
+from bucketwheel.server.cluster.members import Member
 from bucketwheel.server.cluster.node import Node
 
+LONE_LEASE_SECONDS = 10**8  # Nobody could take over, so a pause should not end it.
 RETRY_SECONDS = 0.1
 ASK_SECONDS = 2.0  # For the store to answer, however short the time-out.
 RELEASE_SECONDS = 1.0  # Then the handler goes on, and the key is deleted when it can be.
@@ -31,6 +44,15 @@ class Taker:
     has_news: asyncio.Event = field(default_factory=asyncio.Event)
 
 
+@contextmanager
+def lone_node(folder: Path | None) -> Iterator[Node]:
+    """For a server that is in no cluster."""
+    me = Member(name="alone", server="alone", lease_seconds=LONE_LEASE_SECONDS)
+    node = Node(me, partial(memory.connect, folder))
+    with node.joined():
+        yield node
+
+
 class LockQueues:
     def __init__(self, node: Node) -> None:
         self._node = node
@@ -39,11 +61,30 @@ class LockQueues:
         self._takers: dict[str, Taker] = {}  # Ours, by row.
         # One of our keys at a time joins a queue, so that none overtakes and no two share a token.
         self._joining: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-        self._rows_changed(node.locks.rows)
-        node.locks.listeners.append(self._rows_changed)
-        node.lease.observers.append(self)
+        node.calls.call(self._listen)
 
-    async def acquire(self, name: str, permits: int, timeout: float | None) -> Taker:
+    def acquire(self, name: str, permits: int, timeout: float | None) -> Taker:
+        try:
+            return self._node.run(partial(self._acquire, name, permits, timeout))
+        except TimeoutError:
+            cause = "" if self._node.lease.is_sure else ", since this node is in doubt of its lease"
+            raise TimeoutError(f"did not get the lock {name!r} in {timeout:g} s{cause}") from None
+        except Unreachable as error:
+            raise ConnectionError(f"cannot take the lock {name!r}: {error}") from None
+
+    def release(self, taker: Taker) -> bool:
+        """Returns whether it has surely been held all the time."""
+        try:
+            return self._node.run(partial(self._release, taker))
+        except Unreachable:
+            return False
+
+    def _listen(self) -> None:
+        self._rows_changed(self._node.locks.rows)
+        self._node.locks.listeners.append(self._rows_changed)
+        self._node.lease.observers.append(self)
+
+    async def _acquire(self, name: str, permits: int, timeout: float | None) -> Taker:
         """Raises TimeoutError. Even with a time-out of 0, it takes the time to ask once."""
         taker = Taker(name, permits)
         clock = asyncio.get_running_loop().time
@@ -60,8 +101,7 @@ class LockQueues:
             raise
         return taker
 
-    async def release(self, taker: Taker) -> bool:
-        """Returns whether it has surely been held all the time."""
+    async def _release(self, taker: Taker) -> bool:
         lease = self._node.lease
         was_held = lease.is_sure and lease.id == taker.lease and taker.row in self._node.locks.rows
         if (deleting := self._withdraw(taker)) and was_held:

@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager, suppress
 from bucketwheel.server.cluster.backends import unix
 from bucketwheel.server.cluster.backends.memory import Memory
 from bucketwheel.server.cluster.coordination import Connect, CoordinationError
+from bucketwheel.server.cluster.lease import NameTaken
 from bucketwheel.server.cluster.members import decode_member
 from bucketwheel.server.cluster.mirror import LIVE
 from bucketwheel.server.errors import StartupError
@@ -63,7 +64,7 @@ async def wait_for_name(connect: Connect, server: str) -> None:
                 for member in map(decode_member, await etcd.read(f"{LIVE}nodes/{server}"))
                 if member.server == server
             ]:
-                cause = f"another node is named {server}. Give each its own --node-name"
+                cause = NameTaken(server)
                 if time.monotonic() - began > max(each.lease_seconds for each in rivals) * 1.5 + 1:
                     raise StartupError(f"Cannot join the cluster: {cause}.")
                 if not has_warned:

@@ -39,8 +39,8 @@ def take(app, name="door", permits=1, **options):
 
 
 def queue_length(app):
-    locksmith, _ = next(iter(app.locks._held.takers.values()))
-    return len(locksmith._node.locks.rows)
+    queues, _ = next(iter(app.locks._held.takers.values()))
+    return len(queues._node.locks.rows)
 
 
 def test_takers_are_served_in_order_with_rising_tokens(apps, threads):

@@ -51,10 +51,11 @@ def test_a_leader_whose_lease_ended_comes_back_as_a_follower(cluster):
 
 
 @pytest.mark.slow
-def test_a_name_that_is_in_use_is_refused(cluster):
-    cluster.add(echo_app(), "a", lease=2)
+@pytest.mark.parametrize("rival", ["a", "a/1"])
+def test_a_name_that_is_in_use_is_refused(cluster, rival):
+    cluster.add(echo_app(), rival, lease=2)
     with pytest.raises(StartupError, match=r"another node is named a\. .*--node-name"):
-        cluster.add(echo_app(), "a")
+        cluster.add(echo_app(), "a", lease=2)
 
 
 def test_keys_of_a_newer_format_are_refused(cluster):
