@@ -10,6 +10,7 @@ import secrets
 import sys
 import time
 
+import psutil
 import uvloop
 
 from bucketwheel.loadtest.benchmarks.jobs import PATIENCE_SECONDS, serving
@@ -42,16 +43,30 @@ async def storm(what: str, port: str) -> None:
         each.close()
 
 
-async def measure(first_port: str, second_port: str) -> None:
-    await storm("first logins", first_port)
-    await storm("logins that take over from another node", second_port)
+def used(pid: int) -> tuple[int, float]:
+    process = psutil.Process(pid)
+    return process.memory_info().rss, sum(process.cpu_times()[:2])
 
 
 def main(flags: list[str]) -> None:
     raise_descriptor_limit()
     node = f"{__spec__.name}:app", *flags, f"--etcd-prefix=benchmark-{secrets.token_hex(4)}"
-    with serving(*node, "--node-name=a") as a, serving(*node, "--node-name=b") as b:
-        uvloop.run(measure(a[1], b[1]))
+    with (
+        serving(*node, "--node-name=a") as (_, first_port, first_pid),
+        serving(*node, "--node-name=b") as (_, second_port, second_pid),
+    ):
+        before = {
+            "its node": (first_pid, *used(first_pid)),
+            "another": (second_pid, *used(second_pid)),
+        }
+        uvloop.run(storm("first logins", first_port))
+        for who, (pid, had_bytes, had_seconds) in before.items():
+            size, seconds = used(pid)
+            print(
+                f"  each costs {who} {(size - had_bytes) / DEVICES:,.0f} bytes "
+                f"and {(seconds - had_seconds) / DEVICES * 1e6:.0f} µs of CPU"
+            )
+        uvloop.run(storm("logins that take over from another node", second_port))
 
 
 if __name__ == "__main__":
