@@ -1,5 +1,6 @@
 """What a supervisor opens once, and all its workers share: the folder, the doors and the port."""
 
+import select
 import socket
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -23,6 +24,10 @@ class Premises:
     rota: Rota
     rota_file: int
 
+    def would_drop_connections(self) -> bool:
+        """Whether any wait in a queue that ends with the port."""
+        return self.is_port_ours and bool(select.select(self.listeners, [], [], 0)[0])
+
     def close_port(self, *, serve_queue: bool) -> None:
         """Each worker then empties the queue and closes its copy. The last ends the port."""
         if self.is_port_ours and serve_queue:
@@ -43,8 +48,8 @@ def open_premises(settings: Settings, sockets: Sequence[socket.socket]) -> Itera
         for door in doors:
             door.listener.listen()  # So that a request waits for a worker that is starting.
         listeners = opened.enter_context(listen(settings, sockets))
-        # One seat more, for the replacement that starts before its forerunner has gone.
-        rota = opened.enter_context(new_rota_file(settings.processes + 1)).fileno()
+        # Spare seats: for a replacement, and for a worker that only empties the queue at the stop.
+        rota = opened.enter_context(new_rota_file(settings.processes + 2)).fileno()
         yield Premises(lock, doors, listeners, not sockets, Rota(rota), rota)
 
 

@@ -256,9 +256,20 @@ class Supervisor:
         self._stopping.set()
         for duty in self._duties:
             duty.cancel()
+        if self._has_started and all(child.is_leaving for child in self._living):
+            self._start_one_for_the_queue()
         self._premises.close_port(serve_queue=self._failure is None)
         for child in self._living:
             child.order(Order.STOP)
+
+    def _start_one_for_the_queue(self) -> None:
+        """No worker is left to empty it, and its senders may think their frames delivered."""
+        if self._premises.would_drop_connections():
+            log.warning("starting one more worker, for the connections in the OS queue")
+            try:
+                self._spawn(self._places[0])
+            except StartupError as error:
+                self._failure = error
 
     def _take_on(self, duty: Coroutine[Any, Any, None]) -> None:
         task = self._tasks.create_task(duty)

@@ -18,7 +18,7 @@ from bucketwheel.clients.admin import AdminClient
 from bucketwheel.server import App, Server, StartupError, data_dir
 from bucketwheel.server.errors import SettingError
 from support.peer import Peer
-from support.process import COMMAND, run, running
+from support.process import COMMAND, run, running, serving
 from support.waiting import PATIENCE, eventually
 from support.workers import (
     device,
@@ -36,6 +36,12 @@ IN_OWN_GROUP = (
     "-c",
     "import os, sys; os.setsid(); os.execv(sys.argv[1], sys.argv[1:])",
     COMMAND,
+)
+SLOW_TO_RESTART = (
+    sys.executable,
+    "-c",
+    "import runpy; from bucketwheel.server.supervisor import supervisor; "
+    "supervisor.RESTART_DELAYS = [3600]; runpy.run_module('bucketwheel', run_name='__main__')",
 )
 LONG_LEASE = "--lease", "1h"  # So that nothing is put right by a lease that runs out.
 
@@ -229,3 +235,18 @@ def test_a_stop_while_the_app_loads_still_serves_the_queue(tmp_path):
             (tmp_path / "go").touch()
             assert b" one " in early.finish()
         assert server.wait() == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_mended", [True, False])
+def test_a_stop_between_restarts_serves_the_queue_or_fails(tmp_path, is_mended):
+    write_app(tmp_path)
+    arguments = "app.py", "--processes", 1
+    with serving(*arguments, cwd=tmp_path, command=SLOW_TO_RESTART) as server:
+        os.kill(*workers(server), signal.SIGKILL)
+        server.expect("Starting another in 3600 s")
+        write_app(tmp_path, more="" if is_mended else "1 / 0")
+        with closing(Peer(server.port)) as queued:
+            queued.send_lines(b"meter", b"hi")
+            assert server.stop() == (0 if is_mended else 1)
+    assert ("handling hi" if is_mended else "ZeroDivisionError") in server.output
