@@ -371,7 +371,7 @@ class Server:
         deadline = time.monotonic() + self.settings.drain_timeout * JOBS_SHARE_OF_DRAIN
         self._pool.close()
         self.jobs.drain()
-        while self._pool.running or self.jobs.has_unstored_outcomes:
+        while self._pool.running or self.jobs.has_unstored_outcomes or self._owes_answers():
             if time.monotonic() >= deadline or self._stop_requests > 1:
                 break
             await asyncio.sleep(DRAIN_POLL_SECONDS)
@@ -380,3 +380,8 @@ class Server:
         if running:
             log.error("abandoned %d partitions or polls that were still running", running)
         return not running
+
+    def _owes_answers(self) -> bool:
+        """Whoever waits on `send` has no reason to expect that a worker is being replaced."""
+        seat = self._inheritance and self._inheritance.seat
+        return bool(seat and seat.is_retired and self._agent and self._agent.answers.open_commands)

@@ -90,13 +90,13 @@ class Seat:
         places: int,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
+        self.is_retired = False
         self._rota = rota
         self._number = number
         self._places = places
         self._clock = clock
         self._lead = greatest_lead(places)
         self._ticket = places + place  # Never AWAY.
-        self._is_retired = False
         self._passed_over: dict[int, int] = {}  # A seat, and the ticket that it was stuck at.
         self._last_seen: dict[int, int] = {}
         self._last_change = clock()
@@ -114,11 +114,11 @@ class Seat:
         self._rota.vacate(self._number)
 
     def retire(self) -> None:
-        self._is_retired = True
+        self.is_retired = True
 
     def allowance(self) -> int:
         """How many it may accept now. Ask only while a connection waits."""
-        if self._is_retired or self._rota.phase == Phase.STARTING:
+        if self.is_retired or self._rota.phase == Phase.STARTING:
             self._last_change = self._clock()
             self.sit()
             return 0
@@ -142,7 +142,7 @@ class Seat:
 
     def took(self, count: int) -> None:
         self._ticket += count * self._places
-        self._rota.tickets[self._number] = AWAY if self._is_retired else self._ticket
+        self._rota.tickets[self._number] = AWAY if self.is_retired else self._ticket
 
     def _others(self) -> dict[int, int]:
         return {

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 from msgspec import Struct
 
@@ -68,6 +69,7 @@ SEND = Call("admin.send", Frame, type(None))
 class Answers:
     def __init__(self, server: Server, peers: Peers) -> None:
         self.engine: Engine | None = None  # Until the app's lifespan has begun.
+        self.open_commands = 0  # Sent from here or passed on. Any thread may read it.
         self._server = server
         self._node = peers.node
         self._listings: dict[int, tuple[Iterator[Device], asyncio.TimerHandle]] = {}
@@ -92,6 +94,14 @@ class Answers:
         holder = self._node.holder_of(id)
         is_leaving = holder is not None and holder.name != self._node.name
         return device if device.is_held and not is_leaving else None
+
+    @contextmanager
+    def open_command(self) -> Iterator[None]:
+        self.open_commands += 1
+        try:
+            yield
+        finally:
+            self.open_commands -= 1
 
     async def _figures(self, _: None) -> list[Figures]:
         if self.engine is None:
@@ -148,7 +158,8 @@ class Answers:
 
     async def _command(self, request: tuple[str, bytes]) -> Json:
         id, body = request
-        return await sending.send(self._recipient(id), self._server.app.framing, body)
+        with self.open_command():
+            return await sending.send(self._recipient(id), self._server.app.framing, body)
 
     async def _send(self, frame: Frame) -> None:
         try:

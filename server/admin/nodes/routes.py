@@ -45,6 +45,7 @@ class NodeRoutes(Routes):
         super().__init__(server, engine, change)
         self._on_node = agent.on_node
         self._peers = agent.peers
+        self._open_command = agent.answers.open_command
 
     async def cluster(self, _: web.Request) -> web.Response:
         return web.json_response(await self._on_node(self._roster))
@@ -65,10 +66,12 @@ class NodeRoutes(Routes):
     async def send(self, request: web.Request) -> web.Response:
         id, body = id_in(request), await request.read()
         *_, wait = sending.parse(self._server.app.framing, body)
-        answer = await self._on_node(
-            lambda: finding.send(self._peers, id, COMMAND, (id, body), wait or 0)
-        )
-        return web.json_response(answer)
+
+        async def pass_on() -> Json:
+            with self._open_command():
+                return await finding.send(self._peers, id, COMMAND, (id, body), wait or 0)
+
+        return web.json_response(await self._on_node(pass_on))
 
     async def _roster(self) -> Json:
         node = self._peers.node

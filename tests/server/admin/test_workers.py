@@ -3,6 +3,7 @@
 import itertools
 import re
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
@@ -19,11 +20,13 @@ from bucketwheel.server.cli.status import status
 from bucketwheel.server.cli.top import top
 from bucketwheel.server.cli.trends import Sample, Trends
 from bucketwheel.server.cluster.calls import Declined
+from bucketwheel.server.net.rota import Phase, Rota, Seat, new_rota_file
 from bucketwheel.server.supervisor.inheritance import Inheritance
 from support.admin import fetch
 from support.apps import echo_app
 from support.process import serving
-from support.waiting import Gate, eventually
+from support.waiting import PATIENCE, Gate, eventually
+from support.workers import device, supervised
 
 
 class Family:
@@ -35,13 +38,13 @@ class Family:
         self._cluster, self._doors = cluster, doors
         self._numbers = itertools.count(1)
 
-    def add(self, frames=0):
+    def add(self, frames=0, seat=None, has_doors=True):
         """Start a worker, and have it handle so many frames from its `peer`."""
         worker = self._cluster.add(
             echo_app(self.gate),
             f"s/{next(self._numbers)}",
             "s",
-            inheritance=Inheritance(self._doors, None),
+            inheritance=Inheritance(self._doors if has_doors else [], seat),
             processes=2,
             data_dir=None,
             admin_port=None,
@@ -214,6 +217,38 @@ def test_health_holds_while_one_worker_drains_and_shows_when_all_do(family):
     workers[1].request_stop()
     assert family.fetch("/healthz") == (503, "draining\n")
     assert family.admin.status()["state"] == "draining"
+
+
+@pytest.mark.slow
+def test_a_worker_that_is_replaced_waits_for_the_answer_to_a_command(tmp_path):
+    with supervised(tmp_path, processes=1) as server, ThreadPoolExecutor() as threads:
+        admin = AdminClient(tmp_path / "bucketwheel-data")
+        with device(server.port, b"meter") as peer:
+            answer = threads.submit(admin.send, "meter", "VERSION?", wait=PATIENCE, match="V")
+            assert peer.read_line() == b"VERSION?"
+            server.process.send_signal(signal.SIGHUP)
+            eventually(lambda: "draining" in {each["state"] for each in admin.cluster()["nodes"]})
+            assert peer.ask(b"hi")
+            peer.send_lines(b"V2")
+            assert answer.result() == b"V2"
+        server.expect("replaced every worker")
+
+
+def test_a_retired_worker_sees_through_a_command_that_it_passed_on(family):
+    with new_rota_file(1) as file, ThreadPoolExecutor() as threads:
+        (rota := Rota(file.fileno())).enter(Phase.OPEN)
+        old = family.add(seat=(seat := Seat(rota, 0, 0, 1)))
+        new = family.add(has_doors=False)
+        (id,) = (row["id"] for row in family.admin.devices() if row["node"] == "s/2")
+        answer = threads.submit(family.admin.send, id, "VERSION?", wait=PATIENCE)
+        assert new.peer.read_line() == b"VERSION?"
+        seat.retire()
+        old.request_stop()
+        for _ in range(100):  # A drain would have closed it long before the last.
+            assert old.peer.ask(b"x") == b"x"
+        new.peer.send_lines(b"V2")
+        assert answer.result() == b"V2"
+        assert old.peer.finish() == b""
 
 
 @pytest.mark.slow
