@@ -28,14 +28,17 @@ test-slow: build $(VENV)/.extra-test
 variant = CFLAGS="$(2)" LDFLAGS="$(2)" $(BIN)/python setup.py --quiet build \
 	--build-lib build/$(1)/lib --build-temp build/$(1)/temp
 
+# Where a node's thread meets the workers.
+NODE_TESTS := $(addprefix tests/server/cluster/test_,ownership.py churn.py locks.py)
+
 # The first report ends the run, and -s lets it be seen. The two paradigms cover both ways of waking.
 # Static thread-local storage, because the sanitizer cannot see how glibc locks the dynamic kind.
 sanitize: build $(VENV)/.extra-test
 	$(call variant,tsan,-fsanitize=thread -g -ftls-model=initial-exec)
 	PYTHONPATH=build/tsan/lib LD_PRELOAD=$$($(CC) -print-file-name=libtsan.so) \
 		TSAN_OPTIONS="halt_on_error=1 $(TSAN_OPTIONS)" \
-		$(BIN)/pytest -q -s tests/fastcore tests/contract \
-		-k "test_table or thread-pool or (thread-per-object and tcp)" $(ARGS)
+		$(BIN)/pytest -q -s tests/fastcore tests/contract $(NODE_TESTS) \
+		-k "test_table or cluster or thread-pool or (thread-per-object and tcp)" $(ARGS)
 
 # The reader as it is built where there is no epoll.
 test-poll: build $(VENV)/.extra-test
@@ -88,7 +91,8 @@ test-free-threaded: $(FREE_THREADED)
 	$(MAKE) PYTHON=$(strip $(FREE_THREADED)) VENV=.venv-3.14t build .venv-3.14t/.extra-test
 	.venv-3.14t/bin/python -c "import sys, bucketwheel.server.admin.routes; \
 		sys.exit(sys._is_gil_enabled() and 'an import has turned the GIL on')"
-	PYTHON_GIL=0 .venv-3.14t/bin/pytest -q -n 3 tests/contract tests/paradigms tests/fastcore $(ARGS)
+	PYTHON_GIL=0 .venv-3.14t/bin/pytest -q -n 3 tests/contract tests/paradigms tests/fastcore \
+		$(NODE_TESTS) $(ARGS)
 
 .PHONY: bench bench-free-threaded
 test lint bench: $(VENV)/.extra-bench $(VENV)/.extra-charts
