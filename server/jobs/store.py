@@ -192,9 +192,15 @@ class Store:
 
     def describe(self, id: int, first: int, state: State | None = None) -> list[list[Any]]:
         """The next page of [number, key, state, result as JSON, error], of one state or all."""
-        where = f"number >= ? AND state = coalesce(?, state) ORDER BY number LIMIT {PAGE}"
-        rows = self._read(id, "json(key), state, result, json(error)", where, first, state)
-        return next(batches(rows, lambda row: len(row[3] or ""), PAGE_BYTES), [])
+        where = "number >= ? AND state = coalesce(?, state) ORDER BY number LIMIT ?"
+        sizes = f"SELECT number, length(result) AS size FROM partitions WHERE job = ? AND {where}"
+        sums = f"SELECT count(*) OVER so_far AS taken, sum(size) OVER so_far AS size FROM ({sizes})"
+        # How many fill the page. SQLite stops there, so it reads no large result in vain.
+        query = f"SELECT taken FROM ({sums} WINDOW so_far AS (ORDER BY number)) WHERE size >= ?"
+        with _explained():
+            full = self._db.execute(f"{query} LIMIT 1", [id, first, state, PAGE, PAGE_BYTES])
+            (most,) = full.fetchone() or [PAGE]
+        return self._read(id, "json(key), state, result, json(error)", where, first, state, most)
 
     def _read(
         self, id: int, columns: str, where: str, *values: object, index: str = ""

@@ -241,3 +241,28 @@ def test_only_ended_jobs_are_pruned(serve, app, gate, monkeypatch, rule, value, 
     query = "SELECT DISTINCT job FROM partitions"
     rows = jobs._scheduler.call(lambda: jobs._store._db.execute(query).fetchall())
     assert rows == [(id,) for id in kept]
+
+
+def test_a_page_of_large_results_reads_only_its_own(serve, monkeypatch):
+    monkeypatch.setattr(store, "PAGE_BYTES", 3000)
+    app = fleet_app()
+
+    @app.job(partitions=numbered)
+    def large(key):
+        if key % 5 == 0:
+            raise TimeoutError
+        return "x" * 1000
+
+    jobs = serve(app).server.jobs
+    id = run(jobs, "large", {"count": 20})["id"]
+    read, fetched = jobs._store._read, []
+
+    def noting(*arguments):
+        rows = read(*arguments)
+        fetched.append([number for number, *_ in rows])
+        return rows
+
+    monkeypatch.setattr(jobs._store, "_read", noting)
+    assert jobs.page(id)["next"] == 4
+    jobs.page(id, 4, "succeeded"), jobs.page(id, 1, "failed"), jobs.page(id, 19)
+    assert fetched == [[0, 1, 2, 3], [4, 6, 7], [5, 10, 15], [19]]
