@@ -13,7 +13,6 @@ from typing import Any
 from bucketwheel.server.jobs.cluster.journal import Journal
 from bucketwheel.server.jobs.cluster.logbook import (
     KEYS_A_READ,
-    RECORDS,
     Added,
     Event,
     Logbook,
@@ -38,7 +37,7 @@ class JournalledStore(Store):
         self._sweeps: list[Swept] = []  # Of the change under way.
         try:
             journal.write([[]])  # From here on, no earlier write can land.
-            for book, job in read_records(journal.read(RECORDS)):
+            for book, job in read_records(journal.read):
                 self._books[book.id] = book
                 self._take_up(book.id, job)
         except BaseException:

@@ -1,15 +1,16 @@
-"""How one job is laid out in etcd. There is no I/O here.
+"""How one job is laid out in etcd. It does no I/O of its own.
 
     jobs/records/ID          its record, as of its last change of state
-    jobs/records/ID/N        its combined result, in pieces, which count once the record names them
+    jobs/results/ID/N        its combined result, in pieces, which count once the record names them
     jobs/logs/ID/N           what happened to its partitions, in order, compressed
 
 A sweep is one entry in the log, however many partitions it moves, and is written with the record.
-A slow job writes many small keys, so each run of those is folded into one.
+A slow job writes many small keys, so each run of those is folded into one. No prefix that is read
+holds more than a few large values, since etcd could not send them in time.
 """
 
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import msgspec
@@ -22,11 +23,12 @@ from bucketwheel.server.jobs.records import Job, State
 from bucketwheel.server.jobs.store import decode_job, encode_job
 
 RECORDS = "jobs/records/"
+RESULTS = "jobs/results/"
 LOGS = "jobs/logs/"
 VALUE_BYTES = 512 * 1024  # Before compression.
 FOLD_KEYS = 64
 FOLD_BYTES = 128 * 1024
-KEYS_A_READ = 100  # Those that differ in their last two digits.
+KEYS_A_READ = 10  # Those that differ in their last digit.
 
 
 class _Event(Struct, array_like=True, gc=False):
@@ -79,13 +81,14 @@ class Logbook:
     @property
     def unread(self) -> str:
         """The prefix of the next few keys, while the log is being read."""
-        return self._key(self.length or 0).removesuffix("00")
+        return self._key(self.length or 0).removesuffix("0")
 
     def draft(self) -> Step:
         return [Put(self._record_key, _squeezed(Record()))]
 
     def delete(self) -> Step:
-        return [Delete(self._record_key, True), Delete(f"{LOGS}{self.id:019}/", True)]
+        prefixes = _folder(RESULTS, self.id), _folder(LOGS, self.id)
+        return [Delete(self._record_key), *(Delete(prefix, True) for prefix in prefixes)]
 
     def append(self, events: Iterable[Event]) -> Iterator[Step]:
         packed = (msgspec.Raw(msgspec.msgpack.encode(each)) for each in events)
@@ -96,7 +99,8 @@ class Logbook:
         result = b"" if job.result == "null" else zlib.compress(job.result.encode(), 1)
         starts = range(0, len(result), VALUE_BYTES)
         for index, start in enumerate(starts):
-            yield [Put(f"{self._record_key}/{index:03}", result[start : start + VALUE_BYTES])]
+            piece = result[start : start + VALUE_BYTES]
+            yield [Put(f"{_folder(RESULTS, self.id)}{index:03}", piece)]
         self.result_size = len(result)
         swept = [change for step in self.append(sweeps) for change in step]
         record = Record(encode_job(replace(job, result="null")), len(starts), self.size)
@@ -113,7 +117,7 @@ class Logbook:
         return f"{RECORDS}{self.id:019}"
 
     def _key(self, index: int) -> str:
-        return f"{LOGS}{self.id:019}/{index:010}"
+        return f"{_folder(LOGS, self.id)}{index:010}"
 
     def _append(self, events: list[msgspec.Raw]) -> Step:
         assert self.length is not None
@@ -134,18 +138,21 @@ class Logbook:
         return step
 
 
-def read_records(entries: Sequence[Entry]) -> Iterator[tuple[Logbook, Job | None]]:
-    """From all the keys under RECORDS. A draft has no Job."""
-    values = {entry.key: entry.value for entry in entries}
-    for key, value in values.items():
-        if not (id := key.removeprefix(RECORDS)).isdecimal():
-            continue
-        record = msgspec.msgpack.decode(zlib.decompress(value), type=Record)
-        result = b"".join(values[f"{key}/{index:03}"] for index in range(record.pieces))
+def read_records(read: Callable[[str], list[Entry]]) -> Iterator[tuple[Logbook, Job | None]]:
+    """read(prefix) gives its keys in order. A draft has no Job."""
+    for entry in read(RECORDS):
+        id = int(entry.key.removeprefix(RECORDS))
+        record = msgspec.msgpack.decode(zlib.decompress(entry.value), type=Record)
+        pieces = read(_folder(RESULTS, id))[: record.pieces] if record.pieces else []
+        result = b"".join(each.value for each in pieces)
         job = decode_job(record.job) if record.job else None
         if job and result:
             job.result = zlib.decompress(result).decode()
-        yield Logbook(int(id), record.size, len(result), length=None), job
+        yield Logbook(id, record.size, len(result), length=None), job
+
+
+def _folder(prefix: str, id: int) -> str:
+    return f"{prefix}{id:019}/"
 
 
 def _squeezed(value: object) -> bytes:

@@ -103,6 +103,29 @@ def test_a_log_of_many_keys_is_read_to_its_end(cluster, app, monkeypatch):
     assert column(cluster.add(app).server.jobs.all(), "total") == [100, 201]
 
 
+def test_a_new_leader_reads_large_results_a_few_at_a_time(cluster, app, monkeypatch):
+    monkeypatch.setattr(logbook, "VALUE_BYTES", 50_000)
+    first = cluster.add(app).server
+    for count in 20, 6, 6:
+        run(first.jobs, "noise", {"count": count}, concurrency=1)
+    before = everything(first.jobs)
+    assert first.stop()
+    read, sizes = Journal.read, []
+
+    def measuring(journal, prefix):
+        entries = read(journal, prefix)
+        sizes.append(sum(len(each.value) for each in entries))
+        return entries
+
+    monkeypatch.setattr(Journal, "read", measuring)
+    jobs = cluster.add(app).server.jobs
+    assert everything(jobs) == before
+    assert max(sizes) < 1_600_000  # Ten partitions' results, or one job's.
+    monkeypatch.setattr(store, "KEEP_JOBS", 0)
+    jobs.submit("ping", ids=["m"])
+    assert not keys(cluster, logbook.RESULTS)
+
+
 def test_jobs_cannot_fill_etcd(cluster, app, monkeypatch):
     monkeypatch.setattr(journalled, "MAX_STORED_BYTES", 200_000)
     jobs = cluster.add(app).server.jobs
