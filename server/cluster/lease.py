@@ -98,9 +98,12 @@ class Lease:
             with suppress(TimeoutError):
                 async with asyncio.timeout(pause):
                     await self._has_vanished.wait()
+            lease, sure_until = self.id, self.sure_until
             try:
                 await self._renew_or_join()
                 pause = period
+                if self.is_sure and (self.id != lease or now() >= sure_until):
+                    log.info("sure of the lease again, so reading and handling go on")
             except CoordinationError as error:
                 if not self.is_sure:
                     log.error("in doubt of the lease, so nothing is read or handled: %s", error)

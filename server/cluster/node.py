@@ -57,6 +57,7 @@ class Node:
         self.offices.listeners.append(lambda _: self._has_news.set())
         self.lease = Lease(me, self.mirror, self.nodes, counts_from_one=counts_from_one)
         self.lease.on_store_wiped = self._follow_afresh
+        self.lease.observers.append(self)
         self._connect = connect
         self._has_news = asyncio.Event()
         self._leaving = asyncio.Event()
@@ -86,6 +87,13 @@ class Node:
         """Only a running node stands for leader, and one that drains steps down."""
         self.lease.me = msgspec.structs.replace(self.lease.me, state=state)
         self.calls.call(self._has_news.set)
+
+    def lease_replaced(self) -> None:
+        """The mirror showed the new lease before it counted as ours, and may say no more."""
+        self._has_news.set()
+
+    def lease_renewed(self) -> None:
+        pass
 
     def run(self, function: Callable[[], Coroutine[Any, Any, T]]) -> T:
         """Block until function() has run on the node's loop."""

@@ -38,16 +38,27 @@ def test_a_node_that_stops_leaves_at_once_and_another_leads(cluster):
     assert eventually(lambda: b.node.term) > term
 
 
-def test_a_leader_whose_lease_ended_comes_back_as_a_follower(cluster):
+def test_a_leader_whose_lease_ended_comes_back_as_a_follower(cluster, caplog):
+    caplog.set_level("INFO", "bucketwheel")
     a = cluster.add(echo_app(), "a")
     eventually(lambda: a.node.term)
     b = cluster.add(echo_app(), "b")
     cluster.cut_off(a)
     assert a.node.term is None
     eventually(lambda: b.node.term)
+    assert "sure of the lease again" not in caplog.text
     cluster.mend(a)
     eventually(lambda: a.node.lease.is_sure and names(b) == ["a", "b"])
     assert (leader(a), a.node.term) == ("b", None)
+    eventually(lambda: "sure of the lease again" in caplog.text)
+
+
+def test_a_lone_node_whose_lease_ended_leads_again(cluster):
+    a = cluster.add(echo_app(), "a")
+    term = eventually(lambda: a.node.term)
+    cluster.cut_off(a)
+    cluster.mend(a)
+    assert eventually(lambda: a.node.term) > term
 
 
 @pytest.mark.slow
