@@ -375,11 +375,13 @@ class Server:
             if time.monotonic() >= deadline or self._stop_requests > 1:
                 break
             await asyncio.sleep(DRAIN_POLL_SECONDS)
-        running = self._pool.running
+        running, is_owed = self._pool.running, self.jobs.has_unstored_outcomes
         self.jobs.close()
         if running:
             log.error("abandoned %d partitions or polls that were still running", running)
-        return not running
+        elif is_owed:
+            log.error("abandoned the outcomes of partitions, which no leader said it had stored")
+        return not (running or is_owed)
 
     def _owes_answers(self) -> bool:
         """Whoever waits on `send` has no reason to expect that a worker is being replaced."""

@@ -421,6 +421,19 @@ def test_when_all_drain_at_once_every_outcome_is_stored(add, gate, calls):
     assert sorted(calls) == [0, 1, 2]
 
 
+def test_a_stop_that_cannot_hand_in_an_outcome_says_so(add, cluster, gate, caplog):
+    a = add("a", drain_timeout=0.2)
+    a.jobs.submit("held", {"count": 1})
+    gate.expect(1)
+    cluster.cut_off(a)
+    eventually(lambda: a.jobs._office._thread is None)
+    gate.open()
+    eventually(lambda: not a.server._pool.running)
+    a.request_stop()
+    assert not a.wait()
+    assert "abandoned the outcomes of partitions" in caplog.text
+
+
 def test_expiry_counts_against_a_cluster_that_was_down_but_not_a_new_leader(add):
     a = add("a")
     id = a.jobs.submit("where", {"count": 9}, rate=0.001, expires=0)["id"]
