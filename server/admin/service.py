@@ -3,8 +3,9 @@
 import asyncio
 import hmac
 import socket
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from typing import Any
 
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
@@ -21,6 +22,7 @@ LAST_ANSWERS_SECONDS = 0.25  # For requests that are under way when the server h
 FIRST_WORDS_SECONDS = 0.25  # For a connection that was just accepted to make its request,
 SHARED_LAST_ANSWERS_SECONDS = 2.0  # and for that to be answered.
 POLL_SECONDS = 0.02
+DISPENSABLE = web.AppKey("dispensable", set[asyncio.Task[Any]])
 
 # Waits until this worker is stopping, then says whether another is there to serve the doors.
 IsRelieved = Callable[[], Awaitable[bool]]
@@ -37,6 +39,8 @@ async def serving(
             guards = [] if door.token is None else [_bearers_of(door.token)]
             app = web.Application(middlewares=[*guards, _errors_as_json])
             app.add_routes(routes)
+            app[DISPENSABLE] = set()
+            app.on_shutdown.append(_hang_up_on_the_dispensable)
             runner = web.AppRunner(
                 app,
                 logger=log,
@@ -56,6 +60,21 @@ async def serving(
         if is_relieved:
             running.callback(asyncio.create_task(_make_way(entrances, is_relieved)).cancel)
         yield
+
+
+@contextmanager
+def dispensable(request: web.Request) -> Iterator[None]:
+    """A server that has drained does not wait for this. Its devices cannot move until it leaves."""
+    request.app[DISPENSABLE].add(request.task)
+    try:
+        yield
+    finally:
+        request.app[DISPENSABLE].discard(request.task)
+
+
+async def _hang_up_on_the_dispensable(app: web.Application) -> None:
+    for task in app[DISPENSABLE]:
+        task.cancel()
 
 
 class _Entrance:

@@ -24,6 +24,7 @@ from bucketwheel.server.admin.nodes.answers import (
     Figures,
 )
 from bucketwheel.server.admin.routes import Change, Routes, id_in, watch_in, write_array
+from bucketwheel.server.admin.service import dispensable
 from bucketwheel.server.admin.status import HEALTHY
 from bucketwheel.server.cluster import polls
 from bucketwheel.server.cluster.calls import Call, Declined
@@ -134,7 +135,8 @@ class WorkerRoutes(NodeRoutes):
 
     async def busiest(self, request: web.Request) -> web.Response:
         seconds, limit = watch_in(request)
-        answers, failures = await self._ask_workers(BUSIEST, (seconds, limit), seconds)
+        with dispensable(request):
+            answers, failures = await self._ask_workers(BUSIEST, (seconds, limit), seconds)
         return _whole_or_partial(
             totals.busiest(itertools.chain(*answers.values()), limit), failures
         )

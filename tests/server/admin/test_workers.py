@@ -1,15 +1,17 @@
 """Any worker of a supervisor answers for all. Most here are threads that share the admin doors."""
 
+import asyncio
 import itertools
 import re
 import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from bucketwheel.clients.admin import AdminClient, Refused
+from bucketwheel.clients.admin import AdminClient, HungUp, Refused
 from bucketwheel.loadtest.plan.observing import between
 from bucketwheel.server.admin.doors import open_doors
 from bucketwheel.server.admin.nodes import answers
@@ -232,6 +234,23 @@ def test_a_worker_that_is_replaced_waits_for_the_answer_to_a_command(tmp_path):
             peer.send_lines(b"V2")
             assert answer.result() == b"V2"
         server.expect("replaced every worker")
+
+
+def test_a_watch_does_not_keep_a_drained_worker_and_its_devices(family, monkeypatch):
+    monkeypatch.setattr("bucketwheel.server.admin.service.SHARED_LAST_ANSWERS_SECONDS", 60)
+    worker, watching = family.add(), threading.Event()
+
+    async def watch(_):
+        watching.set()
+        await asyncio.Event().wait()
+
+    worker.server.peers.answer(answers.BUSIEST, watch)
+    with ThreadPoolExecutor() as threads:
+        busiest = threads.submit(family.admin.busiest, seconds=60)
+        assert watching.wait(PATIENCE)
+        worker.peer.close()
+        worker.request_stop()
+        assert isinstance(busiest.exception(PATIENCE), HungUp)
 
 
 def test_a_retired_worker_sees_through_a_command_that_it_passed_on(family):
