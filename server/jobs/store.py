@@ -156,10 +156,10 @@ class Store:
         return next((job for job in found if request in job.requests), None)
 
     def unended_jobs(self) -> list[Job]:
-        return self._jobs_where("ended_at IS NULL")
+        return list(self._jobs_where("ended_at IS NULL"))
 
     def job(self, id: int) -> Job | None:
-        return next(iter(self._jobs_where("id = ?", id)), None)
+        return next(self._jobs_where("id = ?", id), None)
 
     def keys_from(self, id: int, first: int) -> list[tuple[int, Key]]:
         """The number and key of those that wait, among a page of partitions."""
@@ -217,11 +217,12 @@ class Store:
         with _explained():
             return [id for (id,) in self._db.execute(query, values)]
 
-    def _jobs_where(self, where: str, *values: object, most: int = -1) -> list[Job]:
+    def _jobs_where(self, where: str, *values: object, most: int = -1) -> Iterator[Job]:
+        """One at a time, since each may hold a large result."""
         query = f"SELECT record FROM jobs WHERE state != ? AND {where} ORDER BY id LIMIT {most}"
         with _explained():
-            rows = self._db.execute(query, [JobState.DRAFT, *values]).fetchall()
-        return [decode_job(record) for (record,) in rows]
+            for (record,) in self._db.execute(query, [JobState.DRAFT, *values]):
+                yield decode_job(record)
 
     # Within a transaction
 

@@ -266,3 +266,20 @@ def test_a_page_of_large_results_reads_only_its_own(serve, monkeypatch):
     assert jobs.page(id)["next"] == 4
     jobs.page(id, 4, "succeeded"), jobs.page(id, 1, "failed"), jobs.page(id, 19)
     assert fetched == [[0, 1, 2, 3], [4, 6, 7], [5, 10, 15], [19]]
+
+
+def test_a_page_of_jobs_reads_no_further_than_it_must(serve, monkeypatch):
+    monkeypatch.setattr(store, "PAGE_BYTES", 1000)
+    app = fleet_app()
+
+    @app.job(partitions=numbered, combine="".join)
+    def large(key):
+        return "x" * 1000
+
+    jobs = serve(app).server.jobs
+    for _ in range(10):
+        run(jobs, "large", {"count": 1})
+    decode, decoded = store.decode_job, []
+    monkeypatch.setattr(store, "decode_job", lambda text: decoded.append(text) or decode(text))
+    assert [job["id"] for job in jobs.all()] == list(range(1, 11))
+    assert len(decoded) < 20  # Each page looks at one more.
