@@ -34,6 +34,7 @@ from bucketwheel.server.loop_calls import LoopCalls
 
 LEADER = "leader"
 LEAVE_SECONDS = 1.0
+CATCH_UP_SECONDS = 0.01
 
 T = TypeVar("T")
 
@@ -82,6 +83,14 @@ class Node:
         if tickets := self.devices.rows.get(id, NOBODY).tickets:
             return self.members.get(tickets[-1].lease)
         return self.nodes.rows.get(id.partition("@")[2]) if id.startswith("connection-") else None
+
+    async def catch_up_on(self, id: str) -> None:
+        """On the node's loop: return once holder_of(id) is no older than this call."""
+        while True:
+            as_seen = {self.devices.key(id): self.devices.rows.get(id, NOBODY).modified}
+            if await self.coordinator.swap([Swap(as_seen, [])]) != [None]:
+                return
+            await asyncio.sleep(CATCH_UP_SECONDS)
 
     def announce(self, state: State) -> None:
         """Only a running node stands for leader, and one that drains steps down."""

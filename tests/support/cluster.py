@@ -59,6 +59,7 @@ class Link:
     def __init__(self, connect):
         self._connect = connect
         self.is_cut = False
+        self.is_behind = False  # Then only the watch is.
 
     @asynccontextmanager
     async def connect(self):
@@ -76,7 +77,7 @@ class Link:
 
     async def watch(self, prefix):
         async for update in self._store.watch(prefix):
-            while self.is_cut:
+            while self.is_cut or self.is_behind:
                 await asyncio.sleep(0.002)
             yield update
 

@@ -5,7 +5,9 @@ Where a silent node could change the answer, the answer says so.
 """
 
 import asyncio
+import time
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import TypeVar
 
 from bucketwheel.clients.admin import Json
@@ -13,6 +15,7 @@ from bucketwheel.server.admin import devices
 from bucketwheel.server.admin.nodes.answers import DISCONNECT, FIND, LIST, Sighting, offline
 from bucketwheel.server.cluster import polls
 from bucketwheel.server.cluster.calls import Call, CallError, Declined, NoAnswer, NotDelivered
+from bucketwheel.server.cluster.coordination import CoordinationError
 from bucketwheel.server.cluster.members import Member
 from bucketwheel.server.cluster.peers import CALL_SECONDS, Peers
 from bucketwheel.server.cluster.polls import Failures
@@ -87,16 +90,11 @@ async def send(
 
 
 async def _with_socket(peers: Peers, id: str) -> Member:
-    def has_socket(sightings: list[Sighting]) -> bool:
-        return any(each.takes_commands for each in sightings)
-
     _refuse_in_doubt(peers)
-    likely = filter(None, [peers.node.holder_of(id)])
-    member, *_ = await polls.ask_until(peers, likely, FIND, id, has_socket, HOLDER_SECONDS)
-    if member:
-        return member
+    if holder := await _holder_with_socket(peers, id):
+        return holder
     everyone = polls.everyone(peers)
-    member, answers, failures = await polls.ask_until(peers, everyone, FIND, id, has_socket)
+    member, answers, failures = await polls.ask_until(peers, everyone, FIND, id, _has_socket)
     if member:
         return member
     failures = dict(await polls.of_those_left(peers, failures))
@@ -106,6 +104,31 @@ async def _with_socket(peers: Peers, id: str) -> Member:
     if failures:
         raise NotDelivered(polls.causes(failures))
     raise offline(id) if any(answers.values()) else devices.unknown(id)
+
+
+async def _holder_with_socket(peers: Peers, id: str) -> Member | None:
+    """A login has its reply before the old node has let go, so this may wait for a handover."""
+    with suppress(TimeoutError, CoordinationError):  # Without the store, the mirror has to do.
+        async with asyncio.timeout(HOLDER_SECONDS):
+            await peers.node.catch_up_on(id)
+    deadline = time.monotonic() + CALL_SECONDS
+    while holder := peers.node.holder_of(id):
+        found, answers, _ = await polls.ask_until(
+            peers, [holder], FIND, id, _has_socket, HOLDER_SECONDS
+        )
+        is_arriving = any(
+            each.row["online"] and not each.is_in_doubt for each in answers.get(holder, ())
+        )
+        if found or not (is_arriving or peers.node.holder_of(id) != holder):
+            return found
+        if time.monotonic() > deadline:
+            raise NotDelivered("it is moving from one node to another")
+        await asyncio.sleep(polls.POLL_SECONDS)
+    return None
+
+
+def _has_socket(sightings: list[Sighting]) -> bool:
+    return any(each.takes_commands for each in sightings)
 
 
 def _gather(found: dict[str, Sighting], sightings: Iterable[Sighting]) -> None:

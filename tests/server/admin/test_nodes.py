@@ -11,7 +11,7 @@ import pytest
 from bucketwheel.clients.admin import AdminClient, Partial, Refused
 from bucketwheel.server import App, Raw
 from bucketwheel.server.admin import devices as listing
-from bucketwheel.server.admin.nodes import answers
+from bucketwheel.server.admin.nodes import answers, finding
 from bucketwheel.server.cli.cluster import cluster as cluster_command
 from bucketwheel.server.cli.devices import devices
 from bucketwheel.server.cli.remote import Target
@@ -19,8 +19,8 @@ from bucketwheel.server.cli.status import status
 from bucketwheel.server.cluster.calls import Declined
 from bucketwheel.server.devices import asking
 from support.admin import AWKWARD_IDS, app_of_any_id, fetch
-from support.apps import echo, echo_app
-from support.waiting import PATIENCE, eventually
+from support.apps import app_with_login, echo, echo_app
+from support.waiting import PATIENCE, eventually, stays
 
 
 @pytest.fixture
@@ -256,3 +256,38 @@ def test_a_server_alone_says_that_it_is_in_no_cluster(serve, tmp_path, admin):
         cluster_command(target=Target(data_dir=str(tmp_path)))
     assert not admin.status().keys() & {"node", "claims", "workers"}
     assert "claims" not in fetch(server, "/metrics")[1]
+
+
+def test_a_command_straight_after_a_login_waits_for_the_handover(start, gate):
+    def make_app():
+        app = app_with_login()
+        echo(app, gate)
+        return app
+
+    a, b, c = start(make_app, "abc")
+    old = a.log_in("meter")
+    old.send_lines(b"wait")
+    gate.expect()
+    new = b.log_in("meter")
+    with ThreadPoolExecutor() as threads:
+        sent = threads.submit(c.server.send, "meter", b"PING")
+        waited = stays(lambda: not sent.done())
+        gate.open()
+        sent.result(PATIENCE)
+    assert waited and new.read_line() == b"PING"
+    assert old.read_to_end() == b"wait\n"
+
+
+def test_a_node_whose_mirror_lags_does_not_send_to_the_old_socket(start, monkeypatch):
+    monkeypatch.setattr(finding, "HOLDER_SECONDS", PATIENCE)
+    a, b, c = start(app_of_any_id, "abc")
+    old = logged_in(a, "meter")
+    eventually(lambda: c.node.holder_of("meter"))
+    a.link.is_behind = c.link.is_behind = True
+    new = b.log_in("meter")
+    with ThreadPoolExecutor() as threads:
+        sent = threads.submit(c.server.send, "meter", b"PING")
+        was_spared = old.hears_nothing()
+        a.link.is_behind = c.link.is_behind = False
+        sent.result(PATIENCE)
+    assert was_spared and new.read_line() == b"PING"
