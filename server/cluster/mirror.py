@@ -41,7 +41,7 @@ class Mirror:
         self.revision = 0
         self._tables: dict[str, Table[Any]] = {}
         self._moved = asyncio.Event()
-        self._history = [(0.0, 0)]  # When it showed which revision.
+        self._history: list[tuple[float, int]] = []  # When it showed which revision.
         self._restarts = 0
 
     def table(self, folder: str, decode: Callable[[Entry], T]) -> Table[T]:
@@ -67,7 +67,8 @@ class Mirror:
 
     def revision_at(self, time: float) -> int:
         """What it showed then, or a little before. Or else the oldest that it remembers."""
-        return self._history[max(bisect(self._history, time, key=itemgetter(0)) - 1, 0)][1]
+        index = max(bisect(self._history, time, key=itemgetter(0)) - 1, 0)
+        return self._history[index][1] if self._history else 0
 
     def _remember(self) -> None:
         history, time = self._history, now()

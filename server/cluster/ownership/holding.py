@@ -25,7 +25,7 @@ from bucketwheel.server.devices.device import Device
 from bucketwheel.server.devices.login import Login
 from bucketwheel.server.errors import Superseded
 
-SHORTEST_HOLD_SECONDS = 1.0  # Unless a login asks for it. So two busy sockets do not thrash.
+SHORTEST_HOLD_SECONDS = 1.0  # Under identify, so that two busy sockets do not thrash.
 # A device may have given up on a login this old, and have logged in elsewhere since.
 LATE_SECONDS = 1.0
 POLL_SECONDS = 0.01  # For the handlers of an unordered app to end.
@@ -49,6 +49,7 @@ class Claim:
     stage: Stage = Stage.UNWRITTEN
     revision: int = 0
     held_at: float = 0
+    is_late: bool = False  # A login that a newer one had beaten.
     is_lost: bool = False
 
 
@@ -117,7 +118,12 @@ class Holding:
     def advance(self) -> float | None:
         """Returns after how many seconds to call again, even if nothing has changed."""
         record = self._record()
-        seated = [login for claim in list(self._claims) if (login := self._check(claim, record))]
+        seated = []
+        for claim in list(self._claims):
+            if login := self._check(claim, record):
+                seated.append(login)
+            if claim.stage is Stage.UNWRITTEN and not claim.is_lost:
+                break  # They are written in order, and there may be thousands behind it.
         self._note_rivals(record)
         self._check_seat(record)
         pause = None
@@ -224,6 +230,7 @@ class Holding:
     def _seat_login(self, claim: Claim, login: Login, record: Record) -> None:
         claim.device = self._device = login.seat()
         if record.login < claim.revision:  # It came too late to win. Its frames are still handled.
+            claim.is_late = True
             self._unseat(login.connection)
             return
         if self._seat:
@@ -309,7 +316,8 @@ class Holding:
         if record.newest == claim.revision:
             return None
         wait = claim.held_at + SHORTEST_HOLD_SECONDS - now()
-        if wait > 0 and record.login <= claim.revision:
+        is_done = claim.is_late or record.login > claim.revision  # Its socket is closing.
+        if wait > 0 and self._context.shares_sockets and not is_done:
             return wait
         for connection in self._unseated:
             if connection._channel.can_receive and not self._is_held_back(connection):

@@ -287,6 +287,38 @@ def test_a_slow_login_has_its_frames_handled_and_unseats_nobody(fleet_of, monkey
     assert fleet.frames == [("a", b"old"), ("b", b"new")]
 
 
+@pytest.mark.parametrize("identifies", [False, True])
+def test_late_logins_do_not_each_keep_the_device_for_a_while(fleet_of, monkeypatch, identifies):
+    monkeypatch.setattr(holding, "LATE_SECONDS", 0)
+    monkeypatch.setattr(holding, "SHORTEST_HOLD_SECONDS", 3600)
+    slow = Gate()
+
+    def app():
+        app = identifying_app() if identifies else App()
+
+        @app.login
+        def login(connection, frame):
+            if frame.startswith(b"slow"):
+                slow.wait()
+            return Accept("meter", reply=b"OK")
+
+        return app
+
+    async def age_claims():
+        for claim in b.server._engine._ownership._holdings["meter"]._claims:
+            claim.held_at -= 3600
+
+    _, a, b = fleet_of(app)
+    late = [a.connect() for _ in range(3)]
+    for number, peer in enumerate(late):
+        peer.send_lines(b"slow %d" % number, b"meter old")
+    slow.expect(3)
+    b.log_in("quick")
+    b.node.run(age_claims)
+    slow.open()
+    assert [peer.read_to_end() for peer in late] == [b"OK\nmeter old\n"] * 3
+
+
 @every_paradigm
 def test_under_identify_a_handover_closes_no_socket(fleet_of, monkeypatch):
     monkeypatch.setattr(holding, "SHORTEST_HOLD_SECONDS", 0)
