@@ -7,7 +7,6 @@ import socket
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from ipaddress import ip_address
 from pathlib import Path
 from typing import Annotated, TypeVar
 
@@ -26,6 +25,7 @@ from bucketwheel.server.cli.sources import (
 from bucketwheel.server.cli.terminal import short_errors
 from bucketwheel.server.cli.welcome import Listening, welcome
 from bucketwheel.server.errors import PortTaken
+from bucketwheel.server.net.listening import is_loopback
 from bucketwheel.server.server import Server
 from bucketwheel.server.settings import DECLARATIONS, Settings
 
@@ -58,7 +58,7 @@ def serve(
         if settings.data_dir is not None and settings.data_dir.parent == NODES_DIR:
             with suppress(OSError):  # The node's own folder will give the cause.
                 DEFAULT_DATA_DIR.mkdir(mode=0o700)
-        may_move = bool(settings.etcd) and "port" not in given and _is_loopback(settings.host)
+        may_move = bool(settings.etcd) and "port" not in given and is_loopback(settings.host)
         start = _Start(app, settings, sockets, may_move and not sockets)
         is_clean = _run_alone(start) if settings.processes is None else _supervise(start)
     if not is_clean:
@@ -125,13 +125,6 @@ def _supervise(start: _Start) -> bool:
             )
 
         return asyncio.run(run())
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ip_address(host).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
 
 
 def _start_with_signals(server: Server) -> None:

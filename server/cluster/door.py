@@ -8,16 +8,16 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from ipaddress import ip_address
 from pathlib import Path
 
 from bucketwheel.server.cluster.members import Member
 from bucketwheel.server.cluster.role import Role
-from bucketwheel.server.devices.connection import format_address, unmapped
+from bucketwheel.server.devices.connection import format_address
 from bucketwheel.server.errors import StartupError
 from bucketwheel.server.logs import log
 from bucketwheel.server.net.certificates import Certificates
 from bucketwheel.server.net.keepalive import set_keepalive
+from bucketwheel.server.net.listening import is_loopback
 from bucketwheel.server.settings import Settings
 
 LOOPBACK = "127.0.0.1"
@@ -51,8 +51,8 @@ def open_door(settings: Settings) -> Iterator[NodeDoor]:
                 f"Other nodes cannot call {advertised or host}. "
                 "Give --node-advertise the address at which they reach this machine."
             )
-        is_on_loopback = _is_loopback(advertised or bound)
-        if _is_loopback(bound) and not is_on_loopback:
+        is_on_loopback = is_loopback(advertised or bound)
+        if is_loopback(bound) and not is_on_loopback:
             log.warning(
                 "%s is advertised, but only loopback is listened on: see --node-host", advertised
             )
@@ -128,10 +128,3 @@ def _listen(host: str, port: int, ports: int) -> socket.socket:
 
 def _is_wildcard(host: str) -> bool:
     return host in ("0.0.0.0", "::")
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ip_address(unmapped(host)).is_loopback
-    except ValueError:  # A name, which this machine may resolve otherwise than the others do.
-        return host.lower() == "localhost"

@@ -4,6 +4,7 @@ In a cluster they go through its node. Anywhere else, the first use starts a nod
 a store in memory, so they mean the same there, and cost nothing until then.
 """
 
+import atexit
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -50,6 +51,7 @@ class Locksmith:
 
 
 _without_a_server = Locksmith(None, None)  # For a test that calls a handler directly.
+atexit.register(_without_a_server.close)
 
 
 class Locks:

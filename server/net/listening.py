@@ -5,8 +5,9 @@ import resource
 import socket
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from ipaddress import ip_address
 
-from bucketwheel.server.devices.connection import format_address
+from bucketwheel.server.devices.connection import format_address, unmapped
 from bucketwheel.server.errors import PortTaken, StartupError
 from bucketwheel.server.net.keepalive import set_keepalive
 from bucketwheel.server.settings import Settings
@@ -17,6 +18,13 @@ ADVICE = {
     errno.EADDRINUSE: "Stop the program that has the port, or choose another with --port.",
     errno.EACCES: "Ports below 1024 need privileges; choose another with --port.",
 }
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ip_address(unmapped(host)).is_loopback
+    except ValueError:  # A name, which this machine may resolve otherwise than the others do.
+        return host.lower() == "localhost"
 
 
 def raise_descriptor_limit() -> None:
