@@ -78,7 +78,8 @@ class Journal:
             try:
                 self._node.run(partial(self._swap, changes))
             except (CoordinationError, TimeoutError) as error:
-                raise Deposed(f"cannot store the jobs: {error or 'no answer came'}") from None
+                cause = str(error) or "no answer came"
+                raise Deposed(f"cannot store the jobs: {cause}") from None
 
     async def _swap(self, changes: Step) -> None:
         head = Head(FORMAT_VERSION, self.last_job, self._term, self._head.writes + 1)
