@@ -17,11 +17,11 @@ cluster-demo: build
 build: $(VENV)/.built
 
 # Many tests start the command, which is slow without cached bytecode.
-test: build $(VENV)/.extra-test $(VENV)/.extra-locust $(VENV)/.extra-charts
+test: build $(VENV)/.extra-test
 	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n 4 --dist worksteal -m "not slow" $(ARGS)
 
 # What would take `make test` past three minutes.
-test-slow: build $(VENV)/.extra-test
+test-slow: build $(VENV)/.extra-test $(VENV)/.extra-locust
 	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n 2 --dist worksteal -m slow $(ARGS)
 
 # $(call variant,NAME,CFLAGS) builds a second copy of the package, in build/NAME/lib.
@@ -95,7 +95,7 @@ test-free-threaded: $(FREE_THREADED)
 		$(NODE_TESTS) $(ARGS)
 
 .PHONY: bench bench-free-threaded
-test lint bench: $(VENV)/.extra-bench $(VENV)/.extra-charts
+test test-slow lint bench: $(VENV)/.extra-bench $(VENV)/.extra-charts
 
 bench: build
 	$(BIN)/python -m bucketwheel.loadtest.benchmarks $(ARGS)

@@ -4,12 +4,16 @@ import json
 import urllib.request
 from contextlib import suppress
 
+import pytest
+
 from bucketwheel.server.collector import collector
 from support.certificates import write_authority
 from support.collector import stored
 from support.locust_process import LOCUSTFILE, locust
 from support.mock_server import MockServer, answering, refusing_port
 from support.waiting import eventually
+
+pytestmark = pytest.mark.slow
 
 EVERY_OUTCOME = """
 from locust import task

@@ -122,6 +122,7 @@ def vanish(peer):
 
 
 @linux_only
+@pytest.mark.slow
 def test_keepalive_finds_vanished_peers_and_spares_a_silent_one(serve, gate):
     quick = {"keepalive_idle": 1, "keepalive_interval": 1, "keepalive_probes": 1}
     server = serve(echo_app(gate), write_timeout=2, **quick)
@@ -136,6 +137,7 @@ def test_keepalive_finds_vanished_peers_and_spares_a_silent_one(serve, gate):
     assert silent.ask(b"still here") == b"still here"
 
 
+@pytest.mark.slow
 def test_a_large_frame_gets_past_peers_that_stall_trickle_or_never_read(serve):
     """Each kind fills the budget of a server of its own. They wait out their 3 s together."""
     app = App()

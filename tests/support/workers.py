@@ -1,6 +1,7 @@
 """An app that says which process and which code answered, and ways to look at a supervisor."""
 
 import os
+import signal
 import socket
 from collections import Counter
 from contextlib import closing, contextmanager
@@ -9,6 +10,7 @@ import psutil
 
 from support.peer import Peer
 from support.process import serving
+from support.waiting import eventually
 
 # Each frame gets "<pid> <version> <epoch>". "hold" returns only once a file named "go" exists.
 APP = """
@@ -51,6 +53,13 @@ def has_ended(pid):
         return process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1
     except psutil.NoSuchProcess:
         return True
+
+
+def freeze(pid):
+    """Each thread stops by itself, some time after the signal."""
+    os.kill(pid, signal.SIGSTOP)
+    threads = [psutil.Process(each.id) for each in psutil.Process(pid).threads()]
+    eventually(lambda: all(each.status() == psutil.STATUS_STOPPED for each in threads))
 
 
 def is_refused(port):

@@ -22,6 +22,7 @@ from support.process import COMMAND, run, running, serving
 from support.waiting import PATIENCE, eventually
 from support.workers import (
     device,
+    freeze,
     has_ended,
     is_refused,
     most_taken,
@@ -176,7 +177,7 @@ def test_sighup_brings_new_code_and_loses_no_connection_and_bad_code_changes_not
 @pytest.mark.slow
 def test_a_frozen_worker_is_passed_over_and_then_replaced(tmp_path):
     with supervised(tmp_path, "--lease", 3) as server, device(server.port, b"meter") as frozen:
-        os.kill(frozen.pid, signal.SIGSTOP)
+        freeze(frozen.pid)
         assert frozen.pid not in {visit(server.port)[0] for _ in range(50)}
         with device(server.port, b"meter") as moved:
             assert moved.ask(b"hi")
@@ -188,7 +189,7 @@ def test_a_frozen_worker_is_passed_over_and_then_replaced(tmp_path):
 def test_a_supervisor_that_was_stopped_past_the_lease_keeps_workers_and_devices(tmp_path):
     with supervised(tmp_path, "--lease", 2, processes=1) as server, device(server.port) as peer:
         answer = peer.ask(b"hi")
-        server.process.send_signal(signal.SIGSTOP)
+        freeze(server.process.pid)
         with pytest.raises(subprocess.TimeoutExpired):
             server.process.wait(2.5)
         peer.send_lines(b"hi")
