@@ -1,6 +1,8 @@
 """Running a server inside a program, and what is refused before it serves."""
 
+import os
 import socket
+from contextlib import suppress
 
 import pytest
 
@@ -21,11 +23,19 @@ def test_a_with_block_serves_and_leaves_the_disk_alone(paradigm, tmp_path, monke
     assert list(tmp_path.iterdir()) == []
 
 
+def port_of_our_own():
+    """Below those that the kernel hands out, so no other test is given it while it is free."""
+    for port in range(10_000 + os.getpid() % 1000 * 20, 32_768):
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise AssertionError("no port is free")
+
+
 @pytest.mark.lone_server  # Two nodes would need two names.
 def test_one_app_serves_twice_at_once_and_again_on_the_same_port(serve):
     app = echo_app()
-    first, second = serve(app), serve(app)
-    port = first.server.port
+    port = port_of_our_own()
+    first, second = serve(app, port=port), serve(app)
     assert first.connect().ask(b"hello") == second.connect().ask(b"hello") == b"hello"
     first.close()
     assert serve(app, port=port).connect().ask(b"again") == b"again"
