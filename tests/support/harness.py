@@ -70,5 +70,6 @@ class Harness:
         for peer in self._peers:
             peer.close()
         if not self._stopped:
-            self.request_stop()
+            if not self.server.is_stopping:  # A second request would abandon the drain.
+                self.request_stop()
             assert self.wait(), f"the server did not drain: {self.statistics()}"
