@@ -445,7 +445,7 @@ async def test_calls_and_a_watch_leave_a_member_that_has_gone_silent(etcd, relay
 @on_a_loop
 async def test_a_watch_alone_notices_silence_and_misses_nothing(etcd, relay, monkeypatch, fault):
     async with connect(etcd) as writer:
-        waiting(monkeypatch)
+        waiting(monkeypatch, check=0.3)  # So that the fault comes before the first check.
         urls = [relay.url, etcd["etcd"]] if fault is Relay.cut else [relay.url]
         async with connect(etcd, etcd=urls) as store, Copy(store) as copy:
             await copy.reach(await put(writer, "key", b"1"))

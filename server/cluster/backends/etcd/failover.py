@@ -61,8 +61,12 @@ class Turns:
 
 
 class Failover:
-    def __init__(self, members: Sequence[Member], patience: Patience) -> None:
+    def __init__(
+        self, members: Sequence[Member], twins: Sequence[Member], patience: Patience
+    ) -> None:
+        """`twins` are the members again, on connections that only checks use."""
         self.members = members
+        self._twins = dict(zip(members, twins, strict=True))
         self.patience = patience
         self.current = members[0]
         self._term = 0
@@ -128,6 +132,7 @@ class Failover:
         member = self.current
         try:
             async with asyncio.timeout(self.patience.member):
+                await self._twins[member].confirm()  # So that its connection is the older.
                 stream = await member.open(path, request)
         except TimeoutError:
             raise Unreachable(f"etcd at {member.url} did not answer") from None
@@ -141,18 +146,17 @@ class Failover:
         finally:
             self._streams.discard(stream)
 
-    async def keep_checking(self, twins: Sequence[Member]) -> None:
+    async def keep_checking(self) -> None:
         """Find out that the member in use has gone silent, even if only a watch is waiting on it.
 
-        `twins` are the members again, on connections that nothing else uses. Those live as long as
-        a watch's, so a break that spares new connections is noticed too.
+        A twin's connection is as old as the watch's, so a break that spares new ones is noticed.
         """
         while True:
             await asyncio.sleep(CHECK_SECONDS)
             member = self.current
             try:
                 async with asyncio.timeout(self.patience.member):
-                    answer = await twins[self.members.index(member)].confirm()
+                    answer = await self._twins[member].confirm()
                 self._note_term(answer.header.raft_term)
             except (TimeoutError, CoordinationError):
                 if member is self.current:

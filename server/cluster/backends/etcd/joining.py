@@ -44,15 +44,15 @@ async def connect(settings: Settings) -> AsyncIterator[Coordinator]:
         try:
             access = Access(Credentials(settings), keys.root)
             members = [Member(url, calls, access) for url in urls]
-            etcd = Failover(members, Patience.for_lease(settings.lease))
+            twins = [Member(url, checks, access) for url in urls]
+            etcd = Failover(members, twins, Patience.for_lease(settings.lease))
             await _check_access(etcd, keys, access.credentials)
             await asyncio.gather(*(_check_member(each, etcd.patience.member) for each in members))
         except Refused as error:
             raise StartupError(str(error)) from None
         if settings.etcd_user and not access.token:
             log.warning("etcd has authentication off, so --etcd-user is not used until it is on")
-        twins = [Member(url, checks, access) for url in urls]
-        checking = asyncio.create_task(etcd.keep_checking(twins))
+        checking = asyncio.create_task(etcd.keep_checking())
         try:
             yield Etcd(etcd, keys)
         finally:
