@@ -29,7 +29,7 @@ variant = CFLAGS="$(2)" LDFLAGS="$(2)" $(BIN)/python setup.py --quiet build \
 	--build-lib build/$(1)/lib --build-temp build/$(1)/temp
 
 # Where a node's thread meets the workers.
-NODE_TESTS := $(addprefix tests/server/cluster/test_,ownership.py churn.py locks.py)
+NODE_TESTS := $(addprefix tests/server/cluster/test_,ownership.py login_order.py churn.py locks.py)
 
 # The first report ends the run, and -s lets it be seen. The two paradigms cover both ways of waking.
 # Static thread-local storage, because the sanitizer cannot see how glibc locks the dynamic kind.

@@ -7,7 +7,10 @@ it up for every connection, would manage 200 a second.
 import os
 
 from libc.errno cimport ECONNABORTED, EPROTO, errno
+from libc.stdint cimport int64_t
+from posix.unistd cimport F_TLOCK, F_ULOCK, lockf, usleep
 
+from bucketwheel.fastcore.native cimport duration, now
 from bucketwheel.fastcore.sockets cimport accept, sockaddr_storage, would_block
 
 cdef extern from "<netdb.h>" nogil:
@@ -26,15 +29,45 @@ cdef extern from "<netinet/in.h>" nogil:
 
 cdef enum:
     BATCH = 512
+    RETRY_MICROSECONDS = 50
 
 cdef struct Accepted:
     int fd
     char[64] host
     char[8] port
+    int64_t at
 
 
-def accept_batch(int listener, Py_ssize_t most):
-    """Return up to `most` of (descriptor, (host, port)); the caller owns the descriptors.
+cdef class Turnstile:
+    """Processes that share a listener accept one at a time, so that their times give its order.
+
+    It is a lock on a file that they all have, and so ends with its holder. One that is frozen is
+    waited for once, and then passed by until it lets go. One thread of a process may use it.
+    """
+
+    cdef int fd
+    cdef int64_t patience
+    cdef bint is_stuck
+
+    def __init__(self, int fd, patience):
+        self.fd = fd
+        self.patience = duration(patience)
+
+    cdef void enter(self) noexcept nogil:
+        cdef int64_t deadline = 0 if self.is_stuck else now() + self.patience
+        while lockf(self.fd, F_TLOCK, 0):
+            if now() >= deadline:
+                self.is_stuck = True
+                return
+            usleep(RETRY_MICROSECONDS)
+        self.is_stuck = False
+
+    cdef void leave(self) noexcept nogil:
+        lockf(self.fd, F_ULOCK, 0)
+
+
+def accept_batch(int listener, Py_ssize_t most, Turnstile turnstile):
+    """Return up to `most` of (descriptor, (host, port), when); the caller owns the descriptors.
 
     Raises OSError only if it accepted none, so that none is lost.
     """
@@ -42,18 +75,23 @@ def accept_batch(int listener, Py_ssize_t most):
     cdef sockaddr_storage peer
     cdef int count = 0, error = 0
     with nogil:
+        if turnstile is not None:
+            turnstile.enter()
         while count < min(most, BATCH):
             batch[count].fd = accept(listener, &peer)
             if batch[count].fd >= 0:
+                batch[count].at = now()
                 describe(&peer, &batch[count])
                 count += 1
             elif errno != ECONNABORTED and errno != EPROTO:  # Those end one peer only.
                 error = 0 if would_block() else errno
                 break
+        if turnstile is not None:
+            turnstile.leave()
     if error and not count:
         raise OSError(error, os.strerror(error))
-    return [(batch[index].fd, (batch[index].host.decode(), int(batch[index].port.decode())))
-            for index in range(count)]
+    return [(batch[index].fd, (batch[index].host.decode(), int(batch[index].port.decode())),
+             batch[index].at) for index in range(count)]
 
 
 cdef void describe(sockaddr_storage* peer, Accepted* accepted) noexcept nogil:

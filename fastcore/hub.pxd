@@ -14,6 +14,7 @@ cdef enum:
 cdef class Hub:
     cdef readonly Table table
     cdef Doorbell reader_bell  # Intakes that the reader should look at.
+    cdef Link lap_marker  # In the reader's bell while it catches up.
     cdef readonly Doorbell loop_bell  # Intakes that have closed, or have discarded bytes.
     cdef Sleepers watchdog  # Asleep while the server is idle.
     cdef Sleepers standby  # Waiting to hear that there are too few workers.

@@ -17,6 +17,7 @@ cdef class Hub:
     def __cinit__(self):
         store(&self.halts_at, NEVER)
         mutex_init(&self.mutex, NULL)
+        link_init(&self.lap_marker, NULL)
         link_init(&self.logins, NULL)
         link_init(&self.grown, NULL)
         mutex_init(&self.unflushed_mutex, NULL)

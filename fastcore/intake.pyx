@@ -97,6 +97,15 @@ cdef class Intake:
         return count
 
     @property
+    def last_login_hash(self):
+        """Of the bytes, and the same in every process. None until a login has been read."""
+        lock(&self.hub.mutex)
+        cdef bint has_one = self.login_number != 0
+        cdef uint64_t login_hash = self.login_hash
+        unlock(&self.hub.mutex)
+        return login_hash if has_one else None
+
+    @property
     def was_cut_off(self):
         """Once it has closed: whether the peer ended its input before we stopped reading."""
         return self.source == CUT_OFF

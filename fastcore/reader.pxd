@@ -15,11 +15,13 @@ cdef class Reader:
     cdef Sleepers resting  # The reader's own thread, while it leaves the reading to workers.
     cdef Atomic stopping
     cdef Atomic rounds
+    cdef Atomic laps_left
     cdef Atomic in_use  # Whoever sets it owns all that follows, and every intake.
 
     cdef Poller poller
     cdef Watch bell
     cdef Link everyone, due
+    cdef bint has_lapped
     cdef int64_t clock, next_sweep
     cdef char[READ_BYTES] scratch
 
@@ -27,6 +29,7 @@ cdef class Reader:
     cdef void give_back(self) noexcept nogil
     cdef void run_round(self, int64_t deadline) noexcept nogil
 
+    cdef void end_lap(self) noexcept nogil
     cdef void rest(self) noexcept nogil
     cdef void gather(self, int64_t deadline) noexcept nogil
     cdef int answer_bell(self) noexcept nogil

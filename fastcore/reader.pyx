@@ -20,7 +20,9 @@ from posix.unistd cimport usleep
 from bucketwheel.fastcore.channel cimport DEAD, SHUT
 from bucketwheel.fastcore.intake cimport WANTED, make_due
 from bucketwheel.fastcore.links cimport is_linked, link_init, link_last, link_remove, pop_first
-from bucketwheel.fastcore.native cimport MILLISECOND, NEVER, exchange, load, now, store, tally
+from bucketwheel.fastcore.native cimport (
+    MILLISECOND, NEVER, exchange, fetch_add, load, now, store, tally
+)
 from bucketwheel.fastcore.poller cimport (
     MAX_EVENTS, READABLE, WRITABLE, Event, poller_close, poller_open, poller_set, poller_wait
 )
@@ -28,6 +30,9 @@ from bucketwheel.fastcore.sockets cimport recv, unread, would_block
 from bucketwheel.fastcore.waking cimport Sleeper
 
 cdef int64_t SOON = 25 * MILLISECOND
+# Both the bell and the poller serve in turn. So after one lap of a marker through the bell, new
+# sockets are watched. The second may end just ahead of them, and the third ends behind them all.
+cdef int64_t LAPS_TO_CATCH_UP = 3
 
 
 cdef class Reader:
@@ -44,6 +49,15 @@ cdef class Reader:
     def add(self, Intake intake not None):
         """Hand over a connection. The caller keeps it alive until it is reported closed."""
         self.hub.reader_bell.ring(&intake.channel.reader_call)
+
+    def catch_up(self):
+        """Ring the loop's bell once each socket that has input now, and room, has had a read."""
+        store(&self.laps_left, LAPS_TO_CATCH_UP)
+        self.hub.reader_bell.ring(&self.hub.lap_marker)
+
+    @property
+    def has_caught_up(self):
+        return not load(&self.laps_left)
 
     def stop(self):
         """Have run() close what is still open, as it is, and return."""
@@ -91,6 +105,15 @@ cdef class Reader:
         else:
             self.serve_round()
         tally(&self.rounds, 1)
+        if self.has_lapped:
+            self.end_lap()
+
+    cdef void end_lap(self) noexcept nogil:
+        self.has_lapped = False
+        if fetch_add(&self.laps_left, -1) > 1:
+            self.hub.reader_bell.ring(&self.hub.lap_marker)
+        else:
+            self.hub.loop_bell.ring(NULL)
 
     cdef void rest(self) noexcept nogil:
         cdef Sleeper* sleeper = self.resting.join(NULL)
@@ -115,6 +138,9 @@ cdef class Reader:
         cdef void* callers[MAX_EVENTS]
         cdef int index, count = self.hub.reader_bell.answer(callers, MAX_EVENTS)
         for index in range(count):
+            if callers[index] == NULL:
+                self.has_lapped = True
+                continue
             if not is_linked(&(<Intake>callers[index]).everyone):
                 link_last(&self.everyone, &(<Intake>callers[index]).everyone)
                 # Not from the accept, since it may have waited for a thread.

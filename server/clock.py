@@ -2,6 +2,12 @@
 
 import time
 
+NEVER_NS = 2**63 - 1
+
 
 def now() -> float:
     return time.clock_gettime(time.CLOCK_MONOTONIC)
+
+
+def now_ns() -> int:
+    return time.clock_gettime_ns(time.CLOCK_MONOTONIC)

@@ -19,6 +19,7 @@ from bucketwheel.server.crew import Choice, Crew
 from bucketwheel.server.devices.connection import CloseReason, Connection
 from bucketwheel.server.devices.connections import Connections
 from bucketwheel.server.devices.hooks import HookRunner
+from bucketwheel.server.devices.newcomers import Newcomers
 from bucketwheel.server.devices.registry import Registry
 from bucketwheel.server.logs import log
 from bucketwheel.server.loop_calls import LoopCalls
@@ -32,7 +33,8 @@ from bucketwheel.server.slow_handlers import SlowHandlers
 from bucketwheel.server.statistics import Counts, Statistics
 
 if TYPE_CHECKING:
-    from bucketwheel.server.cluster.node import Node
+    from bucketwheel.server.cluster.ownership.keeper import Ownership
+    from bucketwheel.server.cluster.peers import Peers
 
 DRAIN_POLL_SECONDS = 0.002
 JOIN_SECONDS = 5.0
@@ -52,7 +54,7 @@ class Engine:
         *,
         inherited: bool,
         seat: Seat | None,
-        node: "Node | None",
+        peers: "Peers | None",
     ) -> None:
         """Inherited listeners were listening before this server, and go on after it."""
         self._settings = settings
@@ -96,24 +98,16 @@ class Engine:
             self._counts,
             self._crew,
             app.hooks.disconnect and hooks.disconnect,
-            node.name if node else None,
+            peers.node.name if peers else None,
         )
-        self._ownership = None
-        if node is not None:  # Only a cluster pays for these imports.
-            from bucketwheel.server.cluster.ownership.gates import Gates
-            from bucketwheel.server.cluster.ownership.keeper import Ownership
-
-            gates = Gates(self._hub, self._runner, self._registry, loop_calls, self._counts)
-            self._ownership = Ownership(node, gates, shares_sockets=bool(app.hooks.identify))
-            hooks.take_login = self._ownership.take_login
-            if app.hooks.login or app.hooks.identify:
-                self._registry.on_forgotten = self._ownership.forget
         self.slow_handlers = SlowHandlers(self._runner, settings.slow_handler)
         self._max_connections = settings.max_connections or default_max_connections()
         self._watchdog = Watchdog(self._runner, self._reader)
         self._connections = Connections(
             app, self._hub, self._reader, self._registry, hooks, filters
         )
+        newcomers = Newcomers(seat) if seat and app.hooks.login else None
+        self._ownership = self._join(peers, app, hooks, newcomers) if peers else None
         self._acceptor = Acceptor(
             listeners,
             self._connections,
@@ -122,6 +116,7 @@ class Engine:
             admit=self._admit,
             prepare=partial(set_own_keepalive, settings=settings) if inherited else None,
             seat=seat,
+            newcomers=newcomers,
         )
         self._threads = [
             threading.Thread(target=self._reader.run, name="bucketwheel-reader", daemon=True),
@@ -205,6 +200,28 @@ class Engine:
             superseded_frames=counts["superseded_frames"],
             closes=dict(self._connections.closes.snapshot()),
         )
+
+    def _join(
+        self, peers: "Peers", app: App, hooks: HookRunner, newcomers: Newcomers | None
+    ) -> "Ownership":
+        from bucketwheel.server.cluster.crossing import cross  # Only a cluster pays for these.
+        from bucketwheel.server.cluster.ownership.gates import Gates
+        from bucketwheel.server.cluster.ownership.keeper import Ownership
+        from bucketwheel.server.cluster.ownership.login_order import LoginOrder
+
+        gates = Gates(self._hub, self._runner, self._registry, self._loop_calls, self._counts)
+        ownership = Ownership(peers.node, gates, shares_sockets=bool(app.hooks.identify))
+        hooks.take_login = ownership.take_login
+        if app.hooks.login or app.hooks.identify:
+            self._registry.on_forgotten = ownership.forget
+        if newcomers is not None:
+            loops = peers.node.calls, self._loop_calls
+            catch_up = partial(cross, *loops, self._connections.catch_up)
+            order = LoginOrder(peers, newcomers, catch_up, ownership.take_login)
+            hooks.take_login = order.take
+            self._connections.on_closed = newcomers.discard
+            ownership.duties.append(order.run)
+        return ownership
 
     def _take_reports(self) -> None:
         self._connections.take_reports()

@@ -314,7 +314,7 @@ class Server:
             self.request_stop,
             inherited=bool(self._sockets),
             seat=self._inheritance.seat if self._inheritance else None,
-            node=self.node,
+            peers=self.peers,
         )
         self.jobs.start(self._engine.registry)
         if self._agent is not None:

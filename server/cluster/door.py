@@ -68,6 +68,7 @@ def introduction(role: Role, door: NodeDoor, address: str, settings: Settings) -
     return Member(
         name=role.name,
         server=role.server,
+        seat=role.seat,
         address=address,
         url=door.url,
         machine=door.machine,

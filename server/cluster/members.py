@@ -12,6 +12,7 @@ State = Literal["starting", "running", "draining"]
 class Member(msgspec.Struct, frozen=True, kw_only=True):
     name: str
     server: str  # The name that the workers of one supervisor share. Otherwise its own.
+    seat: int | None = None  # A worker's, in its supervisor's rota.
     state: State = "starting"
     address: str = ""  # Where devices reach it.
     url: str = ""  # Where other nodes do.

@@ -78,6 +78,11 @@ class Node:
         lease, revision = self.offices.rows.get(LEADER, (0, 0))
         return revision if lease == self.lease.id and self.lease.is_sure else None
 
+    def is_sibling(self, lease: int) -> bool:
+        """Whether that is the lease of a worker under the same supervisor."""
+        member = self.members.get(lease)
+        return member is not None and member.server == self.lease.me.server
+
     def holder_of(self, id: str) -> Member | None:
         """The node that last claimed the device, or that named it, if it is still a member."""
         if tickets := self.devices.rows.get(id, NOBODY).tickets:

@@ -22,6 +22,7 @@ class Ticket(Struct, frozen=True, array_like=True, gc=False):
 class Record(Struct, frozen=True, array_like=True, gc=False):
     tickets: tuple[Ticket, ...] = ()  # Oldest first.
     login: int = 0  # The revision of the newest login's claim, or NEW_LOGIN in that very write.
+    accepted_at: int = 0  # That login's place in its port's queue, if it came to a worker.
     modified: int = 0  # Not stored.
 
     @property
@@ -42,9 +43,10 @@ def decode_record(entry: Entry) -> Record:
     return Record(
         (*older, Ticket(last.lease, last.serial, last.revision or entry.modified)),
         entry.modified if stored.login == NEW_LOGIN else stored.login,
+        stored.accepted_at,
         entry.modified,
     )
 
 
 def encode_record(record: Record) -> bytes:
-    return msgspec.json.encode([record.tickets, record.login])
+    return msgspec.json.encode([record.tickets, record.login, record.accepted_at])

@@ -13,6 +13,7 @@ class Role:
     name: str
     connect: Connect
     server: str  # The name that the workers of one supervisor share. Otherwise its own.
+    seat: int | None = None  # A worker's, in its supervisor's rota.
 
 
 def own_name(settings: Settings) -> str:

@@ -3,7 +3,9 @@
 In between it is the reader's, which closes the descriptor and then reports back.
 """
 
+import asyncio
 import logging
+from collections.abc import Callable
 from functools import partial
 
 from bucketwheel.fastcore.channel import Channel
@@ -12,6 +14,7 @@ from bucketwheel.fastcore.intake import Intake, take_reports
 from bucketwheel.fastcore.mailbox import Mailbox
 from bucketwheel.fastcore.reader import Reader
 from bucketwheel.server.app import App
+from bucketwheel.server.clock import now
 from bucketwheel.server.devices.connection import CloseReason, Connection, unmapped
 from bucketwheel.server.devices.hooks import HookRunner
 from bucketwheel.server.devices.registry import Registry
@@ -44,12 +47,16 @@ class Connections:
         filters: Filters,
     ) -> None:
         self.closes = Counts()
+        self.on_closed: Callable[[Connection], None] = lambda connection: None
         self._app = app
         self._hub = hub
         self._reader = reader
         self._registry = registry
         self._hooks = hooks
         self._filters = filters
+        self._catching_up = asyncio.Lock()
+        self._caught_up = asyncio.Event()
+        self._caught_up_to = 0.0
 
     def create(self, fd: int, peer: tuple[str, int]) -> Connection:
         """If this raises, the descriptor is still the caller's. Otherwise start() must follow."""
@@ -74,6 +81,16 @@ class Connections:
             self._hooks.connect(connection)
         self._reader.add(intake)
 
+    async def catch_up(self) -> None:
+        """Return once the reader has been to every connection that has input now."""
+        asked_at = now()
+        async with self._catching_up:
+            if self._caught_up_to <= asked_at:  # Or else it was done for another caller meanwhile.
+                self._caught_up_to = now()
+                self._caught_up.clear()
+                self._reader.catch_up()
+                await self._caught_up.wait()
+
     def take_reports(self) -> None:
         for intake, skipped, closed in take_reports(self._hub):
             connection: Connection = intake.channel.connection
@@ -81,6 +98,8 @@ class Connections:
                 log.warning("%s: skipped %d bytes that are in no frame", connection, skipped)
             if closed:
                 self._on_closed(connection, intake)
+        if self._reader.has_caught_up:  # Only after the bell is answered, or its ring may be lost.
+            self._caught_up.set()
 
     def _on_closed(self, connection: Connection, intake: Intake) -> None:
         reason = CloseReason(intake.channel.reason)
@@ -95,4 +114,5 @@ class Connections:
             log.log(level, f"%s: closed ({reason})", connection)
         was_greeted = self._app.hooks.connect is not None and not intake.in_handshake
         was_silent = not intake.received and not was_greeted
+        self.on_closed(connection)
         self._registry.remove(connection, reason, was_silent=was_silent)

@@ -10,10 +10,12 @@ import os
 import socket
 from collections import deque
 from collections.abc import Callable
+from contextlib import nullcontext
 
 from bucketwheel.fastcore.accepting import accept_batch
 from bucketwheel.server.devices.connection import Connection
 from bucketwheel.server.devices.connections import Connections
+from bucketwheel.server.devices.newcomers import Newcomers
 from bucketwheel.server.logs import log
 from bucketwheel.server.net.rota import Seat
 from bucketwheel.server.statistics import Counts
@@ -33,7 +35,8 @@ class Acceptor:
         room: Callable[[], int],
         admit: Callable[[Connection], bool],
         prepare: Callable[[int], None] | None,
-        seat: Seat | None = None,
+        seat: Seat | None,
+        newcomers: Newcomers | None,
     ) -> None:
         self.waiting: deque[Connection] = deque()  # Accepted, and not yet admitted.
         self._loop = asyncio.get_running_loop()
@@ -44,6 +47,7 @@ class Acceptor:
         self._admit = admit
         self._prepare = prepare
         self._seat = seat
+        self._newcomers = newcomers
         self._watching = False
         self._retry: asyncio.TimerHandle | None = None
 
@@ -95,20 +99,29 @@ class Acceptor:
         self._admit_waiting()
 
     def _accept(self, listener: socket.socket, most: int) -> int:
-        try:
-            accepted = accept_batch(listener.fileno(), most)
-        except OSError as error:
-            self._pause(str(error.strerror).lower())
-            return 0
-        for fd, peer in accepted:
+        turnstile = self._newcomers.seat.turnstile if self._newcomers else None
+        with self._newcomers.arriving() if self._newcomers else nullcontext():
             try:
-                if self._prepare is not None:
-                    self._prepare(fd)
-                self.waiting.append(self._connections.create(fd, peer))
-            except Exception:
-                os.close(fd)
-                log.exception("cannot set up a connection from %s", peer[0])
+                accepted = accept_batch(listener.fileno(), most, turnstile)
+            except OSError as error:
+                self._pause(str(error.strerror).lower())
+                return 0
+            for fd, peer, accepted_at in accepted:
+                self._set_up(fd, peer, accepted_at)
         return len(accepted)
+
+    def _set_up(self, fd: int, peer: tuple[str, int], accepted_at: int) -> None:
+        try:
+            if self._prepare is not None:
+                self._prepare(fd)
+            connection = self._connections.create(fd, peer)
+        except Exception:
+            os.close(fd)
+            log.exception("cannot set up a connection from %s", peer[0])
+            return
+        self.waiting.append(connection)
+        if self._newcomers is not None:
+            self._newcomers.add(connection, accepted_at)
 
     def _admit_waiting(self) -> bool:
         while self.waiting:

@@ -4,10 +4,10 @@ Left to the kernel, the process that wakes first takes nearly everything. So con
 like cards: of N places, place p holds the tickets p, p + N, p + 2N and so on, and uses one for each
 connection. It may run ahead of the slowest of the others, but only by `lead` tickets.
 
-    shared memory:  phase | seat 0 | seat 1 | ...     a seat shows its next ticket, or AWAY
+    shared memory:  phase | each seat's next ticket, or AWAY | when its oldest newcomer came
 
-There is no lock for a frozen process to hold. Each writes only its own seat, and tickets only rise,
-so a stale read errs towards waiting. One that holds up the queue is passed over until it moves.
+Each process writes only its own seat, with no lock. Tickets only rise, so a stale read errs towards
+waiting. One that holds up the queue is passed over until it moves.
 """
 
 import mmap
@@ -18,6 +18,9 @@ import time
 from collections.abc import Callable
 from enum import IntEnum
 from typing import BinaryIO
+
+from bucketwheel.fastcore.accepting import Turnstile
+from bucketwheel.server.clock import NEVER_NS
 
 WINDOW = 40  # Of any so many connections in a row,
 MOST_SHARES = 1.5  # no place takes more than this many times its share.
@@ -50,7 +53,7 @@ def greatest_lead(places: int) -> int:
 def new_rota_file(seats: int) -> BinaryIO:
     """It has no name, and ends with the last process that has it."""
     with tempfile.TemporaryFile() if sys.platform != "linux" else _memory_file() as file:
-        file.truncate((1 + seats) * CELL_BYTES)
+        file.truncate((1 + 2 * seats) * CELL_BYTES)
         return open(os.dup(file.fileno()), "rb+")
 
 
@@ -63,7 +66,10 @@ class Rota:
 
     def __init__(self, fd: int) -> None:
         self._cells = memoryview(mmap.mmap(fd, 0)).cast("q")
-        self.tickets = self._cells[1:]
+        seats = len(self._cells) // 2
+        self.tickets = self._cells[1 : 1 + seats]
+        self.newcomers = self._cells[1 + seats :]  # 0 for none.
+        self.fd = fd
 
     @property
     def phase(self) -> Phase:
@@ -75,9 +81,14 @@ class Rota:
     def vacate(self, seat: int) -> None:
         self.tickets[seat] = AWAY
 
+    def clear(self, seat: int) -> None:
+        """Its process has ended."""
+        self.vacate(seat)
+        self.newcomers[seat] = 0
+
 
 class Seat:
-    """One process's part. Any thread may call retire(), and one thread the rest.
+    """One process's part. Any thread may retire() or deal with newcomers, and one does the rest.
 
     A process and its replacement have the same place, and seats of their own.
     """
@@ -91,8 +102,9 @@ class Seat:
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.is_retired = False
+        self.number = number
+        self.turnstile = Turnstile(rota.fd, PATIENCE_SECONDS)
         self._rota = rota
-        self._number = number
         self._places = places
         self._clock = clock
         self._lead = greatest_lead(places)
@@ -111,7 +123,7 @@ class Seat:
         self.took(max(0, -(-behind // self._places)))
 
     def step_aside(self) -> None:
-        self._rota.vacate(self._number)
+        self._rota.vacate(self.number)
 
     def retire(self) -> None:
         self.is_retired = True
@@ -142,11 +154,18 @@ class Seat:
 
     def took(self, count: int) -> None:
         self._ticket += count * self._places
-        self._rota.tickets[self._number] = AWAY if self.is_retired else self._ticket
+        self._rota.tickets[self.number] = AWAY if self.is_retired else self._ticket
+
+    def show_newcomer(self, accepted_at: int) -> None:
+        self._rota.newcomers[self.number] = 0 if accepted_at == NEVER_NS else accepted_at
+
+    def others_with_newcomers(self, before: int) -> set[int]:
+        times = enumerate(self._rota.newcomers)
+        return {seat for seat, time in times if 0 < time < before and seat != self.number}
 
     def _others(self) -> dict[int, int]:
         return {
             seat: ticket
             for seat, ticket in enumerate(self._rota.tickets)
-            if seat != self._number and ticket not in (AWAY, self._passed_over.get(seat))
+            if seat != self.number and ticket not in (AWAY, self._passed_over.get(seat))
         }

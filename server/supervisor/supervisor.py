@@ -159,7 +159,7 @@ class Supervisor:
         serving = self._memory and coordinator and self._memory.serving(coordinator)
         async with serving or nullcontext():
             await child.follow()
-        self._premises.rota.vacate(child.seat)
+        self._premises.rota.clear(child.seat)
         self._living.remove(child)
         child.settled.set()
         child.gone.set()

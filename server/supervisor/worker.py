@@ -97,7 +97,7 @@ class Worker:
             served_app(brief.app, settings),
             settings,
             sockets=listeners,
-            role=Role(brief.name, connect, brief.server),
+            role=Role(brief.name, connect, brief.server, brief.seat),
             inheritance=Inheritance(doors, self._seat),
         )
         log_to_stderr(settings, brief.name)

@@ -92,7 +92,9 @@ class Cluster:
         """Start a node. Returns its Harness, which also has `node` and `link`."""
         name = name or next(self._names)
         link = Link(self.store.connect)
-        harness = self._serve(app, role=Role(name, link.connect, server or name), **settings)
+        seat = settings["inheritance"].seat if "inheritance" in settings else None
+        role = Role(name, link.connect, server or name, seat and seat.number)
+        harness = self._serve(app, role=role, **settings)
         harness.link, harness.node = link, harness.server.node
         return harness
 

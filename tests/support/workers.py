@@ -1,10 +1,11 @@
 """An app that says which process and which code answered, and ways to look at a supervisor."""
 
 import os
+import re
 import signal
 import socket
 from collections import Counter
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 
 import psutil
 
@@ -82,6 +83,18 @@ def visit(port):
     """Connect, have one frame answered and leave. Returns the pid and the code's version."""
     with device(port) as peer:
         return peer.pid, peer.ask(b"hi").split()[1].decode()
+
+
+def hasty_order(server, count):
+    """Send each number on a new connection, waiting for nothing. Returns the order of handling."""
+    with ExitStack() as held:
+        for number in range(count):
+            peer = held.enter_context(closing(Peer(server.port)))
+            peer.send_lines(b"meter", b"%d" % number)
+            peer.half_close()
+        assert len(peer.read_to_end().splitlines()) == 2
+    assert server.stop() == 0
+    return [int(number) for number in re.findall(r"handling (\d+)", server.output)]
 
 
 def most_taken(takers, window=40):

@@ -160,11 +160,12 @@ class Holding:
             elif ticket.lease in context.node.members:
                 tickets.append(ticket)
 
-        login = record.login
+        login = record.login, record.accepted_at
         new = next((each for each in self._claims if each.stage is Stage.UNWRITTEN), None)
         if new is not None and len(tickets) < MAX_TICKETS:
             tickets.append(Ticket(lease, new.serial))
-            login = NEW_LOGIN if self._unseats(new, record) else login
+            if new.login is not None and self._is_newest(new.login, new.arrived_at, record):
+                login = NEW_LOGIN, new.login.accepted_at
         elif not is_stale:
             return None
         elif record.tickets[-1].lease != lease and (
@@ -172,7 +173,7 @@ class Holding:
         ):
             tickets.append(record.tickets[-1])
         key = context.node.devices.key(self._id)
-        change = Put(key, encode_record(Record(tuple(tickets), login))) if tickets else Delete(key)
+        change = Put(key, encode_record(Record(tuple(tickets), *login))) if tickets else Delete(key)
         return Swap({key: record.modified}, [change])
 
     def _record(self) -> Record:
@@ -188,15 +189,19 @@ class Holding:
         leases = self._context.leases
         return any(each.revision > since and each.lease not in leases for each in record.tickets)
 
-    def _unseats(self, claim: Claim, record: Record) -> bool:
-        """Whether it is a login, and the newest as far as anyone can tell."""
-        if claim.login is None or (self._seat and self._seat.number > claim.login.number):
+    def _is_newest(self, login: Login, arrived_at: float, record: Record) -> bool:
+        """As far as anyone can tell."""
+        if self._seat and self._seat.number > login.number:
             return False
-        if now() - claim.arrived_at < LATE_SECONDS:
-            return True
         node = self._context.node
+        if now() - arrived_at < LATE_SECONDS:
+            return True
+        is_from_our_port = any(
+            each.revision == record.login and node.is_sibling(each.lease) for each in record.tickets
+        )
         return (
-            record.login <= node.mirror.revision_at(claim.arrived_at)
+            record.login <= node.mirror.revision_at(arrived_at)
+            or (is_from_our_port and record.accepted_at < login.accepted_at)
             or (self._seat is not None and self._seat.revision == record.login)
             or not any(ticket.lease in node.members for ticket in record.tickets)
         )

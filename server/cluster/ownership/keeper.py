@@ -6,8 +6,10 @@ here has changed; while one batch is being written, the next gathers.
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Coroutine, Iterable
+from functools import partial
 from itertools import islice
+from typing import Any
 
 from bucketwheel.server.clock import now
 from bucketwheel.server.cluster.coordination import CoordinationError, Swap
@@ -27,6 +29,12 @@ RETRY_SECONDS = 0.25
 
 class Ownership:
     def __init__(self, node: Node, gates: Gates, *, shares_sockets: bool) -> None:
+        # Each runs on the node's loop, from start() to stop().
+        self.duties: list[Callable[[], Coroutine[Any, Any, None]]] = [
+            self._advance,
+            self._write,
+            partial(sweep, node),
+        ]
         self._node = node
         self._gates = gates
         self._context = Context(node, gates, shares_sockets, self._post)
@@ -77,7 +85,7 @@ class Ownership:
         node.lease.observers.append(self)
         node.devices.listeners.append(self._records_changed)
         node.nodes.listeners.append(self._members_changed)
-        self._tasks = [node.spawn(each) for each in (self._advance(), self._write(), sweep(node))]
+        self._tasks = [node.spawn(duty()) for duty in self.duties]
 
     async def _stop(self) -> None:
         self._node.lease.observers.remove(self)

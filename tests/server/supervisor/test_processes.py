@@ -24,6 +24,7 @@ from support.workers import (
     device,
     freeze,
     has_ended,
+    hasty_order,
     is_refused,
     most_taken,
     supervised,
@@ -50,6 +51,11 @@ LONG_LEASE = "--lease", "1h"  # So that nothing is put right by a lease that run
 def test_a_server_in_a_program_refuses_processes():
     with pytest.raises(SettingError, match=r"bucketwheel serve .* --processes N"):
         Server(App(), processes=2)
+
+
+def test_a_device_that_never_waits_for_a_reply_keeps_its_order(tmp_path):
+    with supervised(tmp_path, *LONG_LEASE, processes=3) as server:
+        assert hasty_order(server, 150) == list(range(150))
 
 
 def test_connections_are_spread_and_a_dead_workers_device_moves_at_once(tmp_path):

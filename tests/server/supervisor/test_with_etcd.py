@@ -10,7 +10,7 @@ import pytest
 
 from support.collector import converse
 from support.process import run, running
-from support.workers import device, supervised
+from support.workers import device, hasty_order, supervised
 
 pytestmark = pytest.mark.slow
 
@@ -34,6 +34,11 @@ def test_a_name_is_all_that_each_node_needs(tmp_path, joining):
         assert "21.5" in run("readings", "--node-name", "b", cwd=tmp_path).stdout
         assert a.stop() == 0
         assert f":{b.port}" in run("status", cwd=tmp_path).stdout
+
+
+def test_a_device_that_never_waits_keeps_its_order_among_one_ports_workers(tmp_path, joining):
+    with supervised(tmp_path, *joining, "--node-name", "a", "--lease", "1h") as server:
+        assert hasty_order(server, 150) == list(range(150))
 
 
 def test_a_dead_workers_lease_is_revoked_in_etcd(tmp_path, joining):
