@@ -92,7 +92,7 @@ test-free-threaded: $(FREE_THREADED)
 	.venv-3.14t/bin/python -c "import sys, bucketwheel.server.admin.routes; \
 		sys.exit(sys._is_gil_enabled() and 'an import has turned the GIL on')"
 	PYTHON_GIL=0 .venv-3.14t/bin/pytest -q -n 3 tests/contract tests/paradigms tests/fastcore \
-		$(NODE_TESTS) $(ARGS)
+		$(NODE_TESTS) tests/server/supervisor/test_processes.py $(ARGS)
 
 .PHONY: bench bench-free-threaded
 test test-slow lint bench: $(VENV)/.extra-bench $(VENV)/.extra-charts

@@ -52,7 +52,8 @@ def greatest_lead(places: int) -> int:
 
 def new_rota_file(seats: int) -> BinaryIO:
     """It has no name, and ends with the last process that has it."""
-    with tempfile.TemporaryFile() if sys.platform != "linux" else _memory_file() as file:
+    # Even on Linux, some builds of Python have no memfd_create: conda-forge's, for one.
+    with _memory_file() if hasattr(os, "memfd_create") else tempfile.TemporaryFile() as file:
         file.truncate((1 + 2 * seats) * CELL_BYTES)
         return open(os.dup(file.fileno()), "rb+")
 
