@@ -71,7 +71,8 @@ class _Device:
         self._fleet = fleet
         self._alarms = alarms
         self._name = name
-        self._random = random.Random(seed)
+        # Apart, or else the size of each batch would change what a seed gives.
+        self._gaps, self._temperatures = random.Random(seed), random.Random(seed + 1)
         self._tally = tally
         self._readings = 0
         self._surplus = 0
@@ -87,14 +88,14 @@ class _Device:
 
     async def report(self, start: float) -> None:
         end = start + self._fleet.seconds
-        due = start + self._random.expovariate(self._fleet.rate)
+        due = start + self._gaps.expovariate(self._fleet.rate)
         while due < end:
             await self._idle_until(due)
             now = max(trio.current_time(), due)
             batch: list[float] = []
             while due <= now and due < end and len(batch) < BATCH_READINGS:
                 batch.append(due)
-                due += self._random.expovariate(self._fleet.rate)
+                due += self._gaps.expovariate(self._fleet.rate)
             await self._deliver(batch)
             if now >= end and due < end:
                 self._tally.fell_behind = True
@@ -136,7 +137,7 @@ class _Device:
 
     def _reading(self) -> bytes:
         self._readings += 1
-        return b"seq=%d temperature=%.1f" % (self._readings, self._random.gauss(20, 3))
+        return b"seq=%d temperature=%.1f" % (self._readings, self._temperatures.gauss(20, 3))
 
 
 async def _log_in(devices: list[_Device], tally: Tally) -> None:

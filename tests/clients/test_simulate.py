@@ -41,6 +41,15 @@ def test_each_device_reports_a_poisson_number_of_readings(capsys):
     assert 5 < sum((count - 10) ** 2 for count in counts) / 50 < 20
 
 
+def test_a_seed_gives_the_same_readings_however_they_fall_into_batches():
+    def readings():
+        with MockServer(collector) as server:
+            simulate(port=server.port, devices=4, rate=5000, seconds=0.01, seed=1)
+        return sorted(server.lines)
+
+    assert readings() == readings()
+
+
 @pytest.mark.parametrize("rate", [1e-9, 500])
 def test_commands_are_answered_and_counted_whether_idle_or_busy(capsys, rate):
     def script(peer):
