@@ -110,7 +110,7 @@ def test_frames_before_a_damaged_record_are_handled(serve, caplog):
     peer.send_raw(good + damaged)
     assert eventually(lambda: disconnects) == [("meter", "tls-error")]
     assert handled == [b"good"]
-    assert "bad record mac" in caplog.text
+    assert "bad record mac" in caplog.text or "record layer failure" in caplog.text  # Newer OpenSSL
 
 
 def test_a_peer_without_tls_is_closed_and_its_bytes_are_not_logged(serve, caplog):
