@@ -2,8 +2,6 @@
 
 import time
 
-NEVER_NS = 2**63 - 1
-
 
 def now() -> float:
     return time.clock_gettime(time.CLOCK_MONOTONIC)

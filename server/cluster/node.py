@@ -78,9 +78,8 @@ class Node:
         lease, revision = self.offices.rows.get(LEADER, (0, 0))
         return revision if lease == self.lease.id and self.lease.is_sure else None
 
-    def is_sibling(self, lease: int) -> bool:
-        """Whether that is the lease of a worker under the same supervisor."""
-        member = self.members.get(lease)
+    def is_sibling(self, member: Member | None) -> bool:
+        """Whether that is this node, or a worker under the same supervisor."""
         return member is not None and member.server == self.lease.me.server
 
     def holder_of(self, id: str) -> Member | None:

@@ -25,7 +25,7 @@ def everyone(peers: Peers) -> list[Member]:
 
 def workers(peers: Peers) -> list[Member]:
     """Those of this node's supervisor, or else this node alone."""
-    return [each for each in everyone(peers) if each.server == peers.node.lease.me.server]
+    return [each for each in everyone(peers) if peers.node.is_sibling(each)]
 
 
 async def ask_all(

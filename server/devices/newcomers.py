@@ -12,9 +12,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from bucketwheel.fastcore.intake import Intake
-from bucketwheel.server.clock import NEVER_NS, now_ns
+from bucketwheel.server.clock import now_ns
 from bucketwheel.server.devices.connection import Connection
-from bucketwheel.server.net.rota import Seat
+from bucketwheel.server.net.rota import NO_NEWCOMER, Seat
 
 
 @dataclass(slots=True)
@@ -34,7 +34,7 @@ class Newcomers:
         self.seat = seat
         self._lock = threading.Lock()  # Guards the rest, and what the seat shows.
         self._oldest_first: OrderedDict[Connection, Newcomer] = OrderedDict()
-        self._accepting_since = NEVER_NS
+        self._accepting_since = NO_NEWCOMER
 
     @contextmanager
     def arriving(self) -> Iterator[None]:
@@ -43,7 +43,7 @@ class Newcomers:
         try:
             yield
         finally:
-            self._set_accepting_since(NEVER_NS)
+            self._set_accepting_since(NO_NEWCOMER)
 
     def add(self, connection: Connection, accepted_at: int) -> None:
         with self._lock:

@@ -20,11 +20,11 @@ from enum import IntEnum
 from typing import BinaryIO
 
 from bucketwheel.fastcore.accepting import Turnstile
-from bucketwheel.server.clock import NEVER_NS
 
 WINDOW = 40  # Of any so many connections in a row,
 MOST_SHARES = 1.5  # no place takes more than this many times its share.
 PATIENCE_SECONDS = 0.5
+NO_NEWCOMER = 0
 AWAY = 0
 CELL_BYTES = 8
 
@@ -69,7 +69,7 @@ class Rota:
         self._cells = memoryview(mmap.mmap(fd, 0)).cast("q")
         seats = len(self._cells) // 2
         self.tickets = self._cells[1 : 1 + seats]
-        self.newcomers = self._cells[1 + seats :]  # 0 for none.
+        self.newcomers = self._cells[1 + seats :]
         self.fd = fd
 
     @property
@@ -85,7 +85,7 @@ class Rota:
     def clear(self, seat: int) -> None:
         """Its process has ended."""
         self.vacate(seat)
-        self.newcomers[seat] = 0
+        self.newcomers[seat] = NO_NEWCOMER
 
 
 class Seat:
@@ -158,11 +158,11 @@ class Seat:
         self._rota.tickets[self.number] = AWAY if self.is_retired else self._ticket
 
     def show_newcomer(self, accepted_at: int) -> None:
-        self._rota.newcomers[self.number] = 0 if accepted_at == NEVER_NS else accepted_at
+        self._rota.newcomers[self.number] = accepted_at
 
     def others_with_newcomers(self, before: int) -> set[int]:
         times = enumerate(self._rota.newcomers)
-        return {seat for seat, time in times if 0 < time < before and seat != self.number}
+        return {seat for seat, time in times if NO_NEWCOMER < time < before and seat != self.number}
 
     def _others(self) -> dict[int, int]:
         return {

@@ -197,7 +197,8 @@ class Holding:
         if now() - arrived_at < LATE_SECONDS:
             return True
         is_from_our_port = any(
-            each.revision == record.login and node.is_sibling(each.lease) for each in record.tickets
+            each.revision == record.login and node.is_sibling(node.members.get(each.lease))
+            for each in record.tickets
         )
         return (
             record.login <= node.mirror.revision_at(arrived_at)

@@ -5,7 +5,6 @@ here has changed; while one batch is being written, the next gathers.
 """
 
 import asyncio
-from collections import deque
 from collections.abc import Callable, Coroutine, Iterable
 from functools import partial
 from itertools import islice
@@ -13,6 +12,7 @@ from typing import Any
 
 from bucketwheel.server.clock import now
 from bucketwheel.server.cluster.coordination import CoordinationError, Swap
+from bucketwheel.server.cluster.inbox import Inbox
 from bucketwheel.server.cluster.node import Node
 from bucketwheel.server.cluster.ownership.gates import Gates
 from bucketwheel.server.cluster.ownership.holding import Context, Holding
@@ -38,8 +38,7 @@ class Ownership:
         self._node = node
         self._gates = gates
         self._context = Context(node, gates, shares_sockets, self._post)
-        self._posted: deque[tuple[str, Callable[[], None] | None]] = deque()
-        self._is_woken = False
+        self._posted: Inbox[tuple[str, Callable[[], None] | None]] = Inbox(node.calls)
         gates.on_wanted = self._want
         # The rest is for the node's loop. The dicts of None are sets that keep their order.
         self._holdings: dict[str, Holding] = {}
@@ -47,7 +46,7 @@ class Ownership:
         self._timers: dict[str, asyncio.TimerHandle] = {}
         self._unwritten: dict[str, None] = {}
         self._in_flight: set[str] = set()  # Written, and not yet in the mirror.
-        self._has_due, self._has_unwritten = asyncio.Event(), asyncio.Event()
+        self._has_due, self._has_unwritten = self._posted.has_news, asyncio.Event()
         self._tasks: list[asyncio.Task[None]] = []
 
     def start(self) -> None:
@@ -71,10 +70,7 @@ class Ownership:
         self._post(device.id, lambda: self._holding(device.id).want(device, arrived_at))
 
     def _post(self, id: str, function: Callable[[], None] | None) -> None:
-        self._posted.append((id, function))
-        if not self._is_woken:  # The loop clears it before it looks at what is posted.
-            self._is_woken = True
-            self._node.calls.call(self._has_due.set)
+        self._posted.put((id, function))
 
     # On the node's loop
 
@@ -131,10 +127,7 @@ class Ownership:
     async def _advance(self) -> None:
         while True:
             await self._has_due.wait()
-            self._has_due.clear()
-            self._is_woken = False
-            for _ in range(len(self._posted)):
-                id, function = self._posted.popleft()
+            for id, function in self._posted.take_all():
                 if function is not None:
                     function()
                 self._due[id] = None

@@ -11,20 +11,22 @@ for any thread, and the rest runs on the node's loop.
 """
 
 import asyncio
-from collections import deque
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
-from bucketwheel.server.clock import NEVER_NS, now
+from bucketwheel.server.clock import now
 from bucketwheel.server.cluster.calls import Call, CallError
+from bucketwheel.server.cluster.inbox import Inbox
 from bucketwheel.server.cluster.members import Member
 from bucketwheel.server.cluster.peers import Peers
+from bucketwheel.server.cluster.polls import workers
 from bucketwheel.server.devices.hooks import EARLIER_LOGIN_SECONDS
 from bucketwheel.server.devices.login import Login
 from bucketwheel.server.devices.newcomers import Newcomers
 
+NEVER_NS = 2**63 - 1
 ANSWER_SECONDS = 1.0  # Then that worker is passed over, until it has answered.
 SHORTEST_PAUSE_SECONDS = 0.001
 LONGEST_PAUSE_SECONDS = 0.05
@@ -67,10 +69,8 @@ class LoginOrder:
         self._newcomers = newcomers
         self._catch_up = catch_up
         self._claim = claim
-        self._taken: deque[_Waiter] = deque()
-        self._has_news = asyncio.Event()
-        self._is_woken = False
-        self._unanswered: dict[int, asyncio.Task[None]] = {}  # By lease.
+        self._taken: Inbox[_Waiter] = Inbox(self._node.calls)
+        self._unanswered: set[int] = set()  # Leases.
         peers.answer(NEWCOMERS, self._answer)
 
     def take(self, login: Login) -> None:
@@ -79,10 +79,7 @@ class LoginOrder:
         login.on_settled = partial(self._newcomers.discard, login.connection)
         login_hash = newcomer.intake.last_login_hash
         assert login_hash is not None and newcomer.id_hash is not None
-        self._taken.append(_Waiter(login, login_hash, newcomer.id_hash))
-        if not self._is_woken:  # The loop clears it before it looks at what is taken.
-            self._is_woken = True
-            self._node.calls.call(self._has_news.set)
+        self._taken.put(_Waiter(login, login_hash, newcomer.id_hash))
 
     async def run(self) -> None:
         waiting: list[_Waiter] = []
@@ -90,10 +87,8 @@ class LoginOrder:
         while True:
             with suppress(TimeoutError):
                 async with asyncio.timeout(pause if waiting else None):
-                    await self._has_news.wait()
-            self._has_news.clear()
-            self._is_woken = False
-            waiting += [self._taken.popleft() for _ in range(len(self._taken))]
+                    await self._taken.has_news.wait()
+            waiting += self._taken.take_all()
             count = len(waiting)
             waiting = await self._claim_those_next(waiting)
             has_moved = len(waiting) < count
@@ -124,16 +119,14 @@ class LoginOrder:
                     some = set(marks[start : start + MARKS_IN_A_CALL])
                     for mark, time in await self._peers.call(member, NEWCOMERS, some, timeout=None):
                         oldest[mark] = min(time, oldest.get(mark, NEVER_NS))
-            del self._unanswered[member.lease]
+            self._unanswered.remove(member.lease)
 
         asked = {
-            lease: self._node.spawn(ask(member))
-            for lease, member in self._node.members.items()
-            if member.seat in seats
-            and self._node.is_sibling(lease)
-            and lease not in self._unanswered
+            member.lease: self._node.spawn(ask(member))
+            for member in workers(self._peers)
+            if member.seat in seats and member.lease not in self._unanswered
         }
-        self._unanswered |= asked
+        self._unanswered.update(asked)
         if asked:
             await asyncio.wait(asked.values(), timeout=ANSWER_SECONDS)
         return oldest
