@@ -49,7 +49,7 @@ def seal(checked: bytes | bytearray) -> bytes:
     return crc16.ibm_sdlc(checked).to_bytes(2) + STOP
 
 
-app = App(framing=GT06())
+app = App(framing=GT06(), resends=False)  # A tracker sends each position only once.
 printing = threading.Lock()
 
 

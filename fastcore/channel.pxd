@@ -19,9 +19,17 @@ cdef enum Output:
 
 cdef enum Stop:
     KEEP_READING
+    DRAIN  # Until the peer has no more to send: see Intake.follow_drain().
     READ_WHAT_ARRIVED  # Up to what the kernel holds when the reader first sees this.
     READ_NO_MORE  # Whole frames already read are still handled.
     REFUSE_INPUT  # Even those are discarded.
+
+
+# What the replies to a connection's frames show about its peer. It only ever moves down the list.
+cdef enum Delivery:
+    UNKNOWN  # No frame has been handled yet.
+    ACKNOWLEDGED  # Each got a reply, so the peer will resend one that gets none.
+    ONE_WAY  # One got no reply, or the app says that its devices never resend.
 
 
 # What the reader needs to know, copied under the lock.
@@ -31,6 +39,8 @@ cdef struct Status:
     int holds  # While there are any, nothing is framed.
     Stop stop
     Output output
+    Delivery delivery
+    bint socket_is_wanted  # Close it now, though frames are still to be handled.
     bint superseded
     bint was_reset  # A send found out; the next read will look like a clean end.
     bint wants_sealing
@@ -49,6 +59,7 @@ cdef class Channel:
 
     cdef Mutex mutex  # Guards all that follows.
     cdef int fd  # Only the reader closes it, so it alone may use it without the lock.
+    cdef bint has_reader  # From Reader.add() until the reader has closed the connection.
     cdef Status status
     cdef Link frames  # The pending ones, in request order.
     cdef Link parked  # Mailboxes whose next frame waits for our output to drain.
@@ -66,19 +77,23 @@ cdef class Channel:
 
     # For turns.
     cdef bint park(self, Frame* frame, Mailbox mailbox) noexcept nogil
-    cdef int answer(self, Frame* frame, object reply) except -1
+    cdef int answer(self, Frame* frame, object reply, bint was_handled) except -1
     cdef void fail(self, Frame* frame) noexcept nogil
     cdef void flush(self) noexcept nogil
     cdef void flush_soon(self) noexcept nogil
 
     # For the reader.
+    cdef void attach_reader(self) noexcept nogil
     cdef Status look(self) noexcept nogil
     cdef Status expect(self, Chain frames, Py_ssize_t input_bytes, bint hold) noexcept nogil
     cdef void call_reader_when(self, Py_ssize_t pending) noexcept nogil
     cdef int seal(self, object stream_filter) except -1
+    cdef void shut_output(self) noexcept nogil
+    cdef void release_successor(self) noexcept nogil
     cdef void end_input(self, const char* reason) noexcept nogil
     cdef Status finish(self) noexcept nogil
     cdef void give_up(self, const char* reason) noexcept nogil
+    cdef void close_socket(self) noexcept nogil
     cdef void close(self) noexcept nogil
 
     cdef void ask_to_stop(self, Stop stop, const char* reason) noexcept nogil
@@ -86,6 +101,7 @@ cdef class Channel:
     cdef bytes encode(self, object reply)
 
     # With the lock held.
+    cdef void request_stop(self, Stop stop, const char* reason) noexcept nogil
     cdef void queue(self, const char* data, Py_ssize_t size) noexcept nogil
     cdef bint takes_reply(self) noexcept nogil
     cdef void retire(self, Frame* frame) noexcept nogil

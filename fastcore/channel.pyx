@@ -1,9 +1,9 @@
 """The part of a connection that threads share: its pending frames, its replies and its socket.
 
-Replies leave whole and in request order. After a frame that failed, none leaves at all. Sending
-and closing both hold the lock, and closing clears the descriptor, so a late reply can never reach
-a connection that has reused it. Nothing here blocks; what the socket will not take is left to the
-reader.
+Replies leave whole and in request order. After a frame that failed, none leaves at all, and the
+first that cannot leave has the connection drained and closed. Sending and closing both hold the
+lock, and closing clears the descriptor, so a late reply can never reach a connection that has
+reused it. Nothing here blocks; what the socket will not take is left to the reader.
 """
 
 cimport cython
@@ -24,7 +24,7 @@ from bucketwheel.fastcore.native cimport (
     tally, unlock
 )
 from bucketwheel.fastcore.sockets cimport (
-    SHUT_WR, reset_on_close, send, shutdown, silence, unread, would_block
+    SHUT_WR, peer_has_closed, reset_on_close, send, shutdown, silence, unread, would_block
 )
 
 from bucketwheel.fastcore.framing import Raw
@@ -82,8 +82,11 @@ cdef class Channel:
         unlock(&self.mutex)
         return parked
 
-    cdef int answer(self, Frame* frame, object reply) except -1:
-        """Finish a frame, which may free it. If this raises, the frame is still unfinished."""
+    cdef int answer(self, Frame* frame, object reply, bint was_handled) except -1:
+        """Finish a frame, which may free it. If this raises, the frame is still unfinished.
+
+        was_handled says that the reply is the handler's, and not a login or error hook's.
+        """
         cdef bytes prefix = b"", suffix = b""
         cdef Py_ssize_t size
         cdef char* target
@@ -94,6 +97,8 @@ cdef class Channel:
         size = len(prefix) + PyBytes_GET_SIZE(reply) + len(suffix)
 
         lock(&self.mutex)
+        if was_handled and self.status.delivery != ONE_WAY:
+            self.status.delivery = ACKNOWLEDGED if size else ONE_WAY
         if self.frames.next == &frame.on_channel or not self.hub.replies_in_order:
             if size and self.takes_reply():
                 target = buffer_extend(&self.unsealed if self.sealed else &self.unsent, size)
@@ -166,13 +171,14 @@ cdef class Channel:
         fetch_add(&self.questions, change)
 
     def stop_sending(self):
-        lock(&self.mutex)
-        self.mute()
-        self.write()
-        unlock(&self.mutex)
+        self.shut_output()
 
     def drain(self, reason):
-        """Read what has arrived, handle it, flush and close."""
+        """Read until nothing would be lost by closing, handle it, flush and close."""
+        self.ask_to_stop(DRAIN, reason.encode())
+
+    def cut_short(self, reason):
+        """Read what has arrived by now, handle it, flush and close."""
         self.ask_to_stop(READ_WHAT_ARRIVED, reason.encode())
 
     def stop_reading(self, reason):
@@ -183,8 +189,17 @@ cdef class Channel:
         """Discard what has been read, flush and close."""
         self.ask_to_stop(REFUSE_INPUT, reason.encode())
 
+    def close_socket_early(self, reason):
+        """Read the rest into memory and close the socket. Its frames run later, with no replies."""
+        cdef bytes text = reason.encode()
+        lock(&self.mutex)
+        self.status.socket_is_wanted = True
+        self.request_stop(DRAIN, text)
+        self.call_reader()
+        unlock(&self.mutex)
+
     def hand_over(self, Channel successor):
-        """Drain, and hold a newer connection of the same device until our last frame is posted."""
+        """Drain, and hold a newer connection of the same device until our frames are posted."""
         if successor is not None:
             successor.hold()
         lock(&self.mutex)
@@ -194,7 +209,7 @@ cdef class Channel:
         self.status.superseded = True
         self.update()
         unlock(&self.mutex)
-        self.ask_to_stop(READ_WHAT_ARRIVED, b"superseded")
+        self.ask_to_stop(DRAIN, b"superseded")
         if not reading and successor is not None:
             successor.drop_hold()
 
@@ -235,6 +250,29 @@ cdef class Channel:
         return not input_ended
 
     @property
+    def has_socket(self):
+        lock(&self.mutex)
+        cdef bint has_socket = self.fd >= 0
+        unlock(&self.mutex)
+        return has_socket
+
+    @property
+    def peer_has_closed(self):
+        """Whether the peer's end of input has reached the kernel, read or not."""
+        lock(&self.mutex)
+        cdef bint has_closed = self.fd >= 0 and peer_has_closed(self.fd)
+        unlock(&self.mutex)
+        return has_closed
+
+    @property
+    def buffered(self):
+        """Its share of max_buffered, in bytes."""
+        lock(&self.mutex)
+        cdef Py_ssize_t charged = self.charged
+        unlock(&self.mutex)
+        return charged
+
+    @property
     def pending(self):
         """How many frames have been read and not yet answered."""
         return self.look().pending
@@ -243,7 +281,7 @@ cdef class Channel:
     def has_work(self):
         """Whether closing it now would lose input or replies."""
         lock(&self.mutex)
-        cdef bint has_work = self.fd >= 0 and (
+        cdef bint has_work = (
             self.charged or self.status.pending or not self.input_ended and unread(self.fd)
         )
         unlock(&self.mutex)
@@ -260,9 +298,7 @@ cdef class Channel:
 
     cdef void ask_to_stop(self, Stop stop, const char* reason) noexcept nogil:
         lock(&self.mutex)
-        self.note_reason(reason)
-        if stop > self.status.stop:
-            self.status.stop = stop
+        self.request_stop(stop, reason)
         self.call_reader()
         unlock(&self.mutex)
 
@@ -273,6 +309,14 @@ cdef class Channel:
         unlock(&self.mutex)
 
     # For the reader
+
+    cdef void attach_reader(self) noexcept nogil:
+        # Until now no call reached the reader. If one had, the reader could have closed the
+        # connection already, and this call would queue an intake that is about to be freed.
+        lock(&self.mutex)
+        self.has_reader = True
+        self.call_reader()
+        unlock(&self.mutex)
 
     cdef Status look(self) noexcept nogil:
         lock(&self.mutex)
@@ -326,17 +370,30 @@ cdef class Channel:
         unlock(&self.mutex)
         return 0
 
+    cdef void shut_output(self) noexcept nogil:
+        """Take no more replies, and shut the sending side once the earlier ones have left."""
+        lock(&self.mutex)
+        self.mute()
+        self.write()
+        unlock(&self.mutex)
+
+    cdef void release_successor(self) noexcept nogil:
+        lock(&self.mutex)
+        cdef void* successor = self.successor
+        self.successor = NULL
+        unlock(&self.mutex)
+        if successor != NULL:
+            (<Channel>successor).drop_hold()
+
     cdef void end_input(self, const char* reason) noexcept nogil:
         """Every frame has been posted."""
         lock(&self.mutex)
         self.note_reason(reason)
         self.input_ended = True
         self.input_bytes = 0
-        cdef void* successor = self.successor
         self.update()
         unlock(&self.mutex)
-        if successor != NULL:
-            (<Channel>successor).drop_hold()
+        self.release_successor()
 
     cdef Status finish(self) noexcept nogil:
         """After the end of input: shut the sending side once every frame has its answer."""
@@ -363,16 +420,28 @@ cdef class Channel:
         unlock(&self.mutex)
         self.ask_to_stop(READ_WHAT_ARRIVED, reason)
 
-    cdef void close(self) noexcept nogil:
+    cdef void close_socket(self) noexcept nogil:
         lock(&self.mutex)
         unistd.close(self.fd)
         self.fd = -1
         self.kill()
         self.update()
         unlock(&self.mutex)
+
+    cdef void close(self) noexcept nogil:
+        """After close_socket(). No call reaches the reader from here on."""
+        lock(&self.mutex)
+        self.has_reader = False
+        unlock(&self.mutex)
         self.hub.reader_bell.withdraw(&self.reader_call)
 
     # With the lock held
+
+    cdef void request_stop(self, Stop stop, const char* reason) noexcept nogil:
+        self.note_reason(reason)
+        if stop > self.status.stop:
+            self.status.stop = stop
+            self.call_reader()
 
     cdef void queue(self, const char* data, Py_ssize_t size) noexcept nogil:
         buffer_append(&self.unsealed if self.sealed else &self.unsent, data, size)
@@ -382,6 +451,9 @@ cdef class Channel:
             self.mute()  # Its frames cannot wait for it to read: the new connection is behind them.
         if self.status.output != OPEN:
             tally(&self.hub.dropped_replies, 1)
+        if self.status.output == MUTED or self.status.output == SHUT:
+            # The peer waits for a reply that cannot come. Only a new connection can give it one.
+            self.request_stop(DRAIN, b"handler-error")
         return self.status.output == OPEN
 
     cdef void retire(self, Frame* frame) noexcept nogil:
@@ -396,6 +468,8 @@ cdef class Channel:
         cdef Frame* frame = <Frame*>self.frames.next.member
         while frame != NULL and frame.progress != UNFINISHED:
             if frame.progress == FAILED:
+                if self.status.output != OPEN and self.status.delivery == ACKNOWLEDGED:
+                    self.request_stop(DRAIN, b"handler-error")  # As in takes_reply().
                 self.mute()
             elif frame.reply_size and self.takes_reply():
                 self.queue(frame.reply, frame.reply_size)
@@ -476,7 +550,7 @@ cdef class Channel:
             strncpy(self.close_reason, reason, sizeof(self.close_reason) - 1)
 
     cdef void call_reader(self) noexcept nogil:
-        if self.fd >= 0:
+        if self.has_reader:
             self.hub.reader_bell.ring(&self.reader_call)
 
 

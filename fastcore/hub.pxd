@@ -9,6 +9,7 @@ from bucketwheel.fastcore.waking cimport Sleeper, Sleepers
 
 cdef enum:
     WAKE_BATCH = 128
+    RATION_BYTES = 4 << 10  # What a connection may hold unfinished, however much is buffered.
 
 
 cdef class Hub:
@@ -32,7 +33,12 @@ cdef class Hub:
     cdef Link unflushed  # Channels for the watchdog to flush at its next tick.
     cdef void* being_flushed
 
+    # The reader's alone. While the budget is spent, one intake at a time may finish a large frame.
+    cdef void* favoured
+    cdef Link wanting_favour  # Intakes, longest waiting first.
+
     cdef int64_t max_buffered
+    cdef int64_t drain_timeout
     cdef int64_t device_backlog
     cdef bint replies_in_order
     cdef readonly bint has_gil
@@ -42,6 +48,7 @@ cdef class Hub:
     cdef Histogram waiting_time, handler_time
 
     cdef bint over_budget(self) noexcept nogil
+    cdef Py_ssize_t frame_ration(self) noexcept nogil
     cdef void wake_workers(self) noexcept nogil
     cdef void wake_owner(self, Sleeper** address) noexcept nogil
     cdef void note_turn(self, bint quick) noexcept nogil

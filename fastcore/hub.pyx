@@ -4,10 +4,12 @@ import sys
 
 from bucketwheel.fastcore.histogram cimport BUCKETS, upper_bound
 from bucketwheel.fastcore.links cimport link_init
-from bucketwheel.fastcore.native cimport NEVER, mutex_destroy, mutex_init, peek, poke, store
+from bucketwheel.fastcore.native cimport NEVER, duration, mutex_destroy, mutex_init, peek, poke, store
 
 cdef enum:
     QUICK_STREAK = 8
+    RESERVE_STEPS = 8
+    LARGEST_RATION_BYTES = 1 << 20
 
 # In seconds. The last bucket also takes all that is longer.
 BUCKET_BOUNDS = tuple([upper_bound(bucket) / 1e9 for bucket in range(<int>BUCKETS)])
@@ -20,6 +22,7 @@ cdef class Hub:
         link_init(&self.lap_marker, NULL)
         link_init(&self.logins, NULL)
         link_init(&self.grown, NULL)
+        link_init(&self.wanting_favour, NULL)
         mutex_init(&self.unflushed_mutex, NULL)
         link_init(&self.unflushed, NULL)
 
@@ -27,10 +30,11 @@ cdef class Hub:
         mutex_destroy(&self.mutex)
         mutex_destroy(&self.unflushed_mutex)
 
-    def __init__(self, *, buckets, max_buffered, device_backlog, replies_in_order):
+    def __init__(self, *, buckets, max_buffered, device_backlog, drain_timeout, replies_in_order):
         self.table = Table(buckets)
         self.max_buffered = max_buffered
         self.device_backlog = device_backlog
+        self.drain_timeout = duration(drain_timeout)
         self.replies_in_order = replies_in_order
         self.has_gil = getattr(sys, "_is_gil_enabled", lambda: True)()
         self.watchdog = Sleepers()
@@ -40,6 +44,18 @@ cdef class Hub:
 
     cdef bint over_budget(self) noexcept nogil:
         return peek(&self.buffered.value) >= self.max_buffered
+
+    cdef Py_ssize_t frame_ration(self) noexcept nogil:
+        """How much of an unfinished frame any connection may hold, now that the budget is spent.
+
+        A quarter of the budget again is kept in reserve, and the ration halves with each eighth of
+        that in use. So peers with large frames stop early, and leave the rest to smaller ones.
+        """
+        cdef int64_t step = self.max_buffered // (4 * RESERVE_STEPS) + 1
+        cdef int64_t steps_used = max(peek(&self.buffered.value) - self.max_buffered, 0) // step
+        if steps_used >= RESERVE_STEPS:
+            return RATION_BYTES
+        return max(min(step, LARGEST_RATION_BYTES) >> steps_used, RATION_BYTES)
 
     cdef void wake_workers(self) noexcept nogil:
         # A computing handler lets go of the GIL every 5 ms, and gets it back after those that were
@@ -67,6 +83,10 @@ cdef class Hub:
     def halt_at(self, double time):
         """A time on CLOCK_MONOTONIC, not a flag: a process that was frozen must see it at once."""
         store(&self.halts_at, <int64_t>(time * 1e9))
+
+    @property
+    def is_over_budget(self):
+        return self.over_budget()
 
     def counters(self):
         return {

@@ -12,7 +12,6 @@ from bucketwheel.fastcore.poller cimport Watch
 
 cdef enum:
     READ_BYTES = 64 << 10
-    RATION_BYTES = 4 << 10  # What a connection may hold unfinished while the budget is spent.
     FREE_LOGINS = 3  # The login time-out stands still for this many calls of the hook.
 
 
@@ -41,7 +40,7 @@ cdef class Intake:
     cdef readonly Channel channel
     cdef readonly Mailbox lobby
     cdef object identify
-    cdef Report noise_report, close_report
+    cdef Report news_report, close_report  # News is noise, or a socket that has closed early.
     cdef Atomic skipped  # Noise not yet reported.
 
     # Guarded by the hub's lock.
@@ -69,10 +68,17 @@ cdef class Intake:
     cdef readonly bint in_handshake  # For other threads, only before and after the reader.
     cdef bint paused, ended, peer_is_done, needs_gil
     cdef Favour favour
+    cdef Link favour_queue
+    cdef int64_t favoured_bytes, favoured_at  # When it last finished a ration under the favour.
     cdef int64_t read_at  # We read only when starved, so every whole frame is from the last read.
     cdef int64_t clock  # When the present round of the reader began.
     cdef int64_t opened_at, heard_at  # Both move on by the length of every pause.
-    cdef int64_t paused_at, lingering_since
+    cdef int64_t paused_at, lingering_since, draining_since
+    cdef int64_t posted_at
+    cdef int64_t backlogged_at  # When a read last showed that the peer may have more queued.
+    cdef bint was_paused  # Since the last read.
+    cdef bint is_shutting  # We ended a drain by shutting the socket.
+    cdef int64_t unfinished  # Bytes of the frame that was under way when we stopped reading.
     cdef int64_t busy_at  # When a sweep last found it waiting for replies.
     cdef int64_t in_flight, took_at  # Bytes sent and not acknowledged, and when that last changed.
     cdef int64_t logins  # Frames given to the login hook.
@@ -84,10 +90,17 @@ cdef class Intake:
 
     cdef void advance(self, bint readable, char* scratch) noexcept nogil
     cdef void obey(self) noexcept nogil
+    cdef void follow_drain(self) noexcept nogil
+    cdef bint drain_may_end(self, int64_t time) noexcept nogil
+    cdef bint read_ahead(self, char* scratch) noexcept nogil
     cdef Py_ssize_t room(self) noexcept nogil
     cdef Py_ssize_t allowance(self) noexcept nogil
+    cdef void grant_favour(self) noexcept nogil
+    cdef void give_up_favour(self) noexcept nogil
     cdef void read(self, Py_ssize_t most, char* scratch) noexcept nogil
-    cdef void peer_ended(self, bint in_good_order, const char* reason) noexcept nogil
+    cdef Py_ssize_t receive(self, Py_ssize_t most, char* scratch) noexcept nogil
+    cdef void keep(self, const char* data, Py_ssize_t size) noexcept nogil
+    cdef void peer_ended(self, Py_ssize_t result) noexcept nogil
     cdef void unfilter(self, const char* data, Py_ssize_t size) noexcept
     cdef void heed_failure(self) noexcept
     cdef void discard(self, const char* data, Py_ssize_t size) noexcept nogil
@@ -108,3 +121,10 @@ cdef class Intake:
 cdef inline void make_due(Intake intake, Link* due) noexcept nogil:
     if not is_linked(&intake.due):
         link_last(due, &intake.due)
+
+
+cdef inline bint waits_to_close(Intake intake) noexcept nogil:
+    """Whether its next step towards closing depends on time, and so on frequent sweeps."""
+    return intake.lingering_since or intake.source == FLOWING and (
+        intake.draining_since or intake.status.socket_is_wanted
+    )

@@ -24,6 +24,7 @@ class Intake:
         framer: Framer,
         *,
         logging_in: bool,
+        resends: bool,
         identify: Callable[[bytes], Mailbox] | None = None,
         stream_filter: _StreamFilter | None = None,
     ) -> None: ...
@@ -36,6 +37,8 @@ class Intake:
     def last_login_hash(self) -> int | None: ...
     @property
     def was_cut_off(self) -> bool: ...
+    @property
+    def lost_input(self) -> bool: ...
     @property
     def login_number(self) -> int: ...
     @property

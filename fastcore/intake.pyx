@@ -6,7 +6,7 @@ Only the reader thread runs this. It needs no GIL, except in steps that are writ
 Overload pauses reading and never drops. A connection pauses when
 
 - its device has device_backlog frames waiting, or it has 1 MiB of them itself;
-- the server's budget is spent and it has any frame waiting. One with none still gets a small
+- the server's budget is spent and it has any frame waiting. One with none still gets a
   ration, so that those who filled the budget do not stall the rest;
 - it is held, by a login or by an older connection of the same device;
 - the hub has halted.
@@ -21,7 +21,9 @@ from libc.stdlib cimport free
 from libc.string cimport strcpy, strlen
 
 from bucketwheel.fastcore.buffer cimport buffer_append, buffer_clear, buffer_consume
-from bucketwheel.fastcore.channel cimport READ_NO_MORE, READ_WHAT_ARRIVED, REFUSE_INPUT
+from bucketwheel.fastcore.channel cimport (
+    ACKNOWLEDGED, DRAIN, ONE_WAY, READ_NO_MORE, READ_WHAT_ARRIVED, REFUSE_INPUT, SHUT
+)
 from bucketwheel.fastcore.frame cimport (
     FAULT, LOGIN, MESSAGE, Slab, chain_extend, chain_of, frame_data, new_frame, new_message
 )
@@ -29,24 +31,35 @@ from bucketwheel.fastcore.framing cimport (
     BROKEN, CLEAN_END, FRAME, MORE_MAY_COME, NEED_MORE, NOISE, TIMED_OUT, Framer, Outcome,
     for_one_stream
 )
-from bucketwheel.fastcore.links cimport link_init, link_remove
-from bucketwheel.fastcore.native cimport exchange, fetch_add, load, lock, now, peek, tally, unlock
-from bucketwheel.fastcore.sockets cimport MSG_PEEK, recv, unread, would_block
+from bucketwheel.fastcore.hub cimport RATION_BYTES
+from bucketwheel.fastcore.links cimport link_init, link_remove, pop_first
+from bucketwheel.fastcore.native cimport (
+    MILLISECOND, SECOND, exchange, fetch_add, load, lock, now, peek, tally, unlock
+)
+from bucketwheel.fastcore.sockets cimport (
+    MSG_PEEK, is_readable, recv, refuse_more_input, unread, would_block
+)
 
 cdef enum:
     MAX_PENDING_BYTES = 1 << 20
+    MAX_READ_AHEAD_BYTES = 16 << 20
     RATION_FRAMES = 16
     REPORTS_AT_ONCE = 512
+
+cdef int64_t DRAIN_SILENCE = 250 * MILLISECOND  # A peer with more queued would have sent it by now.
+cdef int64_t DRAIN_STEADY = 2 * SECOND
 
 
 cdef class Intake:
     def __init__(self, Channel channel not None, Mailbox lobby not None, Framer framer not None, *,
-                 bint logging_in, identify=None, stream_filter=None):
+                 bint logging_in, bint resends, identify=None, stream_filter=None):
         """Frames go to the lobby until admit(), or to the mailbox that identify(frame) returns."""
         self.hub = channel.hub
         self.channel = channel
         self.lobby = self.mailbox = lobby
         channel.framer = for_one_stream(framer)
+        if not resends:
+            channel.status.delivery = ONE_WAY
         self.logging_in = logging_in
         self.identify = identify
         self.stream_filter = stream_filter
@@ -59,9 +72,10 @@ cdef class Intake:
         link_init(&self.everyone, <void*>self)
         link_init(&self.login, <void*>self)
         link_init(&self.due, <void*>self)
-        self.noise_report.intake = self.close_report.intake = <void*>self
+        link_init(&self.favour_queue, <void*>self)
+        self.news_report.intake = self.close_report.intake = <void*>self
         self.close_report.closed = True
-        link_init(&self.noise_report.link, &self.noise_report)
+        link_init(&self.news_report.link, &self.news_report)
         link_init(&self.close_report.link, &self.close_report)
 
     def __dealloc__(self):
@@ -108,7 +122,13 @@ cdef class Intake:
     @property
     def was_cut_off(self):
         """Once it has closed: whether the peer ended its input before we stopped reading."""
-        return self.source == CUT_OFF
+        return self.source == CUT_OFF and not self.is_shutting
+
+    @property
+    def lost_input(self):
+        """Once it has closed: whether a drain discarded frames that the peer will not resend."""
+        return (self.status.stop == DRAIN and self.status.delivery != ACKNOWLEDGED
+                and not self.logging_in and self.thrown_away > self.unfinished + self.withheld)
 
     def end_login(self):
         """Call this when the login hook has returned, whatever it said."""
@@ -136,6 +156,11 @@ cdef class Intake:
             if not self.starved:
                 self.frame_input()
 
+        if self.favour == USED and (
+            not self.status.pending or self.hub.frame_ration() > RATION_BYTES
+        ):
+            self.give_up_favour()  # Its frame's memory is free again, or there is more to be had.
+
         if self.starved and self.source == FLOWING:
             allowance = self.allowance()
             if allowance and (readable or self.left_to_read == 0):
@@ -154,13 +179,85 @@ cdef class Intake:
 
     cdef void obey(self) noexcept nogil:
         """Act on what other threads have asked for."""
-        if self.status.stop == READ_WHAT_ARRIVED and self.left_to_read < 0:
+        if self.status.stop == DRAIN:
+            if self.source == FLOWING:
+                self.follow_drain()
+        elif self.status.stop == READ_WHAT_ARRIVED and self.left_to_read < 0:
             self.left_to_read = unread(self.channel.fd)
         elif self.status.stop >= READ_NO_MORE and self.source == FLOWING:
             self.source = STOPPED
         if self.status.stop == REFUSE_INPUT:
             self.source = STOPPED
             self.starved = True
+
+    cdef void follow_drain(self) noexcept nogil:
+        """Decide when to stop reading. A peer that will resend loses nothing, whenever that is.
+
+        Any other is read until it closes, falls silent, or proves to be a steady sender with
+        nothing queued. Then the socket is shut, which makes its next write but one fail, and what
+        had arrived by then is read too.
+        """
+        cdef int fd = self.channel.fd
+        if not self.draining_since:
+            if self.status.holds:
+                return
+            self.draining_since = self.clock
+        if (self.clock - self.draining_since > self.hub.drain_timeout
+                or self.status.delivery == ACKNOWLEDGED and not self.is_shutting):
+            if self.left_to_read < 0:
+                self.left_to_read = unread(fd)
+            return
+        if not self.is_shutting:
+            self.left_to_read = -1  # It may have seemed to resend, until a frame got no reply.
+            if (not self.starved or self.status.holds or not self.drain_may_end(self.clock)
+                    or is_readable(fd)):
+                return
+            if self.status.pending and self.clock - self.read_at >= DRAIN_SILENCE:
+                # Stay open for the replies, but let a newer connection's frames follow ours.
+                self.channel.release_successor()
+                return
+            self.is_shutting = True
+            self.channel.shut_output()
+        # Under TLS close_notify has to leave first.
+        if self.left_to_read < 0 and self.channel.look().output >= SHUT:
+            refuse_more_input(fd)
+            self.left_to_read = unread(fd)
+
+    cdef bint drain_may_end(self, int64_t time) noexcept nogil:
+        """Whether the peer is silent or a steady sender, provided that nothing is unread."""
+        if time - self.read_at >= DRAIN_SILENCE:
+            return True
+        cdef int64_t earliest = self.draining_since + DRAIN_STEADY
+        if time < earliest or time - self.backlogged_at < DRAIN_SILENCE:
+            return False
+        if self.logging_in or not (self.status.pending or self.input.size):
+            return True
+        # It may never be idle between two frames. So after one more wait for that, settle for the
+        # end of any frame: a long frame on a slow link is not cut.
+        return self.status.delivery == ONE_WAY and self.posted_at > earliest + DRAIN_SILENCE
+
+    cdef bint read_ahead(self, char* scratch) noexcept nogil:
+        """Read into memory, with or without room to post. Returns whether the socket can close."""
+        cdef Py_ssize_t size
+        cdef int fd = self.channel.fd
+        while self.source == FLOWING:
+            if self.input.size >= MAX_READ_AHEAD_BYTES:
+                self.source = STOPPED
+            elif is_readable(fd):
+                if self.hub.over_budget():
+                    return False
+                size = self.receive(READ_BYTES, scratch)
+                self.keep(scratch, size)
+                self.starved &= not size
+                self.channel.expect(Chain(NULL, NULL, 0), self.input.size, False)
+            elif self.is_shutting:
+                self.source = STOPPED
+            elif self.clock - self.backlogged_at < DRAIN_SILENCE:
+                return False
+            else:
+                self.is_shutting = True
+                refuse_more_input(fd)
+        return True
 
     cdef Py_ssize_t room(self) noexcept nogil:
         """How many more frames may be posted."""
@@ -178,63 +275,114 @@ cdef class Intake:
         if not self.room() or self.clock > load(&self.hub.halts_at) and self.left_to_read != 0:
             return 0
         if not self.hub.over_budget():
-            self.favour = NO_FAVOUR
+            self.give_up_favour()
             return READ_BYTES
         if self.input.size < RATION_BYTES:
             return RATION_BYTES
+        cdef Py_ssize_t left = self.hub.frame_ration() - self.input.size
+        if left > 0 and self.favour == WANTED:
+            self.give_up_favour()
+        elif left <= 0 and self.favour == NO_FAVOUR:
+            # With all memory spent on unfinished frames, none would finish. So one at a time may.
+            if self.hub.favoured == NULL:
+                self.grant_favour()
+            else:
+                self.favour = WANTED
+                link_last(&self.hub.wanting_favour, &self.favour_queue)
+        if self.favour == GRANTED:
+            left = READ_BYTES
+        # Reads grow with the frame, so that little is read beyond its end.
+        return 0 if left <= 0 else min(max(left, RATION_BYTES), self.input.size, READ_BYTES)
+
+    cdef void grant_favour(self) noexcept nogil:
+        self.hub.favoured = <void*>self
+        self.favour = GRANTED
+        self.favoured_bytes, self.favoured_at = self.received, now()
+
+    cdef void give_up_favour(self) noexcept nogil:
+        """Leave the queue for it, or pass it on to the intake that has waited longest."""
         if self.favour == NO_FAVOUR:
-            self.favour = WANTED
-        return RATION_BYTES if self.favour == GRANTED else 0
+            return
+        self.favour = NO_FAVOUR
+        link_remove(&self.favour_queue)
+        if self.hub.favoured != <void*>self:
+            return
+        cdef void* following = pop_first(&self.hub.wanting_favour)
+        self.hub.favoured = NULL
+        if following != NULL:
+            (<Intake>following).grant_favour()
+            self.hub.reader_bell.ring(&(<Intake>following).channel.reader_call)
 
     cdef void read(self, Py_ssize_t most, char* scratch) noexcept nogil:
         cdef Py_ssize_t size, used
         if self.left_to_read == 0:
             # All that had arrived is read. Only look whether the peer's own end had arrived too.
-            size = recv(self.channel.fd, scratch, 1, MSG_PEEK)
+            size = 1 if self.is_shutting else recv(self.channel.fd, scratch, 1, MSG_PEEK)
             if size > 0 or (size < 0 and would_block()):
                 self.source = STOPPED
-                return
-        else:
-            size = recv(self.channel.fd, scratch,
-                        most if self.left_to_read < 0 else min(most, self.left_to_read), 0)
-        if size <= 0:
-            if size == 0 and not self.channel.look().was_reset:
-                self.peer_is_done = True
-                # Under TLS only close_notify is a clean end: anyone on the way can forge a FIN.
-                self.peer_ended(self.stream_filter is None, b"eof")
-            elif size == 0 or not would_block():
-                self.peer_is_done = True
-                self.peer_ended(False, b"reset")
-                if size and errno == ETIMEDOUT:
-                    self.reason = b"keepalive-timeout"
-                self.channel.give_up(self.reason)
+            else:
+                self.peer_ended(size)
             return
-
-        if self.stream_filter is None:
-            self.received += size
+        size = self.receive(most if self.left_to_read < 0 else min(most, self.left_to_read), scratch)
+        if not size:
+            return
         self.set_paused(False)
         self.heard_at = self.clock
-        self.read_at = now()
         if self.left_to_read > 0:
             self.left_to_read -= size
-        if self.stream_filter is not None:
-            with gil:
-                self.unfilter(scratch, size)
-            self.status = self.channel.look()  # The filter may have started the connect hook.
-            self.frame_input()
-        elif self.input.size:
-            buffer_append(&self.input, scratch, size)
-            self.frame_input()
-        else:
+        if self.stream_filter is None and not self.input.size:
             used = self.cut_frames(scratch, size)
             buffer_append(&self.input, scratch + used, size - used)
+            return
+        cdef bint is_filtered = self.stream_filter is not None
+        self.keep(scratch, size)
+        if is_filtered:
+            self.status = self.channel.look()  # The filter may have started the connect hook.
+        self.frame_input()
 
-    cdef void peer_ended(self, bint in_good_order, const char* reason) noexcept nogil:
+    cdef Py_ssize_t receive(self, Py_ssize_t most, char* scratch) noexcept nogil:
+        """Returns how many bytes came, which is 0 at the end of input too."""
+        cdef Py_ssize_t size = recv(self.channel.fd, scratch, most, 0)
+        if size <= 0:
+            if size == 0 or not would_block():
+                self.peer_ended(size)
+            return 0
+        if self.stream_filter is None:
+            self.received += size
+        self.read_at = now()
+        if size >= RATION_BYTES and (size == most or self.was_paused):
+            self.backlogged_at = self.read_at
+        self.was_paused = False
+        return size
+
+    cdef void keep(self, const char* data, Py_ssize_t size) noexcept nogil:
+        """Add bytes from the socket to the input, through the filter if there is one."""
+        if self.stream_filter is None:
+            buffer_append(&self.input, data, size)
+        elif size:
+            with gil:
+                self.unfilter(data, size)
+
+    cdef void peer_ended(self, Py_ssize_t result) noexcept nogil:
+        """Given what recv() returned: 0, or -1 with errno set."""
+        cdef bint has_timed_out = result and errno == ETIMEDOUT
+        self.peer_is_done = True
+        if self.is_shutting:  # The end that a read sees now is our own doing.
+            self.source = STOPPED
+            return
         self.source = CUT_OFF
-        self.reason = reason
-        if in_good_order and self.input.size and self.starved:
+        if result or self.channel.look().was_reset:
+            self.reason = b"reset"
+            if has_timed_out:
+                self.reason = b"keepalive-timeout"
+            self.channel.give_up(self.reason)
+            return
+        self.reason = b"eof"
+        # Under TLS only close_notify is a clean end: anyone on the way can forge a FIN.
+        if self.stream_filter is None:
             self.ending = CLEAN_END
-            self.frame_input()
+            if self.input.size and self.starved:
+                self.frame_input()
 
     cdef void unfilter(self, const char* data, Py_ssize_t size) noexcept:
         cdef bytes plain = self.stream_filter.incoming(data[:size])
@@ -253,11 +401,11 @@ cdef class Intake:
             self.stream_filter = None
 
     cdef void heed_failure(self) noexcept:
-        if self.stream_filter.failure and self.channel.sealed:
-            self.channel.stop_sending()  # No reply can be encrypted now, so count them as dropped.
         if self.stream_filter.failure and self.source == FLOWING:
             self.channel.stop_reading(self.stream_filter.failure)
             self.source, self.reason = CUT_OFF, b"the stream broke"
+        if self.stream_filter.failure and self.channel.sealed:
+            self.channel.stop_sending()  # No reply can be encrypted now, so count them as dropped.
 
     cdef void discard(self, const char* data, Py_ssize_t size) noexcept nogil:
         """Count what comes after the end of input. Under TLS that may be only close_notify."""
@@ -293,10 +441,13 @@ cdef class Intake:
             if outcome == NOISE:
                 tally(&self.hub.discarded_bytes, cut.used)
                 if not fetch_add(&self.skipped, cut.used):
-                    self.hub.loop_bell.ring(&self.noise_report.link)
+                    self.hub.loop_bell.ring(&self.news_report.link)
             elif outcome == FRAME:
                 if self.favour != NO_FAVOUR:
-                    self.favour = USED if self.favour >= GRANTED else NO_FAVOUR
+                    if self.favour == GRANTED:
+                        self.favour = USED
+                    elif self.favour == WANTED:
+                        self.give_up_favour()
                 if self.logging_in or self.identify is not None or asked:
                     frame = new_frame(LOGIN if self.logging_in else MESSAGE, <void*>self.channel,
                                       cut.frame, cut.size, self.read_at, 0)
@@ -361,6 +512,7 @@ cdef class Intake:
 
     cdef void post(self, Chain frames, Mailbox mailbox, Py_ssize_t input_bytes) noexcept nogil:
         self.status = self.channel.expect(frames, input_bytes, frames.first.kind == LOGIN)
+        self.posted_at = self.clock
         mailbox.post(frames)
 
     cdef void post_fault(self, const char* data, Py_ssize_t size, const char* problem,
@@ -395,10 +547,11 @@ cdef class Intake:
                      self.input.size, self.reason)
             self.post_fault(self.input.data, self.input.size, problem, NULL)
         else:
+            self.unfinished = self.input.size if self.status.stop == DRAIN else 0
             self.throw_away(self.input.size)
         buffer_clear(&self.input)
         self.set_paused(False)
-        self.favour = NO_FAVOUR
+        self.give_up_favour()
         self.ended = True
         self.channel.end_input(self.reason)
         if load(&self.channel.questions):
@@ -416,6 +569,7 @@ cdef class Intake:
         tally(&self.hub.paused_connections, 1 if paused else -1)
         if paused:
             self.paused_at = self.clock
+            self.was_paused = True
         else:
             # The peer is not to blame for time in which we did not listen.
             if self.logins <= FREE_LOGINS:

@@ -6,9 +6,11 @@ server itself has paused a connection's reading, only the write time-out runs.
 
 from bucketwheel.fastcore.channel cimport READ_NO_MORE, Status
 from bucketwheel.fastcore.framing cimport TIMED_OUT
+from bucketwheel.fastcore.hub cimport RATION_BYTES
 from bucketwheel.fastcore.intake cimport (
-    FLOWING, FREE_LOGINS, GRANTED, NO_FAVOUR, RATION_BYTES, USED, WANTED, make_due
+    FLOWING, FREE_LOGINS, GRANTED, USED, WANTED, make_due, waits_to_close
 )
+from bucketwheel.fastcore.links cimport is_linked
 from bucketwheel.fastcore.native cimport MILLISECOND, SECOND, duration, peek, poke
 from bucketwheel.fastcore.sockets cimport unacknowledged, unread
 
@@ -39,29 +41,14 @@ cdef class Patience:
     cdef int64_t sweep(self, Link* everyone, Link* due, int64_t time) noexcept nogil:
         """Add the intakes that need attention to `due`. Returns when to sweep again."""
         cdef Link* link = everyone.next
-        cdef void* longest_waiting = NULL
-        cdef bint favour_is_taken = False, lingering = False
+        cdef bint is_closing = False
+        self.crowded = is_linked(&self.hub.wanting_favour)
         while link != everyone:
-            if self.inspect(<Intake>link.member, time):
+            if self.inspect(<Intake>link.member, time) or self.may_close(<Intake>link.member, time):
                 make_due(<Intake>link.member, due)
-            lingering |= (<Intake>link.member).lingering_since != 0
-            if (<Intake>link.member).favour >= GRANTED:
-                favour_is_taken = True
-            elif (<Intake>link.member).favour == WANTED and (
-                longest_waiting == NULL
-                or (<Intake>link.member).paused_at < (<Intake>longest_waiting).paused_at
-            ):
-                longest_waiting = link.member
+            is_closing |= waits_to_close(<Intake>link.member)
             link = link.next
-
-        # With the budget spent on unfinished frames, none would ever finish. So one at a time may.
-        self.crowded = longest_waiting != NULL
-        if self.crowded and not favour_is_taken:
-            (<Intake>longest_waiting).favour = GRANTED
-            self.favoured_bytes, self.favoured_at = (<Intake>longest_waiting).received, time
-            make_due(<Intake>longest_waiting, due)
-
-        if lingering or self.crowded or favour_is_taken:
+        if is_closing or self.hub.favoured != NULL:
             return time + BRISK_SWEEP
         cdef int64_t shortest = min(self.login_timeout, self.frame_timeout, self.idle_timeout,
                                     peek(&self.write_timeout))
@@ -79,10 +66,9 @@ cdef class Patience:
         if status.blocked_since and self.has_stopped_reading(intake, time):
             intake.channel.give_up(b"write-timeout")
 
-        if intake.favour == USED and not status.pending or (
-            intake.favour != NO_FAVOUR and not self.hub.over_budget()
+        if intake.favour == USED or intake.favour == WANTED and (
+            not self.hub.over_budget() or intake.input.size < self.hub.frame_ration()
         ):
-            intake.favour = NO_FAVOUR
             return True
         if intake.source != FLOWING:
             return False
@@ -113,6 +99,15 @@ cdef class Patience:
                 intake.channel.ask_to_stop(READ_NO_MORE, b"idle-timeout")
         return False
 
+    cdef bint may_close(self, Intake intake, int64_t time) noexcept nogil:
+        """Whether a connection that waits for its peer to finish may have waited long enough."""
+        if intake.source != FLOWING:
+            return False
+        return intake.status.socket_is_wanted or intake.draining_since and (
+            intake.is_shutting or time - intake.draining_since > self.hub.drain_timeout
+            or intake.starved and intake.drain_may_end(time)
+        )
+
     cdef bint has_stopped_reading(self, Intake intake, int64_t time) noexcept nogil:
         # The kernel asks for more only when a third of its buffer is free, which can take a slow
         # reader minutes. What the peer acknowledges shows its progress sooner.
@@ -128,9 +123,9 @@ cdef class Patience:
         """Whether it has stalled in a large frame, or only trickles while it has the favour."""
         cdef int64_t progress_at = intake.heard_at
         if intake.favour == GRANTED:
-            if intake.received - self.favoured_bytes >= RATION_BYTES:
-                self.favoured_bytes, self.favoured_at = intake.received, time
-            progress_at = self.favoured_at
+            if intake.received - intake.favoured_bytes >= RATION_BYTES:
+                intake.favoured_bytes, intake.favoured_at = intake.received, time
+            progress_at = intake.favoured_at
         return (intake.input.size >= RATION_BYTES and intake.starved
                 and time - progress_at > SHORT_PATIENCE and not unread(intake.channel.fd))
 

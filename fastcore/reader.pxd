@@ -37,4 +37,5 @@ cdef class Reader:
     cdef void serve_round(self) noexcept nogil
     cdef void serve(self, Intake intake) noexcept nogil
     cdef bint linger(self, Intake intake) noexcept nogil
+    cdef void close_socket(self, Intake intake) noexcept nogil
     cdef void close(self, Intake intake) noexcept nogil

@@ -9,7 +9,8 @@ its turn does. So then that thread rests, and a worker with nothing to do borrow
 round and runs the turns itself. If one proves slow, the watchdog wakes the reader's thread.
 
 A connection always closes the same way: its input ends, its frames are answered, the replies
-leave, the sending side is shut, and what the peer still sends is discarded for a short while.
+leave, the sending side is shut, and what the peer still sends is discarded for a short while. Only
+the socket may go sooner: when a drain has shut it, or when its device has too many.
 """
 
 import os
@@ -18,7 +19,7 @@ from libc.errno cimport errno
 from posix.unistd cimport usleep
 
 from bucketwheel.fastcore.channel cimport DEAD, SHUT
-from bucketwheel.fastcore.intake cimport WANTED, make_due
+from bucketwheel.fastcore.intake cimport NO_FAVOUR, make_due, waits_to_close
 from bucketwheel.fastcore.links cimport is_linked, link_init, link_last, link_remove, pop_first
 from bucketwheel.fastcore.native cimport (
     MILLISECOND, NEVER, exchange, fetch_add, load, now, store, tally
@@ -48,7 +49,7 @@ cdef class Reader:
 
     def add(self, Intake intake not None):
         """Hand over a connection. The caller keeps it alive until it is reported closed."""
-        self.hub.reader_bell.ring(&intake.channel.reader_call)
+        intake.channel.attach_reader()
 
     def catch_up(self):
         """Ring the loop's bell once each socket that has input now, and room, has had a read."""
@@ -145,6 +146,7 @@ cdef class Reader:
                 link_last(&self.everyone, &(<Intake>callers[index]).everyone)
                 # Not from the accept, since it may have waited for a thread.
                 (<Intake>callers[index]).opened_at = (<Intake>callers[index]).heard_at = self.clock
+                (<Intake>callers[index]).read_at = self.clock
             make_due(<Intake>callers[index], &self.due)
         return count
 
@@ -175,21 +177,30 @@ cdef class Reader:
                 intake.channel.seal(intake.stream_filter)
                 intake.heed_failure()
             intake.status = intake.channel.look()
+        if (intake.status.socket_is_wanted and intake.channel.fd >= 0
+                and intake.read_ahead(self.scratch)):
+            self.close_socket(intake)
+            self.hub.loop_bell.ring(&intake.news_report.link)
+            self.hub.reader_bell.ring(&intake.channel.reader_call)  # For what has just been read.
+            return
 
         if not intake.ended:
             # Most pauses end before the peer sends again, so stop watching only once it has.
             interest = (READABLE if not intake.paused else
                         0 if ready & READABLE else intake.watch.interest & READABLE)
         elif not intake.status.pending and not intake.status.holds and intake.status.output >= SHUT:
-            if intake.peer_is_done or intake.status.output == DEAD or not self.linger(intake):
+            if (intake.peer_is_done or intake.is_shutting or intake.status.output == DEAD
+                    or not self.linger(intake)):
                 self.close(intake)
                 return
             interest = READABLE
         if intake.status.blocked_since:
             interest |= WRITABLE
-        if intake.lingering_since or intake.favour == WANTED or intake.status.blocked_since:
+        if waits_to_close(intake) or intake.favour != NO_FAVOUR or intake.status.blocked_since:
             self.next_sweep = min(self.next_sweep, self.clock + SOON)
-        if not poller_set(&self.poller, &intake.watch, intake.channel.fd, interest):
+        if intake.channel.fd >= 0 and not poller_set(
+            &self.poller, &intake.watch, intake.channel.fd, interest
+        ):
             intake.channel.give_up(b"poll-failed")
 
     cdef bint linger(self, Intake intake) noexcept nogil:
@@ -204,14 +215,21 @@ cdef class Reader:
             return False
         return not self.patience.has_lingered(intake)
 
-    cdef void close(self, Intake intake) noexcept nogil:
+    cdef void close_socket(self, Intake intake) noexcept nogil:
         cdef Py_ssize_t size
         if intake.stream_filter is not None and unread(intake.channel.fd):
             size = recv(intake.channel.fd, self.scratch, READ_BYTES, 0)
             intake.discard(self.scratch, max(size, 0))
-        intake.throw_away(intake.input.size + intake.withheld + unread(intake.channel.fd))
-        intake.set_paused(False)
+        intake.throw_away(intake.withheld + unread(intake.channel.fd))
         poller_set(&self.poller, &intake.watch, intake.channel.fd, 0)
+        intake.channel.close_socket()
+
+    cdef void close(self, Intake intake) noexcept nogil:
+        if intake.channel.fd >= 0:
+            self.close_socket(intake)
+        intake.throw_away(intake.input.size)
+        intake.set_paused(False)
+        intake.give_up_favour()
         link_remove(&intake.everyone)
         link_remove(&intake.due)
         intake.channel.close()

@@ -4,6 +4,7 @@
 #include <fcntl.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
+#include <poll.h>
 #include <sys/ioctl.h>
 #include <sys/socket.h>
 
@@ -40,6 +41,32 @@ static inline int bw_accept(int listener, struct sockaddr_storage *peer) {
 static inline int bw_unread(int fd) {
     int count = 0;
     return ioctl(fd, FIONREAD, &count) ? 0 : count;
+}
+
+/* Whether a read would return bytes, the end of input or an error. Unlike a read with MSG_PEEK, it
+ * leaves an error for the next read to report. */
+static inline int bw_is_readable(int fd) {
+    return poll(&(struct pollfd){fd, POLLIN, 0}, 1, 0) != 0;
+}
+
+/* Whether the peer has closed its sending side, even if bytes before that are still unread. */
+static inline int bw_peer_has_closed(int fd) {
+#ifdef POLLRDHUP
+    return poll(&(struct pollfd){fd, POLLRDHUP, 0}, 1, 0) > 0;
+#else
+    return bw_is_readable(fd) && !bw_unread(fd);
+#endif
+}
+
+/* Shut the socket, so that bytes that arrive later draw a reset and their sender finds out. Linux
+ * keeps what has already arrived for us to read. Other systems would drop it, so there only the
+ * sending side is shut, and the reset comes with the close. */
+static inline void bw_refuse_more_input(int fd) {
+#ifdef __linux__
+    shutdown(fd, SHUT_RDWR);
+#else
+    shutdown(fd, SHUT_WR);
+#endif
 }
 
 /* Bytes that we have sent and the peer's kernel has not acknowledged. */

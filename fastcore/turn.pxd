@@ -6,7 +6,7 @@ from bucketwheel.fastcore.histogram cimport Run
 from bucketwheel.fastcore.hub cimport Hub
 from bucketwheel.fastcore.links cimport Link
 from bucketwheel.fastcore.mailbox cimport Mailbox
-from bucketwheel.fastcore.native cimport Mutex
+from bucketwheel.fastcore.native cimport Atomic, Mutex
 
 
 # How a paradigm and a strategy want their turns cut.
@@ -42,6 +42,7 @@ cdef class Runner:
     cdef Turn issue(self, void* issuer, Manner manner)
     cdef Turn blank_turn(self)
     cdef void set_issuer(self, void* issuer) noexcept
+    cdef void revoke_at_desks(self, void* connection) noexcept
     cdef bint let_greet(self, Mailbox lobby) noexcept
     cdef void end_greeting(self) noexcept
     cdef bint is_busy(self) noexcept nogil
@@ -57,6 +58,7 @@ cdef class Turn:
     cdef object refusal  # What the gatekeeper has the present frame fail with, or None.
     cdef Phase phase
     cdef Link link
+    cdef Atomic is_at_desk  # Or is about to be given to one.
     cdef bint holds_mailbox, owes_flush
     cdef int64_t oldest_arrival, started_at, call_started_at
     cdef unsigned long thread_id

@@ -98,6 +98,18 @@ cdef class Runner:
         self.hub.wake_workers()
         self.hub.watchdog.wake_one()
 
+    cdef void revoke_at_desks(self, void* connection) noexcept:
+        lock(&self.mutex)
+        cdef Link* link = self.issued.next
+        cdef void* turn
+        while link != &self.issued:
+            turn, link = link.member, link.next
+            if load(&(<Turn>turn).is_at_desk) and (
+                <void*>(<Turn>turn).channel.connection == connection
+            ):
+                revoke(turn)
+        unlock(&self.mutex)
+
     def limit_logins(self, Py_ssize_t most):
         lock(&self.mutex)
         self.max_greetings = most
@@ -192,7 +204,7 @@ cdef class Request:
         """If this raises, the request is still open."""
         if self.frame == NULL:
             raise RuntimeError("this request is already finished")
-        self.channel.answer(self.frame, reply)
+        self.channel.answer(self.frame, reply, False)
         self.frame = NULL
 
     def fail(self):
@@ -430,7 +442,7 @@ cdef class Turn:
             tally(&self.runner.hub.deadline_misses, 1)
         self.owes_flush = True
         try:
-            self.channel.answer(frame, reply)
+            self.channel.answer(frame, reply, True)
         except BaseException as error:
             self.fail(frame, error)
         return 0

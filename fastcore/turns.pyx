@@ -200,6 +200,13 @@ cdef class Turns:
         store(&desk.closed, True)
         self.sleepers.wake_at(&desk.sleeper)
 
+    def take_back(self, connection):
+        """Have owner_of() asked again about each turn of the connection that has not begun.
+
+        For a desk that closes while turns may be on their way to it.
+        """
+        self.runner.revoke_at_desks(<void*>connection)
+
     cdef int run_next(self, Desk desk) except -1:
         cdef Schedule schedule = self.present_schedule()
         cdef Turn turn
@@ -246,6 +253,7 @@ cdef class Turns:
             if turn is None:
                 break
             turn.manner.hands_over = True
+            store(&turn.is_at_desk, True)
             owner = owner_of(turn)
             if owner is None:
                 continue

@@ -49,6 +49,9 @@ class Paradigm(ABC):
         """Called before the connection's first turn. False means: ask again later."""
         return True
 
+    def socket_closed(self, connection: object) -> None:  # noqa: B027
+        """Its device had too many sockets. It has turns to come, but no longer counts as open."""
+
     def connection_closed(self, connection: object) -> None:  # noqa: B027
         """The connection has had its last turn."""
 

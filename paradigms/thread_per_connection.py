@@ -1,7 +1,7 @@
 """Thread per connection: a frame runs on the thread of the connection that carried it.
 
-The thread starts with its connection and ends after that connection's last turn. At the limit,
-further connections wait in the OS queue.
+The thread starts with its connection and ends after that connection's last turn, or with its
+socket if that is closed early. At the limit, further connections wait in the OS queue.
 """
 
 from bucketwheel.fastcore.turn import Turn
@@ -35,11 +35,17 @@ class ThreadPerConnection(Paradigm):
         self._desks[connection] = desk
         return True
 
+    def socket_closed(self, connection: object) -> None:
+        self.connection_closed(connection)
+        self.turns.take_back(connection)
+
     def connection_closed(self, connection: object) -> None:
-        self.turns.close_desk(self._desks.pop(connection))
+        if desk := self._desks.pop(connection, None):
+            self.turns.close_desk(desk)
 
     def _owner_of(self, turn: Turn) -> Desk | None:
         if desk := self._desks.get(turn.connection):
             return desk
-        self.threads.start(turn.run, counted=False)  # A job's call on a device that is offline.
+        # A call on a device that is offline, or a frame whose socket was closed early.
+        self.threads.start(turn.run, counted=False)
         return None

@@ -90,12 +90,15 @@ class App:
         *,
         ordered: bool = True,
         replies: Literal["in-order", "as-ready"] = "in-order",
+        resends: bool = True,
     ) -> None:
+        """resends=False says that devices never send a frame again for want of its reply."""
         if replies not in ("in-order", "as-ready"):
             raise StartupError(f'replies must be "in-order" or "as-ready", not {replies!r}.')
         self.framing = Lines() if framing is None else _checked_framer(framing)
         self.ordered = ordered
         self.replies = replies
+        self.resends = resends
         self.hooks = Hooks()
         self.batch: int | None = None
         self.stages: tuple[Stage, ...] = ()

@@ -5,7 +5,8 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Self
+from functools import partial
+from typing import Self, TypeVar
 
 from bucketwheel.fastcore.reader import Reader
 from bucketwheel.fastcore.schedule import Schedule
@@ -21,10 +22,15 @@ from bucketwheel.server.devices.device import Device
 from bucketwheel.server.errors import SettingError
 from bucketwheel.server.logs import log
 from bucketwheel.server.settings import Settings
+from bucketwheel.server.slow_handlers import describe
 
 MANY_THREADS = 256
 POLL_SECONDS = 0.002
 JOIN_SECONDS = 5.0
+# No turn begins while a change waits for the running ones, so every device waits this long.
+MAX_PAUSE_SECONDS = 0.75
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -67,7 +73,6 @@ class Crew:
         on_crash: Callable[[], None],
     ) -> None:
         self.choice = choice
-        self.crashed = False
         self._runner = runner
         self._reader = reader
         self._steps = steps
@@ -78,7 +83,7 @@ class Crew:
 
     def start(self) -> None:
         self._resume(self._schedule)
-        self.paradigm.threads.start(self._run, self.paradigm, counted=False)
+        self.paradigm.threads.start(self._guarded, self.paradigm.run, None, counted=False)
 
     def stop(self, *, wait: bool) -> None:
         self.paradigm.turns.pause()
@@ -88,7 +93,6 @@ class Crew:
         self,
         choice: Choice,
         connections: Callable[[], list[Connection]],
-        timeout: float,
         give_up: Callable[[], bool],
     ) -> None:
         """Switch to another choice, or raise SettingError and leave everything as it was."""
@@ -106,7 +110,7 @@ class Crew:
         fallback = self._new_schedule(old)
         self.paradigm.turns.pause()
         try:
-            await self._wait_for_running_turns(timeout, give_up)
+            await self._wait_for_running_turns(give_up)
             # No turn runs and we do not yield, so no connection comes or goes from here on.
             _introduce(successor, connections())
         except BaseException:
@@ -117,11 +121,20 @@ class Crew:
         self.paradigm, self.choice, self._schedule = successor, choice, schedule
         self.start()
 
+    def room_for_connections(self) -> int:
+        return self._guarded(self.paradigm.room_for_connections, 0)
+
+    def connection_opened(self, connection: Connection) -> bool:
+        return self._guarded(partial(self.paradigm.connection_opened, connection), True)
+
+    def socket_closed(self, connection: Connection) -> None:
+        self._guarded(partial(self.paradigm.socket_closed, connection), None)
+
     def connection_closed(self, connection: Connection) -> None:
-        self.paradigm.connection_closed(connection)
+        self._guarded(partial(self.paradigm.connection_closed, connection), None)
 
     def device_forgotten(self, device: Device) -> None:
-        self.paradigm.device_forgotten(device)
+        self._guarded(partial(self.paradigm.device_forgotten, device), None)
 
     def _new_paradigm(self, choice: Choice) -> Paradigm:
         kind = choice.paradigm
@@ -154,27 +167,30 @@ class Crew:
         self._runner.limit_logins(self.paradigm.max_logins())
         self.paradigm.turns.resume(schedule)
 
-    async def _wait_for_running_turns(self, timeout: float, give_up: Callable[[], bool]) -> None:
-        deadline = time.monotonic() + timeout
+    async def _wait_for_running_turns(self, give_up: Callable[[], bool]) -> None:
+        deadline = time.monotonic() + MAX_PAUSE_SECONDS
         while running := self._runner.running_turns():
             if give_up():
                 raise SettingError("Nothing was changed: the server is stopping.")
             if time.monotonic() > deadline:
-                who = repr(running[0].device.id) if running[0].device else "a login"
+                oldest = describe(running[0])
+                others = f", and so are {len(running) - 1} more" if len(running) > 1 else ""
                 raise SettingError(
-                    f"Nothing was changed: {len(running)} turns were still running after the drain "
-                    f"time-out of {timeout:g} s, the oldest for {who}."
+                    f"Nothing was changed: {oldest.name} is still running after "
+                    f"{oldest.seconds:.1f} s (at {oldest.where}){others}. Every device would have "
+                    "to wait for it. Try again when it has returned."
                 )
             await asyncio.sleep(POLL_SECONDS)
 
-    def _run(self, paradigm: Paradigm) -> None:
+    def _guarded(self, method: Callable[[], T], fallback: T) -> T:
+        """Call the paradigm, which may be a user's. What it raises stops the server in order."""
         try:
-            paradigm.run()
+            return method()
         except BaseException:
-            # Better to stop than to go on accepting frames that nobody will handle.
+            # Better to stop than to go on accepting frames that nobody may handle.
             log.exception("the paradigm failed, so the server is stopping")
-            self.crashed = True
             self._on_crash()
+            return fallback
 
 
 @contextmanager

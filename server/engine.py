@@ -5,6 +5,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
 DRAIN_POLL_SECONDS = 0.002
 JOIN_SECONDS = 5.0
 NAMES_SHOWN = 20
+STUCK_SECONDS = 5.0  # Until then, a peer that has half-closed may well be waiting for its reply.
 
 
 class Engine:
@@ -50,7 +52,7 @@ class Engine:
         listeners: list[socket.socket],
         filters: Filters,
         loop_calls: LoopCalls,
-        on_crash: Callable[[], None],
+        request_stop: Callable[[], None],
         *,
         inherited: bool,
         seat: Seat | None,
@@ -64,11 +66,14 @@ class Engine:
         self._loop_calls = loop_calls
         self._counts = Counts()
         self._draining = False
+        self._has_crashed = False
+        self._request_stop = request_stop
         self.started_at = time.monotonic()
         self._hub = Hub(
             buckets=settings.buckets,
             max_buffered=settings.max_buffered,
             device_backlog=settings.device_backlog,
+            drain_timeout=settings.drain_timeout,
             replies_in_order=app.replies == "in-order",
         )
         self._patience = Patience(
@@ -90,7 +95,12 @@ class Engine:
             on_failure=hooks.failure,
         )
         self._crew = Crew(
-            choice, self._runner, self._reader, self.steps, on_room=self._on_room, on_crash=on_crash
+            choice,
+            self._runner,
+            self._reader,
+            self.steps,
+            on_room=self._on_room,
+            on_crash=self._crash,
         )
         self._registry = hooks.registry = Registry(
             self._hub,
@@ -104,7 +114,7 @@ class Engine:
         self._max_connections = settings.max_connections or default_max_connections()
         self._watchdog = Watchdog(self._runner, self._reader)
         self._connections = Connections(
-            app, self._hub, self._reader, self._registry, hooks, filters
+            app, self._hub, self._reader, self._registry, hooks, filters, self._crash
         )
         newcomers = Newcomers(seat) if seat and app.hooks.login else None
         self._ownership = self._join(peers, app, hooks, newcomers) if peers else None
@@ -135,44 +145,64 @@ class Engine:
     def tick(self) -> None:
         self._registry.forget_overdue()
         self.slow_handlers.log_new()
+        for turn in self._runner.running_turns():
+            if turn.device is not None and turn.seconds > STUCK_SECONDS:
+                self._registry.limit_sockets(turn.device)
 
     async def change(self, choice: Choice, give_up: Callable[[], bool]) -> None:
-        timeout = self._settings.drain_timeout
-        await self._crew.change(choice, self._registry.connections, timeout, give_up)
+        await self._crew.change(choice, self._registry.connections, give_up)
         self._acceptor.resume()
 
     async def stop(self, deadline: float, give_up: Callable[[], bool]) -> bool:
-        """Drain, until done, the deadline or give_up(). Returns whether nothing was abandoned."""
+        """Drain, until done, the deadline or give_up(). Returns whether nothing was lost.
+
+        Whatever it raises, no handler starts and no reply leaves once it has ended.
+        """
+        drained = False
+        lost_before = self._connections.lost_input
+        connections = self._registry.connections()
+        try:
+            drained = await self._drain(deadline, give_up)
+        finally:
+            self._stop_threads(wait=drained)
+        if unread := [
+            str(each) for each in connections if each._channel.reason == CloseReason.WRITE_TIMEOUT
+        ]:
+            log.error("abandoned replies that were not being read, of %s", _first(unread))
+        if lost := self._connections.lost_input - lost_before:
+            log.error("discarded input of %d connections that will not send it again", lost)
+        return drained and not (unread or lost or self._has_crashed)
+
+    async def _drain(self, deadline: float, give_up: Callable[[], bool]) -> bool:
         self._draining = True
         port_ends = self._seat.is_closing if self._seat else not self._inherited
         self._acceptor.stop(self._settings.backlog + 1 if port_ends else 0)
         # A peer that never reads must not use up the time that its own frames need.
         self._patience.shorten_write_timeout(max(deadline - time.monotonic(), 0) / 2)
-        connections = self._registry.connections()
-        for connection in connections:
+        for connection in self._registry.connections():
             connection._channel.drain(CloseReason.SHUTDOWN)
-
         while self._has_connections() and time.monotonic() < deadline and not give_up():
             await asyncio.sleep(DRAIN_POLL_SECONDS)
-        drained = not self._has_connections() or not self._report_abandoned()
+        return not self._has_connections() or not self._report_abandoned()
 
-        self._loop.remove_reader(self._hub.loop_bell.fd)
-        if self._ownership is not None:
-            self._ownership.stop()
-        self._crew.stop(wait=drained)
+    def _stop_threads(self, *, wait: bool) -> None:
+        with ExitStack() as steps:  # Last in, first out, and each runs even if one has raised.
+            steps.callback(self._registry.close)
+            steps.callback(self._hub.close)
+            steps.callback(self._stop_reader)
+            steps.callback(self._crew.stop, wait=wait)
+            if self._ownership is not None:
+                steps.callback(self._ownership.stop)
+            self._loop.remove_reader(self._hub.loop_bell.fd)
+
+    def _stop_reader(self) -> None:
         while self._acceptor.waiting:
             self._connections.start(self._acceptor.waiting.popleft())  # For the reader to close.
         self._reader.stop()
         self._watchdog.stop()
         for thread in self._threads:
-            thread.join(JOIN_SECONDS)
-        self._hub.close()
-        self._registry.close()
-        if unread := [
-            str(each) for each in connections if each._channel.reason == CloseReason.WRITE_TIMEOUT
-        ]:
-            log.error("abandoned replies that were not being read, of %s", _first(unread))
-        return drained and not unread and not self._crew.crashed
+            if thread.is_alive():
+                thread.join(JOIN_SECONDS)
 
     @property
     def registry(self) -> Registry:
@@ -223,18 +253,24 @@ class Engine:
             ownership.duties.append(order.run)
         return ownership
 
+    def _crash(self) -> None:
+        """From any thread. Asks for the stop only once, since a second request ends the drain."""
+        has_crashed, self._has_crashed = self._has_crashed, True
+        if not (has_crashed or self._draining):
+            self._request_stop()
+
     def _take_reports(self) -> None:
         self._connections.take_reports()
         if self._acceptor.is_paused:
             self._acceptor.resume()  # A close makes room.
 
     def _room(self) -> int:
-        taken = self._registry.sizes()["connections"] + len(self._acceptor.waiting)
-        room = min(self._max_connections - taken, self._crew.paradigm.room_for_connections())
+        taken = self._registry.socket_count + len(self._acceptor.waiting)
+        room = min(self._max_connections - taken, self._crew.room_for_connections())
         return max(room, 0)
 
     def _admit(self, connection: Connection) -> bool:
-        if not self._crew.paradigm.connection_opened(connection):
+        if not self._crew.connection_opened(connection):
             return False
         if self._draining:
             self._loop.call_soon(connection._channel.drain, CloseReason.SHUTDOWN)
@@ -245,7 +281,7 @@ class Engine:
             self._loop_calls.call(self._acceptor.resume)
 
     def _has_connections(self) -> bool:
-        return bool(self._acceptor.waiting or self._registry.sizes()["connections"])
+        return bool(self._acceptor.waiting) or not self._registry.is_empty
 
     def _report_abandoned(self) -> bool:
         """Name what is left undone. False if the only wait was for peers to finish closing."""

@@ -108,6 +108,9 @@ class Settings:
     max_offline_devices: int = setting(
         100_000, whole_number(0), "Most offline devices whose state is kept."
     )
+    max_devices: int = setting(
+        500_000, COUNT, "Most devices that identify keeps online; past it, idle ones go offline."
+    )
     login_timeout: float = setting(
         30.0, DURATION, "How long a peer may take to log in, TLS included; 0 is no limit."
     )
@@ -142,7 +145,7 @@ class Settings:
         "The least that the command logs: debug, info, warning or error.",
     )
     drain_timeout: float = setting(
-        30.0, DURATION, "How long a stopping server may take to handle what has arrived."
+        30.0, DURATION, "How long a stop, or a new login, may take to drain its sockets."
     )
     tls_cert: Path | None = setting(
         None, PATH, "Serve TLS with this PEM certificate chain. A renewed file needs no restart."

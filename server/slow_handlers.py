@@ -18,6 +18,10 @@ class SlowHandler:
     where: str  # The innermost line of the stack, in short.
     stack: str
 
+    @property
+    def name(self) -> str:
+        return "a hook before login" if self.device is None else f"the handler of {self.device!r}"
+
 
 class SlowHandlers:
     def __init__(self, runner: Runner, limit_seconds: float) -> None:
@@ -29,14 +33,14 @@ class SlowHandlers:
     def oldest(self, most: int, longer_than: float) -> list[SlowHandler]:
         """By the caller's own measure of slow. Any thread may call this."""
         turns = self._runner.running_turns()[:most]
-        return [_describe(turn) for turn in turns if turn.seconds > longer_than]
+        return [describe(turn) for turn in turns if turn.seconds > longer_than]
 
     def log_new(self) -> None:
         """Log each one once. For the loop's thread."""
         turns = self._slow_turns()
         for turn in turns:
             if turn not in self._logged and log.isEnabledFor(logging.WARNING):
-                _log(_describe(turn))
+                _log(describe(turn))
         self._logged = set(turns)
 
     def _slow_turns(self) -> list[Turn]:
@@ -44,7 +48,7 @@ class SlowHandlers:
         return [turn for turn in self._runner.running_turns() if 0 < self._limit < turn.seconds]
 
 
-def _describe(turn: Turn) -> SlowHandler:
+def describe(turn: Turn) -> SlowHandler:
     frame = sys._current_frames().get(turn.thread)
     where = stack = ""
     if frame:
@@ -56,8 +60,8 @@ def _describe(turn: Turn) -> SlowHandler:
 
 
 def _log(slow: SlowHandler) -> None:
-    who = "a hook before login" if slow.device is None else f"the handler of {slow.device!r}"
-    template, values = "%s: %s is still running after %.1f s", (slow.connection, who, slow.seconds)
+    template = "%s: %s is still running after %.1f s"
+    values = slow.connection, slow.name, slow.seconds
     # log.warning() can attach no stack but its own thread's.
     stack = f"Stack (most recent call last):\n{slow.stack.rstrip()}"
     log.handle(

@@ -32,7 +32,7 @@ def describe(registry: Registry, device: Device, node: str | None = None) -> dic
     connections, offline_seconds = registry.presence(device)
     return {
         "id": device.id,
-        "online": bool(connections),
+        "online": device.online,
         "connections": connections,
         "peer": format_address(*device.connection.peer),
         "offline_seconds": offline_seconds,

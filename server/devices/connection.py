@@ -20,6 +20,8 @@ class CloseReason(StrEnum):
     REJECTED = "rejected"
     SUPERSEDED = "superseded"  # A newer login has the same id.
     SHUTDOWN = "shutdown"
+    HANDLER_ERROR = "handler-error"  # After an unanswered error, a reply could not be sent.
+    DEVICE_BUSY = "device-busy"  # Its device's earlier connections had too much waiting.
     FRAMING_ERROR = "framing-error"
     TLS_ERROR = "tls-error"
     PROXY_ERROR = "proxy-error"  # A proxy sent no PROXY header, or a bad one.

@@ -30,6 +30,8 @@ ORDINARY_CLOSES = {
     CloseReason.DISCONNECTED,
     CloseReason.SUPERSEDED,
     CloseReason.SHUTDOWN,
+    CloseReason.HANDLER_ERROR,
+    CloseReason.DEVICE_BUSY,
     CloseReason.FRAMING_ERROR,
     CloseReason.TLS_ERROR,
     CloseReason.PROXY_ERROR,
@@ -45,8 +47,13 @@ class Connections:
         registry: Registry,
         hooks: HookRunner,
         filters: Filters,
+        on_crash: Callable[[], None],
     ) -> None:
         self.closes = Counts()
+        self.lost_input = (
+            0  # How many connections a drain has cut short, of those that never resend.
+        )
+        self._on_crash = on_crash
         self.on_closed: Callable[[Connection], None] = lambda connection: None
         self._app = app
         self._hub = hub
@@ -68,6 +75,7 @@ class Connections:
             Mailbox(self._hub),
             self._app.login_framing or self._app.framing,
             logging_in=hooks.login is not None,
+            resends=self._app.resends,
             identify=hooks.identify and partial(self._hooks.identify, connection),
             stream_filter=self._filters.create(connection, on_ready=self._hooks.connect),
         )
@@ -94,16 +102,23 @@ class Connections:
     def take_reports(self) -> None:
         for intake, skipped, closed in take_reports(self._hub):
             connection: Connection = intake.channel.connection
-            if skipped:
-                log.warning("%s: skipped %d bytes that are in no frame", connection, skipped)
-            if closed:
-                self._on_closed(connection, intake)
+            try:
+                if skipped:
+                    log.warning("%s: skipped %d bytes that are in no frame", connection, skipped)
+                if closed:
+                    self._on_closed(connection, intake)
+                else:
+                    self._registry.note_early_close(connection)
+            except Exception:  # No report comes twice, so the others must not go with this one.
+                self._on_crash()
+                log.exception("%s: could not be closed, so the server is stopping", connection)
         if self._reader.has_caught_up:  # Only after the bell is answered, or its ring may be lost.
             self._caught_up.set()
 
     def _on_closed(self, connection: Connection, intake: Intake) -> None:
         reason = CloseReason(intake.channel.reason)
         self.closes.add(reason.value)
+        self.lost_input += intake.lost_input
         # The reason goes into the template, so that each has its own share of the log.
         if intake.thrown_away:
             template = f"%s: closed ({reason}), discarding %d bytes of input"
@@ -113,6 +128,5 @@ class Connections:
             level = logging.DEBUG if is_ordinary else logging.WARNING
             log.log(level, f"%s: closed ({reason})", connection)
         was_greeted = self._app.hooks.connect is not None and not intake.in_handshake
-        was_silent = not intake.received and not was_greeted
         self.on_closed(connection)
-        self._registry.remove(connection, reason, was_silent=was_silent)
+        self._registry.remove(connection, reason, was_silent=not (intake.received or was_greeted))

@@ -35,6 +35,7 @@ class Device:
         "_priority",
         "_seat",
         "_seat_lost_to",
+        "_was_named_again",
         "epoch",
         "id",
         "state",
@@ -65,6 +66,7 @@ class Device:
         self._seat: Connection | None = None  # The open one that last logged in with this id.
         self._seat_lost_to: CloseReason | None = None
         self._latest = connection
+        self._was_named_again = False  # By identify, since max_devices last passed it over.
 
     @property
     def connection(self) -> Connection:

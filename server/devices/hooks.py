@@ -71,13 +71,22 @@ class HookRunner:
         except BaseException as error:
             self.failure(request, error)
         else:
-            if isinstance(verdict, Accept):
-                self._wait_for_same_logins(intake)
-                self.take_login(Login(request.keep(), verdict, reply, self.registry, self.failure))
-            else:
+            if not isinstance(verdict, Accept):
                 request.answer(reply)
                 if verdict is not None:
                     connection._channel.refuse(CloseReason.REJECTED)
+            elif self.registry.socket_limit.admit(verdict.id, connection):
+                self._wait_for_same_logins(intake)
+                self.take_login(Login(request.keep(), verdict, reply, self.registry, self.failure))
+            else:
+                log.warning(
+                    "%s: refused a login as %r, whose earlier connections still wait for its "
+                    "handler",
+                    connection,
+                    verdict.id,
+                )
+                request.answer(None)
+                connection._channel.refuse(CloseReason.DEVICE_BUSY)
         finally:
             intake.end_login()
             with self._login_ended:

@@ -1,6 +1,6 @@
 """Which devices are known, and which connections carry each. Any thread may call it.
 
-    online --its last connection closes--> offline --forget_after, or too many--> forgotten
+    connected --its last connection closes--> offline --forget_after, or too many--> forgotten
 
 The registry is also what keeps connections and mailboxes alive while fastcore borrows them: a
 connection until it has closed and nothing is left to run for it, a device until it is idle.
@@ -21,16 +21,20 @@ from bucketwheel.server.devices import asking
 from bucketwheel.server.devices.connection import CloseReason, Connection, format_address
 from bucketwheel.server.devices.device import Device
 from bucketwheel.server.devices.rivalries import Rivalries
+from bucketwheel.server.devices.socket_limit import MAX_SOCKETS, SocketLimit
 from bucketwheel.server.settings import Settings
 from bucketwheel.server.statistics import Counts
 
 # Under identify. Past this, the device that the socket named first goes offline.
 MAX_DEVICES_PER_CONNECTION = 100_000
+# For each new device, so that the reader is never held up for long. The next goes on from there.
+MAX_DEVICES_PASSED_OVER = 1000
 
 Farewell = Callable[[Device, CloseReason], None]
 
 
 class Listener(Protocol):
+    def socket_closed(self, connection: Connection) -> None: ...
     def connection_closed(self, connection: Connection) -> None: ...
     def device_forgotten(self, device: Device) -> None: ...
 
@@ -61,10 +65,13 @@ class Registry:
         self.on_arrival: Callable[[str], None] = lambda id: None
         self.on_forgotten: Callable[[Device], None] = lambda device: None  # Likewise.
         self._rivalries = Rivalries(counts)
+        self.socket_limit = SocketLimit(hub)
         self._lock = threading.Lock()  # Guards all that follows. No hook runs under it.
         self._connections: set[Connection] = set()
         self._devices: dict[str, Device] = {}
         self._offline: OrderedDict[Device, float] = OrderedDict()  # Since when; oldest first.
+        # Connected devices that identify has named, oldest first.
+        self._identified: OrderedDict[Device, None] = OrderedDict()
         self._calls: set[Future[Any]] | None = set()  # Not yet begun. None once stopped.
         self._post_call = self.post_call  # Bound once, for all devices.
         self._numbers = itertools.count(1)
@@ -88,19 +95,38 @@ class Registry:
             return len(device._connections), None if since is None else time.monotonic() - since
 
     def disconnect(self, device: Device) -> tuple[int, int]:
-        """Drain its connections. Returns how many, and how many other devices they carry."""
+        """Close its connections. Returns how many, and how many other devices they carry."""
         with self._lock:
             for connection in device._connections:
-                connection._channel.drain(CloseReason.DISCONNECTED)
+                connection._channel.cut_short(CloseReason.DISCONNECTED)
             carried = set[str]().union(*(each._devices for each in device._connections))
             return len(device._connections), max(len(carried) - 1, 0)
 
-    def sizes(self) -> dict[str, int]:
+    @property
+    def is_empty(self) -> bool:
+        """Whether every connection has closed, and nothing is left to run for any."""
         with self._lock:
+            return not self._connections
+
+    @property
+    def socket_count(self) -> int:
+        with self._lock:
+            return len(self._connections) - self.socket_limit.sockets_closed
+
+    def sizes(self) -> dict[str, int]:
+        """It looks at every connection, so that offline means here what `Device.online` means."""
+        with self._lock:
+            unreachable = {
+                device
+                for connection in self._connections
+                if not connection._channel.can_send
+                for device in connection._devices.values()
+                if not device.online
+            }
             return {
-                "connections": len(self._connections),
+                "connections": len(self._connections) - self.socket_limit.sockets_closed,
                 "devices": len(self._devices),
-                "offline_devices": len(self._offline),
+                "offline_devices": len(self._offline) + len(unreachable),
             }
 
     def add(self, connection: Connection, *, is_own_device: bool) -> None:
@@ -128,13 +154,29 @@ class Registry:
 
     def identify(self, id: str, connection: Connection) -> Device:
         if device := connection._devices.get(id):  # The usual case needs no lock.
-            device._latest = connection
+            device._latest, device._was_named_again = connection, True
             return device
         with self._lock:
             if len(connection._devices) >= MAX_DEVICES_PER_CONNECTION:
                 first = next(each for each in connection._devices if each != connection.id)
                 self._detach(connection._devices.pop(first), connection, CloseReason.CLOSED)
-            return self._named(id, connection)
+            if self._devices.get(id) not in self._identified:
+                self._make_room_for_device()
+            device = self._named(id, connection)
+            device._was_named_again = device in self._identified
+            self._identified[device] = None
+            return device
+
+    def limit_sockets(self, device: Device) -> None:
+        """For a device whose handler is stuck. A login is limited already, as it is accepted."""
+        with self._lock:
+            if device in self._identified and len(device._connections) > MAX_SOCKETS:
+                self.socket_limit.trim(device.id, list(device._connections))
+
+    def note_early_close(self, connection: Connection) -> None:
+        """The reader may have closed its socket while its frames still wait."""
+        if self.socket_limit.note_early_close(connection):
+            self._listener.socket_closed(connection)
 
     def remove(self, connection: Connection, reason: CloseReason, *, was_silent: bool) -> None:
         """The socket has closed, and every frame that it carried has been handled."""
@@ -142,13 +184,10 @@ class Registry:
             device = connection._devices[connection.id]
             self._rivalries.note_takeover(device, connection.peer, connection._lost_to)
         with self._lock:
+            self.socket_limit.remove(connection)
             devices, connection._devices = connection._devices, {}
             for device in devices.values():
-                if was_silent:  # Such as a port probe: there never was a device.
-                    asking.hang_up(device, connection)
-                    self._forget(device)
-                else:
-                    self._detach(device, connection, reason)
+                self._detach(device, connection, reason, was_silent=was_silent)
             self._end_use(connection)
         self.forget_overdue()
 
@@ -206,6 +245,23 @@ class Registry:
         self._devices[id] = mailbox.device = device
         return device
 
+    def _make_room_for_device(self) -> None:
+        """Take idle devices offline, oldest first. One that has spoken again goes to the back.
+
+        That is the second-chance form of LRU, which needs no lock for each frame.
+        """
+        for _ in range(min(2 * len(self._identified), MAX_DEVICES_PASSED_OVER)):
+            if len(self._identified) < self._settings.max_devices:
+                return
+            device = next(iter(self._identified))
+            if device._was_named_again or not _is_idle(device):
+                device._was_named_again = False
+                self._identified.move_to_end(device)
+            else:
+                for connection in list(device._connections):
+                    del connection._devices[device.id]
+                    self._detach(device, connection, CloseReason.CLOSED)
+
     def _attach(self, device: Device, connection: Connection) -> None:
         self._offline.pop(device, None)
         connection._devices[device.id] = device
@@ -213,7 +269,9 @@ class Registry:
         device._latest = connection
         self.on_arrival(device.id)
 
-    def _detach(self, device: Device, connection: Connection, reason: CloseReason) -> None:
+    def _detach(
+        self, device: Device, connection: Connection, reason: CloseReason, was_silent: bool = False
+    ) -> None:
         del device._connections[connection]
         asking.hang_up(device, connection)
         if device._seat is connection:
@@ -221,20 +279,15 @@ class Registry:
         if device._connections:
             device._latest = next(reversed(device._connections))
             self.on_arrival(device.id)
-        elif self._farewell is None:
-            self._go_offline(device, connection)
-        else:
+            return
+        self._offline[device] = time.monotonic()  # It is not forgotten until its mailbox is idle.
+        self._identified.pop(device, None)
+        if self._farewell is not None and not was_silent:  # A port probe was never a device.
             reason = device._seat_lost_to or reason  # A superseded one may be the last to close.
             connection._uses += 1
             device._mailbox.post_call(
                 lambda: self._say_farewell(device, connection, reason), connection._channel
             )
-
-    def _go_offline(self, device: Device, connection: Connection) -> None:
-        if device._mailbox is connection._intake.lobby:
-            self._forget(device)  # It was only this connection, so it cannot come back.
-        else:
-            self._offline[device] = time.monotonic()
 
     def _forget(self, device: Device) -> None:
         del self._devices[device.id]
@@ -246,6 +299,9 @@ class Registry:
     def _end_use(self, connection: Connection) -> None:
         connection._uses -= 1
         if not connection._uses:
+            # A device that was only this connection cannot come back, and this was its last turn.
+            if (own_device := connection._intake.lobby.device) is not None:
+                self._forget(own_device)
             self._connections.remove(connection)
             self._listener.connection_closed(connection)
             connection._channel.connection = None
@@ -277,6 +333,9 @@ class Registry:
         if self._farewell is not None and has_left and device._is_held:
             self._farewell(device, reason)
         with self._lock:
-            if not device._connections:
-                self._go_offline(device, connection)
             self._end_use(connection)
+
+
+def _is_idle(device: Device) -> bool:
+    has_logged_in = any(connection.id == device.id for connection in device._connections)
+    return device._mailbox.idle and device._mailbox.question is None and not has_logged_in

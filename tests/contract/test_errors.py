@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from bucketwheel.server import App, Framer, FramingError, Raw
-from support.apps import app_with_login, echo, echo_app, note_errors
+from support.apps import app_with_login, echo, echo_app, note_disconnects, note_errors
 from support.waiting import eventually
 
 
@@ -34,18 +34,40 @@ def test_the_error_hook_replies_in_the_failed_frames_place(serve, reply, wire):
 )
 def test_an_unanswered_error_ends_the_replies_but_not_the_reading(serve, caplog, hook):
     app = App()
-    handled = echo(app)
+    handled = []
+
+    @app.message
+    def message(device, frame):
+        if frame == b"fail":
+            raise ValueError("the handler failed")
+        handled.append(frame)
+        return frame if frame in (b"before", b"hello") else None
+
     if hook:
         app.error(hook)
     server = serve(app)
     peer = server.connect()
     peer.send_lines(b"before", b"fail", b"after")
     assert peer.read_to_end() == b"before\n"
-    peer.send_lines(b"later still")
+    eventually(lambda: handled == [b"before", b"after"])
+    peer.send_lines(b"fail", b"later still")
     eventually(lambda: handled == [b"before", b"after", b"later still"])
     assert "the handler failed" in caplog.text
     assert "Traceback" in caplog.text
     assert server.connect().ask(b"hello") == b"hello"
+    server.expect(closes={})
+
+
+@pytest.mark.parametrize("again", [b"reading", b"fail"])
+def test_a_device_that_resends_past_the_half_close_is_closed(serve, again):
+    app = app_with_login()
+    echo(app)
+    disconnects = note_disconnects(app)
+    peer = serve(app).log_in("meter")
+    peer.send_lines(b"reading", b"fail")
+    assert peer.read_to_end() == b"reading\n"
+    peer.send_lines(again)
+    assert eventually(lambda: disconnects) == [("meter", "handler-error")]
 
 
 def test_an_unordered_failure_still_lets_earlier_replies_out_and_no_later_one(serve, gate):
@@ -57,13 +79,16 @@ def test_an_unordered_failure_still_lets_earlier_replies_out_and_no_later_one(se
     assert peer.read_to_end() == b"wait\n"
 
 
-def test_after_an_unanswered_error_the_device_is_offline_for_send(serve):
+def test_after_an_unanswered_error_the_device_is_offline_by_every_measure(serve):
     app = App()
     devices = []
     app.message(lambda device, frame: devices.append(device) or 1 / 0)
-    peer = serve(app).connect()
+    server = serve(app)
+    peer = server.connect()
     peer.send_lines(b"reading")
     assert peer.read_to_end() == b""
+    assert not devices[0].online
+    server.expect(connections=1, devices=1, offline_devices=1)
     with pytest.raises(ConnectionError):
         devices[0].send(b"too late")
 

@@ -122,3 +122,38 @@ def test_every_device_of_a_socket_disconnects_with_it(serve):
     server.expect(devices=2, offline_devices=2)
     eventually(lambda: len(disconnects) >= 2)
     assert sorted(disconnects) == [("a", "eof"), ("b", "eof")]
+
+
+def test_past_max_devices_the_idle_ones_go_offline_oldest_first(serve, gate):
+    app = by_last_word(App())
+    echo(app, gate)
+    disconnects = note_disconnects(app)
+    server = serve(app, max_devices=4, max_offline_devices=1)
+    server.connect().send_lines(b"wait busy")
+    gate.expect()
+    peers = [server.connect(), server.connect()]
+
+    def name(id):
+        assert peers[0].ask(id.encode()) == id.encode()
+        eventually(lambda: server.server.device(id)._mailbox.idle)
+        peers.reverse()
+
+    for id in ["talker", "a", "b", "talker", "c", "d"]:
+        name(id)
+    eventually(lambda: sorted(disconnects) == [("a", "closed"), ("b", "closed")])
+    assert all(server.server.device(id).online for id in ["busy", "talker", "c", "d"])
+    server.expect(devices=5, offline_devices=1)
+    name("a")
+    assert server.server.device("a").online
+
+
+def test_max_devices_spares_a_device_that_has_logged_in(serve):
+    app = by_last_word(app_with_login())
+    echo(app)
+    server = serve(app, max_devices=1)
+    gateway = server.log_in("gateway")
+    for id in [b"gateway", b"a", b"b", b"c"]:
+        assert gateway.ask(id) == id
+        eventually(lambda id=id: server.server.device(id.decode())._mailbox.idle)
+    assert server.server.device("gateway").online
+    server.expect(devices=4, offline_devices=2)

@@ -13,14 +13,6 @@ from support.peer import lines, numbered
 from support.waiting import eventually, stays
 
 
-def refuses_connections(server):
-    try:
-        server.connect().close()
-    except ConnectionError:
-        return True
-    return False
-
-
 def test_a_stop_refuses_newcomers_handles_what_has_arrived_and_flushes(serve, gate):
     app = app_with_login()
     echo(app, gate)
@@ -31,7 +23,7 @@ def test_a_stop_refuses_newcomers_handles_what_has_arrived_and_flushes(serve, ga
     peer.send_lines(*frames)
     gate.expect()
     server.request_stop()
-    eventually(lambda: refuses_connections(server))
+    eventually(server.refuses_connections)
     gate.open()
     assert peer.read_to_end() == lines(frames)
     peer.close()
@@ -47,7 +39,7 @@ def test_a_stop_handles_what_has_arrived_on_a_paused_connection(serve, gate):
     server.expect(paused_connections=1)
     peer.send_lines(*unread)
     server.request_stop()
-    eventually(lambda: refuses_connections(server))
+    eventually(server.refuses_connections)
     gate.open()
     assert peer.read_to_end() == lines(read + unread)
     peer.close()

@@ -5,13 +5,14 @@ Threads are compared as objects, since the system reuses the number of a thread 
 
 import collections
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from bucketwheel.server import App
 from support.apps import app_with_login
 from support.harness import PARADIGMS
-from support.waiting import eventually, stays
+from support.waiting import Gate, eventually, stays
 
 
 def note_threads(app, gate=None):
@@ -165,6 +166,35 @@ def test_per_object_ends_a_thread_whose_device_is_forgotten(serve):
     peer.ask(b"a")
     peer.close()
     eventually(lambda: not only(threads[b"a"]).is_alive())
+
+
+@pytest.mark.parametrize("has_disconnect_hook", [False, True])
+def test_per_object_runs_a_call_that_outlasts_the_connection_on_the_devices_thread(
+    serve, gate, has_disconnect_hook
+):
+    app = App()
+    threads = note_threads(app)
+    last = Gate()
+    if has_disconnect_hook:
+        app.disconnect(lambda device, reason: last.wait())
+    server = serve(app, paradigm="thread-per-object")
+    peer = server.connect()
+    peer.ask(b"a")
+    device = server.server.device("connection-1")
+    with ThreadPoolExecutor() as pool:
+        try:
+            pool.submit(device.call, gate.wait)
+            gate.expect()
+            peer.close()
+            server.expect(offline_devices=1, closes={"eof": 1})
+            waiting = device.waiting
+            late = pool.submit(device.call, threading.current_thread)
+            eventually(lambda: device.waiting > waiting or late.done())
+        finally:
+            gate.open()
+            last.open()
+    assert late.result() is only(threads[b"a"])
+    server.expect(devices=0, threads_alive=0)
 
 
 @pytest.mark.parametrize("login", [False, True], ids=["anonymous", "login"])

@@ -12,11 +12,17 @@ import pytest
 from bucketwheel.fastcore.turn import current_turn
 from bucketwheel.paradigms import ThreadPool
 from bucketwheel.paradigms.strategies import STRATEGIES, RoundRobin
-from bucketwheel.server import Accept, App, Stage
+from bucketwheel.server import Accept, App, Stage, crew
 from bucketwheel.server.errors import SettingError
 from support.apps import echo_app
 from support.harness import PARADIGMS, server_threads
-from support.waiting import eventually, stays
+from support.waiting import PATIENCE, eventually, stays
+
+
+@pytest.fixture(autouse=True)
+def patient_changes(monkeypatch):
+    """Tests hold turns open during a change, for longer on a busy machine."""
+    monkeypatch.setattr(crew, "MAX_PAUSE_SECONDS", PATIENCE)
 
 
 class Fleet:
@@ -168,12 +174,15 @@ def test_the_new_paradigm_is_the_one_that_runs(serve):
 
 
 @pytest.mark.parametrize("paradigm", PARADIGMS)
-def test_a_switch_is_given_up_at_the_drain_timeout(serve, gate, paradigm):
-    server = serve(echo_app(gate), paradigm=paradigm, strategy="fair", drain_timeout=0.05)
+def test_a_switch_beside_a_stuck_handler_is_given_up_and_names_it(
+    serve, gate, paradigm, monkeypatch
+):
+    monkeypatch.setattr(crew, "MAX_PAUSE_SECONDS", 0.05)
+    server = serve(echo_app(gate), paradigm=paradigm, strategy="fair", drain_timeout=3600)
     slow = server.connect()
     slow.send_lines(b"wait")
     gate.expect()
-    with pytest.raises(SettingError, match=r"still running after .* 'connection-1'"):
+    with pytest.raises(SettingError, match=r"handler of 'connection-1' is still .* in wait"):
         server.server.change(paradigm=PARADIGMS[PARADIGMS.index(paradigm) - 1], strategy="chain")
     assert (server.server.paradigm_name, server.server.strategy_name) == (paradigm, "fair")
     other = server.connect()

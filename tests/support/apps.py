@@ -29,6 +29,19 @@ def echo(app, gate=None):
     return handled
 
 
+def one_way(app, gate=None):
+    """Make app reply to no frame, and return the list in which it notes those it has finished."""
+    handled = []
+
+    @app.message
+    def message(device, frame):
+        if frame.startswith(b"wait"):
+            gate.wait()
+        handled.append(frame)
+
+    return handled
+
+
 def echo_app(gate=None, **options):
     app = App(**options)
     echo(app, gate)

@@ -43,6 +43,13 @@ class Harness:
         assert peer.ask(name.encode()) == b"OK"
         return peer
 
+    def refuses_connections(self):
+        try:
+            self.connect().close()
+        except ConnectionError:
+            return True
+        return False
+
     def statistics(self):
         return self.server.statistics()
 

@@ -6,6 +6,7 @@ import socket
 import ssl
 import struct
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 from support.waiting import GLANCE, PATIENCE
 
@@ -17,6 +18,19 @@ def lines(frames):
 def numbered(count, size=0):
     """Distinct frames, padded to size bytes."""
     return [(b"%d" % number).ljust(size, b".") for number in range(count)]
+
+
+# More than the kernel holds for a socket that is not being read.
+UPLOAD = numbered(128, size=16 << 10)
+
+
+@contextlib.contextmanager
+def uploading(peer, frames):
+    """Send the frames and half-close, on another thread. The block ends when that is done."""
+    with ThreadPoolExecutor(1) as pool:
+        upload = pool.submit(lambda: (peer.send_lines(*frames), peer.half_close()))
+        yield
+        upload.result()
 
 
 class Peer:

@@ -16,7 +16,7 @@ from bucketwheel.fastcore.hub import Hub
 from bucketwheel.fastcore.mailbox import Mailbox
 from bucketwheel.fastcore.turn import Runner
 from bucketwheel.server.clock import now
-from bucketwheel.server.devices.connection import Connection
+from bucketwheel.server.devices.connection import CloseReason, Connection
 from bucketwheel.server.devices.device import Device
 from bucketwheel.server.devices.registry import Registry
 from bucketwheel.server.errors import Superseded
@@ -88,6 +88,8 @@ class Gates:
             else:
                 stale = *self._gate(device).stale_connections, connection
                 self._change(device, stale_connections=stale)
+                # Reading on would only fail more frames, which it could send to the new holder.
+                connection._channel.cut_short(CloseReason.SUPERSEDED)
 
     def lose(self, device: Device) -> None:
         with self._lock:

@@ -8,9 +8,9 @@ from bucketwheel.server import Accept, App, Stage, Superseded
 from bucketwheel.server.cluster.coordination import Put, Swap
 from bucketwheel.server.cluster.ownership import holding, sweeper
 from bucketwheel.server.cluster.records import Record, Ticket, encode_record
-from support.apps import app_with_login, note_disconnects, note_errors
+from support.apps import app_with_login, note_disconnects, note_errors, one_way
 from support.harness import PARADIGMS
-from support.peer import numbered
+from support.peer import UPLOAD, numbered, uploading
 from support.waiting import Gate, eventually, stays
 
 every_paradigm = pytest.mark.parametrize("server_settings", [{"paradigm": p} for p in PARADIGMS])
@@ -64,6 +64,19 @@ def fleet_of(cluster):
     yield fleet_of
     for fleet in fleets:
         fleet.gate.open()
+
+
+def test_a_handover_waits_for_the_whole_of_a_one_way_upload(cluster, gate):
+    apps = app_with_login(), app_with_login()
+    on_a, on_b = (one_way(app, gate) for app in apps)
+    a, b = cluster.add(apps[0], "a", device_backlog=8), cluster.add(apps[1], "b")
+    with uploading(a.log_in("meter"), [b"wait", *UPLOAD]):
+        a.expect(paused_connections=1)
+        b.log_in("meter").send_lines(b"new")
+        assert stays(lambda: not on_b)
+        gate.open()
+    eventually(lambda: on_b)
+    assert on_a == [b"wait", *UPLOAD]
 
 
 def identifying_app(**options):
