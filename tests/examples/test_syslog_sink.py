@@ -15,6 +15,9 @@ STREAMS = {
     "a number is no count": (b"404 not found\n", ["404 not found"]),
     "NUL": (b"<14>x\0<14>y\0", ["<14>x", "<14>y"]),
     "LF after NUL is text": (b"<12>x\0<11>y\nz\0", ["<12>x", "<11>y\nz"]),
+    "a stray NUL": (b"<14>x\0\n<14>y\n<14>z\n", ["<14>x", "<14>y", "<14>z"]),
+    "the close ends the last": (b"<14>x\n<14>y", ["<14>x", "<14>y"]),
+    "a count with no PRI": (b"5 <14>x1 y5 <14>z", ["<14>x", "y", "<14>z"]),
     "a count is of bytes": ("8 <14>é\nx".encode(), ["<14>é\nx"]),
     "not UTF-8": (b"<14>\xe9\x1b[2J\n", ["<14>\\xe9\x1b[2J"]),
 }
@@ -43,10 +46,20 @@ def test_each_message_is_printed_and_nothing_is_sent(server, capsys, stream, exp
 
 def test_an_absurd_count_is_refused_from_its_header(server, capsys, caplog):
     peer = server.connect()
-    peer.send(b"<14>x\n99999999 <")
+    peer.send(b"<14>x\n99999999 <14>")
     assert peer.read_to_end() == b""
     assert texts(capsys) == ["<14>x"]
     assert "longer than the limit" in caplog.text
+
+
+def test_lines_that_wait_for_a_nul_are_released_when_the_sender_goes_quiet(serve, capsys):
+    server = serve(load("syslog_sink")["app"], frame_timeout=0.05)
+    peer = server.connect()
+    peer.send(b"<14>w\0<14>x\n<14>y\n")
+    eventually(lambda: server.statistics().frames == 3)
+    peer.send(b"<14>z\n")
+    peer.finish()
+    assert once_finished(server, capsys) == ["<14>w", "<14>x", "<14>y", "<14>z"]
 
 
 @pytest.mark.skipif("util-linux" not in subprocess.getoutput("logger -V"), reason="needs logger")

@@ -24,7 +24,7 @@ PIECES = {
     "FixedSize": [b"a", b"\0", b"bcd"],
     "LengthField": [b"\0", bytes(3), b"\x01", b"\x02", b"\x03", b"\x07", b"\xff"],
     "MLLP": [b"a", b"\x0b", b"\x1c", b"\r", b"\x1c\r"],
-    "Syslog": [b"a", b"0", b"2", b" ", b"<", b"3 <", b"\r", b"\n", b"\0"],
+    "Syslog": [b"a", b"0", b"2", b" ", b"<", b"<1>", b"<1>", b"4 <1>", b">", b"\r", b"\n", b"\0"],
 }
 
 
@@ -81,8 +81,9 @@ def test_known_streams(framer, stream, frames):
         (LengthField(trailer=-2), b"\0\x01", "shorter than its own header"),
         (LengthField(offset=4, magic=(1, b"AB")), b".G", "magic bytes at offset 1"),
         (MLLP(max_size=2), b"\x0babc", "limit of 2 bytes"),
-        (Syslog(max_size=9), b"10 <", "limit of 9 bytes"),
-        (Syslog(), b"%d <" % (2**64 + 1), "limit"),
+        (Syslog(max_size=9), b"10 <1>", "limit of 9 bytes"),
+        (Syslog(trailer="count", max_size=9), b"10 ", "limit of 9 bytes"),
+        (Syslog(), b"%d <1>" % (2**64 + 1), "limit"),
         (Syslog(max_size=2), b"<1>", "limit of 2 bytes"),
     ],
 )
@@ -104,6 +105,8 @@ def test_a_bad_frame_is_refused_at_the_first_byte_that_shows_it(framer, stream, 
         (MLLP(), b"\x0bok\x1c\r"),
         (Syslog(), b"ok\n"),
         (Syslog(trailer="nul"), b"ok\0"),
+        (Syslog(trailer="lf"), b"ok\n"),
+        (Syslog(trailer="count"), b"2 ok"),
     ],
 )
 def test_encode(framer, wire):

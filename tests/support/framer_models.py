@@ -57,23 +57,37 @@ def mllp(data, max_size):
 
 
 def syslog(data, trailer, max_size):
-    saw_nul = trailer == "nul"
-    while data := data.lstrip(b"\r\n\0"):
-        if (header := re.match(rb"(\d{1,64}) (?=<)", data)) and int(header[1]):
+    pri = rb"<\d{1,3}>"
+    between, was_counted, is_lf_sender = b"", False, False
+    while message := data.lstrip(b"\r\n\0"):
+        if between:  # The last message's trailer, to which any padding is added.
+            between += data[: -len(message)]
+        header = re.match(rb"(\d{1,64}) (?=(%b)?)" % pri, message)
+        expects_count = was_counted or trailer == "count"
+        counts_its_pri = header and header[2] and len(header[2]) <= int(header[1])
+        if header and trailer != "lf" and (expects_count or counts_its_pri):
             end = header.end() + int(header[1])
-            if end > len(data):
+            if end > len(message):
                 return
-            frame, data = data[header.end() : end], data[end:]
-        elif ending := re.search(rb"\0" if saw_nul else rb"\0|\r?\n", data):
-            frame, data = data[: ending.start()], data[ending.end() :]
-            saw_nul |= ending[0] == b"\0"
-        elif trailer == "auto" and data.endswith(b"\n") and len(data) <= max_size:
-            frame, data = data[:-1].removesuffix(b"\r"), b""
-        else:
+            frame, data = message[header.end() : end], message[end:]
+            between, was_counted = b"", True
+        elif trailer == "count" or (was_counted and re.fullmatch(rb"\d{1,64}", message)):
             return
+        else:
+            endings = {"auto": rb"\0|\r?\n|\r?\Z", "lf": rb"\r?\n|\r?\Z", "nul": rb"\0|\Z"}[trailer]
+            if trailer == "auto" and between and re.match(pri, message):
+                only_nul = not between.strip(b"\0")
+                if b"\0" not in between or (only_nul and b"\0" not in message[: max_size + 1]):
+                    is_lf_sender = True
+                if only_nul and not is_lf_sender:
+                    endings = rb"\0"
+            ending = re.search(endings, message)
+            frame, data = message[: ending.start()], message[ending.end() :]
+            between, was_counted = ending[0], False
         if len(frame) > max_size:
             return
-        yield frame
+        if frame:
+            yield frame
 
 
 MODELS = {
@@ -106,7 +120,7 @@ def draw_options(name, pick):
     if name in ("Lines", "Delimited"):
         options["tail"] = pick(["error", "deliver"])
     if name == "Syslog":
-        options["trailer"] = pick(["auto", "nul"])
+        options["trailer"] = pick(["auto", "lf", "nul", "count"])
     return options
 
 
