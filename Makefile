@@ -5,10 +5,13 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c c
 NATIVE := $(wildcard fastcore/*.pyx fastcore/*.pxd fastcore/*.h loadtest/*.pyx loadtest/*.pxd loadtest/*.h)
 NATIVE += $(wildcard loadtest/benchmarks/*.pyx)
 
-.PHONY: run cluster-demo build test test-slow test-free-threaded test-install sanitize test-poll lint clean soak
+.PHONY: run locust cluster-demo build test test-slow test-free-threaded test-install sanitize test-poll lint clean soak
 
 run: build
 	@exec $(BIN)/bucketwheel serve $(ARGS)
+
+locust: build $(VENV)/.extra-locust
+	@exec $(BIN)/bucketwheel locust $(ARGS)
 
 # With no etcd on the PATH it fetches Debian's, into build/.
 cluster-demo: build

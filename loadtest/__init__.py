@@ -1,6 +1,6 @@
 """Load tests.
 
-Importing locust patches the whole process, so only `users`, `patterns` and `locustfile` do. locust
-puts this folder first on sys.path while it loads the locustfile: name no module here after a
-library.
+Importing locust patches the whole process, so only the modules that run under locust import it:
+`users`, `patterns`, `locustfile`, `locust_main` and `compare.recorder`. locust puts this folder
+first on sys.path while it loads the locustfile: name no module here after a library.
 """

@@ -1,8 +1,7 @@
-"""Load for the collector: of ten users, eight are steady, one bursts and one reconnects.
+"""What `bucketwheel locust` runs: of ten users, eight are steady, one bursts and one reconnects.
 
-locust -f loadtest/locustfile.py --host tcp://127.0.0.1:7450 --web-host 127.0.0.1
-
-Add a class's name to run only that kind.
+They suit the collector, and any app that answers `HELLO <id>` and each later line with OK. Add a
+class's name to the command to run only that kind.
 """
 
 import ssl
@@ -15,27 +14,26 @@ from locust.env import Environment
 
 from bucketwheel.clients import Commands, read_secret
 from bucketwheel.loadtest.patterns import BurstUser, SteadyUser, StormUser
-from bucketwheel.loadtest.users import DeviceUser
+from bucketwheel.loadtest.users import LOCAL_SERVER, DeviceUser
 
-COLLECTOR = "tcp://127.0.0.1:7450"
 ACKNOWLEDGE = Commands.collector(lambda text: None)
 
 
 class Steady(SteadyUser):
-    host = COLLECTOR
+    host = LOCAL_SERVER
     expect = b"OK"
     commands = ACKNOWLEDGE
     weight = 8
 
 
 class Bursts(BurstUser):
-    host = COLLECTOR
+    host = LOCAL_SERVER
     expect = b"OK"
     commands = ACKNOWLEDGE
 
 
 class Storm(StormUser):
-    host = COLLECTOR
+    host = LOCAL_SERVER
     expect = b"OK"
 
 

@@ -19,6 +19,7 @@ from bucketwheel.clients import Backoff, BlockingClient, ClientError, Commands, 
 from bucketwheel.clients.errors import quote
 from bucketwheel.fastcore import Framer, Lines
 
+LOCAL_SERVER = "tcp://127.0.0.1:7450"  # Where `bucketwheel serve` listens by default.
 NO_BACKOFF = Backoff(attempts=1, first=0)  # wait_time sets the pace, outside the measured time.
 
 

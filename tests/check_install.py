@@ -1,5 +1,6 @@
 """Check the installation that runs this script. `make test-install` runs it; pytest does not."""
 
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -31,3 +32,11 @@ with tempfile.TemporaryDirectory() as folder:
         assert run("readings", cwd=folder).stdout.endswith("meter-1  21.5\n")
         fleet = run("simulate", "--port", server.port, "--devices", 3, "--seconds", 1, cwd=folder)
         assert fleet.returncode == 0, fleet.stdout + fleet.stderr
+
+        missing = run("locust", cwd=folder)
+        assert missing.returncode == 2, missing.stdout + missing.stderr
+        subprocess.run(missing.stderr.partition("Install it with: ")[2], shell=True, check=True)
+        host = f"tcp://127.0.0.1:{server.port}"
+        load = run("locust", "--host", host, "--headless", "--run-time", 2, "Steady", cwd=folder)
+        assert load.returncode == 0, load.stdout + load.stderr
+        assert " locust-" in run("readings", "--last", 1, cwd=folder).stdout

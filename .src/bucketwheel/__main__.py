@@ -31,6 +31,12 @@ def main() -> None:
     )
     for path, summary in COMMANDS.items():
         app.command(path, help=summary)
+    app.command(
+        "bucketwheel.loadtest.locust_command:locust",
+        help="Load a server with locust. Takes locust's own flags.",
+        help_flags=[],  # locust answers these too.
+        version_flags=[],
+    )
     try:
         app(print_error=False, exit_on_error=False)
     except CycloptsError as error:

@@ -11,7 +11,6 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import replace
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, NoReturn
 
@@ -27,6 +26,7 @@ from bucketwheel.loadtest.compare.frames import fitted, parse, read
 from bucketwheel.loadtest.compare.report import Report
 from bucketwheel.loadtest.compare.results import CannotCompare
 from bucketwheel.loadtest.compare.verdict import judge
+from bucketwheel.loadtest.extras import MissingExtra, require
 from bucketwheel.loadtest.launch import LaunchError
 from bucketwheel.loadtest.load import DEVICE, Load, allow_connections
 from bucketwheel.server.app import App
@@ -118,7 +118,7 @@ def compare(
             login=first,
             expect=reply,
         )
-    except (CannotCompare, ValueError) as error:
+    except (CannotCompare, MissingExtra, ValueError) as error:
         _fail(str(error), BAD_USAGE)
 
     with _ending_cleanly():
@@ -179,7 +179,7 @@ def _check_sources(locustfile: Path | None, **others: object) -> None:
         raise CannotCompare(f"A locustfile decides what is sent, so leave out {given[0]}.")
     if not locustfile.is_file():
         raise CannotCompare(f"There is no file {locustfile}. Check --locustfile.")
-    _require("locust", "--locustfile")
+    require("locust", "--locustfile")
 
 
 def _check_outputs(json: Path | None, html: Path | None, inputs: list[Path | None]) -> None:
@@ -193,12 +193,7 @@ def _check_outputs(json: Path | None, html: Path | None, inputs: list[Path | Non
         if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
             raise CannotCompare(f"Cannot write {path}: name a file that you can write to.")
     if html:
-        _require("matplotlib", "--html")
-
-
-def _require(package: str, flag: str) -> None:
-    if find_spec(package) is None:
-        raise CannotCompare(f"{flag} needs {package}: {sys.executable} -m pip install {package}")
+        require("matplotlib", "--html")
 
 
 def _confirm(app: str, yes: bool) -> None:

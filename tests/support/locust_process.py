@@ -1,18 +1,16 @@
-"""Run locust in a process of its own, since it patches whichever one imports it."""
+"""Run `bucketwheel locust`, in a process of its own since locust patches whichever imports it."""
 
 import subprocess
-import sys
 from contextlib import contextmanager
-from pathlib import Path
 
-import bucketwheel.loadtest
+from support.process import COMMAND
 
-LOCUSTFILE = Path(bucketwheel.loadtest.__file__).with_name("locustfile.py")
+LOCUSTFILE = None  # The shipped one, which needs no flag.
 
 
 @contextmanager
 def locust(folder, locustfile, port, *flags):
-    command = [sys.executable, "-m", "locust", "-f", locustfile, "--web-host", "127.0.0.1"]
+    command = [COMMAND, "locust", *(["-f", locustfile] if locustfile else [])]
     command += ["--host", f"tcp://127.0.0.1:{port}", *map(str, flags)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(command, cwd=folder, text=True, **pipes) as process:
