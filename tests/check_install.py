@@ -1,5 +1,6 @@
 """Check the installation that runs this script. `make test-install` runs it; pytest does not."""
 
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -35,7 +36,9 @@ with tempfile.TemporaryDirectory() as folder:
 
         missing = run("locust", cwd=folder)
         assert missing.returncode == 2, missing.stdout + missing.stderr
-        subprocess.run(missing.stderr.partition("Install it with: ")[2], shell=True, check=True)
+        install = shlex.split(missing.stderr.partition("Install it with: ")[2])
+        constraints = Path(__file__).parents[1] / "constraints.txt"
+        subprocess.run([*install, "--quiet", "--constraint", constraints], check=True)
         host = f"tcp://127.0.0.1:{server.port}"
         load = run("locust", "--host", host, "--headless", "--run-time", 2, "Steady", cwd=folder)
         assert load.returncode == 0, load.stdout + load.stderr

@@ -38,7 +38,7 @@ def started(app, folder):
     else:
         (folder / app).write_text(found(r"```python\n([^`]*)```"))
         flags = command("serve")[1:]
-    with serving(*flags, cwd=folder, env={"PYTHONUNBUFFERED": "1"}) as server:
+    with serving(*flags, cwd=folder) as server:
         yield server
 
 
