@@ -22,13 +22,13 @@ from bucketwheel.clients.cli import BAD_USAGE, FAILED, Whole
 from bucketwheel.clients.errors import quote
 from bucketwheel.loadtest.compare import contest
 from bucketwheel.loadtest.compare.drivers import Driver, Locust, Native
-from bucketwheel.loadtest.compare.frames import fitted, parse, read
+from bucketwheel.loadtest.compare.frames import after_login, fitted, parse, read
 from bucketwheel.loadtest.compare.report import Report
 from bucketwheel.loadtest.compare.results import CannotCompare
 from bucketwheel.loadtest.compare.verdict import judge
 from bucketwheel.loadtest.extras import MissingExtra, require
 from bucketwheel.loadtest.launch import LaunchError
-from bucketwheel.loadtest.load import DEVICE, Load, allow_connections
+from bucketwheel.loadtest.load import DEVICE, Load, allow_connections, for_device
 from bucketwheel.server.app import App
 from bucketwheel.server.cli.figures import counted
 from bucketwheel.server.cli.loading import load_app
@@ -212,17 +212,22 @@ def _confirm(app: str, yes: bool) -> None:
 
 def _fitted_to(target: str | None, load: Load) -> Load:
     app = App() if target is None else _import(target)
-    framing, login_framing = app.framing, app.login_framing
-    login = load.login
+    login, login_framing = load.login, app.login_framing or app.framing
+    numbers = 0, load.devices - 1  # The shortest and the longest.
+    framers = dict.fromkeys(numbers, app.framing)
     if target is None or app.hooks.login:
         login = COLLECTOR_LOGIN if login is None else login
-        login = fitted(login, login_framing or framing, load.devices)
+        login = fitted(login, dict.fromkeys(numbers, login_framing))
+        if app.login_framing is None:  # The framer that cut the login goes on, with its state.
+            framers = {each: after_login(app.framing, for_device(login, each)) for each in numbers}
     elif login is not None:
         raise CannotCompare(f"{target} has no @app.login hook, so leave out --login.")
     if login is not None and load.devices > 1 and not DEVICE.search(login):
         _say("Every device has the same login. If that makes them unseat each other, add {device}.")
-    frames = [fitted(frame, framing, load.devices) for frame in load.frames]
-    return replace(load, frames=frames, framing=framing, login=login, login_framing=login_framing)
+    frames = [fitted(frame, framers) for frame in load.frames]
+    return replace(
+        load, frames=frames, framing=framers[0], login=login, login_framing=login_framing
+    )
 
 
 def _import(target: str) -> App:

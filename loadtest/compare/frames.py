@@ -1,9 +1,11 @@
 """Frames as a user types or saves them, checked against the app's own framer."""
 
+from collections.abc import Mapping
+from copy import deepcopy
 from pathlib import Path
 
 from bucketwheel.clients.errors import quote
-from bucketwheel.fastcore import Framer, FrameStream, FramingError, Raw
+from bucketwheel.fastcore import Framer, FrameStream, Raw
 from bucketwheel.loadtest.compare.results import CannotCompare
 from bucketwheel.loadtest.load import DEVICE, for_device
 
@@ -52,12 +54,25 @@ def read(path: Path, *, is_hex: bool) -> list[bytes]:
     return frames
 
 
-def fitted(template: bytes, framing: Framer, devices: int) -> bytes:
-    """Return it as Raw if it is a whole frame already, or else as it is, to get its markers."""
+def after_login(framing: Framer, login: bytes) -> Framer:
+    """A copy of the framer in the state that this login, which must fit it, leaves it in."""
+    framer = deepcopy(framing)
+    data = bytearray(login if isinstance(login, Raw) else framer.encode(login))
+    while data and (used := framer.split(data, False)[1]):
+        del data[:used]
+    return framer
+
+
+def fitted(template: bytes, framers: Mapping[int, Framer]) -> bytes:
+    """Return it as Raw if it is a whole frame already, or else as it is, to get its markers.
+
+    `framers` has the server's framer for each device to check, by its number. Device 0's adds the
+    markers for all of them, as it does in the load.
+    """
+    framing = framers[0]
     for candidate in Raw(template), template:
-        shortest_and_longest = (for_device(candidate, number) for number in {0, devices - 1})
-        wires = (FrameStream(framing).encode(frame) for frame in shortest_and_longest)
-        if all(len(cut(wire, framing) or ()) == 1 for wire in wires):
+        wires = {number: on_the_wire(candidate, number, framing) for number in framers}
+        if all(is_frames(wire, 1, framers[number]) for number, wire in wires.items()):
             return candidate
     raise CannotCompare(
         f"{quote(template)} is not exactly one frame to the app's {type(framing).__name__}. "
@@ -66,12 +81,20 @@ def fitted(template: bytes, framing: Framer, devices: int) -> bytes:
     )
 
 
+def on_the_wire(template: bytes, device: int, framing: Framer) -> bytes:
+    return FrameStream(framing).encode(for_device(template, device))
+
+
+def is_frames(wire: bytes, count: int, framing: Framer) -> bool:
+    return len(cut(wire, framing) or ()) == count
+
+
 def cut(wire: bytes, framing: Framer) -> list[bytes] | None:
     """The frames in these bytes, or None if they are not whole frames."""
     stream = FrameStream(framing)
     stream.feed(bytes(wire))
     try:
         frames = list(iter(stream.next_frame, None))
-    except FramingError:
+    except Exception:  # A user's framer may raise anything at bytes that are not meant for it.
         return None
     return None if stream.unfinished or (wire and not frames) else frames

@@ -15,7 +15,7 @@ from dataclasses import replace
 from bucketwheel.clients.admin import AdminClient, AdminError
 from bucketwheel.clients.errors import quote
 from bucketwheel.fastcore import FixedSize, Framer, FrameStream
-from bucketwheel.loadtest.compare.frames import cut
+from bucketwheel.loadtest.compare.frames import cut, is_frames, on_the_wire
 from bucketwheel.loadtest.compare.results import CannotCompare
 from bucketwheel.loadtest.compare.stage import hook_errors, last_words
 from bucketwheel.loadtest.launch import Launched
@@ -39,18 +39,22 @@ def rehearse(server: Launched, load: Load) -> Load:
     """Return the load, told what the app says and how to count its replies."""
     login_framing = load.login_framing or load.framing
     frames = load.frames[:FRAMES]
-    requests = b"".join(_wire(frame, load.framing) for frame in frames)
+    requests = b"".join(on_the_wire(frame, 0, load.framing) for frame in frames)
 
     greeting = _converse(server, b"", load.timeout)
     login, welcome = b"", b""
     if load.login is not None:
-        login = _wire(load.login, login_framing)
+        login = on_the_wire(load.login, 0, login_framing)
         welcome = _converse(server, login, load.timeout)
     everything = _converse(server, login + requests, load.timeout)
     _check_hooks(server)
 
     welcome = _after(welcome, greeting, login_framing) if welcome else b""
-    replies = _after(_after(everything, greeting, login_framing), welcome, login_framing)
+    # A framer with state has read the login by the time that it encodes the login's reply.
+    welcome_framing = login_framing
+    if not is_frames(welcome, 1, login_framing) and is_frames(welcome, 1, load.framing):
+        welcome_framing = load.framing
+    replies = _after(_after(everything, greeting, login_framing), welcome, welcome_framing)
     if not replies and load.login is not None and _was_rejected(server):
         answer = f" with {quote(welcome)}" if welcome else ""
         raise CannotCompare(
@@ -60,8 +64,10 @@ def rehearse(server: Launched, load: Load) -> Load:
     if not replies:
         raise CannotCompare(f"The app gave no reply to {quote(frames[0])}. {ONE_EACH}")
 
-    opening_framing = _framing_of(welcome, 1, login_framing) if welcome else login_framing
-    if greeting and len(cut(greeting, opening_framing) or ()) != 1:
+    opening_framing = login_framing
+    if welcome and not (greeting and is_frames(greeting + welcome, 2, login_framing)):
+        opening_framing = _framing_of(welcome, 1, welcome_framing)
+    if greeting and not is_frames(greeting, 1, opening_framing):
         raise CannotCompare(f"The app's greeting {quote(greeting)} is not one frame. {ONE_EACH}")
     reply_framing = _framing_of(replies, len(frames), load.framing)
     for frame, reply in zip(frames, cut(replies, reply_framing) or (), strict=True):
@@ -77,10 +83,6 @@ def rehearse(server: Launched, load: Load) -> Load:
         login_reply_framing=opening_framing,
         reply_framing=reply_framing,
     )
-
-
-def _wire(template: bytes, framing: Framer) -> bytes:
-    return FrameStream(framing).encode(for_device(template, 0))
 
 
 def _converse(server: Launched, data: bytes, timeout: float) -> bytes:

@@ -28,6 +28,7 @@ class Trial:
     thread_limit: int = 0
     at_thread_limit: bool = False
     generator_cpu_share: float = 0.0
+    waiting_share: float | None = None  # Of the devices' time, spent waiting for replies.
     offered: float | None = None  # Requests a second, for a point of the latency curve.
 
 

@@ -73,6 +73,8 @@ def observe(server: Launched, devices: int, run: Callable[[], Result]) -> Trial:
         at_thread_limit=limit < devices
         and usage.peak_threads - other_threads >= NEAR_LIMIT * limit,
         generator_cpu_share=result.cpu_share,
+        # By Little's law, the rate times the mean latency is how many requests are waiting.
+        waiting_share=result.rate * result.latency.mean / devices if result.latency else None,
     )
     if raised:
         errors = trial.errors | {"raised": raised}

@@ -1,7 +1,8 @@
 """Turn measurements into advice. No I/O.
 
 A contender with an error is never recommended. One beats another only if it did so in every
-round, and by a margin: first in replies a second and then, among equals, in p99.
+round, and by a margin: first in replies a second and then, among equals, in p99. A nearly idle
+server's rate is set by its devices' pauses, so it cannot lose on that.
 """
 
 import math
@@ -18,6 +19,8 @@ ONE_ROUND_RATE_MARGIN = 1.25  # With no spread to go by.
 CHANCE_DEVIATIONS = 3
 P99_MARGIN = 2.0  # A tail is far noisier than a rate.
 P99_FLOOR_SECONDS = 0.005  # The system's scheduler alone makes smaller differences.
+IDLE_WAITING_SHARE = 0.1  # Instant replies would raise the rate by no more than about this.
+IDLE_CPU_SHARE = 0.5  # Of a core. A few devices may keep a server busy while the rest pause.
 
 
 @dataclass(frozen=True)
@@ -45,12 +48,19 @@ def judge(contenders: Sequence[Contender]) -> Verdict:
     best = [each for each in fastest if not any(_is_prompter(other, each) for other in fastest)]
     # Among equals the default is the safest: its idle devices cost no thread.
     pools = [each for each in best if each.paradigm == DEFAULT]
-    choice = min(pools, key=lambda each: each.threads or 0) if pools else best[0]
+    if pools:
+        choice = min(pools, key=lambda each: each.threads or 0)
+    elif all(map(is_nearly_idle, best)):
+        choice = min(best, key=lambda each: each.summary().p99 or 0)
+    else:
+        choice = best[0]
     notes = [*failures, *_caveats(choice, sound)]
     return Verdict(choice.flags, len(best) > 1, _reason(choice, best, fastest, sound), notes)
 
 
 def _is_faster(one: Contender, other: Contender) -> bool:
+    if is_nearly_idle(other):
+        return False
     margin = RATE_MARGIN if len(one.rounds) > 1 else ONE_ROUND_RATE_MARGIN
     chance = CHANCE_DEVIATIONS * math.sqrt(_variance(one) + _variance(other))
     needed = max(margin * other.rate, other.rate + chance)
@@ -93,6 +103,11 @@ def _caveats(choice: Contender, sound: list[Contender]) -> Iterator[str]:
             f"The load generator was the bottleneck for {_listed(bound)}: it used nearly a whole "
             "core, so the server may be faster than shown."
         )
+    if idle := [each.name for each in sound if is_nearly_idle(each)]:
+        yield (
+            f"The server was nearly idle under {_listed(idle)}, so a lower rate there is chance "
+            "and did not count. To find its limit, use more --devices or shorter pauses."
+        )
     if any(trial.at_thread_limit for trial in choice.rounds):
         limit = counted(choice.rounds[0].thread_limit, "thread")
         if any(each.paradigm == choice.paradigm and each is not choice for each in sound):
@@ -110,6 +125,18 @@ def _caveats(choice: Contender, sound: list[Contender]) -> Iterator[str]:
 
 def is_generator_bound(contender: Contender) -> bool:
     return (contender.typical(lambda trial: trial.generator_cpu_share) or 0) >= BUSY_SHARE
+
+
+def is_nearly_idle(contender: Contender) -> bool:
+    """Low CPU use alone does not show it: a handler that blocks uses none, and sets the rate."""
+    waiting_share = contender.typical(lambda trial: trial.waiting_share)
+    cpu_share = contender.rate * (contender.typical(lambda trial: trial.cpu_per_reply) or 0)
+    return (
+        waiting_share is not None
+        and waiting_share < IDLE_WAITING_SHARE
+        and cpu_share < IDLE_CPU_SHARE
+        and not any(trial.at_thread_limit for trial in contender.rounds)
+    )
 
 
 def _listed(names: list[str]) -> str:

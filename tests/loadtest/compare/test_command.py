@@ -1,13 +1,16 @@
 import signal
+import sys
 import time
 
 import psutil
 import pytest
 
+from bucketwheel.loadtest.compare.cli import _fitted_to
 from bucketwheel.loadtest.compare.drivers import Locust, Native
 from bucketwheel.loadtest.compare.rehearsal import rehearse
 from bucketwheel.loadtest.compare.results import CannotCompare, Contender
 from bucketwheel.loadtest.compare.stage import serving
+from bucketwheel.loadtest.compare.verdict import is_nearly_idle
 from bucketwheel.loadtest.load import Load
 from support.process import run, running
 
@@ -115,3 +118,70 @@ class Meter(DeviceUser):
     with served(tmp_path, ECHO) as server:
         trial = Locust(tmp_path / "fleet.py", 2, 0.1).round(server)
     assert set(trial.errors) == {"failed"}
+
+
+# A line logs in. After it, every frame in either direction starts with its length.
+TWO_PHASES = """
+class TwoPhases(Framer):
+    name = None
+
+    def split(self, data, eof):
+        if self.name is None:
+            line, ending, _ = data.partition(b"\\n")
+            self.name = line.decode("ascii") if ending else None
+            return (line, len(line) + 1) if ending else (None, 0)
+        return (data[1 : data[0] + 1], data[0] + 1) if len(data) > data[0] else (None, 0)
+
+    def encode(self, frame):
+        return frame + b"\\n" if self.name is None else bytes([len(frame)]) + frame
+
+app = App(framing=TwoPhases())
+"""
+
+
+@pytest.mark.parametrize(
+    ("greeting", "welcome"),
+    [("None", "b'hi ' + frame"), ("b'hello'", "b'hi ' + frame"), ("None", r"Raw(b'\xff\n')")],
+    ids=["framed welcome", "greeting", "bare welcome"],
+)
+def test_a_framer_whose_state_changes_after_the_login(tmp_path, monkeypatch, greeting, welcome):
+    monkeypatch.setattr(sys, "path", sys.path[:])
+    source = f"""{TWO_PHASES}{ECHO}
+app.connect(lambda connection: {greeting})
+app.login(lambda connection, frame: Accept(frame.decode(), reply={welcome}))
+"""
+    path = tmp_path / "two_phases.py"
+    path.write_text(HEAD + source)
+    # From device 10 on, the welcome and the replies are a byte longer.
+    load = Load(login=b"d{device}", frames=[b"t={device}"], **QUICK | {"devices": 11})
+    try:
+        load = _fitted_to(str(path), load)
+    finally:
+        sys.modules.pop(path.stem, None)
+    with serving(str(path), Contender("thread-pool")) as server:
+        trial = Native(rehearse(server, load)).round(server)
+    assert trial.errors == {}
+    assert trial.replies_per_second
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("pause", "is_idle"), [(0.3, True), (0, False)])
+def test_users_that_pause_leave_the_server_idle_and_a_slow_handler_does_not(
+    tmp_path, pause, is_idle
+):
+    (tmp_path / "fleet.py").write_text(f"""
+from locust import constant, task
+from bucketwheel.loadtest.users import DeviceUser
+
+class Meter(DeviceUser):
+    wait_time = constant({pause})
+
+    @task
+    def report(self):
+        self.request(b"a")
+""")
+    source = "import time\napp.message(lambda device, frame: time.sleep(0.002) or b'OK')"
+    with served(tmp_path, source) as server:
+        trial = Locust(tmp_path / "fleet.py", 2, 1).round(server)
+    assert trial.errors == {}
+    assert is_nearly_idle(Contender("thread-pool", rounds=[trial])) == is_idle

@@ -1,7 +1,7 @@
 import pytest
 
-from bucketwheel.fastcore import MLLP, FrameStream, LengthField, Lines
-from bucketwheel.loadtest.compare.frames import fitted, parse, read
+from bucketwheel.fastcore import MLLP, Framer, FrameStream, LengthField, Lines
+from bucketwheel.loadtest.compare.frames import after_login, fitted, parse, read
 from bucketwheel.loadtest.compare.results import CannotCompare
 from bucketwheel.loadtest.load import for_device
 
@@ -44,7 +44,7 @@ def test_hex_with_a_padded_number():
     ],
 )
 def test_markers_are_added_only_if_missing(framing, typed, wire):
-    assert FrameStream(framing).encode(fitted(typed, framing, 1)) == wire
+    assert FrameStream(framing).encode(fitted(typed, {0: framing})) == wire
 
 
 @pytest.mark.parametrize(
@@ -52,4 +52,29 @@ def test_markers_are_added_only_if_missing(framing, typed, wire):
 )
 def test_what_is_not_one_frame_for_every_device_is_refused(framing, typed):
     with pytest.raises(CannotCompare, match="not exactly one frame"):
-        fitted(typed, framing, 11)
+        fitted(typed, {0: framing, 10: framing})
+
+
+class Signed(Framer):
+    """Lines that must each start with the first."""
+
+    name = None
+
+    def split(self, data, eof):
+        line = bytes(data[: data.index(b"\n")])
+        self.name = self.name or line
+        if not line.startswith(self.name):
+            raise ValueError("another device's line")
+        return line, len(line) + 1
+
+    def encode(self, frame):
+        return frame + b"\n"
+
+
+def test_each_devices_frames_are_checked_after_its_own_login():
+    framing = Signed()
+    framers = {number: after_login(framing, b"d%d" % number) for number in (0, 7)}
+    assert framing.name is None
+    assert fitted(b"d{device} t=1", framers) == b"d{device} t=1"
+    with pytest.raises(CannotCompare, match="not exactly one frame"):
+        fitted(b"d0 t=1", framers)

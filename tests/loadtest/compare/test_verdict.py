@@ -91,3 +91,28 @@ def test_text_from_outside_stays_text(capsys):
     report.show()
     assert r"<script>[bold]\x1b[2J" in capsys.readouterr().out
     assert json.loads(report.to_json())["results"][0]["replies_per_second"] == 6
+
+
+IDLE = {"waiting_share": 0.01, "cpu_per_reply": 0.0001}
+
+
+def test_the_rates_of_nearly_idle_servers_are_not_ranked():
+    verdict = judge([made_up(POOL, [100, 110], **IDLE), made_up(OBJECT, [150, 160], **IDLE)])
+    assert (verdict.flags, verdict.within_noise) == (f"--paradigm {POOL}", True)
+    assert "times the replies" not in verdict.reason
+    assert any("nearly idle" in note for note in verdict.notes)
+
+
+def test_p99_chooses_among_nearly_idle_servers():
+    late = made_up(POOL, [200, 200], p99=0.05, **IDLE)
+    busier = made_up("thread-per-request", [150, 150], p99=0.003, **IDLE)
+    assert judge([late, busier, made_up(OBJECT, [100, 100], **IDLE)]).flags.endswith(OBJECT)
+
+
+@pytest.mark.parametrize(
+    "busy", [{"waiting_share": 0.9}, {"cpu_per_reply": 0.009}, {"at_thread_limit": True}]
+)
+def test_a_server_that_holds_its_devices_back_loses_to_an_idle_one(busy):
+    slow = made_up(POOL, [100, 110], **IDLE | busy)
+    verdict = judge([slow, made_up(OBJECT, [150, 160], **IDLE)])
+    assert (verdict.flags, verdict.within_noise) == (f"--paradigm {OBJECT}", False)
