@@ -42,4 +42,4 @@ with tempfile.TemporaryDirectory() as folder:
         host = f"tcp://127.0.0.1:{server.port}"
         load = run("locust", "--host", host, "--headless", "--run-time", 2, "Steady", cwd=folder)
         assert load.returncode == 0, load.stdout + load.stderr
-        assert " locust-" in run("readings", "--last", 1, cwd=folder).stdout
+        assert " locust-" in run("readings", cwd=folder).stdout
