@@ -33,8 +33,9 @@ class Commander:
         self.is_shared = False  # Whether other processes take numbers from the file too.
         self.cluster_lock: AbstractContextManager[int] | None = None  # If nodes share no folder.
         self._path = path
-        self._lock = threading.Lock()  # Guards the next.
+        self._lock = threading.Lock()  # Guards the next two.
         self._numbers: Iterator[int] = iter(())
+        self._highest = 0  # Reserved by this process, in case the file is removed or replaced.
 
     def send(self, device: Device, text: OneLine) -> str:
         """Return the line that acknowledges it."""
@@ -58,4 +59,6 @@ class Commander:
             with self.cluster_lock as token:  # No other holder has had it, or will.
                 return range(token * NUMBERS_AT_ONCE, (token + 1) * NUMBERS_AT_ONCE)
         with write_lock(self._path, self.is_shared) as lock, lock:
-            return reserve_numbers(self._path, NUMBERS_AT_ONCE)
+            numbers = reserve_numbers(self._path, NUMBERS_AT_ONCE, above=self._highest)
+        self._highest = numbers[-1]
+        return numbers

@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 from bucketwheel.server.collector.database import open_for_reading, schema_version
 from bucketwheel.server.database import explained
+from bucketwheel.server.database_files import file_id
+from bucketwheel.server.errors import StartupError
 
 PAGE_ROWS = 4096
 PAGE_BYTES = 2**20
@@ -29,10 +31,13 @@ class Reader:
         # As bytes, since an id typed in a shell need not be UTF-8.
         self._device = None if device is None else device.encode(errors="surrogateescape")
         self._database = open_for_reading(path)
+        self._file_id = file_id(path)
         self._seen = 0  # Every id up to this one has been read or passed over.
 
     def unread(self) -> Iterator[Reading]:
         """Yield, oldest first, what was stored by now and not yielded by an earlier call."""
+        if file_id(self._path) != self._file_id:
+            raise StartupError(f"{self._path} was moved, removed or replaced while it was read.")
         with explained(self._path):
             if schema_version(self._database, self._path) == 0:
                 return  # The server has made the file, and not yet the table.

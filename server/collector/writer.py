@@ -19,10 +19,14 @@ from pathlib import Path
 
 from bucketwheel.server.collector.database import open_for_writing
 from bucketwheel.server.database import write_lock
+from bucketwheel.server.database_files import DatabaseFiles
 
 # A commit takes no further handler's lines once it has this many. With one more batch on top,
 # that stays well inside SQLite's 32,766 parameters to a statement.
 FULL_COMMIT_ROWS = 4096
+IDLE_CHECK_SECONDS = (
+    1.0  # How soon a writer with nothing to commit notices that its file has moved.
+)
 
 Row = tuple[str, float, str | bytes]
 
@@ -56,8 +60,9 @@ class Writer:
         with write_lock(self._path, self.is_shared) as lock:
             with lock:
                 database = open_for_writing(self._path)
+                files = DatabaseFiles(database, self._path)
             thread = threading.Thread(
-                target=self._run, args=[database, lock], name="collector-writer", daemon=True
+                target=self._run, args=[database, files, lock], name="collector-writer", daemon=True
             )
             self._open = True
             thread.start()
@@ -69,6 +74,7 @@ class Writer:
                     self._changed.notify()
                 thread.join()
                 with lock:
+                    files.checkpoint_if_moved()
                     database.close()
 
     def append(self, device: str, lines: Sequence[bytes]) -> None:
@@ -89,19 +95,23 @@ class Writer:
         if entry.failure is not None:
             raise NotStored(entry.failure)
 
-    def _run(self, database: sqlite3.Connection, lock: AbstractContextManager[None]) -> None:
+    def _run(
+        self, database: sqlite3.Connection, files: DatabaseFiles, lock: AbstractContextManager[None]
+    ) -> None:
         while self._wait_for_entries():
             with lock:  # First, so that what arrives during the wait shares this commit.
-                group = self._next_group()
-                _commit(database, group)
+                if not (group := self._next_group()):
+                    files.checkpoint_if_moved()
+                    continue
+                _commit(database, files, group)
             _wake(group)
             del group  # Or an idle writer would keep its last payloads in memory.
 
     def _wait_for_entries(self) -> bool:
         """False only when the writer is closed and drained."""
         with self._changed:
-            self._changed.wait_for(lambda: self._waiting or not self._open)
-            return bool(self._waiting)
+            self._changed.wait_for(lambda: self._waiting or not self._open, IDLE_CHECK_SECONDS)
+            return self._open or bool(self._waiting)
 
     def _next_group(self) -> list[_Entry]:
         group: list[_Entry] = []
@@ -113,8 +123,9 @@ class Writer:
         return group
 
 
-def _commit(database: sqlite3.Connection, group: list[_Entry]) -> None:
+def _commit(database: sqlite3.Connection, files: DatabaseFiles, group: list[_Entry]) -> None:
     try:
+        files.check()
         _insert(database, [row for entry in group for row in entry.rows])
     except Exception as error:  # Whatever it is, handlers wait to hear of it.
         for entry in group:

@@ -17,6 +17,7 @@ from typing import Any
 import msgspec
 
 from bucketwheel.server.database import open_durable
+from bucketwheel.server.database_files import DatabaseFiles, FileMoved
 from bucketwheel.server.jobs.batches import batches
 from bucketwheel.server.jobs.errors import Unavailable
 from bucketwheel.server.jobs.records import Job, JobState, Partition, State
@@ -59,17 +60,21 @@ MovedRow = tuple[int, int, State, int, str | None, str]  # Then state, attempts,
 class Store:
     def __init__(self, folder: Path | None, *, may_spill: bool = False) -> None:
         """With no folder, jobs are kept in memory, or a scratch file. Raises StartupError."""
+        self._files: DatabaseFiles | None = None
         if folder is None:
             name, temporaries = ("", "DEFAULT") if may_spill else (":memory:", "MEMORY")
             self._db = sqlite3.connect(name, isolation_level=None, check_same_thread=False)
             self._db.executescript(f"PRAGMA temp_store = {temporaries}; {SCHEMA}")
         else:
             self._db = open_durable(folder / DATABASE_FILE, SCHEMA, SCHEMA_VERSION, "jobs")
+            self._files = DatabaseFiles(self._db, folder / DATABASE_FILE)
         self._db.execute("PRAGMA foreign_keys = ON")
         self._jobs: dict[int, Job] = {}
         self._partitions: dict[tuple[int, int], Partition] = {}
 
     def close(self) -> None:
+        if self._files is not None:
+            self._files.checkpoint_if_moved()
         self._db.close()
 
     # Writing
@@ -262,6 +267,8 @@ class Store:
     @contextmanager
     def _transaction(self) -> Iterator[None]:
         with _explained(), self._db:
+            if self._files is not None:
+                self._files.check()
             self._db.execute("BEGIN IMMEDIATE")
             yield
 
@@ -282,6 +289,8 @@ def decode_job(record: str | bytes) -> Job:
 def _explained() -> Iterator[None]:
     try:
         yield
+    except FileMoved as error:
+        raise Unavailable(f"{error}.") from None
     except sqlite3.Error as error:
         raise Unavailable(
             f"Cannot use {DATABASE_FILE}: {error}. Check the data folder and its free space."
