@@ -398,7 +398,10 @@ cdef class Turn:
         cdef Frame* following
         cdef Py_ssize_t index, count = 1
         cdef list data = [frame_data(first)[:first.size]]
-        while count < self.runner.batch and self.may_add(self.mailbox.first()):
+        # A batch is from one connection, so that device.connection is right for all its frames.
+        while count < self.runner.batch and self.may_add(self.mailbox.first()) and (
+            self.mailbox.first().channel == first.channel
+        ):
             following = self.pop()
             frame.next_in_mailbox = following
             frame = following
