@@ -27,6 +27,7 @@ from bucketwheel.server.jobs.templates import Combine, Split, Template
 from bucketwheel.server.settings import Settings
 
 F = TypeVar("F", bound=Callable[..., Any])
+Secret = bool | Callable[[bytes], bool]
 
 ONE_HANDLER = "An app has one @app.message hook or one app.pipeline(...), and no more."
 
@@ -103,7 +104,7 @@ class App:
         self.batch: int | None = None
         self.stages: tuple[Stage, ...] = ()
         self.login_framing: Framer | None = None
-        self.login_is_secret = False
+        self.login_is_secret: Secret = False
         self.jobs: dict[str, Template] = {}
         self.polls: list[Poll] = []
         self.locks = Locks()
@@ -146,14 +147,15 @@ class App:
     def login(self, function: F, /) -> F: ...
     @overload
     def login(
-        self, /, *, framing: Framer | None = None, secret: bool = False
+        self, /, *, framing: Framer | None = None, secret: Secret = False
     ) -> Callable[[F], F]: ...
     def login(
-        self, function: Any = None, /, *, framing: Framer | None = None, secret: bool = False
+        self, function: Any = None, /, *, framing: Framer | None = None, secret: Secret = False
     ) -> Any:
         """(connection, frame) -> Accept, Reject, or None to wait for another frame.
 
-        With secret=True, no log shows what a connection sent before it was accepted.
+        With secret=True, no log shows what a connection sent before it was accepted. A
+        function of a frame does that too, and also hides each later frame for which it is true.
         """
 
         def register(function: F) -> F:

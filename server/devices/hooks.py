@@ -120,7 +120,10 @@ class HookRunner:
         connection: Connection = request.connection
         is_superseded = isinstance(error, Superseded)
         self._counts.add("superseded_frames" if is_superseded else "errors")
-        is_secret = self._app.login_is_secret and connection.id is None
+        secret = self._app.login_is_secret
+        is_secret = secret and (
+            connection.id is None or (callable(secret) and secret(request.data))
+        )
         _log_failure(connection, "a login" if is_secret else excerpt(request.data), error)
         try:
             reply = self._hooks.error and self._hooks.error(connection, request.data, error)
