@@ -4,11 +4,13 @@
     else with client certificates        HELLO <the certificate's common name>
     else, on loopback or if allowed      HELLO <any id>
 
-A refused login never becomes a device, so it cannot unseat the real one.
+A refused login never becomes a device, so it cannot unseat the real one. A connection logs in
+once. A later HELLO is no reading either, since it may hold a token.
 """
 
 import codecs
 import hmac
+import re
 from ipaddress import ip_address
 
 from bucketwheel.clients.tokens import device_token, read_secret
@@ -21,6 +23,11 @@ BAD_HELLO = b"ERR expected HELLO <device-id>"
 BAD_ID = f"ERR {ID_RULE}".encode()
 BAD_TOKEN = b"ERR wrong token for this device id"
 BAD_NAME = b"ERR the device id must be the certificate's common name"
+OTHER_ID = b"ERR this connection has logged in already: connect again to send another HELLO"
+
+HELLO = re.compile(rb"(?:\xef\xbb\xbf)?\s*HELLO\s+(\S+)", re.IGNORECASE)
+# A device that restarts behind a gateway can send its login right after half a reading.
+HELLO_WITH_TOKEN = re.compile(rb"HELLO\s+\S{1,%d}\s+[0-9a-f]{64}" % MAX_ID_BYTES, re.IGNORECASE)
 
 
 class Admission:
@@ -59,6 +66,14 @@ class Admission:
             if not any(("commonName", name) in part for part in subject):
                 return Reject(reply=BAD_NAME)
         return Accept(name, reply=b"OK")
+
+
+def is_hello(line: bytes) -> bool:
+    return bool(HELLO.match(line) or HELLO_WITH_TOKEN.search(line))
+
+
+def is_hello_of(id: str, line: bytes) -> bool:
+    return (hello := HELLO.match(line)) is not None and hello[1] == id.encode()
 
 
 def is_device_id(name: str) -> bool:

@@ -81,6 +81,27 @@ def test_a_failed_login_unseats_nobody_and_logs_no_token(
     assert TOKEN[:16].decode() not in caplog.text.lower()
 
 
+@pytest.mark.parametrize(
+    "again",
+    [
+        b"HELLO meter-1 %s\n",
+        b"HELLO meter-1 %s",
+        b"HELLO meter-2 %s\nHELLO meter-1 " + TOKEN + b"\n",
+        b"HELLO %s\n",
+        b"21.HELLO meter-1 %s\n",
+    ],
+)
+def test_the_token_of_a_second_hello_is_neither_stored_nor_logged(
+    serve, tmp_path, secret_file, caplog, again
+):
+    peer = serve(collector(tmp_path), device_secret_file=secret_file).connect()
+    assert peer.ask(b"HELLO meter-1 " + TOKEN) == b"OK"
+    peer.send(again % TOKEN)
+    assert peer.finish()
+    assert stored(tmp_path) == []
+    assert TOKEN[:16].decode() not in caplog.text
+
+
 def test_without_a_secret_the_id_is_the_common_name(serve, tmp_path, tls_settings):
     server = serve(collector(tmp_path), tls_client_ca=write_authority(tmp_path), **tls_settings)
     real, other = (server.connect_tls(client_context(name)) for name in ("meter-1", "meter-2"))

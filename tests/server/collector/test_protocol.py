@@ -4,6 +4,7 @@ from bucketwheel.server import Server
 from bucketwheel.server.collector import collector
 from bucketwheel.server.collector import writer as writer_module
 from support.collector import converse, logged_in, stored
+from support.waiting import eventually
 
 MIB = 2**20
 
@@ -31,11 +32,55 @@ def test_a_hello_as_people_type_it(tmp_path, port, sent):
 
 def test_any_payload_is_stored_as_it_came(tmp_path, port):
     name = "é'\";--" + "x" * 121
-    texts = ["007", "1e3", " padded ", "°C", "HELLO again", "'); DROP TABLE readings; --", "\f"]
+    texts = [
+        "007",
+        "1e3",
+        " padded ",
+        "°C",
+        "HELLO",
+        "say hello a",
+        "'); DROP TABLE readings; --",
+        "\f",
+    ]
     blobs = [b"a\0b", b"\xff\xfe", b"\xed\xa0\x80", bytes(set(range(256)) - set(b"\r\n"))]
     lines = [f"HELLO {name}".encode(), *map(str.encode, texts), *blobs]
     assert converse(port, b"\n".join(lines) + b"\n") == [b"OK"] * len(lines)
     assert stored(tmp_path) == [(name, payload) for payload in texts + blobs]
+
+
+@pytest.mark.parametrize("again", [b"HELLO a", b" hello \t a ", b"\xef\xbb\xbfHELLO a token"])
+def test_a_second_hello_with_the_same_id_gets_ok_and_is_not_stored(tmp_path, port, again):
+    assert converse(port, b"HELLO a\n1\n%s\n2\n" % again) == [b"OK"] * 4
+    assert stored(tmp_path) == [("a", "1"), ("a", "2")]
+
+
+@pytest.mark.parametrize("other", [b"HELLO b", b"hello A", b"21.HELLO a " + b"0f" * 32])
+def test_nothing_is_stored_after_a_hello_with_another_id(tmp_path, port, other):
+    later = b"2\nHELLO a\n" * 1500  # More than one batch.
+    replies = converse(port, b"HELLO a\n1\n%s\n%s" % (other, later))
+    assert replies[:2] == [b"OK"] * 2
+    assert replies[2].startswith(b"ERR this connection has logged in")
+    assert all(reply.startswith(b"ERR") for reply in replies[3:])
+    assert stored(tmp_path) == [("a", "1")]
+
+
+def test_a_hello_with_another_id_closes_only_its_own_connection(serve, tmp_path, gate, monkeypatch):
+    insert = writer_module._insert
+    monkeypatch.setattr(writer_module, "_insert", lambda *given: gate.wait() or insert(*given))
+    server = serve(collector(tmp_path))
+    old = server.log_in("HELLO a")
+    old.send_lines(b"1")
+    gate.expect()
+    old.send_lines(b"2")
+    device = server.server.device("a")
+    eventually(lambda: device.waiting >= 1)
+    old.half_close()
+    new = server.connect()
+    new.send_lines(b"HELLO a", b"HELLO b", b"of b")
+    eventually(lambda: device.waiting >= 3)
+    gate.open()
+    assert [line[:3] for line in new.read_to_end().splitlines()] == [b"OK", b"ERR", b"ERR"]
+    assert stored(tmp_path) == [("a", "1"), ("a", "2")]
 
 
 @pytest.mark.parametrize("first", [b"21.5", b"HELLO", b"HELLOm", b"HELLO a b", b"\xff\0"])
