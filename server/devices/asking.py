@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 from bucketwheel.server.clock import now
+from bucketwheel.server.devices.commands import NotSent, commands
 from bucketwheel.server.devices.connection import Connection
 
 if TYPE_CHECKING:
@@ -20,17 +21,9 @@ if TYPE_CHECKING:
 Match = Callable[[bytes], object]
 
 
-class Commands(threading.local):
-    """How many commands this thread has sent that may have arrived, for a job's retries."""
-
-    sent = 0
-
-
 class Busy(TimeoutError):
     """The device has another question open, so nothing was sent."""
 
-
-commands = Commands()
 
 # Guards every mailbox's question and every connection's. Asks are few beside frames, so one lock
 # does for all.
@@ -121,7 +114,7 @@ def asked(
                 raise ConnectionError("it is offline")
             channel.send(data)
         except ConnectionError as error:
-            raise ConnectionError(f"cannot send to {device.id!r}: {error}") from None
+            raise NotSent(f"cannot send to {device.id!r}: {error}", device.id) from None
         commands.sent += 1
         yield question
     finally:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from bucketwheel.fastcore.channel import Channel
 from bucketwheel.fastcore.intake import Intake
+from bucketwheel.server.devices.commands import commands
 
 if TYPE_CHECKING:
     from bucketwheel.server.devices.asking import Question
@@ -68,6 +69,7 @@ class Connection:
     def send(self, data: bytes) -> None:
         """Send at once, between whole replies. Raises ConnectionError if it cannot be sent."""
         self._channel.send(data)
+        commands.sent += 1
 
     def close(self) -> None:
         """Stop reading, handle what was read, flush and close."""

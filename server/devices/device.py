@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from bucketwheel.fastcore.mailbox import Mailbox
 from bucketwheel.fastcore.turn import current_turn
 from bucketwheel.server.devices import asking
+from bucketwheel.server.devices.commands import NotSent
 from bucketwheel.server.devices.connection import CloseReason, Connection
 from bucketwheel.server.logs import excerpt, log
 from bucketwheel.server.statistics import Counts
@@ -120,8 +121,7 @@ class Device:
         try:
             (self._seat or self.connection).send(data)
         except ConnectionError as error:
-            raise ConnectionError(f"cannot send to {self.id!r}: {error}") from None
-        asking.commands.sent += 1
+            raise NotSent(f"cannot send to {self.id!r}: {error}", self.id) from None
 
     def ask(self, data: bytes, *, match: asking.Match | None = None, timeout: float = 10) -> bytes:
         """Send, and return the first frame read after that for which match(frame) is true.
@@ -163,7 +163,7 @@ class Device:
 
     def _while_held(self, function: Callable[[], T]) -> T:
         if not self._is_held:
-            raise ConnectionError(f"{self.id!r} has moved to another node, and its state is gone")
+            raise NotSent(f"{self.id!r} has moved to another node, and its state is gone", self.id)
         return function()
 
     @property

@@ -14,7 +14,7 @@ from bucketwheel.server.cluster.calls import Declined
 from bucketwheel.server.cluster.coordination import Unreachable
 from bucketwheel.server.cluster.crossing import cross
 from bucketwheel.server.cluster.peers import Peers
-from bucketwheel.server.devices import asking
+from bucketwheel.server.devices.commands import commands
 from bucketwheel.server.loop_calls import LoopCalls
 from bucketwheel.server.server import Server
 
@@ -65,10 +65,10 @@ class Agent:
         except Unreachable as error:
             raise ConnectionError(f"cannot send to {id!r}: {error}") from None
         except Declined as error:
-            asking.commands.sent += isinstance(error, finding.MaybeSent)
+            commands.sent += isinstance(error, finding.MaybeSent)
             if error.status == 404:
                 raise ConnectionError(
                     f"cannot send to {id!r}: it is offline, and not known"
                 ) from None
             raise (ValueError if error.status == 400 else ConnectionError)(str(error)) from None
-        asking.commands.sent += 1
+        commands.sent += 1

@@ -17,7 +17,7 @@ from bucketwheel.server.cli.devices import devices
 from bucketwheel.server.cli.remote import Target
 from bucketwheel.server.cli.status import status
 from bucketwheel.server.cluster.calls import Declined
-from bucketwheel.server.devices import asking
+from bucketwheel.server.devices.commands import commands
 from support.admin import AWKWARD_IDS, app_of_any_id, fetch
 from support.apps import app_with_login, echo, echo_app
 from support.waiting import PATIENCE, eventually, stays
@@ -106,10 +106,10 @@ def test_a_command_leaves_once_from_the_node_that_has_the_socket(start):
     logged_in(a, "lone\udc80").finish()
     peer = logged_in(b, "lone\udc80")
     a.admin.send("lone\udc80", "one")
-    sent = asking.commands.sent
+    sent = commands.sent
     a.server.send("lone\udc80", Raw(b"\xff"))
     b.server.send("lone\udc80", b"two")
-    assert asking.commands.sent == sent + 2
+    assert commands.sent == sent + 2
     with ThreadPoolExecutor() as pool:
         asked = pool.submit(a.admin.send, "lone\udc80", "v?", wait=PATIENCE, match="v=")
         assert peer.read_lines(3) == [b"one", b"\xfftwo", b"v?"]
