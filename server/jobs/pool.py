@@ -2,6 +2,7 @@
 
 Any thread may call, and nothing blocks. Work comes in lanes, one for each job or poll, and a free
 thread serves the lane that has fewest running. Whoever submits bounds what its lane holds.
+Threads start as they are needed.
 """
 
 import itertools
@@ -38,18 +39,23 @@ class Pool:
             return self._running.total()
 
     def submit(
-        self, lane: Hashable, function: Callable[[], object], place: int | None = None
+        self,
+        lane: Hashable,
+        function: Callable[[], object],
+        place: int | None = None,
+        *,
+        spread: bool = False,
     ) -> bool:
-        """Have function() run at that place, or any. False if closed, or if it has no thread."""
+        """Have function() run at that place, or any. False if closed, or if it has no thread.
+
+        `spread` prefers a new thread to an idle one. It is for a key that will stay on its thread,
+        so that a slow key holds up as few others as possible.
+        """
         with self._lock:
             if self._closed:
                 return False
             if place is None:
-                # A new thread before an idle one, so that new keys spread over all the places.
-                if len(self._pinned) < len(self.places):
-                    self._start(next(each for each in self.places if each not in self._pinned))
-                elif self._idle:
-                    self._wake(next(iter(self._idle)))
+                self._wake_or_start(spread=spread)
                 if not self._pinned:
                     return False
             elif place in self._idle:
@@ -66,6 +72,12 @@ class Pool:
             self._closed = True
             for place in list(self._idle):
                 self._wake(place)
+
+    def _wake_or_start(self, *, spread: bool = False) -> None:
+        if len(self._pinned) < len(self.places) and (spread or not self._idle):
+            self._start(next(each for each in self.places if each not in self._pinned))
+        elif self._idle:
+            self._wake(next(iter(self._idle)))
 
     def _start(self, place: int) -> bool:
         name = f"bucketwheel-job-{place}"
@@ -114,7 +126,7 @@ class Pool:
             function = waiting.popleft()
             if waiting:
                 lanes[lane] = waiting
-            if lanes is own and self._shared and self._idle:
-                self._wake(next(iter(self._idle)))  # This one may have been woken for shared work.
+            if lanes is own and self._shared:
+                self._wake_or_start()  # This one may have been woken for shared work.
             self._running[lane] += 1
             return lane, function

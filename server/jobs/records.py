@@ -9,6 +9,7 @@
 
     job:        stopped ◄──► running ──► succeeded, failed, aborted or cancelled
 
+A running partition whose command could not be sent counts as one that was still waiting.
 restart makes all but the succeeded partitions of a job wait again, unless the job was cancelled.
 """
 

@@ -190,10 +190,10 @@ class Run:
             return
         partition.result, partition.error = outcome.result, outcome.error
         has_retries = partition.attempts <= self.job.options.retries and self.job.state in OPEN
-        if outcome.may_retry and has_retries:
-            self._store.move(self.job, partition, State.WAITING)
-            until = time.monotonic() + RETRY_PAUSE_SECONDS
-            self._backlog.pause(partition.number, partition.key, until)
+        if outcome.is_unsent:
+            self._end_unsent(partition)
+        elif outcome.may_retry and has_retries:
+            self._retry(partition)
         else:
             self._finish(partition, State.SUCCEEDED if outcome.succeeded else State.FAILED)
 
@@ -226,6 +226,20 @@ class Run:
             for number, key in self._store.keys_among(self.job.id, ids):
                 if self._backlog.awaits_device(number, is_late):
                     self._route(number, key)
+
+    def _end_unsent(self, partition: Partition) -> None:
+        """The try does not count. If the device is still offline, the next offer will park it."""
+        partition.attempts -= 1
+        if self.job.state not in OPEN:
+            self._finish(partition, State.CANCELLED)
+        elif self._is_late():
+            self._finish(partition, State.EXPIRED)
+        else:
+            self._retry(partition)
+
+    def _retry(self, partition: Partition) -> None:
+        self._store.move(self.job, partition, State.WAITING)
+        self._backlog.pause(partition.number, partition.key, time.monotonic() + RETRY_PAUSE_SECONDS)
 
     def _has_all_results(self) -> bool:
         return self.job.counts[State.SUCCEEDED] == len(self._backlog.marks)

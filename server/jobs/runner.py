@@ -144,7 +144,9 @@ class Runner:
             self._end(task, Obstacle.UNFIT)
         elif self._around.is_cluster and isinstance(found := self._look(job, offer), Obstacle):
             self._end(task, found)  # Now, so that it can be offered where the device is.
-        elif not self._pool.submit(offer.job, partial(self._work, job, task), offer.thread):
+        elif not self._pool.submit(
+            offer.job, partial(self._work, job, task), offer.thread, spread=offer.home is not None
+        ):
             self._end(task, Obstacle.NOT_NOW)
 
     def _look(self, job: Opened, offer: Offer) -> Device | Obstacle | None:

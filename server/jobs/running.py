@@ -11,7 +11,8 @@ from typing import Any
 
 import msgspec
 
-from bucketwheel.server.devices.asking import commands
+from bucketwheel.server.devices.asking import Busy
+from bucketwheel.server.devices.commands import NotSent, commands
 from bucketwheel.server.devices.device import Device
 from bucketwheel.server.jobs.records import Partition
 from bucketwheel.server.jobs.templates import Template, Values
@@ -28,6 +29,7 @@ class Outcome:
     result: str | None = None  # JSON.
     error: str | None = None
     may_retry: bool = False
+    is_unsent: bool = False  # It failed only because its first command could not be sent.
 
 
 def run_partition(
@@ -43,13 +45,22 @@ def run_partition(
     except BaseException as error:
         if not isinstance(error, TimeoutError | ConnectionError):  # Those are a fleet's weather.
             log.exception("job %s: partition %r failed", template.name, partition.key)
-        may_retry = template.idempotent or commands.sent == sent
-        return Outcome(False, error=summary(error), may_retry=may_retry)
+        has_sent = commands.sent != sent
+        return Outcome(
+            False,
+            error=summary(error),
+            may_retry=template.idempotent or not has_sent,
+            is_unsent=not has_sent and device is not None and _was_not_sent(device, error),
+        )
     try:
         return Outcome(True, _as_json(value, MAX_RESULT_BYTES))
     except BaseException as error:
-        # The work is done, and a failure would invite a repeat. But a total must not lack a part.
-        return Outcome(template.combine is None, error=f"result not kept: {summary(error)}")
+        # The function has done its work, so --retries must not run it again.
+        return Outcome(False, error=f"result not kept: {summary(error)}")
+
+
+def _was_not_sent(device: Device, error: BaseException) -> bool:
+    return isinstance(error, Busy) or (isinstance(error, NotSent) and error.device_id == device.id)
 
 
 def run_combine(template: Template, results: Sequence[Any]) -> Outcome:

@@ -62,6 +62,11 @@ def app_of(name, gate, calls):
         return f"{device.ask(b'PING', timeout=PATIENCE).decode()} at {name}"
 
     @app.job
+    def noted_ping(device):
+        calls.append(device.id)
+        return ping(device)
+
+    @app.job
     def visit(device):
         return name
 
@@ -158,6 +163,24 @@ def test_a_device_is_followed_when_it_arrives_returns_or_hops(add):
         peer.send_lines(b"3")
     ended(a.jobs, id)
     assert column(a.jobs.partitions(id), "result") == ["1 at a", "2 at b", "3 at b", "3 at b"]
+
+
+@pytest.mark.parametrize("returns_to", ["a", "b"])
+def test_a_command_that_was_never_sent_waits_for_its_device_on_any_node(add, calls, returns_to):
+    nodes = {name: add(name) for name in "ab"}
+    jobs, peer = nodes["a"].jobs, log_in(nodes["b"], "m")
+    first = jobs.submit("ping", ids=["m"])["id"]
+    assert peer.read_line() == b"PING"
+    id = jobs.submit("noted_ping", ids=["m"])["id"]
+    eventually(lambda: calls)
+    peer.close()
+    assert counts(ended(jobs, first)) == {"failed": 1}
+    reaches(jobs, id, waiting=1)
+    peer = nodes[returns_to].log_in("m")
+    assert peer.read_line() == b"PING"
+    peer.send_lines(b"2")
+    ended(jobs, id)
+    assert column(jobs.partitions(id), "result") == [f"2 at {returns_to}"]
 
 
 def test_a_device_that_returns_under_identify_is_found_with_no_new_claim(add, gate, calls):

@@ -1,4 +1,5 @@
 import math
+import threading
 from collections import Counter
 from types import SimpleNamespace
 
@@ -37,6 +38,15 @@ def test_a_stuck_run_is_not_overlapped_and_holds_up_nothing_else(serve, gate):
     assert (runs["stuck"], stuck.ask(b"telemetry")) == (1, b"telemetry")
     gate.open()
     eventually(lambda: runs["stuck"] > 1)
+
+
+def test_polling_one_device_reuses_an_idle_thread(serve):
+    app, threads = app_with_login(), []
+    echo(app)
+    app.every(0.002)(lambda device: threads.append(threading.get_ident()))
+    serve(app).log_in("d")
+    eventually(lambda: len(threads) >= 30)
+    assert len(set(threads)) < 10  # A run can fall due just before the last one's thread is idle.
 
 
 def test_polling_outlives_a_failure_and_pauses_while_a_device_is_offline(serve, caplog):

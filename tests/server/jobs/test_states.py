@@ -93,6 +93,102 @@ def test_a_device_that_leaves_before_its_turn_is_waited_for(serve, app):
     assert harness.log_in("b").read_line() == b"PING"
 
 
+def test_a_command_that_was_never_sent_stays_waiting(serve, app, gate):
+    @app.job
+    def second(device):
+        gate.wait()
+        return device.ask(b"SECOND", timeout=PATIENCE)
+
+    harness = serve(app)
+    jobs, peer = harness.server.jobs, harness.log_in("m")
+    first = jobs.submit("ping", ids=["m"])["id"]
+    assert peer.read_line() == b"PING"
+    id = jobs.submit("second", ids=["m"])["id"]
+    gate.expect()
+    gate.open()
+    peer.close()
+    assert counts(ended(jobs, first)) == {"failed": 1}
+    reaches(jobs, id, waiting=1)
+    peer = harness.log_in("m")
+    assert peer.read_line() == b"SECOND"
+    peer.send_lines(b"done")
+    assert ended(jobs, id)["state"] == "succeeded"
+    assert list(jobs.partitions(id)) == [
+        {"key": "m", "state": "succeeded", "result": "done", "error": None}
+    ]
+
+
+def test_a_command_behind_a_long_ask_waits_until_it_is_sent_or_expires(serve, app, calls):
+    @app.job
+    def impatient(device):
+        calls.append(device.id)
+        return device.ask(b"SECOND", timeout=0.01)
+
+    harness = serve(app)
+    jobs, peer = harness.server.jobs, harness.log_in("m")
+    jobs.submit("ping", ids=["m"])
+    assert peer.read_line() == b"PING"
+    assert counts(run(jobs, "impatient", ids=["m"], expires="30ms")) == {"expired": 1}
+    calls.clear()
+    id = jobs.submit("impatient", ids=["m"])["id"]
+    eventually(lambda: len(calls) > 1)
+    peer.send_lines(b"PONG")
+    assert peer.read_line() == b"SECOND"
+    assert counts(ended(jobs, id)) == {"failed": 1}  # It was sent this time, and not answered.
+
+
+@pytest.mark.parametrize(
+    ("first", "state"),
+    [
+        (lambda device, server: None, "waiting"),
+        (lambda device, server: device.send(b"GO"), "failed"),
+        (lambda device, server: device.connection.send(b"GO"), "failed"),
+        (lambda device, server: server.device("gone").send(b"GO"), "failed"),
+    ],
+)
+def test_a_partition_waits_again_only_for_its_own_device_and_if_it_sent_nothing(
+    serve, app, calls, first, state
+):
+    @app.job
+    def interrupted(device):
+        calls.append(device.id)
+        first(device, harness.server)
+        device.close()
+        eventually(lambda: not device.online)
+        device.send(b"LAST")
+
+    harness = serve(app)
+    harness.log_in("gone").close()
+    harness.expect(offline_devices=1)
+    harness.log_in("m")
+    id = harness.server.jobs.submit("interrupted", ids=["m"])["id"]
+    eventually(lambda: calls)
+    reaches(harness.server.jobs, id, **{state: 1})
+
+
+def test_a_result_that_cannot_be_kept_fails_and_is_not_retried(serve, app, calls):
+    @app.job(partitions=numbered, idempotent=True)
+    def huge(key):
+        calls.append(key)
+        return "x" * 2**20
+
+    job = run(serve(app).server.jobs, "huge", {"count": 1}, retries=2)
+    assert (job["state"], counts(job), calls) == ("failed", {"failed": 1}, [0])
+
+
+def test_partitions_for_devices_reuse_idle_threads(serve, app):
+    @app.job
+    def where(device):
+        return threading.current_thread().name
+
+    harness = serve(app)
+    ids = [f"m{number}" for number in range(20)]
+    for id in ids:
+        harness.log_in(id)
+    job = run(harness.server.jobs, "where", ids=ids, concurrency=1)
+    assert len(set(column(job["partitions"], "result"))) < 10
+
+
 def test_restart_runs_only_what_failed(serve, app, calls):
     jobs = serve(app).server.jobs
     job = run(jobs, "odd_ones_fail_once", {"count": 4})

@@ -129,7 +129,7 @@ def test_no_result_or_exception_wedges_a_job(serve, combine):
     partitions = job["partitions"]
     assert column(partitions[:4], "result") == ["ok\\xff", {"raw": "x"}, "lone\udc80", [1, [2]]]
     for each in partitions[4:9]:
-        assert each["state"] == ("failed" if combine else "succeeded")
+        assert each["state"] == "failed"
         assert each["error"].startswith("result not kept: ")
     assert (partitions[9]["state"], partitions[9]["error"]) == ("failed", "SystemExit: bye")
     assert (job["state"], job["result"]) == ("failed", None)
