@@ -239,9 +239,11 @@ class _Url:
             if self._host.isdigit() or not is_token(self._host + parts.path) or not self._host:
                 raise ValueError
         except (KeyError, ValueError):
-            raise ValueError(f"{url!r} is not a URL such as http://127.0.0.1:7451.") from None
+            shown = "What was given" if "@" in url or "?" in url else repr(url)
+            raise ValueError(f"{shown} is not a URL such as http://127.0.0.1:7451.") from None
         self.prefix = parts.path.rstrip("/")
-        self._url = url
+        # For messages, so without a password or a query, where someone may have put the token.
+        self._url = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{self.prefix}"
 
     def connect(self, timeout: float) -> http.client.HTTPConnection:
         connection = self._kind(self._host, self._port, timeout=timeout)
