@@ -136,7 +136,7 @@ class AdminClient:
         return dict(self.request("PATCH", "/settings", body=settings, takes=None))
 
     def submit_job(self, name: str, parameters: Json | None = None, **options: object) -> Json:
-        """The options are devices, group, ids, concurrency, rate, retries, abort_after, expires."""
+        """The options are the flags of `bucketwheel job submit`, such as devices and dry_run."""
         body = {"name": name, "parameters": parameters, **options}
         return dict(self.request("POST", "/jobs", body=body, takes=None))
 

@@ -29,6 +29,7 @@ class Submission(msgspec.Struct, forbid_unknown_fields=True):
     retries: int | str | None = None
     abort_after: int | str | None = None
     expires: float | str | None = None
+    dry_run: bool = False
 
 
 class JobRoutes:

@@ -3,6 +3,7 @@
 import json as jsonlib
 import sys
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -10,6 +11,7 @@ from cyclopts import App, Parameter
 
 from bucketwheel.clients.admin import AdminClient, AdminError, Json
 from bucketwheel.server.cli import job_views
+from bucketwheel.server.cli.id_files import read_ids
 from bucketwheel.server.cli.remote import NEARBY, Switch, Target, reaching
 
 job = App(name="job", help="Submit jobs to a running server, watch them and steer them.")
@@ -41,6 +43,7 @@ def submit(
     retries: Annotated[str | None, Parameter(metavar="N")] = None,
     abort_after: Annotated[str | None, Parameter(metavar="N|N%")] = None,
     expires: Annotated[str | None, Parameter(metavar="TIME")] = None,
+    dry_run: Switch = False,
     output: Output = PLAIN,
     target: Target = NEARBY,
 ) -> None:
@@ -57,7 +60,7 @@ def submit(
     group
         The known devices in this group.
     ids
-        The devices in this file, one id to a line, known or not.
+        The devices in this file, one id to a line and no header, known or not.
     concurrency
         Most partitions that run at once; by default the server's job threads, or 64 for a template
         with its own partitions.
@@ -69,24 +72,32 @@ def submit(
         Cancel the rest once this many have failed, or this share of all, as in `5%`.
     expires
         How long to wait for an offline device or a server that is down; by default `10m`.
+    dry_run
+        Check everything and show what would run, but start nothing.
     """
     with reaching(target) as server:
-        submitted = server.submit_job(
-            name,
-            _parse(parameters),
+        submit_job = partial(server.submit_job, name, _parse(parameters))
+
+        def first_unknown(some: list[str]) -> str | None:
+            return next(iter(submit_job(ids=some, dry_run=True)["first_unknown_ids"]), None)
+
+        submitted = submit_job(
             devices=devices,
             group=group,
-            ids=None if ids is None else _read_ids(ids),
+            ids=None if ids is None else read_ids(ids, first_unknown),
             concurrency=concurrency,
             rate=rate,
             retries=retries,
             abort_after=abort_after,
             expires=expires,
+            dry_run=dry_run,
         )
-        if unknown := submitted.pop("unknown_ids"):
-            note = "They are waited for until --expires."
-            print(f"The server does not know {unknown:,} of the ids. {note}", file=sys.stderr)
-        _report(server, submitted, output)
+        job_views.print_unknown_ids(submitted)
+        if dry_run:
+            print(jsonlib.dumps(submitted) if output.json else job_views.preview(submitted))
+        else:
+            del submitted["unknown_ids"], submitted["first_unknown_ids"]
+            _report(server, submitted, output)
 
 
 @job.command(name="list", sort_key=2)
@@ -173,20 +184,3 @@ def _parse(parameters: tuple[str, ...]) -> dict[str, str]:
             raise AdminError(f"{name} is given twice. Remove one of them.")
         parsed[name] = value
     return parsed
-
-
-def _read_ids(path: Path) -> list[str]:
-    try:
-        text = path.expanduser().read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise AdminError(f"Cannot read the ids in {path}: {error.strerror}.") from None
-    except UnicodeError:
-        raise AdminError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    ids = [line.strip() for line in text.split("\n")]
-    for number, id in enumerate(ids, 1):
-        if not id.isprintable():  # Such an id would only wait, and expire.
-            raise AdminError(
-                f"Line {number} of {path} is not one id: {id!r:.80}. "
-                "Save it as UTF-8 text, with one id to a line."
-            )
-    return [id for id in ids if id]

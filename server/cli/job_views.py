@@ -23,6 +23,22 @@ def headline(job: Json) -> str:
     return printable(f"Job {job['id']} ({job['name']}) {job['state']}: {_counts(job)}.")
 
 
+def preview(dry_run: Json) -> str:
+    name, total = printable(dry_run["name"]), dry_run["total"]
+    keys = _first_of(dry_run["first_keys"], total)
+    return f"Nothing was started. {name} would run for {total:,}: {keys}."
+
+
+def print_unknown_ids(submitted: Json) -> None:
+    if count := submitted["unknown_ids"]:
+        print(
+            f"The server does not know {count:,} of the ids: "
+            f"{_first_of(submitted['first_unknown_ids'], count)}. "
+            "A job waits for them until --expires.",
+            file=sys.stderr,
+        )
+
+
 def watch(server: AdminClient, job: Json) -> Json:
     """Show progress on stderr, and return the job once nothing of it runs or is about to."""
     console = Console(stderr=True)
@@ -104,6 +120,11 @@ def _print_rows(partitions: Iterable[Json]) -> int:
         print(f"{key}  {each['state']:<11}  {detail}".rstrip())
         count += 1
     return count
+
+
+def _first_of(keys: list[str | int], total: int) -> str:
+    more = f" and {total - len(keys):,} more" if total > len(keys) else ""
+    return ", ".join(f"{key!r:.80}" for key in keys) + more
 
 
 def _counts(job: Json) -> str:

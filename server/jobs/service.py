@@ -13,6 +13,7 @@ import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -43,6 +44,7 @@ MAX_PARTITIONS = 1_000_000
 PARTITIONS_A_COMMIT = 1000
 BYTES_A_COMMIT = 2**20
 SUBMISSION_TRIES = 3
+KEYS_NAMED = 5  # In the answer to a submission.
 LARGEST_ID = 2**63 - 1
 
 Json = dict[str, Any]
@@ -75,6 +77,7 @@ class Jobs:
         retries: int | str | None = None,
         abort_after: int | str | None = None,
         expires: float | str | None = None,
+        dry_run: bool = False,
     ) -> Json:
         """Parameters are text or JSON values. The keywords are the command's flags."""
         template = self._catalogue.named(name)
@@ -88,13 +91,21 @@ class Jobs:
             chosen = choose_devices(self._census, devices, group, ids)
         elif (devices, group, ids) != (None, None, None):
             raise BadJob(f"{name} makes its own partitions, so it takes no choice of devices.")
-        unknown = 0 if ids is None else sum(not self._is_known(id) for id in chosen)
+        missing = [] if ids is None else [id for id in chosen if not self._is_known(id)]
+        unknown = {"unknown_ids": len(missing), "first_unknown_ids": missing[:KEYS_NAMED]}
 
+        def partitions() -> Iterator[tuple[Key, bytes]]:
+            return _counted(name, ((id, b"") for id in chosen) if chosen else template.split(given))
+
+        if dry_run:
+            keys = (key for key, _ in partitions())
+            first = list(islice(keys, KEYS_NAMED))
+            total = len(first) + sum(1 for _ in keys)
+            return {"name": name, "total": total, "first_keys": first} | unknown
         for _ in range(SUBMISSION_TRIES):
             job = Job(name, given, options, template.is_per_device, time.time(), lives=lives)
-            partitions = ((id, b"") for id in chosen) if chosen else template.split(given)
             with suppress(DraftLost):
-                return self._submit(job, partitions, abort_after) | {"unknown_ids": unknown}
+                return self._submit(job, partitions(), abort_after) | unknown
         raise Unavailable("Nothing was submitted, since the leader kept changing. Try again.")
 
     def all(self) -> list[Json]:
@@ -200,19 +211,24 @@ class Jobs:
         self._ask(requests.Draft(request, job, self._site()))
         try:
             for some in batches(partitions, _weight, BYTES_A_COMMIT):
-                if total + len(some) > MAX_PARTITIONS:
-                    raise BadJob(
-                        f"A job may have {MAX_PARTITIONS:,} partitions, and this has more."
-                    )
                 self._ask(requests.Fill(request, total, some))
                 total += len(some)
-            if not total:
-                raise BadJob(f"{job.name} made no partitions from these parameters.")
             return dict(self._ask(requests.Launch(request, failures_to_abort(abort_after, total))))
         except BaseException:
             with suppress(Unavailable):  # The next scheduler removes it.
                 self._ask(requests.Discard(request))
             raise
+
+
+def _counted(name: str, partitions: Iterable[tuple[Key, bytes]]) -> Iterator[tuple[Key, bytes]]:
+    """Pass them on, and raise BadJob if there are too many or none."""
+    total = 0
+    for total, partition in enumerate(partitions, 1):
+        if total > MAX_PARTITIONS:
+            raise BadJob(f"A job may have {MAX_PARTITIONS:,} partitions, and this has more.")
+        yield partition
+    if not total:
+        raise BadJob(f"{name} made no partitions from these parameters.")
 
 
 def _new_request() -> str:

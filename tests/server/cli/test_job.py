@@ -5,6 +5,9 @@ import json
 import pytest
 
 from bucketwheel.clients.admin import AdminClient, Refused
+from bucketwheel.server.cli.job import submit
+from bucketwheel.server.cli.remote import Target
+from bucketwheel.server.jobs.errors import BadJob
 from support.admin import AWKWARD_IDS, app_of_any_id
 from support.jobs import column, counts, ended, numbered
 from support.process import run
@@ -55,6 +58,65 @@ def test_a_file_of_ids_as_people_save_it(job, harness, tmp_path):
     shown = job("show", 1).stdout
     assert shown.count(r"\x1b[2J[bold]") == 2
     assert "\x1b" not in shown
+
+
+@pytest.fixture
+def submit_ids(harness, tmp_path):
+    """In this process, which is quicker than the command."""
+
+    def submit_ids(text, **flags):
+        (tmp_path / "ids").write_text(text)
+        target = Target(data_dir=str(harness.server.settings.data_dir))
+        submit("shout", ids=tmp_path / "ids", target=target, **flags)
+
+    return submit_ids
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("id,site\nmeter-1,North\n", r"Line 1 .* CSV, with columns split by ','"),
+        ("\nmeter-1;North\n", r"Line 2 .* CSV, with columns split by ';'"),
+        ("meter-1\tNorth\n", "looks like CSV"),
+        ('"meter-1","North"\n', "looks like CSV"),
+        ("meter-1\nmeter-2,meter-3\n", "Line 2 .* CSV"),
+        ("Device ID\nmeter-1\n", "Line 1 .* header"),
+        ('"id"\n"meter-1"\n', "Line 1 .* header"),
+    ],
+)
+def test_a_csv_is_refused_and_starts_nothing(harness, submit_ids, text, cause):
+    with pytest.raises(SystemExit, match=cause):
+        submit_ids(text)
+    assert harness.server.jobs.all() == []
+
+
+def test_an_id_may_look_like_csv_if_it_is_known_or_quoted(harness, submit_ids):
+    for id in "id", "CN=a,O=b":
+        assert harness.log_in(id).ask(b"up") == b"up"
+    submit_ids('id\nCN=a,O=b\n"c;""d"""\n')
+    assert column(harness.server.jobs.partitions(1), "key") == ["id", "CN=a,O=b", 'c;"d"']
+
+
+def test_the_first_unknown_ids_are_named(harness, submit_ids, capsys):
+    assert harness.log_in("m0").ask(b"up") == b"up"
+    submit_ids("".join(f"m{n}\n" for n in range(8)))
+    assert "7 of the ids: 'm1', 'm2', 'm3', 'm4', 'm5' and 2 more." in capsys.readouterr().err
+
+
+def test_a_dry_run_shows_what_would_run_and_starts_nothing(job, harness, submit_ids, capsys):
+    submit_ids("a\nb\n", dry_run=True)
+    assert capsys.readouterr().out == "Nothing was started. shout would run for 2: 'a', 'b'.\n"
+    done = job("submit", "total", "count=450", "--dry-run", "--wait", "--json")
+    assert json.loads(done.stdout) == {
+        "name": "total",
+        "total": 450,
+        "first_keys": [0, 1, 2, 3, 4],
+        "unknown_ids": 0,
+        "first_unknown_ids": [],
+    }
+    with pytest.raises(BadJob, match="made no partitions"):
+        harness.server.jobs.submit("total", {"count": 0}, dry_run=True)
+    assert harness.server.jobs.all() == []
 
 
 def test_steering(job, harness):
