@@ -34,14 +34,25 @@ variant = CFLAGS="$(2)" LDFLAGS="$(2)" $(BIN)/python setup.py --quiet build \
 # Where a node's thread meets the workers.
 NODE_TESTS := $(addprefix tests/server/cluster/test_,ownership.py login_order.py churn.py locks.py)
 
+.PHONY: sanitize-threads sanitize-address
+sanitize: sanitize-threads sanitize-address
+
 # The first report ends the run, and -s lets it be seen. The two paradigms cover both ways of waking.
 # Static thread-local storage, because the sanitizer cannot see how glibc locks the dynamic kind.
-sanitize: build $(VENV)/.extra-test
+sanitize-threads: build $(VENV)/.extra-test
 	$(call variant,tsan,-fsanitize=thread -g -ftls-model=initial-exec)
 	PYTHONPATH=build/tsan/lib LD_PRELOAD=$$($(CC) -print-file-name=libtsan.so) \
 		TSAN_OPTIONS="halt_on_error=1 $(TSAN_OPTIONS)" \
 		$(BIN)/pytest -q -s tests/fastcore tests/contract $(NODE_TESTS) \
 		-k "test_table or cluster or thread-pool or (thread-per-object and tcp)" $(ARGS)
+
+# Python's own allocator would hide a freed object from the sanitizer.
+sanitize-address: build $(VENV)/.extra-test
+	$(call variant,asan,-fsanitize=address -g)
+	PYTHONPATH=build/asan/lib LD_PRELOAD=$$($(CC) -print-file-name=libasan.so) \
+		PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0 STORM_SECONDS=$${STORM_SECONDS:-2} \
+		$(BIN)/pytest -q -s $(addprefix tests/contract/test_,storm.py stuck_device.py churn.py) \
+		-k "thread-pool or tcp" $(ARGS)
 
 # The reader as it is built where there is no epoll.
 test-poll: build $(VENV)/.extra-test

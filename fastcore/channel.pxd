@@ -51,6 +51,7 @@ cdef class Channel:
     cdef Hub hub
     cdef public object connection
     cdef NativeFramer framer  # Changes only while the channel is held.
+    cdef bint uses_identify
     cdef Link reader_call  # Guarded by the reader's bell.
     cdef Link unflushed  # Guarded by the hub's unflushed_mutex.
     cdef Atomic will_flush

@@ -62,6 +62,7 @@ cdef class Intake:
             channel.status.delivery = ONE_WAY
         self.logging_in = logging_in
         self.identify = identify
+        channel.uses_identify = identify is not None
         self.stream_filter = stream_filter
         self.in_handshake = stream_filter is not None
         channel.sealed = self.in_handshake and stream_filter.encrypts

@@ -399,8 +399,9 @@ cdef class Turn:
         cdef Py_ssize_t index, count = 1
         cdef list data = [frame_data(first)[:first.size]]
         # A batch is from one connection, so that device.connection is right for all its frames.
+        # But under identify many sockets may feed one device, and batches would then be tiny.
         while count < self.runner.batch and self.may_add(self.mailbox.first()) and (
-            self.mailbox.first().channel == first.channel
+            self.mailbox.first().channel == first.channel or self.channel.uses_identify
         ):
             following = self.pop()
             frame.next_in_mailbox = following

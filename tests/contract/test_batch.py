@@ -82,3 +82,20 @@ def test_a_batch_without_one_reply_for_each_frame_acknowledges_none(serve, answe
     peer.send_lines(b"a", b"b")
     assert peer.read_to_end() == b""
     eventually(lambda: server.statistics().errors)
+
+
+def test_under_identify_a_batch_takes_frames_from_many_sockets(serve, gate, paradigm):
+    if paradigm == "thread-per-connection":
+        pytest.skip("each frame runs on its own connection's thread")
+    app = App()
+    app.identify(lambda connection, frame: "tank")
+    batches = []
+    app.message(batch=10)(lambda device, frames: gate.wait() or batches.append(frames))
+    server = serve(app)
+    server.connect().send_lines(b"first")
+    gate.expect()
+    for _ in range(3):
+        server.connect().send_lines(b"later")
+    eventually(lambda: server.server.device("tank").waiting == 4)
+    gate.open()
+    eventually(lambda: batches == [[b"first"], [b"later"] * 3])
