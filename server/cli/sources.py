@@ -5,6 +5,7 @@ A name that is no setting is refused in each of them, and an error names the val
 
 import inspect
 import os
+import re
 import shlex
 import tomllib
 from collections.abc import Callable, Iterable, Mapping
@@ -20,6 +21,16 @@ from bucketwheel.server.settings import DECLARATIONS, Settings
 PREFIX = "BUCKETWHEEL_"
 CONFIG_VARIABLE = f"{PREFIX}CONFIG"
 TOKEN_VARIABLE = f"{PREFIX}ADMIN_TOKEN"  # For the commands that take --admin; not a setting.
+# What Kubernetes sets in every pod for a Service named bucketwheel or bucketwheel-*, as NAME=VALUE.
+SERVICE_VARIABLE = re.compile(
+    r"""\w+_(
+        SERVICE_HOST=.+
+        | SERVICE_PORT(_\w+)?=\d+
+        | PORT=(tcp|udp|sctp)://.+
+        | PORT_\d+_(TCP|UDP|SCTP)(_PROTO|_PORT|_ADDR)?=.+
+    )""",
+    re.VERBOSE,
+)
 DEFAULT_DATA_DIR = Path("bucketwheel-data")
 NODES_DIR = DEFAULT_DATA_DIR / "nodes"
 HELP_GROUP = Group(
@@ -68,7 +79,11 @@ def load_settings(flags: Mapping[str, str], config: Path | None) -> Settings:
 def given_settings(flags: Mapping[str, str], config: Path | None) -> dict[str, Any]:
     """Only the settings that a source names."""
     # An empty variable counts as unset, as in `BUCKETWHEEL_PORT= bucketwheel serve`.
-    variables = {key: text for key, text in os.environ.items() if key.startswith(PREFIX) and text}
+    variables = {
+        key: text
+        for key, text in os.environ.items()
+        if key.startswith(PREFIX) and text and not SERVICE_VARIABLE.fullmatch(f"{key}={text}")
+    }
     variables.pop(TOKEN_VARIABLE, None)
     named_config = variables.pop(CONFIG_VARIABLE, None)
     if config is None and named_config:

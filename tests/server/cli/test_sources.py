@@ -80,3 +80,37 @@ def test_a_bad_variable_is_explained(key, message):
     os.environ[key] = "2.5"
     with pytest.raises(SettingError, match=message):
         load_settings({}, None)
+
+
+@pytest.mark.parametrize("service", ["", "_ADMIN", "_NODE", "_SERVICE", "_EU_1"])
+def test_the_variables_of_a_kubernetes_service_are_ignored(service):
+    variables = {
+        "SERVICE_HOST": "10.0.0.11",
+        "SERVICE_PORT": "7451",
+        "SERVICE_PORT_DEVICES_TLS": "7451",
+        "PORT": "tcp://10.0.0.11:7451",
+        "PORT_7451_TCP": "tcp://10.0.0.11:7451",
+        "PORT_7451_TCP_PROTO": "tcp",
+        "PORT_7451_TCP_PORT": "7451",
+        "PORT_5027_UDP_ADDR": "fd00::11",
+    }
+    os.environ |= {f"BUCKETWHEEL{service}_{key}": text for key, text in variables.items()}
+    os.environ["BUCKETWHEEL_THREADS"] = "3"
+    assert load_settings({}, None) == Settings(data_dir=Path("bucketwheel-data"), threads=3)
+
+
+@pytest.mark.parametrize(
+    ("key", "text"),
+    [
+        ("BUCKETWHEEL_PORT", "10.0.0.11:7451"),
+        ("BUCKETWHEEL_PORT", "http://10.0.0.11:7451"),
+        ("BUCKETWHEEL_ADMN_PORT", "7451"),
+        ("BUCKETWHEEL_SERVER_HOST", "10.0.0.11"),
+        ("BUCKETWHEEL_PORT_TCP", "7451"),
+        ("BUCKETWHEEL_HOTS", "tcp://10.0.0.11:7451"),
+    ],
+)
+def test_a_slip_that_resembles_a_service_variable_is_refused(key, text):
+    os.environ |= {"BUCKETWHEEL_SERVICE_HOST": "10.0.0.11", key: text}
+    with pytest.raises(SettingError, match=rf"{key} (is not a setting|must be)"):
+        load_settings({}, None)
