@@ -3,7 +3,9 @@
 import threading
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from bucketwheel.server.log_queue import dropped_log_messages
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +31,7 @@ class Statistics:
     handovers: int  # Of devices, to other nodes.
     superseded_frames: int  # Read for a device that another node took when our lease ran out.
     closes: Mapping[str, int]  # By reason.
+    dropped_log_messages: int = field(default_factory=dropped_log_messages)  # By the whole process.
 
 
 class Counts:

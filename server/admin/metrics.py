@@ -52,6 +52,7 @@ COUNTERS = {
     "discarded_bytes": "Bytes received that made no handled frame.",
     "discarded_frames": "Frames thrown away by the app, or by an abandoned drain.",
     "dropped_replies": "Replies finished after their connection could take no more.",
+    "dropped_log_messages": "Log messages that their destination did not take.",
     "accept_pauses": "Times that accepting paused.",
     "id_conflicts": "Takeovers between devices that seem to share an id.",
     "deadline_misses": "Frames finished after their device's deadline.",

@@ -69,6 +69,8 @@ def _lines(status: Json) -> Iterator[tuple[str, str]]:
         ("Discarded", "{discarded}; frames {discarded_frames:,}, replies {dropped_replies:,}"),
     ]:
         yield label, template.format_map(fill)
+    if dropped := status.get("dropped_log_messages"):
+        yield "Log", f"{counted(dropped, 'message')} dropped"
     yield from _cluster_lines(status)
     closes = sorted(status["closes"].items(), key=lambda each: -each[1])
     yield "Closes", ", ".join(f"{count:,} {reason}" for reason, count in closes) or "none"
