@@ -17,6 +17,21 @@ def pytest_collection_finish():
 
 
 @pytest.fixture
+def caplog(caplog):
+    """A server logs through a queue, so each look at the log first waits for that to empty."""
+    from bucketwheel.server.log_queue import flush_logs
+
+    class Flushing(type(caplog)):
+        @property
+        def handler(self):
+            flush_logs()
+            return super().handler
+
+    caplog.__class__ = Flushing
+    return caplog
+
+
+@pytest.fixture
 def server_settings():
     """What serve() starts from. A folder overrides this to run its tests in several ways."""
     return {}
