@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from bucketwheel.server.errors import StartupError
+from bucketwheel.server.forks import withhold
 
 LOCK_FILE = "lock"
 
@@ -19,7 +20,7 @@ LOCK_FILE = "lock"
 def claim(path: Path) -> Iterator[int]:
     """Make the folder, for its owner only, and hold its lock. Never waits for another holder.
 
-    It yields the lock's descriptor. A process that inherits that holds the lock too.
+    It yields the lock's descriptor. A worker that is passed it holds the lock too.
     """
     with ExitStack() as held:
         try:
@@ -39,4 +40,4 @@ def claim(path: Path) -> Iterator[int]:
                 f"Cannot use {path} as the data folder: {cause}. "
                 "Choose a folder that you can write to with --data-dir."
             ) from None
-        yield lock.fileno()
+        yield withhold(lock).fileno()

@@ -5,6 +5,7 @@ lines in a window, and then one line that says how many more there were.
 """
 
 import logging
+import os
 import re
 import threading
 import time
@@ -48,13 +49,15 @@ class RateLimit(logging.Filter):
 
     def __init__(self) -> None:
         super().__init__()
+        self._pid = os.getpid()
         self._lock = threading.Lock()  # Guards the rest.
         self._seen: Counter[tuple[object, object]] = Counter()
         self._last_dropped: dict[tuple[object, object], tuple[int, str]] = {}
         self._window_end = time.monotonic() + WINDOW_SECONDS
 
     def filter(self, record: logging.LogRecord) -> bool:
-        if record.msg is SUMMARY or record.levelno <= logging.DEBUG:
+        # In a forked child the lock may be held for good, and nothing would end the window.
+        if record.msg is SUMMARY or record.levelno <= logging.DEBUG or os.getpid() != self._pid:
             return _escape(record)
         kind = record.msg, record.exc_info and record.exc_info[0]
         with self._lock:

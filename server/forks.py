@@ -1,0 +1,141 @@
+"""Keep a forked child, such as a multiprocessing pool's, from acting as a part of the server.
+
+A child inherits the signal handlers, so it would survive its pool's SIGTERM or pass that on to the
+server. It also inherits every descriptor, so it would keep the port, the connections and the locks
+after the server had gone. While a guard is in place, a child starts with neither.
+
+Only the forking thread exists in a child, and any lock may have been held, so nothing here locks.
+Descriptors are replaced by /dev/null and not closed, because objects in the child still have their
+numbers, and would close or write to whatever was opened next.
+"""
+
+import os
+import signal
+import socket
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+from weakref import WeakSet
+
+from bucketwheel.server.signals import STOP_SIGNALS
+
+WILDCARDS = ("0.0.0.0", "::")
+
+
+class HasDescriptor(Protocol):
+    def fileno(self) -> int: ...
+
+
+Owner = TypeVar("Owner", bound=HasDescriptor)
+
+
+@dataclass(frozen=True, eq=False)
+class _Guard:
+    addresses: list[tuple[int, Any]]  # Each listener's family and local address.
+    spared: list[socket.socket]
+
+
+_guards: list[_Guard] = []
+_withheld: WeakSet[HasDescriptor] = WeakSet()
+_forking = threading.local()
+
+
+def guard(
+    listeners: Iterable[socket.socket], spared: Iterable[socket.socket] = ()
+) -> Callable[[], None]:
+    """Withhold the listeners, their copies and all that they accept. Returns what undoes this.
+
+    `spared` are copies that belong to the program. Sockets are recognised by their local address,
+    so accepting a connection costs nothing more.
+    """
+    added = _Guard([(each.family, each.getsockname()) for each in listeners], list(spared))
+    _guards.append(added)
+    return lambda: _guards.remove(added)
+
+
+def withhold(owner: Owner) -> Owner:
+    """Withhold one file or socket, for as long as it is open."""
+    _withheld.add(owner)
+    return owner
+
+
+def _block_signals() -> None:
+    """Python discards a signal that reaches a child before the child's fork hooks have run."""
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS) if _guards else None
+
+
+def _restore_signals() -> None:
+    if _forking.mask is not None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
+
+
+def _detach_child() -> None:
+    if _forking.mask is None:
+        return
+    signal.set_wakeup_fd(-1)
+    for number in STOP_SIGNALS:
+        if callable(signal.getsignal(number)):  # An ignored one stays so, as under nohup.
+            default = signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL
+            signal.signal(number, default)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+
+    descriptors = {*_open_descriptors(_withheld), *_guarded_sockets()}
+    null = os.open(os.devnull, os.O_RDWR)
+    for fd in descriptors:
+        os.dup2(null, fd, inheritable=False)
+    if null not in descriptors:
+        os.close(null)
+    _guards.clear()
+    _withheld.clear()
+
+
+def _open_descriptors(owners: Iterable[HasDescriptor]) -> Iterator[int]:
+    for owner in owners:
+        with suppress(ValueError):  # A closed file raises, and a closed socket gives -1.
+            if (fd := owner.fileno()) >= 0:
+                yield fd
+
+
+def _guarded_sockets() -> set[int]:
+    found = _stream_sockets()
+    guarded = set()
+    for each in _guards:
+        spared = set(_open_descriptors(each.spared))
+        for family, address in each.addresses:
+            guarded |= {
+                fd
+                for fd, its_family, its_address in found
+                if its_family == family and _covers(address, its_address) and fd not in spared
+            }
+    return guarded
+
+
+def _stream_sockets() -> list[tuple[int, int, Any]]:
+    """The descriptor, family and local address of each one in the process."""
+    found: list[tuple[int, int, Any]] = []
+    # Under a default time-out, wrapping a socket would make it non-blocking, in the parent too.
+    timeout = socket.getdefaulttimeout()
+    socket.setdefaulttimeout(None)
+    for fd in map(int, os.listdir("/dev/fd")):
+        with suppress(OSError):  # It is not a socket.
+            wrapped = socket.socket(fileno=fd)
+            try:
+                if wrapped.type == socket.SOCK_STREAM:
+                    found.append((fd, wrapped.family, wrapped.getsockname()))
+            finally:
+                wrapped.detach()
+    socket.setdefaulttimeout(timeout)
+    return found
+
+
+def _covers(listening: Any, local: Any) -> bool:
+    if isinstance(listening, tuple) and listening[0] in WILDCARDS:
+        return bool(listening[1] == local[1])
+    return bool(listening == local)
+
+
+os.register_at_fork(
+    before=_block_signals, after_in_parent=_restore_signals, after_in_child=_detach_child
+)
