@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, ExitStack, closing, contextmanage
 from pathlib import Path
 
 from bucketwheel.server.errors import StartupError
+from bucketwheel.server.forks import withhold
 
 PRAGMAS = f"""
 PRAGMA journal_mode = WAL;  -- Readers never hold up a commit.
@@ -46,7 +47,7 @@ def write_lock(path: Path, is_shared: bool) -> Iterator[AbstractContextManager[N
         with explained(path):
             # A file of its own, since closing any copy of the database would drop SQLite's locks.
             file = opened.enter_context(open(f"{path}-lock", "ab"))
-        yield WriteLock(file.fileno())
+        yield WriteLock(withhold(file).fileno())
 
 
 def open_durable(path: Path, schema: str, version: int, table: str) -> sqlite3.Connection:

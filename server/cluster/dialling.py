@@ -9,6 +9,7 @@ from bucketwheel.server.cluster.calls import decode
 from bucketwheel.server.cluster.door import NodeDoor, trusting
 from bucketwheel.server.cluster.line import BREAKS, Line, Stranger
 from bucketwheel.server.cluster.members import Member
+from bucketwheel.server.forks import withhold
 
 DIAL_SECONDS = 5.0
 
@@ -32,7 +33,7 @@ class Dialled:
             async with asyncio.timeout(DIAL_SECONDS):
                 host, port = (url := urlsplit(member.url)).hostname, url.port
                 tls = trusting(door.authority) if door.authority else None
-                line = Line(*await asyncio.open_connection(host, port, ssl=tls))
+                line = withhold(Line(*await asyncio.open_connection(host, port, ssl=tls)))
                 await line.greet(secret, member.lease)
             self._line = line
             self._settled.set()

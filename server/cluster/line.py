@@ -79,6 +79,12 @@ class Line:
                 return message
         raise Stranger("the other end failed to prove who it is")
 
+    def fileno(self) -> int:
+        """-1 once it is closing."""
+        if self._writer.is_closing():
+            return -1
+        return int(self._writer.get_extra_info("socket").fileno())
+
     def close(self) -> None:
         self._writer.transport.abort()
 

@@ -37,6 +37,7 @@ from bucketwheel.server.cluster.backends.etcd.messages import (
     Token,
 )
 from bucketwheel.server.cluster.coordination import Unreachable
+from bucketwheel.server.forks import withhold
 from bucketwheel.server.net.tls import describe
 
 A = TypeVar("A", bound=Answer)
@@ -205,7 +206,7 @@ def _message_in(body: bytes) -> str:
 
 
 def _new_socket(address: tuple[Any, ...]) -> socket.socket:
-    made = socket.socket(*address[:3])
+    made = withhold(socket.socket(*address[:3]))
     made.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for name, value in KEEPALIVE.items():
         if hasattr(socket, name):
