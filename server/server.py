@@ -4,22 +4,32 @@
         ...  # connect to server.port
 
 It installs no signal handler, and writes to the disk only if given data_dir.
+
+An exception on its loop stops it as a signal would: it drains, and only then ends the lifespan.
 """
 
 import asyncio
 import socket
 import threading
 import time
-from collections.abc import Mapping, Sequence
+import traceback
+from collections.abc import Coroutine, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import AbstractAsyncContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import (
+    AbstractAsyncContextManager,
+    AsyncExitStack,
+    ExitStack,
+    contextmanager,
+    nullcontext,
+    suppress,
+)
 from typing import TYPE_CHECKING, Any, Self
 
 import uvloop
 
 from bucketwheel.fastcore.turn import current_turn
 from bucketwheel.paradigms import names
-from bucketwheel.server import data_dir
+from bucketwheel.server import data_dir, forks
 from bucketwheel.server.admin.doors import Door, open_doors
 from bucketwheel.server.app import App
 from bucketwheel.server.cluster.role import Role, role_in_etcd
@@ -31,10 +41,12 @@ from bucketwheel.server.errors import SettingError, StartupError, did_you_mean
 from bucketwheel.server.jobs.polling import Poller
 from bucketwheel.server.jobs.pool import Pool
 from bucketwheel.server.jobs.service import Jobs
+from bucketwheel.server.log_queue import flush_logs
 from bucketwheel.server.logs import RateLimit, log
 from bucketwheel.server.loop_calls import LoopCalls
 from bucketwheel.server.net.filters import Filters
 from bucketwheel.server.net.listening import listen, raise_descriptor_limit
+from bucketwheel.server.queued_logging import queued_server_log
 from bucketwheel.server.settings import Settings
 from bucketwheel.server.statistics import Statistics
 from bucketwheel.server.supervisor.inheritance import Inheritance
@@ -57,6 +69,7 @@ CHANGEABLE = (
 TICK_SECONDS = 0.25
 # Abandoned handlers may hold what the lifespan wants to close, so it is not waited for long.
 LAST_WORDS_SECONDS = 2.0
+LEAST_CLOSING_SECONDS = 5.0  # So that a short drain time-out does not cut an ordinary close short.
 JOBS_SHARE_OF_DRAIN = 0.8  # So that a stuck job leaves time for the frames that have arrived.
 
 
@@ -109,8 +122,12 @@ class Server:
         self._pool = Pool(self.settings.job_threads)
         self._stop_requested = asyncio.Event()
         self._stop_requests = 0
-        self._abandoned = False
-        self._stopped_cleanly = False
+        self._failure: BaseException | None = None  # The first that was raised on the loop.
+        self._has_crashed = False
+        self._closing_deadline = float("inf")  # For the lifespan, once the drain has ended.
+        self._may_still_reply = False  # The engine failed to stop, and connections are open.
+        self._left_open: ExitStack | None = None  # Kept, or collecting it would end the lifespan.
+        self._stopped_cleanly: bool | None = None  # None until all is closed.
 
     @property
     def paradigm_name(self) -> str:
@@ -132,6 +149,16 @@ class Server:
     @property
     def is_stopping(self) -> bool:
         return self._stop_requests > 0
+
+    @property
+    def is_hurried(self) -> bool:
+        """Whether a second request has given the drain up."""
+        return self._stop_requests > 1
+
+    @property
+    def closing_seconds(self) -> float:
+        """How long the app may take to close, after the drain."""
+        return max(self.settings.drain_timeout, LEAST_CLOSING_SECONDS)
 
     def statistics(self) -> Statistics:
         return self._engine.statistics()
@@ -182,13 +209,16 @@ class Server:
         self._loop_calls.call(self._stop_requested.set)
 
     def wait(self) -> bool:
-        """Block until it has stopped. False if it abandoned anything, which it has then logged."""
-        deadline = float("inf")
-        while self._thread.is_alive() and time.monotonic() < deadline:
-            if self._abandoned or self._stop_requests > 1:
-                deadline = min(deadline, time.monotonic() + LAST_WORDS_SECONDS)
+        """Block until it has stopped. False if it failed or abandoned anything, which it logs."""
+        while self._thread.is_alive() and time.monotonic() < self._closing_deadline:
+            if self.is_hurried:
+                self._close_within(LAST_WORDS_SECONDS)
             self._thread.join(TICK_SECONDS)  # In slices, so that signal handlers get to run.
-        return self._stopped_cleanly
+        if self._thread.is_alive():
+            if self._stopped_cleanly is None:
+                log.error("abandoned the stop: the app's lifespan had not ended")
+            flush_logs()
+        return bool(self._stopped_cleanly)
 
     def stop(self) -> bool:
         """Stop accepting, handle what has arrived, flush and close. Harmless a second time."""
@@ -231,43 +261,100 @@ class Server:
         if self.is_stopping:
             raise SettingError("Nothing was changed: the server is stopping.")
 
-    def _serve(self) -> None:
+    def _close_within(self, seconds: float) -> None:
+        self._closing_deadline = min(self._closing_deadline, time.monotonic() + seconds)
+
+    def _on_crash(self) -> None:
+        """From any thread. Unlike a second request_stop(), it lets a drain go on."""
+        self._has_crashed = True
+        if not self.is_stopping:
+            self.request_stop()
+
+    def _fail(self, error: BaseException) -> None:
+        if self._started.done():
+            log.error("the server has failed, so it stops", exc_info=error)
+        self._failure = self._failure or error
+        self._on_crash()
+
+    @contextmanager
+    def _failing_safely(self) -> Iterator[None]:
+        """An exception in the block stops the server, and skips no later step of the stop."""
         try:
-            with ExitStack() as resources:
-                log.addFilter(self._rate_limit)
-                resources.callback(log.removeFilter, self._rate_limit)
-                resources.callback(self._rate_limit.summarise)
-                raise_descriptor_limit()
-                folder = self.settings.data_dir
-                if self._inheritance is not None:
-                    self._doors = list(self._inheritance.doors)
-                elif folder is not None:
-                    resources.enter_context(data_dir.claim(folder))
-                    address = self.settings.admin_host, self.settings.admin_port
-                    self._doors = resources.enter_context(open_doors(folder, *address))
-                self.jobs = self._new_jobs()
-                resources.enter_context(self.jobs.opened(folder))
-                filters = Filters(self.settings)
-                listeners = resources.enter_context(listen(self.settings, self._sockets))
-                self.host, self.port = listeners[0].getsockname()[:2]
-                self.address = format_address(self.host, self.port)
-                if self.app.hooks.setup is not None:
-                    hosts = [unmapped(each.getsockname()[0]) for each in listeners]
-                    self.app.hooks.setup(self.settings, hosts)
-                if self._role is not None:
-                    self._join(self._role, resources)
-                resources.enter_context(self.app.locks.served_by(self.node, folder))
-                if self.app.hooks.lifespan is not None:
-                    resources.enter_context(contextmanager(self.app.hooks.lifespan)())
-                self._abandoned = not uvloop.run(self._run(listeners, filters))
-                if self.node is not None:
-                    self.node.has_work_running = self._abandoned
-            self._stopped_cleanly = not self._abandoned
+            yield
         except BaseException as error:
-            if self._started.done():
-                log.exception("the server failed to stop cleanly")
-            else:
-                self._started.set_exception(error)
+            self._fail(error)
+
+    def _serve(self) -> None:
+        with ExitStack() as logging:
+            is_drained = False
+            with self._failing_safely():
+                logging.enter_context(queued_server_log())
+                log.addFilter(self._rate_limit)
+                logging.callback(log.removeFilter, self._rate_limit)
+                logging.callback(self._rate_limit.summarise)
+                is_drained = self._open_and_run()
+            self._stopped_cleanly = is_drained and not self._has_crashed
+        if not self._started.done():
+            self._started.set_exception(self._failure)
+
+    def _open_and_run(self) -> bool:
+        """Returns whether nothing was abandoned."""
+        with ExitStack() as resources:
+            raise_descriptor_limit()
+            folder = self.settings.data_dir
+            if self._inheritance is not None:
+                self._doors = list(self._inheritance.doors)
+            elif folder is not None:
+                resources.enter_context(data_dir.claim(folder))
+                address = self.settings.admin_host, self.settings.admin_port
+                self._doors = resources.enter_context(open_doors(folder, *address))
+            self.jobs = self._new_jobs()
+            resources.enter_context(self.jobs.opened(folder))
+            filters = Filters(self.settings)
+            listeners = resources.enter_context(listen(self.settings, self._sockets))
+            admin_listeners = [door.listener for door in self._doors]
+            resources.callback(forks.guard(listeners + admin_listeners, spared=self._sockets))
+            self.host, self.port = listeners[0].getsockname()[:2]
+            self.address = format_address(self.host, self.port)
+            if self.app.hooks.setup is not None:
+                hosts = [unmapped(each.getsockname()[0]) for each in listeners]
+                self.app.hooks.setup(self.settings, hosts)
+            if self._role is not None:
+                self._join(self._role, resources)
+            resources.enter_context(self.app.locks.served_by(self.node, folder))
+            if self.app.hooks.lifespan is not None:
+                resources.enter_context(contextmanager(self.app.hooks.lifespan)())
+            is_drained = False
+            with self._failing_safely():
+                is_drained = self._run_loop(self._run(listeners, filters))
+            self._close_within(self.closing_seconds if is_drained else LAST_WORDS_SECONDS)
+            if self.node is not None:
+                self.node.has_work_running = not is_drained
+            if self._may_still_reply:
+                log.error("the lifespan is left open, since handlers may still be replying")
+                self._left_open = resources.pop_all()
+            return is_drained
+
+    def _run_loop(self, main: Coroutine[Any, Any, bool]) -> bool:
+        with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
+            loop = runner.get_loop()
+            loop.set_exception_handler(self._on_loop_error)
+            task = loop.create_task(main)
+            while not task.done():
+                # SystemExit in any callback or task stops the loop, which the drain still needs.
+                with self._failing_safely():
+                    loop.run_until_complete(task)
+            return not task.cancelled() and task.exception() is None and task.result()
+
+    def _on_loop_error(self, _: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        """A callback of ours that raises has left its work half done. A library's is its own."""
+        error = context.get("exception")
+        frames = traceback.walk_tb(error and error.__traceback__)
+        modules = (frame.f_globals.get("__name__", "") for frame, _ in frames)
+        if error and "handle" in context and any(m.startswith("bucketwheel.") for m in modules):
+            self._fail(error)
+        else:
+            log.error("on the server's loop: %s", context["message"], exc_info=error)
 
     def _new_jobs(self) -> Jobs:
         kind = Jobs  # The others are imported only where they are needed.
@@ -288,9 +375,10 @@ class Server:
         from bucketwheel.server.cluster.peers import Peers
 
         door = resources.enter_context(open_door(self.settings))
+        resources.callback(forks.guard([door.listener]))
         me = introduction(role, door, self.address, self.settings)
         self.node = Node(me, role.connect, counts_from_one=bool(self.settings.etcd))
-        self.node.on_crash = self.request_stop
+        self.node.on_crash = self._on_crash
         self.peers = Peers(self.node, door)
         self._agent = Agent(self, self.peers, self._doors, self._loop_calls, self._change)
         resources.enter_context(self.node.joined(lambda: self.is_stopping))
@@ -311,17 +399,20 @@ class Server:
             listeners,
             filters,
             self._loop_calls,
-            self.request_stop,
+            self._on_crash,
             inherited=bool(self._sockets),
             seat=self._inheritance.seat if self._inheritance else None,
             peers=self.peers,
         )
-        self.jobs.start(self._engine.registry)
-        if self._agent is not None:
-            self._agent.answers.engine = self._engine
         with self._loop_calls.serving():
-            async with self._admin_api():
-                return await self._run_engine(filters)
+            async with AsyncExitStack() as admin_api:
+                with self._failing_safely():
+                    self.jobs.start(self._engine.registry)
+                    if self._agent is not None:
+                        self._agent.answers.engine = self._engine
+                    await admin_api.enter_async_context(self._admin_api())
+                    await self._run_engine(filters)
+                return await self._drain()
 
     def _admin_api(self) -> AbstractAsyncContextManager[None]:
         if not self._doors:
@@ -345,12 +436,14 @@ class Server:
         table = routes.table() + JobRoutes(self.jobs, self._loop_calls).table()
         return serving(self._doors, table, routes.is_relieved)
 
-    async def _run_engine(self, filters: Filters) -> bool:
+    async def _run_engine(self, filters: Filters) -> None:
         self._engine.start()
         with ExitStack() as pollers:
             for poll in self.app.polls:
                 poller = Poller(poll, self._engine.registry.devices, self._pool)
                 pollers.enter_context(poller.running())
+            if self._failure is not None:  # In a callback, during the start.
+                return
             self._announce("running")
             self._started.set_result(None)
             while not self._stop_requests:
@@ -359,20 +452,36 @@ class Server:
                 self._engine.tick()
                 self._rate_limit.tick()
                 filters.tick()
+
+    async def _drain(self) -> bool:
+        """Returns whether nothing was abandoned."""
+        jobs_ended = drained = False
         async with self._changing:
             deadline = time.monotonic() + self.settings.drain_timeout
-            jobs_ended = await self._end_jobs()
-            self._announce("draining")  # Not before: it may have to lead, to store their outcomes.
-            drained = await self._engine.stop(deadline, give_up=lambda: self._stop_requests > 1)
-            return jobs_ended and drained
+            with self._failing_safely():
+                jobs_ended = await self._end_jobs()
+            with self._failing_safely():
+                # Not before: it may have to lead, to store their outcomes.
+                self._announce("draining")
+            try:
+                # After a failed start there may be no worker to wait for.
+                drained = await self._engine.stop(
+                    deadline, give_up=lambda: self.is_hurried or not self._started.done()
+                )
+            except BaseException as error:
+                self._fail(error)
+                connections = self._engine.registry.connections()
+                self._may_still_reply = any(each._channel.can_send for each in connections)
+        return jobs_ended and drained
 
     async def _end_jobs(self) -> bool:
         """Before any connection closes, since what is running may wait for a device's answer."""
         deadline = time.monotonic() + self.settings.drain_timeout * JOBS_SHARE_OF_DRAIN
         self._pool.close()
-        self.jobs.drain()
+        with self._failing_safely():
+            self.jobs.drain()
         while self._pool.running or self.jobs.has_unstored_outcomes or self._owes_answers():
-            if time.monotonic() >= deadline or self._stop_requests > 1:
+            if time.monotonic() >= deadline or self.is_hurried:
                 break
             await asyncio.sleep(DRAIN_POLL_SECONDS)
         running, is_owed = self._pool.running, self.jobs.has_unstored_outcomes

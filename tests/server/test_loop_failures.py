@@ -1,0 +1,112 @@
+"""Whatever is raised on the server's loop, no handler replies once the lifespan has ended."""
+
+import sys
+
+import pytest
+
+from bucketwheel.server import Server
+from bucketwheel.server.engine import Engine
+from bucketwheel.server.jobs.service import Jobs
+from bucketwheel.server.net.acceptor import Acceptor
+from support.apps import app_with_login, echo
+from support.harness import server_threads
+from support.waiting import eventually, stays
+
+
+def app_with_events(gate=None):
+    """The list has each frame that was handled, and "closed" for the end of the lifespan."""
+    app = app_with_login()
+    events = echo(app, gate)
+
+    @app.lifespan
+    def lifespan():
+        try:
+            yield
+        finally:
+            events.append("closed")
+
+    return app, events
+
+
+def fail(*_, **__):
+    raise LookupError("a fault")
+
+
+def leave(*_):
+    sys.exit("a fault")
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "fault"),
+    [
+        (Engine, "tick", fail),
+        (Engine, "tick", leave),
+        (Acceptor, "_accept", fail),
+        (Acceptor, "_accept", leave),
+        (Jobs, "drain", fail),
+        (Jobs, "close", fail),
+    ],
+)
+def test_it_drains_before_the_lifespan_ends(serve, gate, caplog, monkeypatch, owner, name, fault):
+    app, events = app_with_events(gate)
+    server = serve(app)
+    peer = server.log_in("meter")
+    peer.send_lines(b"wait", b"next")
+    gate.expect()
+    original = getattr(owner, name)
+
+    def once(*arguments):
+        monkeypatch.setattr(owner, name, original)
+        fault()
+
+    monkeypatch.setattr(owner, name, once)
+    if owner is Jobs:
+        server.request_stop()
+    elif owner is Acceptor:
+        server.connect().half_close()
+    eventually(lambda: "a fault" in caplog.text)
+    assert stays(lambda: not events)
+    gate.open()
+    assert peer.finish() == b"wait\nnext\n"
+    assert not server.wait()
+    assert events == [b"wait", b"next", "closed"]
+
+
+def test_the_lifespan_stays_open_if_the_workers_cannot_be_stopped(serve, caplog, monkeypatch):
+    app, events = app_with_events()
+    server = serve(app)
+    peer = server.log_in("meter")
+    monkeypatch.setattr(Engine, "stop", fail)
+    server.request_stop()
+    assert not server.wait()
+    assert peer.ask(b"late") == b"late"
+    assert events == [b"late"]
+    assert "a fault" in caplog.text
+
+    engine = server.server._engine  # Its threads would otherwise outlive the test.
+    engine._crew.stop(wait=True)
+    engine._reader.stop()
+    engine._watchdog.stop()
+    server.server._left_open.close()
+
+
+def test_a_start_that_fails_half_way_stops_the_threads_it_started(monkeypatch):
+    app, events = app_with_events()
+    threads = server_threads()
+    monkeypatch.setattr(Acceptor, "resume", fail)
+    with pytest.raises(LookupError, match="a fault"):
+        Server(app, port=0).start()
+    assert events == ["closed"]
+    eventually(lambda: server_threads() <= threads)
+
+
+def test_a_node_that_fails_is_no_clean_stop(cluster, caplog):
+    server = cluster.add(app_with_events()[0])
+    node = server.server.node
+
+    async def failing():
+        fail()
+
+    node.calls.call(lambda: node.spawn(failing()))
+    assert not server.wait()
+    assert "a fault" in caplog.text
