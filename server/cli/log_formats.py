@@ -2,14 +2,18 @@
 
 import json
 import logging
-import os
+import sys
 from contextlib import suppress
 from datetime import UTC, datetime
+from typing import TextIO
 
 from bucketwheel.server.logs import printable, printable_traceback
+from bucketwheel.server.queued_logging import queue_handler, queued_stream
 from bucketwheel.server.settings import Settings
 
 STOPPING = "Stopping once what has arrived is handled. A second signal stops at once."
+
+_stderr: TextIO | None = None  # The queued stream, even if the app has replaced sys.stderr since.
 
 
 class _Formatter(logging.Formatter):
@@ -50,15 +54,35 @@ class JsonFormatter(_Formatter):
         return json.dumps(entry)
 
 
+def queue_stderr(settings: Settings, worker: str | None = None) -> None:
+    """From now on, nothing that is written to sys.stderr waits for its reader.
+
+    Call it before the app is imported, since a handler keeps the stream that it was made with.
+    """
+    global _stderr
+    if sys.stderr is not None:  # None if the process was started with it closed.
+        sys.stderr = _stderr = queued_stream(sys.stderr, _formatter(settings, worker))
+
+
 def log_to_stderr(settings: Settings, worker: str | None = None) -> None:
     """If the user's module has set up logging, that stands, but for a setting that was changed."""
     as_json = settings.log_format == "json"
     handler = logging.StreamHandler()
-    handler.setFormatter(JsonFormatter(worker) if as_json else TextFormatter(worker))
+    handler.setFormatter(_formatter(settings, worker))
     logging.basicConfig(level=logging.INFO, handlers=[handler], force=as_json)
     logging.captureWarnings(as_json)
     if settings.log_level != "info":
         logging.root.setLevel(settings.log_level.upper())
+    queue_root_handlers()
+
+
+def queue_root_handlers() -> None:
+    for handler in logging.root.handlers:
+        queue_handler(handler)
+
+
+def _formatter(settings: Settings, worker: str | None) -> logging.Formatter:
+    return JsonFormatter(worker) if settings.log_format == "json" else TextFormatter(worker)
 
 
 def notice(text: str, settings: Settings) -> str:
@@ -70,6 +94,7 @@ def notice(text: str, settings: Settings) -> str:
 
 
 def say(text: str, settings: Settings) -> None:
-    """Safe in a signal handler, as print is not. The same Ctrl-C may have ended a `| tee`."""
-    with suppress(OSError):
-        os.write(2, os.fsencode(f"{notice(text, settings)}\n"))
+    """After queue_stderr(), it never waits, and is safe in a signal handler."""
+    if _stderr is not None:
+        with suppress(ValueError):  # The app has closed it.
+            _stderr.write(f"{notice(text, settings)}\n")

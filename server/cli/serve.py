@@ -1,7 +1,6 @@
 """bucketwheel serve: run a server until a signal stops it."""
 
 import asyncio
-import os
 import signal
 import socket
 from collections.abc import Callable
@@ -12,9 +11,17 @@ from typing import Annotated, TypeVar
 
 from cyclopts import Parameter
 
+from bucketwheel.server import forks
 from bucketwheel.server.cli import systemd
+from bucketwheel.server.cli.exiting import Exit, exit_now
 from bucketwheel.server.cli.loading import served_app
-from bucketwheel.server.cli.log_formats import STOPPING, log_to_stderr, say
+from bucketwheel.server.cli.log_formats import (
+    STOPPING,
+    log_to_stderr,
+    queue_root_handlers,
+    queue_stderr,
+    say,
+)
 from bucketwheel.server.cli.sources import (
     DEFAULT_DATA_DIR,
     NODES_DIR,
@@ -60,9 +67,18 @@ def serve(
                 DEFAULT_DATA_DIR.mkdir(mode=0o700)
         may_move = bool(settings.etcd) and "port" not in given and is_loopback(settings.host)
         start = _Start(app, settings, sockets, may_move and not sockets)
-        is_clean = _run_alone(start) if settings.processes is None else _supervise(start)
-    if not is_clean:
-        os._exit(1)  # A handler is still running, and an orderly exit might wait for it.
+        queue_stderr(settings)
+        ending = Exit()
+        try:
+            if settings.processes is None:
+                ending.after(_start_alone(start))
+            elif _supervise(start):
+                ending.succeed()
+            else:
+                exit_now(1)
+        except BaseException:
+            ending.fail()
+            raise
 
 
 @dataclass(frozen=True)
@@ -84,21 +100,26 @@ class _Start:
         say(welcome(self.app, self.settings, listening, self.takes_any_port), self.settings)
 
 
-def _run_alone(start: _Start) -> bool:
+def _start_alone(start: _Start) -> Server:
+    forks.guard(start.sockets)  # For good, since our signal handlers outlast the server.
     app = served_app(start.app, start.settings)
+    signals = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # Not under nohup, or if the app has it.
+        signals.append(signal.SIGHUP)
 
     def started(settings: Settings) -> Server:
         server = Server(app, settings, sockets=start.sockets)
         log_to_stderr(settings)
-        _start_with_signals(server)
+        _start_with_signals(server, signals)
         return server
 
     server = start.on_free_port(started)
+    queue_root_handlers()  # Those that the lifespan has added.
     systemd.notify("READY=1")
     start.welcome(
         Listening(server.host, server.port, server.admin_url, server.paradigm_name, server.threads)
     )
-    return server.wait()
+    return server
 
 
 def _supervise(start: _Start) -> bool:
@@ -127,14 +148,17 @@ def _supervise(start: _Start) -> bool:
         return asyncio.run(run())
 
 
-def _start_with_signals(server: Server) -> None:
+def _start_with_signals(server: Server, signals: list[signal.Signals]) -> None:
     """The handlers go in first, since a peer can connect before start() returns."""
     started = stopping = False
 
-    def stop(*_: object) -> None:
+    def stop(number: int, _: object) -> None:
         nonlocal stopping
         again, stopping = stopping, True
-        server.request_stop()
+        if again and number == signal.SIGHUP:
+            return  # A terminal that closes sends it twice: from the shell and from the kernel.
+        if again or not server.is_stopping:  # A server that has failed is draining already.
+            server.request_stop()
         if not again:
             systemd.notify("STOPPING=1")
             say(STOPPING, server.settings)
@@ -143,9 +167,9 @@ def _start_with_signals(server: Server) -> None:
                 "Abandoned the start: the app's lifespan had not reached its yield.",
                 server.settings,
             )
-            os._exit(1)
+            exit_now(1)
 
-    signal.signal(signal.SIGINT, stop)
-    signal.signal(signal.SIGTERM, stop)
+    for number in signals:
+        signal.signal(number, stop)
     server.start()
     started = True

@@ -14,6 +14,7 @@ from contextlib import suppress
 import msgspec
 
 from bucketwheel.server.logs import log
+from bucketwheel.server.signals import stop_signals_blocked
 from bucketwheel.server.supervisor.messages import (
     BEATS,
     VERSION,
@@ -27,7 +28,6 @@ from bucketwheel.server.supervisor.messages import (
 )
 
 LONGEST_REPORT_BYTES = 2**24
-GROUP_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
 # A SIGTERM for the whole group reaches the supervisor well within this, and overrules the worker's.
 GROUP_SIGNAL_SECONDS = 0.2
 
@@ -41,6 +41,7 @@ class Child:
         self.failure: str | None = None  # Why it did not start, in its own words.
         self.lease = 0  # The last that it told of.
         self.is_leaving = False
+        self.terminations = 0  # The SIGTERMs that it has reported.
         self.settled = asyncio.Event()  # It is ready, or never will be.
         self.gone = asyncio.Event()
         self._loop = asyncio.get_running_loop()
@@ -138,7 +139,7 @@ class Child:
 
 
 def stop_hearing(ours: socket.socket) -> None:
-    """End the input after what has arrived. A fork of the app may hold the other end."""
+    """End the input after what has arrived. A fork made by C code may hold the other end."""
     with suppress(OSError):
         ours.shutdown(socket.SHUT_RD)
 
@@ -153,8 +154,5 @@ def _start_process(brief: Brief, control: int) -> subprocess.Popen[bytes]:
     # With -P, a queue.py in the current folder does not unseat the real one.
     command = [sys.executable, *options, "-P", "-m", "bucketwheel.server.supervisor.worker"]
     arguments = [str(each) for each in (VERSION, os.getpid(), control)]
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, GROUP_SIGNALS)  # Until it has its handlers.
-    try:
+    with stop_signals_blocked():  # Until it has its handlers.
         return subprocess.Popen(command + arguments, pass_fds=inherited)
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)

@@ -16,11 +16,13 @@ from bucketwheel.server.cli import systemd
 from bucketwheel.server.cli.log_formats import STOPPING, say
 from bucketwheel.server.cluster.role import own_name, role_in_etcd
 from bucketwheel.server.errors import StartupError
+from bucketwheel.server.log_queue import FLUSH_SECONDS
 from bucketwheel.server.logs import log
 from bucketwheel.server.net.rota import Phase
 from bucketwheel.server.server import LAST_WORDS_SECONDS
 from bucketwheel.server.settings import DECLARATIONS, Settings
-from bucketwheel.server.supervisor.child import GROUP_SIGNALS, Child
+from bucketwheel.server.signals import STOP_SIGNALS
+from bucketwheel.server.supervisor.child import Child
 from bucketwheel.server.supervisor.leases import LastingMemory, revoke_in_etcd, wait_for_name
 from bucketwheel.server.supervisor.messages import BEATS, Brief, Order, Ready
 from bucketwheel.server.supervisor.premises import Premises
@@ -31,11 +33,12 @@ STEADY_SECONDS = 10.0
 # For a later worker's lifespan to open, beyond twice what the first start took, or to close.
 LIFESPAN_SECONDS = 60.0
 FAILED_START_SECONDS = 5.0  # For the other workers to close what they had opened.
+ABANDON_SECONDS = LAST_WORDS_SECONDS + FLUSH_SECONDS  # For a worker to exit by itself.
 
 
 def hold_signals() -> None:
     """While the port is open and no Supervisor runs, a signal must wait rather than kill."""
-    signal.pthread_sigmask(signal.SIG_BLOCK, GROUP_SIGNALS)
+    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
 
 
 class Supervisor:
@@ -68,7 +71,7 @@ class Supervisor:
         loop.add_signal_handler(signal.SIGTERM, self._on_stop_signal)
         loop.add_signal_handler(signal.SIGHUP, self._reload_wanted.set)
         loop.add_signal_handler(signal.SIGCHLD, self._poll)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, GROUP_SIGNALS)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         ticking = asyncio.create_task(self._tick())
         try:
             async with self._tasks:  # It ends when the last worker has gone.
@@ -124,7 +127,7 @@ class Supervisor:
         try:
             ours, theirs = (None, None) if self._memory is None else socket.socketpair()
             with theirs or nullcontext():
-                child = Child(self._brief(place, theirs), self._retire)
+                child = Child(self._brief(place, theirs), self._on_worker_signal)
         except OSError as error:
             if ours is not None:
                 ours.close()
@@ -247,10 +250,21 @@ class Supervisor:
             self._stop()
             return
         for child in self._living:
-            child.order(Order.ABANDON)
-            asyncio.get_running_loop().call_later(
-                LAST_WORDS_SECONDS + 1, child.kill, "it did not stop on the second signal"
-            )
+            self._abandon(child)
+
+    def _on_worker_signal(self, child: Child) -> None:
+        """A SIGTERM for the whole group is reported here too, and must not count twice."""
+        child.terminations += 1
+        if child.terminations > (2 if self._stopping.is_set() else 1):
+            self._abandon(child)
+        else:
+            self._retire(child)
+
+    def _abandon(self, child: Child) -> None:
+        child.order(Order.ABANDON)
+        asyncio.get_running_loop().call_later(
+            ABANDON_SECONDS, child.kill, "it did not stop on the second signal"
+        )
 
     def _stop(self) -> None:
         self._stopping.set()

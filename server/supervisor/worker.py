@@ -5,6 +5,7 @@ must count once.
 """
 
 import ctypes
+import io
 import os
 import pickle
 import signal
@@ -18,9 +19,11 @@ from typing import NoReturn
 
 import msgspec
 
+from bucketwheel.server import forks
 from bucketwheel.server.admin.doors import Door
+from bucketwheel.server.cli.exiting import Exit, exit_now
 from bucketwheel.server.cli.loading import served_app
-from bucketwheel.server.cli.log_formats import log_to_stderr
+from bucketwheel.server.cli.log_formats import log_to_stderr, queue_root_handlers, queue_stderr
 from bucketwheel.server.cluster.backends import unix
 from bucketwheel.server.cluster.role import Role, role_in_etcd
 from bucketwheel.server.errors import StartupError
@@ -54,12 +57,16 @@ class Worker:
         assert self._settings.processes is not None
         rota = Rota(_private(self._brief.rota))
         self._seat = Seat(rota, self._brief.seat, self._brief.place, self._settings.processes)
+        # Held until this process ends.
+        self._folder_lock = forks.withhold(io.FileIO(_private(self._brief.folder_lock), "w", False))
         self._has_started = False
         self._lock = threading.Lock()  # Guards the next two.
         self._server: Server | None = None
         self._must_stop = False
 
     def run(self) -> None:
+        queue_stderr(self._settings, self._brief.name)
+        ending = Exit()
         self._take_signals()
         threading.Thread(target=self._obey, name="bucketwheel-orders", daemon=True).start()
         try:
@@ -72,23 +79,20 @@ class Worker:
         threading.Thread(
             target=self._keep_beating, args=[server], name="bucketwheel-beats", daemon=True
         ).start()
-        if not server.wait():
-            os._exit(1)  # A handler is still running, and an orderly exit might wait for it.
+        ending.after(server)
 
     def _take_signals(self) -> None:
         """They have been blocked since before the exec. An app's children would inherit SIG_IGN."""
         signal.signal(signal.SIGINT, lambda *_: None)
         signal.signal(signal.SIGHUP, lambda *_: None)
         signal.signal(signal.SIGTERM, lambda *_: self._report(Terminated()))
-        # Or a multiprocessing pool that ends its own processes would end this one instead.
-        os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
     def _start(self) -> Server:
         brief, settings = self._brief, self._settings
-        _private(brief.folder_lock)  # Held until this process ends.
         listeners = [_listener(each) for each in brief.listeners]
         doors = [Door(_listener(fd), token, url) for fd, token, url in brief.doors]
+        forks.guard([*listeners, *(door.listener for door in doors)])  # The import may fork.
         if brief.coordinator is None:
             connect = role_in_etcd(settings).connect
         else:
@@ -106,6 +110,7 @@ class Worker:
             if self._must_stop:
                 server.request_stop()
         server.start()
+        queue_root_handlers()  # Those that the lifespan has added.
         for each in listeners:
             each.close()  # The server has copies, and the port must close when they do.
         return server
@@ -120,13 +125,13 @@ class Worker:
             log_to_stderr(self._settings, self._brief.name)
             log.error("the app did not start", exc_info=error)
         self._report(Failed(cause.encode(errors="backslashreplace").decode()))
-        os._exit(1)
+        exit_now(1)
 
     def _obey(self) -> None:
         with suppress(OSError):
             while order := self._orders.read(1):
                 self._carry_out(Order(order))
-        os._exit(1)  # The supervisor has gone.
+        os._exit(1)  # The supervisor has gone, so no handler may run while the log is flushed.
 
     def _carry_out(self, order: Order) -> None:
         if order is Order.RETIRE:
@@ -134,7 +139,7 @@ class Worker:
             time.sleep(FIRST_WORDS_SECONDS)
         if order is Order.ABANDON and not self._has_started:
             log.error("abandoned the start: the app's lifespan had not reached its yield")
-            os._exit(1)
+            exit_now(1)
         with self._lock:
             # One that is still loading the app goes on, since connections may be queued for it.
             self._must_stop = True
@@ -165,7 +170,7 @@ def _private(fd: int) -> int:
 
 
 def _socket(fd: int) -> socket.socket:
-    return socket.socket(fileno=_private(fd))
+    return forks.withhold(socket.socket(fileno=_private(fd)))
 
 
 def _listener(fd: int) -> socket.socket:

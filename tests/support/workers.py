@@ -27,6 +27,7 @@ def answer(device, frame):
     while frame == b"hold" and not os.path.exists("go"):
         time.sleep(0.01)
     if frame == b"compute":  # For ever, with the GIL held.
+        print("computing")  # The log's thread may not get the GIL again.
         re.match("(a*)*b", "a" * 100)
     return f"{os.getpid()} VERSION {device.epoch}".encode()
 """

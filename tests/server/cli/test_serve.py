@@ -102,7 +102,7 @@ def test_without_an_app_it_collects_and_says_what_to_try(tmp_path):
     assert stored(tmp_path / "bucketwheel-data") == [("m", "21.5")]
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
 def test_a_signal_finishes_what_has_arrived_and_exits_0(folder, number):
     with serving("held.py", cwd=folder) as server, logged_in(server.port, "m") as (peer, replies):
         peer.sendall(b"one\ntwo\n")

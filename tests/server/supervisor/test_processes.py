@@ -107,7 +107,7 @@ def test_workers_end_with_a_killed_supervisor_even_if_they_hold_the_gil(tmp_path
         with pytest.raises(StartupError), data_dir.claim(tmp_path / "bucketwheel-data"):
             pass
         peer.send_lines(b"compute")
-        server.expect("handling compute")
+        server.expect("computing")
         server.stop(signal.SIGKILL)
         eventually(lambda: has_ended(peer.pid))
     with data_dir.claim(tmp_path / "bucketwheel-data"):
