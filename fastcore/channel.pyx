@@ -432,6 +432,7 @@ cdef class Channel:
         """After close_socket(). No call reaches the reader from here on."""
         lock(&self.mutex)
         self.has_reader = False
+        self.update()  # A flush that the watchdog still owes may never come.
         unlock(&self.mutex)
         self.hub.reader_bell.withdraw(&self.reader_call)
 

@@ -52,7 +52,7 @@ class Engine:
         listeners: list[socket.socket],
         filters: Filters,
         loop_calls: LoopCalls,
-        request_stop: Callable[[], None],
+        on_crash: Callable[[], None],
         *,
         inherited: bool,
         seat: Seat | None,
@@ -66,8 +66,6 @@ class Engine:
         self._loop_calls = loop_calls
         self._counts = Counts()
         self._draining = False
-        self._has_crashed = False
-        self._request_stop = request_stop
         self.started_at = time.monotonic()
         self._hub = Hub(
             buckets=settings.buckets,
@@ -100,7 +98,7 @@ class Engine:
             self._reader,
             self.steps,
             on_room=self._on_room,
-            on_crash=self._crash,
+            on_crash=on_crash,
         )
         self._registry = hooks.registry = Registry(
             self._hub,
@@ -114,7 +112,7 @@ class Engine:
         self._max_connections = settings.max_connections or default_max_connections()
         self._watchdog = Watchdog(self._runner, self._reader)
         self._connections = Connections(
-            app, self._hub, self._reader, self._registry, hooks, filters, self._crash
+            app, self._hub, self._reader, self._registry, hooks, filters, on_crash
         )
         newcomers = Newcomers(seat) if seat and app.hooks.login else None
         self._ownership = self._join(peers, app, hooks, newcomers) if peers else None
@@ -171,7 +169,7 @@ class Engine:
             log.error("abandoned replies that were not being read, of %s", _first(unread))
         if lost := self._connections.lost_input - lost_before:
             log.error("discarded input of %d connections that will not send it again", lost)
-        return drained and not (unread or lost or self._has_crashed)
+        return drained and not (unread or lost)
 
     async def _drain(self, deadline: float, give_up: Callable[[], bool]) -> bool:
         self._draining = True
@@ -252,12 +250,6 @@ class Engine:
             self._connections.on_closed = newcomers.discard
             ownership.duties.append(order.run)
         return ownership
-
-    def _crash(self) -> None:
-        """From any thread. Asks for the stop only once, since a second request ends the drain."""
-        has_crashed, self._has_crashed = self._has_crashed, True
-        if not (has_crashed or self._draining):
-            self._request_stop()
 
     def _take_reports(self) -> None:
         self._connections.take_reports()
