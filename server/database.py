@@ -1,9 +1,21 @@
-"""How every SQLite file in the data folder is opened. A file we cannot use raises StartupError."""
+"""How every SQLite file in the data folder is opened. A file we cannot use raises StartupError.
+
+Each is for its owner only. The SQL must run on SQLite 3.34, which RHEL 9 has.
+"""
 
 import fcntl
+import os
 import sqlite3
+import stat
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from contextlib import (
+    AbstractContextManager,
+    ExitStack,
+    closing,
+    contextmanager,
+    nullcontext,
+    suppress,
+)
 from pathlib import Path
 
 from bucketwheel.server.errors import StartupError
@@ -17,6 +29,9 @@ PRAGMA journal_size_limit = {64 * 2**20};  -- The log shrinks back after a burst
 """
 NUMBERS_SCHEMA = "CREATE TABLE used (id INTEGER PRIMARY KEY, up_to INTEGER NOT NULL);"
 NUMBERS_VERSION = 1
+DATABASES = ("commands.db", "jobs.db", "readings.db", "revisions.db")
+SQLITE_SUFFIXES = ("", "-wal", "-shm", "-journal")
+LOCK_SUFFIX = "-lock"
 
 
 class WriteLock:
@@ -46,7 +61,7 @@ def write_lock(path: Path, is_shared: bool) -> Iterator[AbstractContextManager[N
     with ExitStack() as opened:
         with explained(path):
             # A file of its own, since closing any copy of the database would drop SQLite's locks.
-            file = opened.enter_context(open(f"{path}-lock", "ab"))
+            file = opened.enter_context(open(f"{path}{LOCK_SUFFIX}", "ab", opener=open_private))
         yield WriteLock(withhold(file).fileno())
 
 
@@ -56,6 +71,10 @@ def open_durable(path: Path, schema: str, version: int, table: str) -> sqlite3.C
     A new file is given the schema, of which `table` is any table.
     """
     with explained(path), ExitStack() as on_failure:
+        # SQLite would create it readable by all. It gives the -wal and -shm this file's mode.
+        with suppress(FileExistsError):
+            Path(os.path.realpath(path)).touch(0o600, exist_ok=False)
+        make_database_private(path)
         # No statement cache: a cached INSERT would keep its last payloads in memory.
         database = sqlite3.connect(
             path, isolation_level=None, check_same_thread=False, cached_statements=0
@@ -73,13 +92,39 @@ def open_durable(path: Path, schema: str, version: int, table: str) -> sqlite3.C
 
 def reserve_numbers(path: Path, count: int, above: int = 0) -> range:
     """Numbers that this file has never given out. They are on disk as used before any is."""
-    with closing(open_durable(path, NUMBERS_SCHEMA, NUMBERS_VERSION, "used")) as database:
-        ((last,),) = database.execute(
+    database = open_durable(path, NUMBERS_SCHEMA, NUMBERS_VERSION, "used")
+    with explained(path), closing(database):
+        database.execute("BEGIN IMMEDIATE")
+        database.execute(
             "INSERT INTO used VALUES (1, :above + :count) ON CONFLICT (id) "
-            "DO UPDATE SET up_to = max(up_to, :above) + :count RETURNING up_to",
+            "DO UPDATE SET up_to = max(up_to, :above) + :count",
             {"above": above, "count": count},
-        ).fetchall()
+        )
+        ((last,),) = database.execute("SELECT up_to FROM used").fetchall()
+        database.execute("COMMIT")
     return range(last - count + 1, last + 1)
+
+
+def open_private(path: str, flags: int) -> int:
+    """An opener for open(). Whoever can read a lock file can take the lock, and keep it."""
+    _make_private(path)
+    return os.open(path, flags, 0o600)
+
+
+def make_database_private(path: Path) -> None:
+    """Take away all access but the owner's, from whichever of its files exist."""
+    with explained(path):
+        _make_private(f"{path}{LOCK_SUFFIX}")
+        for suffix in SQLITE_SUFFIXES:  # SQLite keeps these beside the target of a symbolic link.
+            _make_private(os.path.realpath(path) + suffix)
+
+
+def _make_private(path: str) -> None:
+    """By name, since closing a descriptor of a database would drop this process's locks on it."""
+    with suppress(FileNotFoundError):
+        mode = os.stat(path).st_mode
+        if stat.S_ISREG(mode) and mode & (stat.S_IRWXG | stat.S_IRWXO):
+            os.chmod(path, mode & stat.S_IRWXU)
 
 
 def checked_version(database: sqlite3.Connection, path: Path, newest: int) -> int:
