@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from bucketwheel.server.database import DATABASES, make_database_private, open_private
 from bucketwheel.server.errors import StartupError
 from bucketwheel.server.forks import withhold
 
@@ -27,7 +28,7 @@ def claim(path: Path) -> Iterator[int]:
             path.mkdir(mode=0o700, parents=True, exist_ok=True)
             if not os.access(path, os.W_OK):
                 raise PermissionError(errno.EACCES, "it is not writable")
-            lock = held.enter_context(open(path / LOCK_FILE, "ab"))
+            lock = held.enter_context(open(path / LOCK_FILE, "ab", opener=open_private))
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise StartupError(
@@ -40,4 +41,6 @@ def claim(path: Path) -> Iterator[int]:
                 f"Cannot use {path} as the data folder: {cause}. "
                 "Choose a folder that you can write to with --data-dir."
             ) from None
+        for name in DATABASES:  # This server may never open some of them.
+            make_database_private(path / name)
         yield withhold(lock).fileno()
