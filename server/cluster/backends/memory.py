@@ -2,6 +2,9 @@
 
 Its keys end with the process, and only its revision goes on. That starts from the clock, in
 microseconds, or from what the data folder remembers if the clock has been set back.
+
+Revisions are reserved in the folder before they are used. While that fails, grants and swaps raise
+Refused. Leases are still renewed, and still end: a revision is kept in reserve for each.
 """
 
 import asyncio
@@ -17,14 +20,18 @@ from bucketwheel.server.cluster.coordination import (
     Entry,
     LeaseGone,
     Put,
+    Refused,
     Swap,
     Update,
     check_limits,
 )
 from bucketwheel.server.database import reserve_numbers
+from bucketwheel.server.errors import StartupError
+from bucketwheel.server.logs import log
 
 REVISIONS_FILE = "revisions.db"
 REVISIONS_AT_ONCE = 1_000_000
+RETRY_SECONDS = 1.0  # After a failed write, which may have blocked the loop for seconds.
 MAX_UNREAD_CHANGES = 100_000  # A watcher that is further behind gets a snapshot instead.
 
 
@@ -43,18 +50,22 @@ class _Watcher:
 
 
 class Memory:
+    may_end_leases_early = False
+
     def __init__(self, folder: Path | None = None) -> None:
         """Raises StartupError if the folder's file cannot be used."""
         self._folder = folder
         self._revision = self._reserved = time.time_ns() // 1000
-        self._reserve()
-        self._entries: dict[str, Entry] = {}
         self._leases: dict[int, _Lease] = {}
+        self._reserve()
+        self._failure, self._retry_at = "", 0.0
+        self._entries: dict[str, Entry] = {}
         self._lease_of: dict[str, _Lease] = {}
         self._lease_ids = itertools.count(self._revision)
         self._watchers: set[_Watcher] = set()
 
     async def grant(self, seconds: int) -> int:
+        self._need_revision()
         id = next(self._lease_ids)
         self._leases[id] = _Lease(seconds, self._timer(id, seconds))
         return id
@@ -98,12 +109,11 @@ class Memory:
         for change in swap.then:
             if isinstance(change, Put) and change.lease:
                 self._live(change.lease)
+        self._need_revision()
         self._apply(swap.then)
         return self._revision
 
     def _apply(self, changes: Sequence[Put | Delete]) -> None:
-        if self._revision >= self._reserved:
-            self._reserve()
         self._revision += 1
         for change in changes:
             if isinstance(change, Put):
@@ -151,11 +161,24 @@ class Memory:
             lease.timer.cancel()
             self._apply([Delete(key) for key in lease.keys])
 
+    def _need_revision(self) -> None:
+        """Make sure of one beyond those that are kept for the leases. Raises Refused."""
+        if self._revision + len(self._leases) < self._reserved:
+            return None
+        if time.monotonic() >= self._retry_at:
+            try:
+                return self._reserve()
+            except StartupError as error:
+                self._failure, self._retry_at = str(error), time.monotonic() + RETRY_SECONDS
+                log.error("claims and locks are waiting: %s", error)
+        raise Refused(self._failure)
+
     def _reserve(self) -> None:
-        numbers = range(self._revision, self._revision + REVISIONS_AT_ONCE)
+        count = REVISIONS_AT_ONCE + len(self._leases)
+        numbers = range(self._revision, self._revision + count)
         if self._folder is not None:
             path = self._folder / REVISIONS_FILE
-            numbers = reserve_numbers(path, REVISIONS_AT_ONCE, above=self._revision)
+            numbers = reserve_numbers(path, count, above=self._revision)
         self._revision, self._reserved = numbers[0], numbers[-1]
 
 

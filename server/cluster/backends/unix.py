@@ -20,6 +20,7 @@ from bucketwheel.server.cluster.coordination import (
     Coordinator,
     Entry,
     LeaseGone,
+    Refused,
     Swap,
     Unreachable,
     Update,
@@ -42,6 +43,7 @@ class _Answer(msgspec.Struct, array_like=True):
     number: int
     value: msgspec.Raw
     lease_is_gone: bool = False
+    refusal: str | None = None
 
 
 async def serve(coordinator: Coordinator, peer: socket.socket) -> set[int]:
@@ -85,6 +87,8 @@ async def serve(coordinator: Coordinator, peer: socket.socket) -> set[int]:
                     _write(writer, (request.number, await answer(request)))
                 except LeaseGone:
                     _write(writer, (request.number, None, True))
+                except Refused as error:
+                    _write(writer, (request.number, None, False, str(error)))
     finally:
         for task in watches.values():
             task.cancel()
@@ -94,6 +98,8 @@ async def serve(coordinator: Coordinator, peer: socket.socket) -> set[int]:
 
 class Remote:
     """The worker's end."""
+
+    may_end_leases_early = False
 
     def __init__(self, writer: asyncio.StreamWriter) -> None:
         self._writer = writer
@@ -154,6 +160,8 @@ class Remote:
             raise Unreachable(GONE)
         if answer.lease_is_gone:
             raise LeaseGone("the lease has ended")
+        if answer.refusal is not None:
+            raise Refused(answer.refusal)
         return msgspec.msgpack.decode(answer.value, type=kind)
 
 
