@@ -1,5 +1,6 @@
 """Errors that whoever starts the server can put right, and those that its app may meet."""
 
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -35,3 +36,18 @@ def did_you_mean(typed: str, known: Iterable[str]) -> str:
     """Return " Did you mean X?" to end a message with, or "" if no known name is near."""
     name = nearest(typed, known)
     return f" Did you mean {name}?" if name else ""
+
+
+def without_password(typed: str) -> str:
+    """Return a refused value with *** for the user, password and query of any URL in it.
+
+    It need not parse as a URL, and a password may hold any character, so all up to the last @ goes.
+    """
+    if ":" not in typed:
+        return typed
+    scheme = found[0] if (found := re.match(r"[^:@?]*://", typed)) else ""
+    address, has_query, query = typed.removeprefix(scheme).partition("?")
+    if "@" in query:  # Either side of the ? may be the password.
+        return f"{scheme}***"
+    _, has_user, host = address.rpartition("@")
+    return scheme + ("***@" if has_user else "") + host + ("?***" if has_query else "")

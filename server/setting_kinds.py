@@ -119,12 +119,14 @@ def _networks(value: object) -> Networks:
 def _urls(value: object) -> tuple[str, ...]:
     items = value if isinstance(value, list | tuple) else [value]
     texts = [each for text in items for each in _text(text).replace(",", " ").split()]
+    if any("@" in text for text in texts):  # Accepted URLs are logged.
+        raise ValueError(value)
     urls = [urlsplit(text if "://" in text else f"http://{text}") for text in texts]
     if not urls or not all(
         url.scheme in ("http", "https")
         and url.hostname
         and url.port
-        and not (url.username or url.path.strip("/") or url.query)
+        and not (url.path.strip("/") or url.query)
         for url in urls
     ):
         raise ValueError(value)
@@ -159,6 +161,7 @@ def _show_seconds(seconds: float) -> str:
 
 
 ADDRESS = Kind("ADDRESS", "a host name or an IP address", _address)
+CIPHERS = Kind("LIST", "an OpenSSL cipher list, such as ECDHE+AESGCM:ECDHE+AESCCM", _text)
 COUNT = whole_number(1)
 DURATION = Kind(
     "TIME", "a time such as 30, 30s, 20ms or 1h, up to ten years", _seconds, _show_seconds
@@ -174,5 +177,10 @@ NETWORKS = Kind(
 PATH = Kind("PATH", "a path", _path)
 SWITCH = Kind("", "true or false", _switch, flag_type=bool)
 TEXT = Kind("NAME", "a name", _text)
-URLS = Kind("URL,URL,...", "URLs such as http://10.0.0.5:2379, with commas between them", _urls)
+URLS = Kind(
+    "URL,URL,...",
+    "URLs such as http://10.0.0.5:2379, with commas between them "
+    "(a login goes in --etcd-user and --etcd-password-file)",
+    _urls,
+)
 WORD = Kind("NAME", "up to 100 letters, digits, dots, dashes and underscores", _word)

@@ -11,9 +11,10 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from bucketwheel.server.errors import SettingError, did_you_mean
+from bucketwheel.server.errors import SettingError, did_you_mean, without_password
 from bucketwheel.server.setting_kinds import (
     ADDRESS,
+    CIPHERS,
     COUNT,
     DURATION,
     NAME_OR_CLASS,
@@ -48,7 +49,8 @@ class Declaration:
         try:
             return self.kind.parse(value)
         except ValueError:
-            raise SettingError(f"{source} must be {self.kind.expected}, not {value!r}.") from None
+            shown = without_password(repr(value))
+            raise SettingError(f"{source} must be {self.kind.expected}, not {shown}.") from None
 
 
 def setting(default: T, kind: Kind, help: str) -> T:
@@ -154,6 +156,9 @@ class Settings:
     tls_client_ca: Path | None = setting(
         None, PATH, "Require a client certificate from an authority in this PEM file."
     )
+    tls_ciphers: str | None = setting(
+        None, CIPHERS, "The TLS 1.2 cipher suites to accept, in place of Python's own list."
+    )
     proxy_from: Networks | None = setting(
         None, NETWORKS, "Peers that must send a PROXY header, and are believed. May be repeated."
     )
@@ -211,9 +216,10 @@ class Settings:
                 f"min_threads ({self.min_threads}) is above threads ({self.threads}). "
                 "Lower the first or raise the second."
             )
-        if self.tls_cert is None and (self.tls_key or self.tls_client_ca):
-            given = "--tls-key" if self.tls_key else "--tls-client-ca"
-            raise SettingError(f"{given} needs --tls-cert, or nothing would be encrypted.")
+        for name in "tls_key", "tls_client_ca", "tls_ciphers":
+            if self.tls_cert is None and getattr(self, name):
+                flag = f"--{name.replace('_', '-')}"
+                raise SettingError(f"{flag} needs --tls-cert, or nothing would be encrypted.")
         self._check_etcd()
 
     def _check_etcd(self) -> None:

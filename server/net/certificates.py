@@ -9,6 +9,7 @@ from typing import NoReturn
 
 from bucketwheel.server.errors import StartupError
 from bucketwheel.server.logs import log
+from bucketwheel.server.net.ciphers import checked_ciphers
 from bucketwheel.server.net.tls import describe
 
 Version = tuple[int, int, int, int] | None
@@ -16,7 +17,13 @@ Version = tuple[int, int, int, int] | None
 
 class Certificates:
     def __init__(
-        self, chain: Path, key: Path | None, client_ca: Path | None, flags: str = "--tls"
+        self,
+        chain: Path,
+        key: Path | None,
+        client_ca: Path | None,
+        flags: str = "--tls",
+        *,
+        ciphers: str | None = None,
     ) -> None:
         """Without a key file, the key is in the chain's. Raises StartupError for a bad file.
 
@@ -26,6 +33,7 @@ class Certificates:
         self._chain = chain
         self._key = key or chain
         self._client_ca = client_ca
+        self._ciphers = ciphers and checked_ciphers(ciphers)
         self._seen = self._tried = self._versions()
         self.context = self._load()
 
@@ -52,6 +60,8 @@ class Certificates:
         # A sender that never reads would close with a ticket unread. That resets the connection,
         # and destroys whatever it had yet to deliver.
         context.num_tickets = 0
+        if self._ciphers:
+            context.set_ciphers(self._ciphers)
         self._load_own(context)
         if self._client_ca is not None:
             _trust(context, self._client_ca, "--tls-client-ca")

@@ -113,7 +113,10 @@ class Filters:
         """Raises StartupError if the TLS files cannot be used."""
         self._proxies = settings.proxy_from or ()
         self._certificates = settings.tls_cert and Certificates(
-            settings.tls_cert, settings.tls_key, settings.tls_client_ca
+            settings.tls_cert,
+            settings.tls_key,
+            settings.tls_client_ca,
+            ciphers=settings.tls_ciphers,
         )
 
     def create(

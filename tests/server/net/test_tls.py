@@ -242,3 +242,55 @@ def test_one_file_may_hold_both_with_a_bom_and_crlf(serve, tmp_path):
 def test_the_other_files_need_a_certificate(serve, name):
     with pytest.raises(StartupError, match="needs --tls-cert"):
         serve(echo_app(), **{"tls_cert": None, "tls_key": None, name: "some.pem"})
+
+
+def offering(ciphers):
+    """A TLS 1.2 client that offers only these suites."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.maximum_version = ssl.TLSVersion.TLSv1_2
+    context.set_ciphers(ciphers)
+    authority().configure_trust(context)
+    return context
+
+
+@pytest.mark.parametrize("suite", ["ECDHE-ECDSA-AES128-CCM", "ECDHE-ECDSA-AES128-CCM8"])
+def test_a_meter_that_offers_only_ccm_connects_once_that_is_allowed(serve, suite):
+    meter = offering(f"{suite}:@SECLEVEL=0")  # From OpenSSL 3.2, CCM8 needs that level.
+    with pytest.raises(ssl.SSLError, match="HANDSHAKE_FAILURE"):
+        serve(echo_app()).connect_tls(meter)
+    server = serve(echo_app(), tls_ciphers=f"ECDHE+AESGCM:{suite}:@SECLEVEL=0")
+    for client in meter, offering("ECDHE+AESGCM"), client_context():
+        assert server.connect_tls(client).ask(b"hello") == b"hello"
+    with pytest.raises(ssl.SSLError, match="HANDSHAKE_FAILURE"):
+        server.connect_tls(offering("ECDHE+CHACHA20"))
+
+
+@pytest.mark.parametrize("ciphers", ["eNULL", "aNULL"])
+def test_no_list_of_ciphers_turns_encryption_or_certificates_off(serve, ciphers):
+    server = serve(echo_app(), tls_ciphers="ALL:COMPLEMENTOFALL:@SECLEVEL=0")
+    with pytest.raises(ssl.SSLError, match="HANDSHAKE_FAILURE"):
+        server.connect_tls(offering(f"{ciphers}:@SECLEVEL=0"))
+
+
+def test_cipher_names_may_be_typed_in_lower_case_and_with_commas(serve):
+    server = serve(echo_app(), tls_ciphers="kECDHE+AESGCM, ecdhe-ecdsa-aes128-ccm, !kRSA")
+    assert server.connect_tls(offering("AESCCM")).ask(b"hello") == b"hello"
+
+
+@pytest.mark.parametrize(
+    ("ciphers", "message"),
+    [
+        ("ECDHE+AESGCM:ECDHE-ECDSA-AES128-CMM", "'ECDHE-ECDSA-AES128-CMM'.*openssl ciphers"),
+        ("ECDHE+AESGCM:TLS_AES_128_CCM_SHA256", "'TLS_AES_128_CCM_SHA256'.*TLS 1.2"),
+        ("ECDHE+AESGCM:!AES", "leaves no cipher suite"),
+        ("eNULL", "leaves no cipher suite"),
+    ],
+)
+def test_ciphers_that_would_be_ignored_stop_the_start(serve, ciphers, message):
+    with pytest.raises(StartupError, match=f"--tls-ciphers.*{message}"):
+        serve(echo_app(), tls_ciphers=ciphers)
+
+
+def test_ciphers_need_a_certificate(serve):
+    with pytest.raises(StartupError, match="--tls-ciphers needs --tls-cert"):
+        serve(echo_app(), tls_cert=None, tls_key=None, tls_ciphers="AESCCM")
