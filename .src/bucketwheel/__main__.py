@@ -40,7 +40,10 @@ def main() -> None:
     try:
         app(print_error=False, exit_on_error=False)
     except CycloptsError as error:
-        print(f"bucketwheel: {error}\nAdd --help to see what is accepted.", file=sys.stderr)
+        from bucketwheel.server.errors import without_password
+
+        said = " ".join(map(without_password, str(error).split(" ")))
+        print(f"bucketwheel: {said}\nAdd --help to see what is accepted.", file=sys.stderr)
         sys.exit(2)
 
 

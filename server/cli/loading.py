@@ -14,7 +14,7 @@ from types import ModuleType
 
 from bucketwheel.server.app import App
 from bucketwheel.server.collector import collector
-from bucketwheel.server.errors import StartupError, did_you_mean, nearest
+from bucketwheel.server.errors import StartupError, did_you_mean, nearest, without_password
 from bucketwheel.server.settings import Settings
 
 FORMS = "Give MODULE:APP or FILE.py[:APP], or nothing to run the collector."
@@ -53,7 +53,8 @@ def _import_file(path: Path) -> ModuleType:
 def _import_module(name: str) -> ModuleType:
     if not name or name.startswith(".") or "/" in name:
         hint = f" Did you mean {name}.py?" if Path(f"{name}.py").is_file() else ""
-        raise StartupError(f"{name!r} is neither a module nor a .py file.{hint} {FORMS}")
+        shown = without_password(name)  # A space in the list of --etcd sends a URL here.
+        raise StartupError(f"{shown!r} is neither a module nor a .py file.{hint} {FORMS}")
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
