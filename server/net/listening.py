@@ -49,7 +49,7 @@ def listen(
 ) -> Iterator[list[socket.socket]]:
     """Non-blocking listeners: copies of the given ones, or else new ones for the host and port."""
     with ExitStack() as opened:
-        found = map(_copy, given) if given else _bind(settings)
+        found = (_copy(each, settings.backlog) for each in given) if given else _bind(settings)
         listeners = [opened.enter_context(each) for each in found]
         for listener in listeners:
             listener.setblocking(False)
@@ -57,15 +57,25 @@ def listen(
         yield listeners
 
 
-def _copy(given: socket.socket) -> socket.socket:
-    if given.family not in (socket.AF_INET, socket.AF_INET6) or not given.getsockopt(
-        socket.SOL_SOCKET, socket.SO_ACCEPTCONN
-    ):
+def _copy(given: socket.socket, backlog: int) -> socket.socket:
+    if given.family not in (socket.AF_INET, socket.AF_INET6) or not _listens(given, backlog):
         raise StartupError(
             f"The given socket {given.getsockname()!r} is no listening TCP socket. "
             "In a .socket unit, give ListenStream= a port, and leave Accept= off."
         )
     return given.dup()
+
+
+def _listens(given: socket.socket, backlog: int) -> bool:
+    with suppress(OSError):
+        return bool(given.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN))
+    # macOS cannot read that option. There, listen() sets the backlog of a listener, and fails on a
+    # socket that is connected or is not TCP.
+    with suppress(OSError):
+        if given.getsockname()[1]:  # With no port, listen() would pick one.
+            given.listen(backlog)
+            return True
+    return False
 
 
 def _bind(settings: Settings) -> Iterator[socket.socket]:

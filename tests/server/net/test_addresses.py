@@ -1,5 +1,6 @@
 """IPv6, and sockets that the server is given."""
 
+import errno
 import socket
 
 import pytest
@@ -69,3 +70,31 @@ def test_a_connection_queued_before_the_start_gets_keepalive_too(serve, monkeypa
 def test_a_socket_that_does_not_listen_is_refused(serve, kind):
     with socket.socket(type=kind) as given, pytest.raises(StartupError, match="no listening TCP"):
         serve(echo_app(), sockets=[given])
+
+
+class MacSocket(socket.socket):
+    """macOS defines SO_ACCEPTCONN, but its getsockopt does not know it."""
+
+    def getsockopt(self, level, option, *more):
+        if (level, option) == (socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+            raise OSError(errno.ENOPROTOOPT, "Protocol not available")
+        return super().getsockopt(level, option, *more)
+
+
+def test_a_given_socket_is_served_where_the_system_cannot_say_that_it_listens(serve):
+    with MacSocket(fileno=socket.create_server(("127.0.0.1", 0)).detach()) as listener:
+        assert serve(echo_app(), sockets=[listener]).connect().ask(b"hello") == b"hello"
+
+
+def test_there_too_a_socket_that_cannot_be_the_listener_is_refused(serve):
+    with (
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        MacSocket() as unbound,
+        MacSocket() as connected,
+        MacSocket(type=socket.SOCK_DGRAM) as datagrams,
+    ):
+        connected.connect(listener.getsockname())
+        datagrams.bind(("127.0.0.1", 0))
+        for given in unbound, connected, datagrams:
+            with pytest.raises(StartupError, match="no listening TCP"):
+                serve(echo_app(), sockets=[given])
