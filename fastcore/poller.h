@@ -55,7 +55,11 @@ static inline int bw_poller_wait(bw_poller *poller, bw_event *events, int millis
 }
 
 #else
+#include <errno.h>
 #include <poll.h>
+
+/* While some sockets are left out of a blocking call, it blocks for this long at most. */
+enum { BW_SLICE_MILLISECONDS = 5 };
 
 typedef struct {
     struct pollfd *fds;
@@ -110,10 +114,33 @@ static inline int bw_poller_set(bw_poller *poller, bw_watch *watch, int fd, int 
     return 1;
 }
 
+/* Set every revents, and return how many poll found ready. It may return before the time is up.
+ *
+ * poll can refuse a set, as macOS does one of more than 10,240. Then each half is polled by itself,
+ * and only the first, which has the reader's doorbell, may block. A single socket that cannot be
+ * polled is reported as ready: it is non-blocking, so trying it is harmless. */
+static inline int bw_poll_all(struct pollfd *fds, int count, int milliseconds) {
+    int ready = poll(fds, count, milliseconds);
+    while (ready < 0 && errno == EINTR)
+        ready = poll(fds, count, 0);
+    if (ready >= 0 || !count)
+        return ready > 0 ? ready : 0;
+    if (milliseconds < 0 || milliseconds > BW_SLICE_MILLISECONDS)
+        milliseconds = BW_SLICE_MILLISECONDS;
+    if (count == 1) {
+        fds->revents = fds->events;
+        if (milliseconds)
+            usleep(1000 * milliseconds); /* In place of poll's wait, or the reader would spin. */
+        return 0;
+    }
+    int half = count / 2;
+    ready = bw_poll_all(fds + half, count - half, 0);
+    return ready + bw_poll_all(fds, half, ready ? 0 : milliseconds);
+}
+
 static inline int bw_poller_wait(bw_poller *poller, bw_event *events, int milliseconds) {
     int count = 0;
-    if (poll(poller->fds, poller->count, milliseconds) <= 0)
-        return 0;
+    bw_poll_all(poller->fds, poller->count, milliseconds);
     for (int seen = 0; seen < poller->count && count < BW_MAX_EVENTS; seen++) {
         int slot = poller->next = (poller->next + 1) % poller->count;
         short found = poller->fds[slot].revents;
