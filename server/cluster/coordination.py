@@ -82,6 +82,9 @@ def size_of(swap: Swap) -> int:
 class Coordinator(Protocol):
     """Any call may raise Unreachable or Refused, and none waits for ever."""
 
+    # Whether the store may break what grant() and renew() promise. Nodes then allow for it.
+    may_end_leases_early: bool
+
     async def grant(self, seconds: int) -> int:
         """Return a new lease, which lasts at least this long from when it was asked for."""
 

@@ -4,7 +4,8 @@
                                     '--the lease has ended--> a new lease --> sure
 
 The others may take what a node holds once its lease has ended. The node counts the lease from
-before it asked, and stops short of the end, so it has always stopped by then.
+before it asked, and stops short of the end, so it has always stopped by then. Where the store
+can end a lease early, the others wait longer: see grace.py.
 """
 
 import asyncio
@@ -19,12 +20,14 @@ from bucketwheel.server.clock import now
 from bucketwheel.server.cluster.coordination import (
     CoordinationError,
     Coordinator,
+    Delete,
     LeaseGone,
     Put,
     Swap,
     Unreachable,
 )
-from bucketwheel.server.cluster.members import Member
+from bucketwheel.server.cluster.grace import give_up_lease, grace_key
+from bucketwheel.server.cluster.members import Member, decode_member
 from bucketwheel.server.cluster.mirror import Mirror, Table
 from bucketwheel.server.errors import StartupError
 from bucketwheel.server.logs import log
@@ -115,7 +118,7 @@ class Lease:
         lease, self.id = self.id, 0
         self._vouch(0)
         if lease:
-            await self.coordinator.revoke(lease)
+            await give_up_lease(self.coordinator, lease)
 
     def record(self) -> Put:
         return self._record(self.id)
@@ -128,7 +131,7 @@ class Lease:
         lease, asked_at = self.id, now()
         if lease:
             try:
-                await self.coordinator.renew(lease)
+                await self._renew(lease)
             except LeaseGone:
                 self._lose()
         if self.id:
@@ -137,6 +140,13 @@ class Lease:
             self._has_vanished.clear()
             await self._join()
 
+    async def _renew(self, lease: int) -> None:
+        await self.coordinator.renew(lease)
+        if self.coordinator.may_end_leases_early:  # It may also renew a lease that has ended.
+            listed = await self.coordinator.read(self._nodes.key(self.me.name))
+            if all(decode_member(entry).lease != lease for entry in listed):
+                raise LeaseGone("the lease has ended")
+
     async def _join(self) -> None:
         await self._check_format()
         if await self.coordinator.read(self._nodes.key(f"{self.me.name}/")):
@@ -144,15 +154,18 @@ class Lease:
         asked_at = now()
         lease = await self.coordinator.grant(self.me.lease_seconds)
         record = self._record(lease)
+        changes: list[Put | Delete] = [record]
+        if self.coordinator.may_end_leases_early:
+            changes.append(Put(grace_key(lease), record.value))
         try:
-            (revision,) = await self.coordinator.swap([Swap({record.key: 0}, [record])])
+            (revision,) = await self.coordinator.swap([Swap({record.key: 0}, changes)])
             if revision is None:
                 raise NameTaken(self.me.name)
             async with asyncio.timeout(self.me.lease_seconds * 10):
                 await self._mirror.reach(revision)
         except (CoordinationError, TimeoutError) as error:
             with suppress(CoordinationError):
-                await self.coordinator.revoke(lease)
+                await give_up_lease(self.coordinator, lease)
             if isinstance(error, TimeoutError):
                 raise Unreachable("the cluster's keys could not be read in time") from None
             raise

@@ -2,14 +2,15 @@
 
 Each taker adds a key, and holds the lock once few enough older keys are left. So it is first come,
 first served, the key's revision is a fencing token, and a node that dies takes its keys with it.
+Those of a lease in its grace period keep their places in the queue until that is over.
 Any other thread calls acquire() and release(), which block. The rest runs on the node's loop.
 """
 
 import asyncio
 import itertools
-from collections import defaultdict
+from collections import ChainMap, defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -18,12 +19,12 @@ from weakref import WeakValueDictionary
 from bucketwheel.server.cluster.backends import memory
 from bucketwheel.server.cluster.coordination import (
     CoordinationError,
-    Delete,
     Entry,
     Put,
     Swap,
     Unreachable,
 )
+from bucketwheel.server.cluster.grace import lease_of
 from bucketwheel.server.cluster.members import Member
 from bucketwheel.server.cluster.node import Node
 
@@ -80,9 +81,15 @@ class LockQueues:
             return False
 
     def _listen(self) -> None:
-        self._rows_changed(self._node.locks.rows)
-        self._node.locks.listeners.append(self._rows_changed)
-        self._node.lease.observers.append(self)
+        node = self._node
+        self._rows_changed(node.locks.rows | node.grace.lock_rows)
+        node.locks.listeners.append(self._rows_changed)
+        node.grace.leases.listeners.append(lambda _: self._review_queues())
+        node.lease.observers.append(self)
+
+    def _review_queues(self) -> None:
+        """A grace period may have ended."""
+        self._rows_changed([row for queue in self._queues.values() for row in queue])
 
     async def _acquire(self, name: str, permits: int, timeout: float | None) -> Taker:
         """Raises TimeoutError. Even with a time-out of 0, it takes the time to ask once."""
@@ -123,7 +130,7 @@ class LockQueues:
         taker.is_in_doubt = not node.lease.is_sure
         if taker.is_in_doubt or taker.lease != node.lease.id:
             return False
-        if taker.row not in self._holders(taker.name):
+        if node.grace.may_hold_any_lock or taker.row not in self._holders(taker.name):
             return False
         taker.token = node.lease.origin + node.locks.rows[taker.row].created
         return True
@@ -158,7 +165,7 @@ class LockQueues:
         return holders
 
     def _is_abandoned(self, row: str) -> bool:
-        is_ours = row.rpartition("/")[2].startswith(f"{self._node.lease.id}-")
+        is_ours = lease_of(row) == self._node.lease.id
         return is_ours and row not in self._takers
 
     def _withdraw(self, taker: Taker) -> asyncio.Task[None] | None:
@@ -166,17 +173,10 @@ class LockQueues:
         if taker.row not in self._node.locks.rows:
             return None  # If it is still on its way, it is deleted when it shows.
         self._wake(self._holders(taker.name))
-        return self._node.spawn(self._delete(taker.row))
-
-    async def _delete(self, row: str) -> None:
-        while row in self._node.locks.rows:
-            with suppress(CoordinationError):
-                await self._node.coordinator.swap([Swap({}, [Delete(self._node.locks.key(row))])])
-                return
-            await asyncio.sleep(RETRY_SECONDS)
+        return self._node.delete_row(self._node.locks, taker.row)
 
     def _rows_changed(self, rows: Iterable[str]) -> None:
-        entries = self._node.locks.rows
+        entries = ChainMap(self._node.locks.rows, self._node.grace.lock_rows)
         names = set()
         for row in sorted(rows, key=lambda row: entries[row].created if row in entries else 0):
             names.add(name := row.rpartition("/")[0])
@@ -186,7 +186,7 @@ class LockQueues:
                 continue
             self._queues[name][row] = entries[row]
             if self._is_abandoned(row):
-                self._node.spawn(self._delete(row))
+                self._node.delete_row(self._node.locks, row)
         for name in names:
             self._wake(self._holders(name))
             if not self._queues[name]:

@@ -27,6 +27,7 @@ class Table(Generic[T]):
 
     def __init__(self, folder: str, decode: Callable[[Entry], T]) -> None:
         self.rows: dict[str, T] = {}  # Any thread may get() a row.
+        self.removed: dict[str, T] = {}  # The rows that the last update deleted, as they last were.
         # Each is told which names changed, once every table is up to date.
         self.listeners: list[Callable[[Set[str]], object]] = []
         self.decode = decode
@@ -39,6 +40,8 @@ class Table(Generic[T]):
 class Mirror:
     def __init__(self) -> None:
         self.revision = 0
+        self.has_skipped = False  # The last update was a snapshot, so changes may have been missed.
+        self.on_update: Callable[[], None] = lambda: None  # Runs before the tables' listeners.
         self._tables: dict[str, Table[Any]] = {}
         self._moved = asyncio.Event()
         self._history: list[tuple[float, int]] = []  # When it showed which revision.
@@ -83,18 +86,24 @@ class Mirror:
             table: dict.fromkeys(table.rows if update.is_snapshot else ())
             for table in self._tables.values()
         }
+        for each in changes:
+            each.removed = {}
         for key, entry in update.changes:
             folder, _, name = key.removeprefix(LIVE).partition("/")
             if table := self._tables.get(folder):
-                changes[table][unquote(name, errors="surrogatepass")] = entry
+                name = unquote(name, errors="surrogatepass")
+                if entry is None and (written := changes[table].get(name)):
+                    table.removed[name] = table.decode(written)  # Within this one update.
+                changes[table][name] = entry
         for table, entries in changes.items():
             for name, entry in entries.items():
-                if entry is None:
-                    table.rows.pop(name, None)
-                else:
+                if entry is not None:
                     table.rows[name] = table.decode(entry)
-        self.revision = update.revision
+                elif name in table.rows:
+                    table.removed.setdefault(name, table.rows.pop(name))
+        self.revision, self.has_skipped = update.revision, update.is_snapshot
         self._remember()
+        self.on_update()
         for table, entries in changes.items():
             for listener in table.listeners if entries else ():
                 listener(entries.keys())

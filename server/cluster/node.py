@@ -24,9 +24,10 @@ from bucketwheel.server.cluster.coordination import (
     Swap,
     Unreachable,
 )
+from bucketwheel.server.cluster.grace import Grace
 from bucketwheel.server.cluster.lease import RETRY_SECONDS, Lease
 from bucketwheel.server.cluster.members import Member, State, decode_member
-from bucketwheel.server.cluster.mirror import Mirror
+from bucketwheel.server.cluster.mirror import Mirror, Table
 from bucketwheel.server.cluster.records import NOBODY, decode_record
 from bucketwheel.server.errors import StartupError
 from bucketwheel.server.logs import log
@@ -51,11 +52,13 @@ class Node:
         self.offices = self.mirror.table("offices", lambda each: (int(each.value), each.modified))
         self.devices = self.mirror.table("devices", decode_record)
         self.locks = self.mirror.table("locks", lambda entry: entry)
+        self.grace = Grace(self.mirror, self.nodes, self.offices, self.locks, self.delete_row)
         self.members: Mapping[int, Member] = {}  # By lease. Replaced whole, never changed.
         self.has_work_running = False  # Then it leaves its lease to run out.
         self.on_crash: Callable[[], object] = lambda: None
         self.nodes.listeners.append(lambda _: self._list_members())
-        self.offices.listeners.append(lambda _: self._has_news.set())
+        for table in self.offices, self.grace.leases:
+            table.listeners.append(lambda _: self._has_news.set())
         self.lease = Lease(me, self.mirror, self.nodes, counts_from_one=counts_from_one)
         self.lease.on_store_wiped = self._follow_afresh
         self.lease.observers.append(self)
@@ -76,7 +79,12 @@ class Node:
         A swap that expects `offices.key(LEADER)` at that revision fails once another leads.
         """
         lease, revision = self.offices.rows.get(LEADER, (0, 0))
-        return revision if lease == self.lease.id and self.lease.is_sure else None
+        is_ours = lease == self.lease.id and not self.grace.holds_leadership
+        return revision if is_ours and self.lease.is_sure else None
+
+    def may_be_working(self, lease: int) -> bool:
+        """Whether a node may still act under that lease, so what it holds may not be taken."""
+        return lease in self.members or lease in self.grace.ended
 
     def is_sibling(self, member: Member | None) -> bool:
         """Whether that is this node, or a worker under the same supervisor."""
@@ -118,6 +126,19 @@ class Node:
         self._tasks.add(task)
         task.add_done_callback(self._task_ended)
         return task
+
+    def delete_row(self, table: Table[Any], row: str, delay: float = 0) -> asyncio.Task[None]:
+        """On the node's loop: after the delay in seconds, keep trying until its key is gone."""
+
+        async def delete() -> None:
+            await asyncio.sleep(delay)
+            while row in table.rows:
+                with suppress(CoordinationError):
+                    await self.coordinator.swap([Swap({}, [Delete(table.key(row))])])
+                    return
+                await asyncio.sleep(RETRY_SECONDS)
+
+        return self.spawn(delete())
 
     @contextmanager
     def joined(self, give_up: Callable[[], bool] = lambda: False) -> Iterator[None]:
@@ -214,7 +235,7 @@ class Node:
             swaps.append(Swap({record.key: listed.revision}, [record]))
         key = self.offices.key(LEADER)
         lease, revision = self.offices.rows.get(LEADER, (0, 0))
-        if state == "running" and not lease:
+        if state == "running" and not lease and not self.grace.holds_leadership:
             swaps.append(Swap({key: 0}, [Put(key, b"%d" % listed.lease, listed.lease)]))
         elif state != "running" and lease == listed.lease:
             swaps.append(Swap({key: revision}, [Delete(key)]))

@@ -19,13 +19,12 @@ import pytest
 from bucketwheel.clients.admin import AdminClient
 from chaos import history
 from chaos.history import Fault
-from support.etcd import Etcd
+from support.etcd import Etcd, has_lease_faults
 from support.process import serving
 from support.relay import Relay
 from support.waiting import eventually
 
 LEASE = 4
-OUTAGE_SECONDS = LEASE * 1.5
 CALM_SECONDS = 2.0
 HEALTH_CHECK_SECONDS = 1.0
 PERMITS = 3
@@ -106,10 +105,15 @@ class Device(threading.Thread):
                     return
 
 
+def takeover_seconds():
+    """Until others may take what a silent node held: its lease, and any grace period."""
+    return LEASE * (2 if has_lease_faults() else 1)
+
+
 def wait_out(victim):
     time.sleep(HEALTH_CHECK_SECONDS)
     victim.is_in_rotation = False
-    time.sleep(OUTAGE_SECONDS - HEALTH_CHECK_SECONDS)
+    time.sleep(takeover_seconds() + LEASE / 2 - HEALTH_CHECK_SECONDS)
     victim.is_in_rotation = True
 
 
@@ -123,6 +127,7 @@ def inflict(kind, nodes, etcd):
         victim.process.wait()
         start = time.monotonic()
         victim.start()  # It waits for its old lease to end.
+        eventually(lambda: victim.admin.cluster()["leader"])  # Once any grace period is over.
     elif kind == "freeze":
         victim.process.send_signal(signal.SIGSTOP)
         wait_out(victim)
@@ -136,8 +141,10 @@ def inflict(kind, nodes, etcd):
             relay.mend()
     else:
         pid = 0
-        etcd.leader().kill()
+        member = etcd.leader()
+        member.kill()
         time.sleep(LEASE)
+        member.start()  # A node that started while it was down would get a grace period.
     return Fault(kind, pid, start, time.monotonic())
 
 
@@ -192,10 +199,11 @@ def test_the_promises_hold_through_every_fault(tmp_path):
     assert history.started_in_doubt(handlers, faults, LEASE) == []
     assert set(errors) == {"Superseded"}
     assert history.most_holders(events, faults) == PERMITS
-    assert max(waits.values()) < 2 * LEASE, waits
+    recovery = takeover_seconds() + LEASE
+    assert max(waits.values()) < recovery, waits
     for device in devices:  # Those that stayed with their node are served again once it is back.
         for fault in faults:
-            assert any(0 < at - fault.end < 2 * LEASE for at in device.acknowledged_at), device.id
+            assert any(0 < at - fault.end < recovery for at in device.acknowledged_at), device.id
 
     assert history.repeated_partitions(events) == []
     finished = {event["key"] for event in events if event["kind"] == "partition-end"}

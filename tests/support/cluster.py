@@ -56,7 +56,8 @@ class SharedMemory:
 class Link:
     """One node's way to the store. While it is cut, calls fail and the watch is silent."""
 
-    def __init__(self, connect):
+    def __init__(self, connect, may_end_leases_early=False):
+        self.may_end_leases_early = may_end_leases_early
         self._connect = connect
         self.is_cut = False
         self.is_behind = False  # Then only the watch is.
@@ -85,13 +86,14 @@ class Link:
 class Cluster:
     def __init__(self, serve, store):
         self.store = store
+        self.may_end_leases_early = False  # What the nodes that are added next take the store for.
         self._serve = serve
         self._names = (f"node-{number}" for number in itertools.count(1))
 
     def add(self, app, name=None, server=None, **settings):
         """Start a node. Returns its Harness, which also has `node` and `link`."""
         name = name or next(self._names)
-        link = Link(self.store.connect)
+        link = Link(self.store.connect, self.may_end_leases_early)
         seat = settings["inheritance"].seat if "inheritance" in settings else None
         role = Role(name, link.connect, server or name, seat and seat.number)
         harness = self._serve(app, role=role, **settings)

@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import functools
 import http.client
 import json
 import os
@@ -15,6 +16,7 @@ import uuid
 
 import pytest
 
+from bucketwheel.server.cluster.backends.etcd import releases
 from support import certificates
 from support.relay import Relay
 from support.waiting import PATIENCE, eventually
@@ -30,6 +32,20 @@ def require_etcd():
         if os.environ.get("REQUIRE_ETCD") == "1":
             pytest.fail(f"{MISSING}, and REQUIRE_ETCD is set", pytrace=False)
         pytest.skip(MISSING)
+
+
+@functools.cache
+def has_lease_faults():
+    """Whether the etcd on the PATH is one on which a lease gets a grace period."""
+    said = subprocess.check_output(["etcd", "--version"], env=_environment(), text=True)
+    return releases.has_lease_faults(said.split()[2])
+
+
+def _environment():
+    environment = {"PATH": os.environ["PATH"]}
+    if (machine := os.uname().machine) in ("aarch64", "arm64"):
+        environment["ETCD_UNSUPPORTED_ARCH"] = machine.replace("aarch", "arm")
+    return environment
 
 
 class Etcd:
@@ -56,6 +72,7 @@ class Etcd:
         self.cleanup = contextlib.ExitStack()
         self.members = [Member(self, f"member-{number}") for number in range(members)]
         self.urls = [member.url for member in self.members]
+        self.has_users = False
         self._client_files = {}
         election_ms = election_ms or (50 if members == 1 else 500)
         self.flags = [
@@ -107,12 +124,16 @@ class Etcd:
 
     def call(self, path, **request):
         """Call the JSON gateway, as root if there are users. Keys and values are base64."""
-        member = self.leader()
-        if not self.auth:
-            return member.call(path, request)
-        name, password = ROOT.split(":")
-        login = member.call("auth/authenticate", {"name": name, "password": password})
-        return member.call(path, request, {"Authorization": login["token"]})
+        return self.leader().call_as_root(path, request)
+
+    def add_learner(self):
+        """Start one more member, which has no vote and answers few calls."""
+        learner = Member(self, "learner")
+        self.call("cluster/member/add", peerURLs=[learner.peer_url], isLearner=True)
+        self.flags[0] += f",{learner.name}={learner.peer_url}"
+        self.flags.append("--initial-cluster-state=existing")
+        learner.start()
+        return learner
 
     def _write_certificates(self):
         own = certificates.write_server_files(self.folder, common_name=None)
@@ -140,6 +161,7 @@ class Etcd:
         prefix = {"key": encoded("/fleet/"), "range_end": encoded("/fleet0")}
         call("auth/role/grant", {"name": USER, "perm": {"permType": "READWRITE", **prefix}})
         call("auth/enable", {})
+        self.has_users = True
 
 
 class Member:
@@ -167,11 +189,8 @@ class Member:
             f"--initial-advertise-peer-urls={self.peer_url}",
             *self._etcd.flags,
         ]
-        environment = {"PATH": os.environ["PATH"]}
-        if (machine := os.uname().machine) in ("aarch64", "arm64"):
-            environment["ETCD_UNSUPPORTED_ARCH"] = machine.replace("aarch", "arm")
         with self._log.open("ab") as log:
-            self._process = subprocess.Popen(command, stdout=log, stderr=log, env=environment)
+            self._process = subprocess.Popen(command, stdout=log, stderr=log, env=_environment())
         if wait:
             self.wait_until_ready()
 
@@ -218,9 +237,16 @@ class Member:
                 raise OSError(f"{path}: {response.read()}")
             return json.load(response)
 
+    def call_as_root(self, path, request):
+        if not self._etcd.has_users:
+            return self.call(path, request)
+        name, password = ROOT.split(":")
+        login = self.call("auth/authenticate", {"name": name, "password": password})
+        return self.call(path, request, {"Authorization": login["token"]})
+
     def _status(self):
         try:
-            return self.call("maintenance/status", {})
+            return self.call_as_root("maintenance/status", {})
         except (OSError, http.client.HTTPException):
             return {}
 

@@ -157,7 +157,7 @@ class Holding:
                 is_stale |= ticket.lease != lease
             elif ticket.lease == lease:
                 is_stale = True
-            elif ticket.lease in context.node.members:
+            elif context.node.may_be_working(ticket.lease):
                 tickets.append(ticket)
 
         login = record.login, record.accepted_at
@@ -305,7 +305,7 @@ class Holding:
             if ticket.lease == node.lease.id:
                 if ticket.serial == claim.serial:
                     return True
-            elif ticket.lease in node.members:
+            elif node.may_be_working(ticket.lease) and ticket.lease not in self._context.leases:
                 return False
         return False
 

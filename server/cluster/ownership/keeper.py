@@ -80,7 +80,8 @@ class Ownership:
         self._gates.halt_at(node.lease.sure_until)
         node.lease.observers.append(self)
         node.devices.listeners.append(self._records_changed)
-        node.nodes.listeners.append(self._members_changed)
+        for table in node.nodes, node.grace.leases:
+            table.listeners.append(self._members_changed)
         self._tasks = [node.spawn(duty()) for duty in self.duties]
 
     async def _stop(self) -> None:

@@ -25,7 +25,7 @@ async def sweep(node: Node) -> None:
             swaps = []
             for id in ids[start : start + LOOKED_AT_ONCE]:
                 record = node.devices.rows.get(id)
-                if record and not any(each.lease in node.members for each in record.tickets):
+                if record and not any(node.may_be_working(each.lease) for each in record.tickets):
                     lease = record.tickets[-1].lease
                     if now() - ended.setdefault(lease, known.get(lease, now())) > KEEP_SECONDS:
                         key = node.devices.key(id)

@@ -82,7 +82,7 @@ class Office:
         self._links: dict[int, Link] = {}  # By lease.
         self._empty_term = 0  # One in which there was no store, and none was wanted.
         self._hindrance = ""
-        for table in node.nodes, node.offices:
+        for table in node.nodes, node.offices, node.grace.leases:
             table.listeners.append(lambda _: self._review())
         node.devices.listeners.append(self._devices_claimed)
         peers.answer(ASK, self._answer)
@@ -155,8 +155,8 @@ class Office:
             self._empty_term = 0
 
     def _link_members(self, scheduler: Scheduler) -> None:
-        members = self._node.members
-        for lease in self._links.keys() - members.keys():
+        members, ended = self._node.members, self._node.grace.ended
+        for lease in self._links.keys() - members.keys() - ended.keys():
             link = self._links.pop(lease)
             link.channel.close()
             scheduler.post(partial(scheduler.remove_site, link.site))
@@ -165,6 +165,12 @@ class Office:
                 self._links[lease] = self._link(member, scheduler)
             if member.state == "draining":
                 self._tell(self._links[lease], scheduler, is_closing=True)
+        # A lease in its grace period gets no work, and its partitions are not repeated yet.
+        for lease, member in ended.items():
+            if lease not in self._links:
+                self._links[lease] = self._link(member, scheduler)
+            self._links[lease].channel.close()
+            self._tell(self._links[lease], scheduler, is_lost=True)
 
     def _link(self, member: Member, scheduler: Scheduler) -> Link:
         reign = self._reign

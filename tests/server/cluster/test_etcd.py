@@ -26,7 +26,7 @@ from bucketwheel.server.errors import SettingError, StartupError
 from bucketwheel.server.settings import Settings
 from support import certificates
 from support.coordinating import Copy, change, on_a_loop, put, values
-from support.etcd import PASSWORD, USER, Etcd, encoded
+from support.etcd import PASSWORD, USER, Etcd, encoded, has_lease_faults
 from support.relay import Relay
 from support.waiting import PATIENCE
 
@@ -85,7 +85,7 @@ class Scripted:
 
     def __init__(self):
         self.calls = []
-        self.cluster, self.term = 1, 1
+        self.cluster, self.term, self.release = 1, 1, "3.6.9"
         self.scripts = {}  # For a path, what its next calls get: a function of the usual answer.
 
     @asynccontextmanager
@@ -100,6 +100,8 @@ class Scripted:
             await runner.cleanup()
 
     async def _answer(self, request):
+        if request.path == "/version":
+            return web.json_response({"etcdserver": self.release})
         self.calls.append(path := request.path.removeprefix("/v3/"))
         await request.read()
         answer = {"header": {"cluster_id": self.cluster, "revision": 7, "raft_term": self.term}}
@@ -213,6 +215,47 @@ async def test_a_member_that_is_down_does_not_stop_the_start(etcd, dead_urls, ca
     async with connect(etcd, etcd=[dead_urls[0], etcd["etcd"]]) as store:
         assert await put(store, "key")
     assert f"cannot be used for now: cannot connect to etcd at {dead_urls[0]}" in caplog.text
+
+
+@pytest.mark.slow
+@on_a_loop
+async def test_a_learner_that_is_listed_first_is_passed_over(tmp_path):
+    with Etcd(tmp_path) as running:
+        urls = [running.add_learner().url, *running.urls]
+        async with connect(running.settings(), etcd=urls) as store, Copy(store) as copy:
+            lease = await store.grant(LONG)
+            await store.renew(lease)
+            await copy.reach(await put(store, "key", lease=lease))
+
+
+@pytest.mark.parametrize("message", ["rpc not supported for learner", "not capable"])
+@on_a_loop
+async def test_so_is_one_that_says_it_with_the_status_of_etcd_3_6(message):
+    async with Scripted().running() as learner, Scripted().running() as voter:
+        for path in "kv/range", "kv/txn":
+            learner.scripts[path] = [saying(f"etcdserver: {message}", 400)] * 100
+        async with connect({"etcd": [learner.url, voter.url]}) as store:
+            assert await put(store, "key") == 7
+
+
+@on_a_loop
+async def test_the_release_of_a_real_etcd_is_read_over_tls_with_users_on(guarded):
+    async with connect(guarded.settings()) as store:
+        assert store.may_end_leases_early == has_lease_faults()
+
+
+@on_a_loop
+async def test_one_member_that_is_old_or_down_is_enough_to_distrust_leases(dead_urls, monkeypatch):
+    async def distrusts(*urls):
+        async with connect({"etcd": urls}) as store:
+            return store.may_end_leases_early
+
+    waiting(monkeypatch, member=PATIENCE)
+    async with Scripted().running() as one, Scripted().running() as two:
+        assert not await distrusts(one.url, two.url)
+        assert await distrusts(one.url, two.url, dead_urls[0])
+        two.release = "3.5.16"
+        assert await distrusts(one.url, two.url)
 
 
 # Certificates and users

@@ -23,7 +23,8 @@ BATCHES_AT_ONCE_PER_CALL = 4  # So a small swap is not held up by a large one.
 
 
 class Etcd:
-    def __init__(self, etcd: Failover, keys: Keys) -> None:
+    def __init__(self, etcd: Failover, keys: Keys, *, may_end_leases_early: bool) -> None:
+        self.may_end_leases_early = may_end_leases_early
         self._etcd = etcd
         self._keys = keys
         self._reader = Reader(etcd, keys)

@@ -49,6 +49,8 @@ MEANINGS: dict[str, tuple[type[Exception], str]] = {
     "etcdserver: no leader": (NotDone, ""),
     "too many requests": (NotDone, ""),
     "raft proposal dropped": (NotDone, ""),
+    "rpc not supported for learner": (NotDone, ""),  # From 3.6, these two come with status 400.
+    "etcdserver: not capable": (NotDone, ""),
     "requested lease not found": (LeaseGone, ""),
     "required revision has been compacted": (Compacted, ""),
     "duplicate key given": (ValueError, "A swap may change each key only once."),

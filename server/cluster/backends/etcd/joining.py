@@ -22,6 +22,7 @@ from bucketwheel.server.cluster.backends.etcd.messages import (
     PutKey,
     Transaction,
 )
+from bucketwheel.server.cluster.backends.etcd.releases import any_has_lease_faults
 from bucketwheel.server.cluster.coordination import (
     CoordinationError,
     Coordinator,
@@ -47,14 +48,17 @@ async def connect(settings: Settings) -> AsyncIterator[Coordinator]:
             twins = [Member(url, checks, access) for url in urls]
             etcd = Failover(members, twins, Patience.for_lease(settings.lease))
             await _check_access(etcd, keys, access.credentials)
-            await asyncio.gather(*(_check_member(each, etcd.patience.member) for each in members))
+            has_lease_faults, *_ = await asyncio.gather(
+                any_has_lease_faults(members, etcd.patience.member),
+                *(_check_member(each, etcd.patience.member) for each in members),
+            )
         except Refused as error:
             raise StartupError(str(error)) from None
         if settings.etcd_user and not access.token:
             log.warning("etcd has authentication off, so --etcd-user is not used until it is on")
         checking = asyncio.create_task(etcd.keep_checking())
         try:
-            yield Etcd(etcd, keys)
+            yield Etcd(etcd, keys, may_end_leases_early=bool(has_lease_faults))
         finally:
             checking.cancel()
             await asyncio.wait([checking])

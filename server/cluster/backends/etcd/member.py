@@ -10,9 +10,10 @@ import io
 import os
 import socket
 import ssl
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from contextlib import aclosing, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import aiohttp
@@ -35,6 +36,7 @@ from bucketwheel.server.cluster.backends.etcd.messages import (
     Range,
     Streamed,
     Token,
+    Version,
 )
 from bucketwheel.server.cluster.coordination import Unreachable
 from bucketwheel.server.forks import withhold
@@ -76,16 +78,19 @@ class Member:
         self._logging_in = asyncio.Lock()
 
     async def call(self, path: str, request: object, kind: type[A]) -> A:
-        token = self._access.token
-        try:
-            return await self._call(path, request, kind, token)
-        except LoginNeeded:
-            if not await self._log_in(stale=token):
-                raise
-        try:
-            return await self._call(path, request, kind, self._access.token)
-        except LoginNeeded as error:  # Users or roles were changed just now.
-            raise NotDone(str(error)) from None
+        return await self._logged_in(partial(self._call, path, request, kind))
+
+    async def call_stream(self, path: str, request: object, kind: type[A]) -> A:
+        """For a stream that has one answer."""
+        return await self._logged_in(partial(self._call_stream, path, request, kind))
+
+    async def release(self) -> str:
+        """The release of etcd that it runs, such as 3.5.30. Asking needs no user and no leader."""
+        with self._translating():
+            async with self._session.get(
+                f"{self.url}/version", ssl=self._access.credentials.context(), allow_redirects=False
+            ) as response:
+                return msgspec.json.decode(await response.read(), type=Version).etcdserver
 
     async def confirm(self) -> Answer:
         """Read linearizably, which a member can do only while it is in touch with a majority."""
@@ -114,16 +119,21 @@ class Member:
                     unfinished += rest
         raise Unreachable(f"etcd at {self.url} ended the stream")
 
-    async def call_stream(self, path: str, request: object, kind: type[A]) -> A:
-        """For a stream that has one answer. Reading on to its end lets its connection be reused."""
-        async with aclosing(self.answers(await self.open(path, request), kind)) as answers:
-            answer = await anext(answers)
-            with suppress(Unreachable):
-                await anext(answers)
-            return answer
-
     def fault(self, message: str, status: int = 503) -> Exception:
         return fault(self.url, self._access.root.decode(), message, status)
+
+    async def _logged_in(self, attempt: Callable[[str], Awaitable[A]]) -> A:
+        """Call attempt(token), and once more with a new token if this member wants one."""
+        token = self._access.token
+        try:
+            return await attempt(token)
+        except LoginNeeded:
+            if not await self._log_in(stale=token):
+                raise
+        try:
+            return await attempt(self._access.token)
+        except LoginNeeded as error:  # Users or roles were changed just now.
+            raise NotDone(str(error)) from None
 
     async def _log_in(self, stale: str) -> bool:
         """Replace that token, unless another call has. Return False if there is no user."""
@@ -145,6 +155,13 @@ class Member:
             async with await self._post(path, request, token) as response:
                 body = await response.read()
             return self._checked(msgspec.json.decode(body, type=kind, strict=False))
+
+    async def _call_stream(self, path: str, request: object, kind: type[A], token: str) -> A:
+        async with aclosing(self.answers(await self._post(path, request, token), kind)) as answers:
+            answer = await anext(answers)
+            with suppress(Unreachable):
+                await anext(answers)  # Reading on to its end lets its connection be reused.
+            return answer
 
     async def _post(self, path: str, request: object, token: str) -> aiohttp.ClientResponse:
         with self._translating():

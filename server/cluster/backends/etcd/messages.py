@@ -32,6 +32,10 @@ class Streamed(Struct, Generic[T]):
     error: Failure | None = None
 
 
+class Version(Struct):
+    etcdserver: str
+
+
 class Login(Struct):
     name: str
     password: str
