@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager, suppress
 from bucketwheel.server.cluster.backends import unix
 from bucketwheel.server.cluster.backends.memory import Memory
 from bucketwheel.server.cluster.coordination import Connect, CoordinationError
+from bucketwheel.server.cluster.grace import give_up_lease
 from bucketwheel.server.cluster.lease import NameTaken
 from bucketwheel.server.cluster.members import decode_member
 from bucketwheel.server.cluster.mirror import LIVE
@@ -44,7 +45,7 @@ class LastingMemory(Memory):
 async def revoke_in_etcd(connect: Connect, lease: int, name: str) -> None:
     try:
         async with asyncio.timeout(REVOKE_SECONDS), connect() as etcd:
-            await etcd.revoke(lease)
+            await give_up_lease(etcd, lease)
     except (CoordinationError, TimeoutError) as error:
         log.warning(
             "the lease of worker %s is left to run out: %s", name, str(error) or "no answer"
