@@ -41,7 +41,7 @@ sanitize: sanitize-threads sanitize-address
 # Static thread-local storage, because the sanitizer cannot see how glibc locks the dynamic kind.
 sanitize-threads: build $(VENV)/.extra-test
 	$(call variant,tsan,-fsanitize=thread -g -ftls-model=initial-exec)
-	PYTHONPATH=build/tsan/lib LD_PRELOAD=$$($(CC) -print-file-name=libtsan.so) \
+	PYTHONPATH=$(CURDIR)/build/tsan/lib LD_PRELOAD=$$($(CC) -print-file-name=libtsan.so) \
 		TSAN_OPTIONS="halt_on_error=1 $(TSAN_OPTIONS)" \
 		$(BIN)/pytest -q -s tests/fastcore tests/contract $(NODE_TESTS) \
 		-k "test_table or cluster or thread-pool or (thread-per-object and tcp)" $(ARGS)
@@ -49,7 +49,7 @@ sanitize-threads: build $(VENV)/.extra-test
 # Python's own allocator would hide a freed object from the sanitizer.
 sanitize-address: build $(VENV)/.extra-test
 	$(call variant,asan,-fsanitize=address -g)
-	PYTHONPATH=build/asan/lib LD_PRELOAD=$$($(CC) -print-file-name=libasan.so) \
+	PYTHONPATH=$(CURDIR)/build/asan/lib LD_PRELOAD=$$($(CC) -print-file-name=libasan.so) \
 		PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0 STORM_SECONDS=$${STORM_SECONDS:-2} \
 		$(BIN)/pytest -q -s $(addprefix tests/contract/test_,storm.py stuck_device.py churn.py) \
 		-k "thread-pool or tcp" $(ARGS)
@@ -57,7 +57,7 @@ sanitize-address: build $(VENV)/.extra-test
 # The reader as it is built where there is no epoll.
 test-poll: build $(VENV)/.extra-test
 	$(call variant,poll,-DBUCKETWHEEL_POLL)
-	PYTHONPATH=build/poll/lib $(BIN)/pytest -q tests/contract -k thread-pool $(ARGS)
+	PYTHONPATH=$(CURDIR)/build/poll/lib $(BIN)/pytest -q tests/contract -k thread-pool $(ARGS)
 
 # Each framer for FUZZ_SECONDS; `make -j6 fuzz` runs them side by side, and `make fuzz-MLLP` one.
 # gcc cannot give libFuzzer edge coverage, so it steers by the C code's comparisons, and by the

@@ -125,8 +125,6 @@ class Server:
         self._failure: BaseException | None = None  # The first that was raised on the loop.
         self._has_crashed = False
         self._closing_deadline = float("inf")  # For the lifespan, once the drain has ended.
-        self._may_still_reply = False  # The engine failed to stop, and connections are open.
-        self._left_open: ExitStack | None = None  # Kept, or collecting it would end the lifespan.
         self._stopped_cleanly: bool | None = None  # None until all is closed.
 
     @property
@@ -221,7 +219,7 @@ class Server:
         return bool(self._stopped_cleanly)
 
     def stop(self) -> bool:
-        """Stop accepting, handle what has arrived, flush and close. Harmless a second time."""
+        """Stop accepting, and drain every connection. Harmless a second time."""
         if not self._stop_requests:
             self.request_stop()
         return self.wait()
@@ -330,9 +328,6 @@ class Server:
             self._close_within(self.closing_seconds if is_drained else LAST_WORDS_SECONDS)
             if self.node is not None:
                 self.node.has_work_running = not is_drained
-            if self._may_still_reply:
-                log.error("the lifespan is left open, since handlers may still be replying")
-                self._left_open = resources.pop_all()
             return is_drained
 
     def _run_loop(self, main: Coroutine[Any, Any, bool]) -> bool:
@@ -463,15 +458,11 @@ class Server:
             with self._failing_safely():
                 # Not before: it may have to lead, to store their outcomes.
                 self._announce("draining")
-            try:
+            with self._failing_safely():
                 # After a failed start there may be no worker to wait for.
                 drained = await self._engine.stop(
                     deadline, give_up=lambda: self.is_hurried or not self._started.done()
                 )
-            except BaseException as error:
-                self._fail(error)
-                connections = self._engine.registry.connections()
-                self._may_still_reply = any(each._channel.can_send for each in connections)
         return jobs_ended and drained
 
     async def _end_jobs(self) -> bool:

@@ -31,7 +31,7 @@ GAUGES = {
     "connections": "Open connections.",
     "paused_connections": "Connections that are not being read, for backpressure.",
     "devices": "Known devices, online or not.",
-    "offline_devices": "Known devices with no connection.",
+    "offline_devices": "Known devices that a command cannot reach.",
     "threads": "The limit on threads that run handlers.",
     "threads_alive": "Threads that can run handlers.",
     "threads_busy": "Threads that are running a turn.",

@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from bucketwheel.server import Server
+from bucketwheel.server.crew import Crew
 from bucketwheel.server.engine import Engine
 from bucketwheel.server.jobs.service import Jobs
 from bucketwheel.server.net.acceptor import Acceptor
@@ -72,22 +73,25 @@ def test_it_drains_before_the_lifespan_ends(serve, gate, caplog, monkeypatch, ow
     assert events == [b"wait", b"next", "closed"]
 
 
-def test_the_lifespan_stays_open_if_the_workers_cannot_be_stopped(serve, caplog, monkeypatch):
+@pytest.mark.parametrize(("owner", "name"), [(Acceptor, "stop"), (Crew, "stop")])
+def test_a_stop_that_fails_half_way_still_closes_every_socket(
+    serve, caplog, monkeypatch, owner, name
+):
     app, events = app_with_events()
     server = serve(app)
     peer = server.log_in("meter")
-    monkeypatch.setattr(Engine, "stop", fail)
+    original = getattr(owner, name)
+
+    def and_fail(*arguments, **options):
+        original(*arguments, **options)
+        fail()
+
+    monkeypatch.setattr(owner, name, and_fail)
     server.request_stop()
     assert not server.wait()
-    assert peer.ask(b"late") == b"late"
-    assert events == [b"late"]
+    assert peer.read_to_end() == b""
+    assert events == ["closed"]
     assert "a fault" in caplog.text
-
-    engine = server.server._engine  # Its threads would otherwise outlive the test.
-    engine._crew.stop(wait=True)
-    engine._reader.stop()
-    engine._watchdog.stop()
-    server.server._left_open.close()
 
 
 def test_a_start_that_fails_half_way_stops_the_threads_it_started(monkeypatch):
