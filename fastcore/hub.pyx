@@ -4,7 +4,9 @@ import sys
 
 from bucketwheel.fastcore.histogram cimport BUCKETS, upper_bound
 from bucketwheel.fastcore.links cimport link_init
-from bucketwheel.fastcore.native cimport NEVER, duration, mutex_destroy, mutex_init, peek, poke, store
+from bucketwheel.fastcore.native cimport (
+    NEVER, duration, mutex_destroy, mutex_init, peek, poke, store
+)
 
 cdef enum:
     QUICK_STREAK = 8

@@ -324,7 +324,9 @@ cdef class Intake:
             else:
                 self.peer_ended(size)
             return
-        size = self.receive(most if self.left_to_read < 0 else min(most, self.left_to_read), scratch)
+        if self.left_to_read > 0:
+            most = min(most, self.left_to_read)
+        size = self.receive(most, scratch)
         if not size:
             return
         self.set_paused(False)

@@ -1,7 +1,6 @@
 """bucketwheel set: change how a running server schedules."""
 
 import sys
-import threading
 from typing import Annotated
 
 from cyclopts import Parameter
@@ -12,9 +11,7 @@ from bucketwheel.server.errors import SettingError
 from bucketwheel.server.logs import printable
 from bucketwheel.server.server import CHANGEABLE
 
-QUIET_SECONDS = 2.0
 FORM = f"Give NAME=VALUE, as in threads=32. The names are {', '.join(CHANGEABLE)}."
-WAITING = "Waiting for running turns to end, for up to the server's drain time-out."
 
 
 def set(*changes: Annotated[str, Parameter(metavar="NAME=VALUE")], target: Target = NEARBY) -> None:
@@ -28,15 +25,11 @@ def set(*changes: Annotated[str, Parameter(metavar="NAME=VALUE")], target: Targe
     """
     with reaching(target) as server:
         settings = _parse(changes)
-        notice = threading.Timer(QUIET_SECONDS, lambda: print(WAITING, file=sys.stderr))
-        notice.start()
         try:
             now = server.change(**settings)
         except KeyboardInterrupt:
             print("The server goes on with the change. See `bucketwheel status`.", file=sys.stderr)
             raise
-        finally:
-            notice.cancel()
         threads = counted(now["threads"], "thread")
         text = f"Now {now['paradigm']} with {now['strategy']}, on up to {threads}"
         if workers := now.get("workers"):

@@ -4,11 +4,9 @@ Whatever a hook raises stops here: it is counted and logged, and goes to the err
 caused it.
 """
 
-import threading
 from collections.abc import Callable
 
 from bucketwheel.fastcore import FramingError
-from bucketwheel.fastcore.intake import Intake
 from bucketwheel.fastcore.mailbox import Mailbox
 from bucketwheel.fastcore.turn import Request, current_turn
 from bucketwheel.server.app import Accept, App, Reject
@@ -16,14 +14,10 @@ from bucketwheel.server.devices.connection import CloseReason, Connection
 from bucketwheel.server.devices.device import Device, checked_id
 from bucketwheel.server.devices.login import Login
 from bucketwheel.server.devices.registry import Registry
+from bucketwheel.server.devices.repeated_logins import RepeatedLogins
 from bucketwheel.server.errors import Superseded
 from bucketwheel.server.logs import excerpt, log
 from bucketwheel.server.statistics import Counts
-
-# A device that reconnects without waiting for its reply has several logins running at once, and
-# its frames keep their order only if those take effect in order. Its id is not known until they
-# return, so an accepted login waits this long, at most, for each earlier one with the same bytes.
-EARLIER_LOGIN_SECONDS = 0.5
 
 
 class HookRunner:
@@ -33,7 +27,7 @@ class HookRunner:
         self._app = app
         self._hooks = app.hooks
         self._counts = counts
-        self._login_ended = threading.Condition()
+        self._repeated_logins = RepeatedLogins()
         self.take_login: Callable[[Login], None] = Login.complete  # A cluster claims it first.
 
     def connect(self, connection: Connection) -> None:
@@ -76,7 +70,7 @@ class HookRunner:
                 if verdict is not None:
                     connection._channel.refuse(CloseReason.REJECTED)
             elif self.registry.socket_limit.admit(verdict.id, connection):
-                self._wait_for_same_logins(intake)
+                self._repeated_logins.wait_for_earlier(intake)
                 self.take_login(Login(request.keep(), verdict, reply, self.registry, self.failure))
             else:
                 log.warning(
@@ -88,18 +82,7 @@ class HookRunner:
                 request.answer(None)
                 connection._channel.refuse(CloseReason.DEVICE_BUSY)
         finally:
-            intake.end_login()
-            with self._login_ended:
-                self._login_ended.notify_all()
-
-    def _wait_for_same_logins(self, intake: Intake) -> None:
-        def moved_up() -> bool:
-            return intake.same_logins_ahead() < ahead
-
-        with self._login_ended:
-            while ahead := intake.same_logins_ahead():
-                if not self._login_ended.wait_for(moved_up, EARLIER_LOGIN_SECONDS):
-                    return
+            self._repeated_logins.end(intake)
 
     def identify(self, connection: Connection, frame: bytes) -> Mailbox:
         """On the reader's thread, which makes what this raises a turn of the error hook."""

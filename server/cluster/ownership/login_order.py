@@ -22,9 +22,9 @@ from bucketwheel.server.cluster.inbox import Inbox
 from bucketwheel.server.cluster.members import Member
 from bucketwheel.server.cluster.peers import Peers
 from bucketwheel.server.cluster.polls import workers
-from bucketwheel.server.devices.hooks import EARLIER_LOGIN_SECONDS
 from bucketwheel.server.devices.login import Login
 from bucketwheel.server.devices.newcomers import Newcomers
+from bucketwheel.server.devices.repeated_logins import EARLIER_LOGIN_SECONDS
 
 NEVER_NS = 2**63 - 1
 ANSWER_SECONDS = 1.0  # Then that worker is passed over, until it has answered.
