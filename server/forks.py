@@ -19,6 +19,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 from weakref import WeakSet
 
+from bucketwheel.fastcore.child_signals import obey_only_parent
 from bucketwheel.server.signals import STOP_SIGNALS
 
 WILDCARDS = ("0.0.0.0", "::")
@@ -63,6 +64,7 @@ def withhold(owner: Owner) -> Owner:
 
 def _block_signals() -> None:
     """Python discards a signal that reaches a child before the child's fork hooks have run."""
+    _forking.parent = os.getpid()
     _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS) if _guards else None
 
 
@@ -76,9 +78,11 @@ def _detach_child() -> None:
         return
     signal.set_wakeup_fd(-1)
     for number in STOP_SIGNALS:
-        if callable(signal.getsignal(number)):  # An ignored one stays so, as under nohup.
-            default = signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL
-            signal.signal(number, default)
+        # An ignored one stays so, as under nohup, and so does Python's own for Ctrl-C.
+        handler = signal.getsignal(number)
+        if callable(handler) and handler is not signal.default_int_handler:
+            signal.signal(number, signal.SIG_DFL)
+            obey_only_parent(number, _forking.parent)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
     descriptors = {*_open_descriptors(_withheld), *_guarded_sockets()}

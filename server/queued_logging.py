@@ -38,7 +38,7 @@ def queue_handler(handler: logging.Handler) -> None:
         # Text can be written in batches, so this keeps up with more than a queue of records does.
         handler.setStream(queued_stream(sys.stdout, handler.formatter or logging.Formatter()))
     else:
-        handler.addFilter(_HandlerQueue(handler))
+        handler.handle = _QueuedHandle(handler)  # type: ignore[method-assign]
 
 
 @contextmanager
@@ -97,25 +97,28 @@ class _RecordQueue:
     def put(self, record: logging.LogRecord) -> None:
         """The record keeps the text and the context variables that it has now."""
         record = copy.copy(record)
-        record.msg, record.args = record.getMessage(), ()
-        size = len(record.msg) + (TRACEBACK_BYTES if record.exc_info else RECORD_OVERHEAD_BYTES)
+        text = record.getMessage()
+        # A formatter may want a message that is no text, such as a dict, as it is.
+        record.msg, record.args = text if record.args else copy.copy(record.msg), ()
+        size = len(text) + (TRACEBACK_BYTES if record.exc_info else RECORD_OVERHEAD_BYTES)
         self.queue.put(partial(contextvars.copy_context().run, self._deliver, record), size)
 
 
-class _HandlerQueue(logging.Filter):
-    """A handler's last filter. It takes each record, and has the handler emit it later."""
+class _QueuedHandle:
+    """Replaces a handler's handle(): it runs the handler's filters now, and its emit() later."""
 
     def __init__(self, handler: logging.Handler) -> None:
-        super().__init__()
         self._handler = handler
         self._records = _RecordQueue(self._emit)
 
-    def filter(self, record: logging.LogRecord) -> bool:
+    def __call__(self, record: logging.LogRecord) -> bool:
+        passed: object = self._handler.filter(record)  # From Python 3.12 it may be a new record.
         try:
-            self._records.put(record)
+            if passed:
+                self._records.put(passed if isinstance(passed, logging.LogRecord) else record)
         except Exception:  # Its arguments do not fit its format.
             self._handler.handleError(record)
-        return False
+        return bool(passed)
 
     def _emit(self, record: logging.LogRecord) -> None:
         self._handler.acquire()
@@ -127,8 +130,8 @@ class _HandlerQueue(logging.Filter):
 
 def _is_queued(handler: logging.Handler) -> bool:
     stream = getattr(handler, "stream", None)
-    return isinstance(getattr(stream, "buffer", None), _QueuedOutput) or any(
-        isinstance(each, _HandlerQueue) for each in handler.filters
+    return isinstance(getattr(stream, "buffer", None), _QueuedOutput) or isinstance(
+        handler.handle, _QueuedHandle
     )
 
 

@@ -65,7 +65,8 @@ def _import_module(name: str) -> ModuleType:
     hint = did_you_mean(name, (each.name for each in beside))
     if package and Path(*package).with_suffix(".py").is_file():
         hint = f" Did you mean {':'.join(name.rsplit('.', 1))}?"
-    raise StartupError(f"There is no module {name} in this folder or installed.{hint} {FORMS}")
+    shown = without_password(name)
+    raise StartupError(f"There is no module {shown} in this folder or installed.{hint} {FORMS}")
 
 
 def _find_app(module: ModuleType, name: str) -> App:

@@ -25,7 +25,8 @@ BAD_TOKEN = b"ERR wrong token for this device id"
 BAD_NAME = b"ERR the device id must be the certificate's common name"
 OTHER_ID = b"ERR this connection has logged in already: connect again to send another HELLO"
 
-HELLO = re.compile(rb"(?:\xef\xbb\xbf)?\s*HELLO\s+(\S+)", re.IGNORECASE)
+# After a BOM, or the noise that a serial line makes when its device restarts.
+HELLO = re.compile(rb"[^!-~]*HELLO\s+(\S++)\s*+\S*+\s*+", re.IGNORECASE)
 # A device that restarts behind a gateway can send its login right after half a reading.
 HELLO_WITH_TOKEN = re.compile(rb"HELLO\s+\S{1,%d}\s+[0-9a-f]{64}" % MAX_ID_BYTES, re.IGNORECASE)
 
@@ -73,7 +74,7 @@ def is_hello(line: bytes) -> bool:
 
 
 def is_hello_of(id: str, line: bytes) -> bool:
-    return (hello := HELLO.match(line)) is not None and hello[1] == id.encode()
+    return (hello := HELLO.fullmatch(line)) is not None and hello[1] == id.encode()
 
 
 def is_device_id(name: str) -> bool:

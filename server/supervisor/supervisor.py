@@ -239,7 +239,8 @@ class Supervisor:
     def _retire(self, child: Child) -> None:
         if not child.is_leaving:
             child.order(Order.RETIRE)
-            child.allow(self._settings.drain_timeout + LIFESPAN_SECONDS, "stop")
+            # The drain, the lifespan and the app's threads each get the drain time-out.
+            child.allow(3 * self._settings.drain_timeout + LIFESPAN_SECONDS, "stop")
 
     # Stopping
 

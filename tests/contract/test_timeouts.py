@@ -111,13 +111,14 @@ def test_idleness_counts_from_the_last_reply(serve, gate):
     server.expect(closes={"idle-timeout": 1})
 
 
-def test_a_silent_one_way_sender_stays_connected(serve):
+def test_a_silent_one_way_sender_stays_connected(serve, transport):
     app = App()
     app.message(lambda device, frame: None)
-    server = serve(app, login_timeout=SHORT, frame_timeout=SHORT, write_timeout=SHORT)
+    limit = AMPLE if transport == "tls" else SHORT  # The handshake has to fit in it.
+    server = serve(app, login_timeout=limit, frame_timeout=SHORT, write_timeout=SHORT)
     peer = server.connect()
     for count in 1, 2:
-        time.sleep(3 * SHORT)
+        time.sleep(limit / 2 + 2.5 * SHORT)
         peer.send_lines(b"reading")
         server.expect(frames=count, closes={})
 

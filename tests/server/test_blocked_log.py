@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import queue
 import re
 import subprocess
 import threading
@@ -13,6 +14,7 @@ import pytest
 from bucketwheel.clients.admin import AdminClient
 from bucketwheel.server import log_queue
 from bucketwheel.server.logs import log
+from bucketwheel.server.queued_logging import queue_handler
 from support.admin import fetch
 from support.apps import app_with_login, echo
 from support.collector import converse
@@ -152,3 +154,17 @@ def test_a_write_that_fails_is_counted_and_reported_later():
         queue.put("three", 1)
         assert log_queue.flush_logs()
     assert written == ["lost 2", "three"]
+
+
+def test_a_queued_handler_keeps_its_later_filters_and_its_structured_messages():
+    emitted = queue.SimpleQueue()
+    handler = logging.Handler()
+    handler.emit = emitted.put
+    queue_handler(handler)
+    handler.addFilter(lambda record: "secret" not in record.getMessage())
+    logger = logging.Logger("mine")
+    logger.addHandler(handler)
+    logger.error("secret=%d", 1)
+    logger.error({"event": "stored"})
+    assert emitted.get(timeout=PATIENCE).msg == {"event": "stored"}
+    handler.handle._records.queue.close()

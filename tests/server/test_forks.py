@@ -4,7 +4,7 @@ import json
 import os
 import signal
 import sys
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 
 import psutil
 import pytest
@@ -104,6 +104,41 @@ def test_a_pool_ends_its_processes_and_not_the_server(tmp_path, way):
         assert server.stop() == 0
 
 
+POOL_IN_LIFESPAN = """
+import multiprocessing, os, time
+from concurrent.futures import ProcessPoolExecutor
+from bucketwheel.server import App
+app = App()
+
+@app.lifespan
+def lifespan():
+    global pool
+    with ProcessPoolExecutor(2, multiprocessing.get_context("fork")) as pool:
+        pool.submit(abs, 0).result()
+        yield
+
+@app.message
+def compute(device, frame):
+    device.send(b"begun")
+    while not os.path.exists("go"):
+        time.sleep(0.01)
+    return b"%d" % pool.submit(abs, -3).result()
+"""
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_pool_serves_the_drain_after_a_signal_for_every_process(tmp_path, number):
+    (tmp_path / "app.py").write_text(POOL_IN_LIFESPAN)
+    with serving("app.py", cwd=tmp_path) as server, closing(Peer(server.port)) as peer:
+        assert peer.ask(b"compute") == b"begun"
+        for pid in *workers(server), server.process.pid:
+            os.kill(pid, number)
+        server.expect("Stopping")
+        (tmp_path / "go").touch()
+        assert peer.finish() == b"3\n"
+        assert server.wait() == 0
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("way", WAYS)
 def test_a_child_that_outlives_a_killed_server_holds_nothing_of_it(tmp_path, way):
@@ -125,8 +160,11 @@ def test_a_child_that_outlives_a_killed_server_holds_nothing_of_it(tmp_path, way
             assert is_refused(server.port)
             with data_dir.claim(tmp_path / "bucketwheel-data"):
                 assert not has_ended(child["pid"])
+            os.kill(child["pid"], signal.SIGTERM)
+            eventually(lambda: has_ended(child["pid"]))
         finally:
-            os.kill(child["pid"], signal.SIGKILL)
+            with suppress(ProcessLookupError):
+                os.kill(child["pid"], signal.SIGKILL)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

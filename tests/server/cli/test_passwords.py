@@ -54,6 +54,7 @@ def test_the_rest_of_the_url_is_shown_even_for_the_wrong_setting():
         ["serve", "--etcd", URL],
         ["serve", f"--etcdd={URL}"],
         ["serve", "--etcd", "127.0.0.1:1,", URL],
+        ["serve", "--etcd", "127.0.0.1:1,", URL.removeprefix("http://")],
         [f"--etcd={URL}", "serve"],
         ["cluster", "--etcd", "127.0.0.1:1", URL],
     ],

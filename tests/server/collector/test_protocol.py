@@ -54,7 +54,10 @@ def test_a_second_hello_with_the_same_id_gets_ok_and_is_not_stored(tmp_path, por
     assert stored(tmp_path) == [("a", "1"), ("a", "2")]
 
 
-@pytest.mark.parametrize("other", [b"HELLO b", b"hello A", b"21.HELLO a " + b"0f" * 32])
+@pytest.mark.parametrize(
+    "other",
+    [b"HELLO b", b"hello A", b"\0\xffHELLO b", b"HELLO a t=21 h=40", b"21.HELLO a " + b"0f" * 32],
+)
 def test_nothing_is_stored_after_a_hello_with_another_id(tmp_path, port, other):
     later = b"2\nHELLO a\n" * 1500  # More than one batch.
     replies = converse(port, b"HELLO a\n1\n%s\n%s" % (other, later))
