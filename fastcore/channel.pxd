@@ -1,4 +1,4 @@
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint64_t
 
 from bucketwheel.fastcore.buffer cimport Buffer
 from bucketwheel.fastcore.frame cimport Chain, Frame
@@ -7,6 +7,9 @@ from bucketwheel.fastcore.hub cimport Hub
 from bucketwheel.fastcore.links cimport Link
 from bucketwheel.fastcore.mailbox cimport Mailbox
 from bucketwheel.fastcore.native cimport Atomic, Mutex
+
+cdef enum:
+    DRAIN_SILENCE_MILLISECONDS = 250  # A peer with more queued would have sent it by then.
 
 
 # Each only ever gives way to a later one.
@@ -40,7 +43,7 @@ cdef struct Status:
     Stop stop
     Output output
     Delivery delivery
-    bint socket_is_wanted  # Close it now, though frames are still to be handled.
+    bint must_close_socket  # Now, although frames are still to be handled.
     bint superseded
     bint was_reset  # A send found out; the next read will look like a clean end.
     bint wants_sealing
@@ -73,6 +76,7 @@ cdef class Channel:
     cdef Py_ssize_t charged  # Our share of hub.buffered.
     cdef Py_ssize_t call_reader_at  # When pending has fallen to this; -1 for never.
     cdef bint input_ended
+    cdef uint64_t last_failed_hash
     cdef void* successor  # Borrowed: it is held, so it cannot close.
     cdef char[24] close_reason
 
@@ -105,6 +109,7 @@ cdef class Channel:
     cdef void request_stop(self, Stop stop, const char* reason) noexcept nogil
     cdef void queue(self, const char* data, Py_ssize_t size) noexcept nogil
     cdef bint takes_reply(self) noexcept nogil
+    cdef void note_failure(self, Frame* frame) noexcept nogil
     cdef void retire(self, Frame* frame) noexcept nogil
     cdef void release_replies(self) noexcept nogil
     cdef void write(self) noexcept nogil

@@ -15,7 +15,9 @@ from posix cimport unistd
 from bucketwheel.fastcore.buffer cimport (
     allocate, buffer_append, buffer_clear, buffer_consume, buffer_extend
 )
-from bucketwheel.fastcore.frame cimport ANSWERED, FAILED, UNFINISHED, frame_cost, free_frame
+from bucketwheel.fastcore.frame cimport (
+    ANSWERED, FAILED, UNFINISHED, frame_cost, frame_hash, free_frame
+)
 from bucketwheel.fastcore.links cimport (
     is_linked, link_init, link_last, link_move_all, link_remove, pop_first
 )
@@ -193,7 +195,7 @@ cdef class Channel:
         """Read the rest into memory and close the socket. Its frames run later, with no replies."""
         cdef bytes text = reason.encode()
         lock(&self.mutex)
-        self.status.socket_is_wanted = True
+        self.status.must_close_socket = True
         self.request_stop(DRAIN, text)
         self.call_reader()
         unlock(&self.mutex)
@@ -273,6 +275,15 @@ cdef class Channel:
         return charged
 
     @property
+    def longest_wait(self):
+        """For how many seconds its oldest unanswered frame has waited."""
+        lock(&self.mutex)
+        cdef Frame* oldest = <Frame*>self.frames.next.member
+        cdef int64_t wait = 0 if oldest == NULL else now() - oldest.arrived_at
+        unlock(&self.mutex)
+        return wait / 1e9
+
+    @property
     def pending(self):
         """How many frames have been read and not yet answered."""
         return self.look().pending
@@ -281,8 +292,9 @@ cdef class Channel:
     def has_work(self):
         """Whether closing it now would lose input or replies."""
         lock(&self.mutex)
-        cdef bint has_work = (
-            self.charged or self.status.pending or not self.input_ended and unread(self.fd)
+        cdef bint has_work = self.charged or self.status.pending or not self.input_ended and (
+            unread(self.fd)
+            or self.status.delivery == ONE_WAY and silence(self.fd) < DRAIN_SILENCE_MILLISECONDS
         )
         unlock(&self.mutex)
         return has_work
@@ -457,6 +469,16 @@ cdef class Channel:
             self.request_stop(DRAIN, b"handler-error")
         return self.status.output == OPEN
 
+    cdef void note_failure(self, Frame* frame) noexcept nogil:
+        """Send no more. Close, if this shows that the peer is waiting for a reply all the same."""
+        cdef uint64_t failed_hash = frame_hash(frame)
+        cdef bint is_resent = (self.status.delivery == UNKNOWN
+                               and failed_hash == self.last_failed_hash)
+        self.last_failed_hash = failed_hash
+        if self.status.output != OPEN and (is_resent or self.status.delivery == ACKNOWLEDGED):
+            self.request_stop(DRAIN, b"handler-error")
+        self.mute()
+
     cdef void retire(self, Frame* frame) noexcept nogil:
         link_remove(&frame.on_channel)
         self.status.pending -= 1
@@ -469,9 +491,7 @@ cdef class Channel:
         cdef Frame* frame = <Frame*>self.frames.next.member
         while frame != NULL and frame.progress != UNFINISHED:
             if frame.progress == FAILED:
-                if self.status.output != OPEN and self.status.delivery == ACKNOWLEDGED:
-                    self.request_stop(DRAIN, b"handler-error")  # As in takes_reply().
-                self.mute()
+                self.note_failure(frame)
             elif frame.reply_size and self.takes_reply():
                 self.queue(frame.reply, frame.reply_size)
             self.retire(frame)

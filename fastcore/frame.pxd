@@ -1,7 +1,7 @@
 # One piece of a device's work. It is in two lists: its mailbox's, until a turn takes it, and its
 # channel's, until its reply has joined the output. The channel then frees it.
 
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint64_t
 from libc.stdlib cimport free
 from libc.string cimport memcpy
 
@@ -56,6 +56,15 @@ cdef struct Chain:
 
 cdef inline char* frame_data(Frame* frame) noexcept nogil:
     return <char*>(frame + 1)
+
+
+cdef inline uint64_t frame_hash(Frame* frame) noexcept nogil:
+    """Of its bytes, and the same in every process."""
+    cdef uint64_t result = 0
+    cdef Py_ssize_t index
+    for index in range(frame.size):
+        result = result * 1099511628211ULL + <unsigned char>frame_data(frame)[index]
+    return result
 
 
 cdef inline Py_ssize_t frame_cost(Frame* frame) noexcept nogil:

@@ -12,6 +12,7 @@ from bucketwheel.fastcore.poller cimport Watch
 
 cdef enum:
     READ_BYTES = 64 << 10
+    MAX_READ_AHEAD_BYTES = 16 << 20
     FREE_LOGINS = 3  # The login time-out stands still for this many calls of the hook.
 
 
@@ -40,7 +41,7 @@ cdef class Intake:
     cdef readonly Channel channel
     cdef readonly Mailbox lobby
     cdef object identify
-    cdef Report news_report, close_report  # News is noise, or a socket that has closed early.
+    cdef Report progress_report, close_report  # Progress: noise skipped, or a read-ahead ended.
     cdef Atomic skipped  # Noise not yet reported.
 
     # Guarded by the hub's lock.
@@ -74,8 +75,8 @@ cdef class Intake:
     cdef int64_t clock  # When the present round of the reader began.
     cdef int64_t opened_at, heard_at  # Both move on by the length of every pause.
     cdef int64_t paused_at, lingering_since, draining_since
-    cdef int64_t posted_at
-    cdef int64_t backlogged_at  # When a read last showed that the peer may have more queued.
+    cdef int64_t bulk_read_at  # When a read last brought what could be a full segment.
+    cdef int64_t idleness  # During a drain: recent time between frames, less that in mid-frame.
     cdef bint was_paused  # Since the last read.
     cdef bint is_shutting  # We ended a drain by shutting the socket.
     cdef int64_t unfinished  # Bytes of the frame that was under way when we stopped reading.
@@ -91,9 +92,11 @@ cdef class Intake:
     cdef void advance(self, bint readable, char* scratch) noexcept nogil
     cdef void obey(self) noexcept nogil
     cdef void follow_drain(self) noexcept nogil
+    cdef void observe_pace(self, int64_t gap, Py_ssize_t size, Py_ssize_t most) noexcept nogil
     cdef bint drain_may_end(self, int64_t time) noexcept nogil
     cdef bint read_ahead(self, char* scratch) noexcept nogil
     cdef Py_ssize_t room(self) noexcept nogil
+    cdef Py_ssize_t ration(self) noexcept nogil
     cdef Py_ssize_t allowance(self) noexcept nogil
     cdef void grant_favour(self) noexcept nogil
     cdef void give_up_favour(self) noexcept nogil
@@ -126,5 +129,6 @@ cdef inline void make_due(Intake intake, Link* due) noexcept nogil:
 cdef inline bint waits_to_close(Intake intake) noexcept nogil:
     """Whether its next step towards closing depends on time, and so on frequent sweeps."""
     return intake.lingering_since or intake.source == FLOWING and (
-        intake.draining_since or intake.status.socket_is_wanted
+        intake.draining_since and intake.starved
+        or intake.status.must_close_socket and intake.input.size < MAX_READ_AHEAD_BYTES
     )

@@ -22,10 +22,12 @@ from libc.string cimport strcpy, strlen
 
 from bucketwheel.fastcore.buffer cimport buffer_append, buffer_clear, buffer_consume
 from bucketwheel.fastcore.channel cimport (
-    ACKNOWLEDGED, DRAIN, ONE_WAY, READ_NO_MORE, READ_WHAT_ARRIVED, REFUSE_INPUT, SHUT
+    ACKNOWLEDGED, DRAIN, DRAIN_SILENCE_MILLISECONDS, ONE_WAY, READ_NO_MORE, READ_WHAT_ARRIVED,
+    REFUSE_INPUT, SHUT
 )
 from bucketwheel.fastcore.frame cimport (
-    FAULT, LOGIN, MESSAGE, Slab, chain_extend, chain_of, frame_data, new_frame, new_message
+    FAULT, LOGIN, MESSAGE, Slab, chain_extend, chain_of, frame_data, frame_hash, new_frame,
+    new_message
 )
 from bucketwheel.fastcore.framing cimport (
     BROKEN, CLEAN_END, FRAME, MORE_MAY_COME, NEED_MORE, NOISE, TIMED_OUT, Framer, Outcome,
@@ -37,16 +39,17 @@ from bucketwheel.fastcore.native cimport (
     MILLISECOND, SECOND, exchange, fetch_add, load, lock, now, peek, tally, unlock
 )
 from bucketwheel.fastcore.sockets cimport (
-    MSG_PEEK, is_readable, recv, refuse_more_input, unread, would_block
+    MSG_PEEK, is_readable, recv, refuse_more_input, segment_size, unread, would_block
 )
 
 cdef enum:
     MAX_PENDING_BYTES = 1 << 20
-    MAX_READ_AHEAD_BYTES = 16 << 20
+    DEVICE_RATION_BYTES = 32 << 10  # A quarter of what the kernel holds for a socket anyway.
+    SMALLEST_SEGMENT_BYTES = 512
     RATION_FRAMES = 16
     REPORTS_AT_ONCE = 512
 
-cdef int64_t DRAIN_SILENCE = 250 * MILLISECOND  # A peer with more queued would have sent it by now.
+cdef int64_t DRAIN_SILENCE = <int64_t>DRAIN_SILENCE_MILLISECONDS * MILLISECOND
 cdef int64_t DRAIN_STEADY = 2 * SECOND
 
 
@@ -74,9 +77,9 @@ cdef class Intake:
         link_init(&self.login, <void*>self)
         link_init(&self.due, <void*>self)
         link_init(&self.favour_queue, <void*>self)
-        self.news_report.intake = self.close_report.intake = <void*>self
+        self.progress_report.intake = self.close_report.intake = <void*>self
         self.close_report.closed = True
-        link_init(&self.news_report.link, &self.news_report)
+        link_init(&self.progress_report.link, &self.progress_report)
         link_init(&self.close_report.link, &self.close_report)
 
     def __dealloc__(self):
@@ -224,36 +227,54 @@ cdef class Intake:
             refuse_more_input(fd)
             self.left_to_read = unread(fd)
 
+    cdef void observe_pace(self, int64_t gap, Py_ssize_t size, Py_ssize_t most) noexcept nogil:
+        """Tell a steady sender from an upload on a slow link, by a read and the gap before it.
+
+        A steady sender writes whole frames, so the gaps fall between frames. An upload is cut into
+        full segments wherever they end, so the gaps fall in mid-frame.
+        """
+        cdef int segment = segment_size(self.channel.fd)
+        if size == most or self.was_paused and size >= RATION_BYTES or (
+            segment and size % segment == 0
+        ):
+            self.idleness = -DRAIN_SILENCE
+        else:
+            self.idleness += -gap if self.input.size or self.withheld else gap
+            self.idleness = max(-DRAIN_SILENCE, min(self.idleness, DRAIN_SILENCE))
+
     cdef bint drain_may_end(self, int64_t time) noexcept nogil:
         """Whether the peer is silent or a steady sender, provided that nothing is unread."""
         if time - self.read_at >= DRAIN_SILENCE:
             return True
-        cdef int64_t earliest = self.draining_since + DRAIN_STEADY
-        if time < earliest or time - self.backlogged_at < DRAIN_SILENCE:
+        cdef int64_t overdue = time - self.draining_since - DRAIN_STEADY
+        if overdue < 0:
             return False
-        if self.logging_in or not (self.status.pending or self.input.size):
+        if self.in_handshake or not self.status.holds and self.logging_in:
             return True
-        # It may never be idle between two frames. So after one more wait for that, settle for the
-        # end of any frame: a long frame on a slow link is not cut.
-        return self.status.delivery == ONE_WAY and self.posted_at > earliest + DRAIN_SILENCE
+        if self.idleness <= 0 or self.input.size or self.withheld:
+            return False
+        # A moment with no reply owed is best, but its handler may never be idle.
+        return not self.status.pending or (
+            self.status.delivery == ONE_WAY and overdue > DRAIN_SILENCE
+        )
 
     cdef bint read_ahead(self, char* scratch) noexcept nogil:
         """Read into memory, with or without room to post. Returns whether the socket can close."""
         cdef Py_ssize_t size
         cdef int fd = self.channel.fd
         while self.source == FLOWING:
-            if self.input.size >= MAX_READ_AHEAD_BYTES:
-                self.source = STOPPED
-            elif is_readable(fd):
-                if self.hub.over_budget():
+            if is_readable(fd):
+                if self.hub.over_budget() or self.input.size >= MAX_READ_AHEAD_BYTES:
                     return False
                 size = self.receive(READ_BYTES, scratch)
                 self.keep(scratch, size)
                 self.starved &= not size
                 self.channel.expect(Chain(NULL, NULL, 0), self.input.size, False)
+                if self.input.size >= MAX_READ_AHEAD_BYTES:
+                    self.hub.loop_bell.ring(&self.progress_report.link)
             elif self.is_shutting:
                 self.source = STOPPED
-            elif self.clock - self.backlogged_at < DRAIN_SILENCE:
+            elif self.clock - self.bulk_read_at < DRAIN_SILENCE:  # More may be on its way.
                 return False
             else:
                 self.is_shutting = True
@@ -271,6 +292,10 @@ cdef class Intake:
         # Only our own frames call the reader back, so we must have one before we wait for others'.
         return max(room, 0 if pending else 1)
 
+    cdef Py_ssize_t ration(self) noexcept nogil:
+        """How much of an unfinished frame it may hold while the budget is spent."""
+        return max(self.hub.frame_ration(), 0 if self.logging_in else DEVICE_RATION_BYTES)
+
     cdef Py_ssize_t allowance(self) noexcept nogil:
         """How many bytes may be read."""
         if not self.room() or self.clock > load(&self.hub.halts_at) and self.left_to_read != 0:
@@ -280,7 +305,7 @@ cdef class Intake:
             return READ_BYTES
         if self.input.size < RATION_BYTES:
             return RATION_BYTES
-        cdef Py_ssize_t left = self.hub.frame_ration() - self.input.size
+        cdef Py_ssize_t left = self.ration() - self.input.size
         if left > 0 and self.favour == WANTED:
             self.give_up_favour()
         elif left <= 0 and self.favour == NO_FAVOUR:
@@ -352,9 +377,12 @@ cdef class Intake:
             return 0
         if self.stream_filter is None:
             self.received += size
-        self.read_at = now()
-        if size >= RATION_BYTES and (size == most or self.was_paused):
-            self.backlogged_at = self.read_at
+        cdef int64_t time = now()
+        if self.draining_since:
+            self.observe_pace(time - self.read_at, size, most)
+        self.read_at = time
+        if size >= SMALLEST_SEGMENT_BYTES:
+            self.bulk_read_at = time
         self.was_paused = False
         return size
 
@@ -444,7 +472,7 @@ cdef class Intake:
             if outcome == NOISE:
                 tally(&self.hub.discarded_bytes, cut.used)
                 if not fetch_add(&self.skipped, cut.used):
-                    self.hub.loop_bell.ring(&self.news_report.link)
+                    self.hub.loop_bell.ring(&self.progress_report.link)
             elif outcome == FRAME:
                 if self.favour != NO_FAVOUR:
                     if self.favour == GRANTED:
@@ -502,10 +530,7 @@ cdef class Intake:
         )
 
     cdef void note_login(self, Frame* frame) noexcept nogil:
-        cdef uint64_t login_hash = 0
-        cdef Py_ssize_t index
-        for index in range(frame.size):
-            login_hash = login_hash * 1099511628211ULL + <unsigned char>frame_data(frame)[index]
+        cdef uint64_t login_hash = frame_hash(frame)
         lock(&self.hub.mutex)
         self.login_hash = login_hash
         self.hub.logins_read += 1
@@ -515,7 +540,6 @@ cdef class Intake:
 
     cdef void post(self, Chain frames, Mailbox mailbox, Py_ssize_t input_bytes) noexcept nogil:
         self.status = self.channel.expect(frames, input_bytes, frames.first.kind == LOGIN)
-        self.posted_at = self.clock
         mailbox.post(frames)
 
     cdef void post_fault(self, const char* data, Py_ssize_t size, const char* problem,

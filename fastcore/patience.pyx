@@ -67,7 +67,7 @@ cdef class Patience:
             intake.channel.give_up(b"write-timeout")
 
         if intake.favour == USED or intake.favour == WANTED and (
-            not self.hub.over_budget() or intake.input.size < self.hub.frame_ration()
+            not self.hub.over_budget() or intake.input.size < intake.ration()
         ):
             return True
         if intake.source != FLOWING:
@@ -103,7 +103,7 @@ cdef class Patience:
         """Whether a connection that waits for its peer to finish may have waited long enough."""
         if intake.source != FLOWING:
             return False
-        return intake.status.socket_is_wanted or intake.draining_since and (
+        return intake.status.must_close_socket or intake.draining_since and (
             intake.is_shutting or time - intake.draining_since > self.hub.drain_timeout
             or intake.starved and intake.drain_may_end(time)
         )

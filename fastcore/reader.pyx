@@ -177,10 +177,10 @@ cdef class Reader:
                 intake.channel.seal(intake.stream_filter)
                 intake.heed_failure()
             intake.status = intake.channel.look()
-        if (intake.status.socket_is_wanted and intake.channel.fd >= 0
+        if (intake.status.must_close_socket and intake.channel.fd >= 0
                 and intake.read_ahead(self.scratch)):
             self.close_socket(intake)
-            self.hub.loop_bell.ring(&intake.news_report.link)
+            self.hub.loop_bell.ring(&intake.progress_report.link)
             self.hub.reader_bell.ring(&intake.channel.reader_call)  # For what has just been read.
             return
 

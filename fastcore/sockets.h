@@ -91,6 +91,12 @@ static inline unsigned bw_silence(int fd) {
     return 0;
 }
 
+/* The most that one segment carries, taken to be the same in both directions. 0 if unknown. */
+static inline int bw_segment_size(int fd) {
+    int size = 0;
+    return getsockopt(fd, IPPROTO_TCP, TCP_MAXSEG, &size, &(socklen_t){sizeof size}) ? 0 : size;
+}
+
 /* Make close() reset the connection, and free what the kernel still holds for it. */
 static inline void bw_reset_on_close(int fd) {
     struct linger at_once = {1, 0};

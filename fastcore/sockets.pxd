@@ -16,4 +16,5 @@ cdef extern from "sockets.h" nogil:
     void refuse_more_input "bw_refuse_more_input" (int fd)
     int unacknowledged "bw_unacknowledged" (int fd)
     unsigned silence "bw_silence" (int fd)
+    int segment_size "bw_segment_size" (int fd)
     void reset_on_close "bw_reset_on_close" (int fd)

@@ -40,7 +40,6 @@ if TYPE_CHECKING:
 DRAIN_POLL_SECONDS = 0.002
 JOIN_SECONDS = 5.0
 NAMES_SHOWN = 20
-STUCK_SECONDS = 5.0  # Until then, a peer that has half-closed may well be waiting for its reply.
 
 
 class Engine:
@@ -143,9 +142,7 @@ class Engine:
     def tick(self) -> None:
         self._registry.forget_overdue()
         self.slow_handlers.log_new()
-        for turn in self._runner.running_turns():
-            if turn.device is not None and turn.seconds > STUCK_SECONDS:
-                self._registry.limit_sockets(turn.device)
+        self._registry.socket_limit.trim_identified()
 
     async def change(self, choice: Choice, give_up: Callable[[], bool]) -> None:
         await self._crew.change(choice, self._registry.connections, give_up)

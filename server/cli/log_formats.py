@@ -11,7 +11,7 @@ from bucketwheel.server.logs import printable, printable_traceback
 from bucketwheel.server.queued_logging import queue_handler, queued_stream
 from bucketwheel.server.settings import Settings
 
-STOPPING = "Stopping once what has arrived is handled. A second signal stops at once."
+STOPPING = "Stopping once the connections are drained. A second signal stops at once."
 
 _stderr: TextIO | None = None  # The queued stream, even if the app has replaced sys.stderr since.
 

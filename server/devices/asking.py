@@ -110,7 +110,7 @@ def asked(
         try:
             # The reader ends the input and then looks for questions. We do the reverse, so one
             # of us sees the other.
-            if not channel.can_receive:
+            if not (channel.can_receive and device._connections):
                 raise ConnectionError("it is offline")
             channel.send(data)
         except ConnectionError as error:

@@ -50,9 +50,8 @@ class Connections:
         on_crash: Callable[[], None],
     ) -> None:
         self.closes = Counts()
-        self.lost_input = (
-            0  # How many connections a drain has cut short, of those that never resend.
-        )
+        # How many connections a drain has cut short, of those that never resend.
+        self.lost_input = 0
         self._on_crash = on_crash
         self.on_closed: Callable[[Connection], None] = lambda connection: None
         self._app = app
@@ -108,7 +107,7 @@ class Connections:
                 if closed:
                     self._on_closed(connection, intake)
                 else:
-                    self._registry.note_early_close(connection)
+                    self._registry.note_read_ahead(connection)
             except Exception:  # No report comes twice, so the others must not go with this one.
                 self._on_crash()
                 log.exception("%s: could not be closed, so the server is stopping", connection)

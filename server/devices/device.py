@@ -119,6 +119,8 @@ class Device:
     def send(self, data: bytes) -> None:
         """Send at once, between whole replies. Raises ConnectionError if the device is offline."""
         try:
+            if not self._connections:  # Its last socket may still be open for other devices.
+                raise ConnectionError("it is offline")
             (self._seat or self.connection).send(data)
         except ConnectionError as error:
             raise NotSent(f"cannot send to {self.id!r}: {error}", self.id) from None
@@ -174,7 +176,7 @@ class Device:
     @property
     def online(self) -> bool:
         """Whether send() can reach it."""
-        return (self._seat or self._latest)._channel.can_send
+        return bool(self._connections) and (self._seat or self._latest)._channel.can_send
 
     def close(self) -> None:
         """Stop reading from `connection`, handle what was read, flush and close it."""

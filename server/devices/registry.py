@@ -21,7 +21,7 @@ from bucketwheel.server.devices import asking
 from bucketwheel.server.devices.connection import CloseReason, Connection, format_address
 from bucketwheel.server.devices.device import Device
 from bucketwheel.server.devices.rivalries import Rivalries
-from bucketwheel.server.devices.socket_limit import MAX_SOCKETS, SocketLimit
+from bucketwheel.server.devices.socket_limit import SocketLimit
 from bucketwheel.server.settings import Settings
 from bucketwheel.server.statistics import Counts
 
@@ -162,20 +162,16 @@ class Registry:
                 self._detach(connection._devices.pop(first), connection, CloseReason.CLOSED)
             if self._devices.get(id) not in self._identified:
                 self._make_room_for_device()
+            if not connection._devices:
+                self.socket_limit.add_identified(id, connection)
             device = self._named(id, connection)
             device._was_named_again = device in self._identified
             self._identified[device] = None
             return device
 
-    def limit_sockets(self, device: Device) -> None:
-        """For a device whose handler is stuck. A login is limited already, as it is accepted."""
-        with self._lock:
-            if device in self._identified and len(device._connections) > MAX_SOCKETS:
-                self.socket_limit.trim(device.id, list(device._connections))
-
-    def note_early_close(self, connection: Connection) -> None:
+    def note_read_ahead(self, connection: Connection) -> None:
         """The reader may have closed its socket while its frames still wait."""
-        if self.socket_limit.note_early_close(connection):
+        if self.socket_limit.note_read_ahead(connection):
             self._listener.socket_closed(connection)
 
     def remove(self, connection: Connection, reason: CloseReason, *, was_silent: bool) -> None:

@@ -8,7 +8,6 @@ Any thread may call this, and nothing blocks.
 """
 
 import threading
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from bucketwheel.fastcore.hub import Hub
@@ -18,6 +17,7 @@ MAX_SOCKETS = 8
 # For one device's connections that have lost their sockets.
 MAX_BACKLOG_CONNECTIONS = 10_000
 MAX_BACKLOG_BYTES = 64 << 20
+STUCK_SECONDS = 2.0  # Under identify. Until then, a peer may have half-closed to await its reply.
 
 
 @dataclass(slots=True)
@@ -33,7 +33,8 @@ class _Backlog:
 @dataclass(slots=True)
 class _Eviction:
     id: str
-    size: int | None = None  # Known once the socket has closed.
+    size: int = 0
+    is_closed: bool = False  # Its socket.
 
 
 class SocketLimit:
@@ -41,53 +42,60 @@ class SocketLimit:
         self.sockets_closed = 0  # Of connections that are still open.
         self._hub = hub
         self._lock = threading.Lock()  # Guards the count above, and all that follows.
-        self._login_ids: dict[Connection, str] = {}
-        self._sockets: dict[str, list[Connection]] = {}  # By login id, but for the evicted.
+        self._ids: dict[Connection, str] = {}
+        self._sockets: dict[str, list[Connection]] = {}  # By id, but for the evicted.
+        self._crowded: set[str] = set()  # Ids from identify that have too many.
         self._evicted: dict[Connection, _Eviction] = {}
         self._backlogs: dict[str, _Backlog] = {}
 
     def admit(self, id: str, connection: Connection) -> bool:
         """Count an accepted login. False if the device has too much waiting already."""
         with self._lock:
-            sockets = self._sockets.setdefault(id, [])
-            if len(sockets) >= MAX_SOCKETS and not self._has_room(id):
+            if len(self._sockets.get(id, ())) >= MAX_SOCKETS and not self._has_room(id):
                 return False
-            sockets.append(connection)
-            self._login_ids[connection] = id
-            if len(sockets) > MAX_SOCKETS:
-                self._evict(id, min(sockets, key=lambda each: each._intake.login_number))
+            if self._count(id, connection) > MAX_SOCKETS:
+                self._evict(id, min(self._sockets[id], key=lambda each: each._intake.login_number))
             return True
 
-    def trim(self, id: str, connections: Sequence[Connection]) -> None:
-        """For a stuck device that identify names. Its connections come oldest first.
-
-        Many live sockets may feed it, so only those that their peers have closed are evicted.
-        """
+    def add_identified(self, id: str, connection: Connection) -> None:
+        """Count a connection with no login, under the first device that it names."""
         with self._lock:
-            sockets = [each for each in connections if each not in self._evicted]
-            for connection in sockets[:-MAX_SOCKETS]:
-                if connection._channel.peer_has_closed and self._has_room(id):
-                    self._evict(id, connection)
+            is_counted = connection in self._ids or connection in self._evicted
+            if not is_counted and self._count(id, connection) > MAX_SOCKETS:
+                self._crowded.add(id)
 
-    def note_early_close(self, connection: Connection) -> bool:
-        """Returns whether this is an evicted connection whose socket has just closed."""
+    def trim_identified(self) -> None:
+        """Many live sockets may feed one device, so evict only those that their peers closed."""
         with self._lock:
-            eviction = self._evicted.get(connection)
-            if eviction is None or eviction.size is not None or connection._channel.has_socket:
+            self._crowded = {
+                id for id in self._crowded if len(self._sockets.get(id, ())) > MAX_SOCKETS
+            }
+            for id in self._crowded:
+                for connection in self._sockets[id][:-MAX_SOCKETS]:
+                    channel = connection._channel
+                    is_abandoned = channel.longest_wait > STUCK_SECONDS and channel.peer_has_closed
+                    if is_abandoned and self._has_room(id):
+                        self._evict(id, connection)
+
+    def note_read_ahead(self, connection: Connection) -> bool:
+        """Count what an evicted connection holds. Returns whether its socket has just closed."""
+        with self._lock:
+            if (eviction := self._evicted.get(connection)) is None or eviction.is_closed:
                 return False
-            eviction.size = connection._channel.buffered
-            self._backlogs[eviction.id].size += eviction.size
-            self.sockets_closed += 1
-            return True
+            size = connection._channel.buffered
+            self._backlogs[eviction.id].size += size - eviction.size
+            eviction.size, eviction.is_closed = size, not connection._channel.has_socket
+            self.sockets_closed += eviction.is_closed
+            return eviction.is_closed
 
     def remove(self, connection: Connection) -> None:
         with self._lock:
             self._uncount(connection)
             if eviction := self._evicted.pop(connection, None):
-                self.sockets_closed -= eviction.size is not None
+                self.sockets_closed -= eviction.is_closed
                 backlog = self._backlogs[eviction.id]
                 backlog.connections -= 1
-                backlog.size -= eviction.size or 0
+                backlog.size -= eviction.size
                 if not backlog.connections:
                     del self._backlogs[eviction.id]
 
@@ -103,8 +111,15 @@ class SocketLimit:
         self._backlogs.setdefault(id, _Backlog()).connections += 1
         connection._channel.close_socket_early(CloseReason.SUPERSEDED)
 
+    def _count(self, id: str, connection: Connection) -> int:
+        """Returns how many sockets the device has now."""
+        sockets = self._sockets.setdefault(id, [])
+        sockets.append(connection)
+        self._ids[connection] = id
+        return len(sockets)
+
     def _uncount(self, connection: Connection) -> None:
-        if (id := self._login_ids.pop(connection, None)) is not None:
+        if (id := self._ids.pop(connection, None)) is not None:
             self._sockets[id].remove(connection)
             if not self._sockets[id]:
                 del self._sockets[id]

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from support.apps import app_with_login, echo, one_way
-from support.peer import UPLOAD, lines, numbered, uploading
+from support.peer import UPLOAD, Peer, lines, numbered, uploading
 from support.waiting import eventually, stays
 
 
@@ -108,16 +108,20 @@ def test_a_stop_that_runs_out_of_time_for_an_upload_is_not_clean(serve, caplog):
 
 
 @pytest.mark.slow
-def test_a_takeover_that_runs_out_of_time_logs_what_it_discards(serve, gate, caplog):
+def test_a_takeover_that_runs_out_of_time_spoils_the_stop_that_it_falls_in(serve, gate, caplog):
     app = app_with_login()
     handled = one_way(app, gate)
-    server = serve(app, device_backlog=8, drain_timeout=0.5)
+    server = serve(app, device_backlog=8, drain_timeout=2)
     server.log_in("meter").send_in_background(lines([b"wait", *UPLOAD]))
     server.expect(paused_connections=1)
     server.log_in("meter").send_lines(b"new")
-    time.sleep(0.6)
+    time.sleep(2.1)
+    server.request_stop()
+    eventually(server.refuses_connections)
     gate.open()
-    eventually(lambda: handled[-1:] == [b"new"] and "discarding" in caplog.text)
+    assert not server.wait()
+    assert handled[-1] == b"new"
+    assert "discarded input of 1 connections" in caplog.text
 
 
 @pytest.mark.lone_server  # A node reads nothing behind a login until the device is free.
@@ -182,3 +186,21 @@ def test_a_long_frame_on_a_slow_link_is_not_cut(serve):
     peer.send(b"\n")
     assert server.wait()
     assert handled == [b"first", b"." * 261]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("paradigm", ["thread-pool"])
+def test_an_upload_on_a_slow_link_does_not_pass_for_a_steady_sender(serve, end, transport):
+    app = app_with_login()
+    handled = one_way(app)
+    server = serve(app)
+    peer = server.log_in("meter")
+    frames = numbered(3000, size=100)
+    wire = peer.encrypt(lines(frames)) if transport == "tls" else lines(frames)
+    for start in range(0, len(wire), 1000):  # For 3 s.
+        Peer.send(peer, wire[start : start + 1000])
+        if not start:
+            end(server)
+        time.sleep(0.01)
+    server.expect(frames=len(frames), discarded_bytes=0)
+    assert handled == frames

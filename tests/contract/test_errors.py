@@ -70,6 +70,15 @@ def test_a_device_that_resends_past_the_half_close_is_closed(serve, again):
     assert eventually(lambda: disconnects) == [("meter", "handler-error")]
 
 
+def test_a_device_that_resends_a_failing_first_frame_is_closed(serve):
+    server = serve(echo_app())
+    peer = server.connect()
+    peer.send_lines(b"fail")
+    assert peer.read_to_end() == b""
+    peer.send_lines(b"fail")
+    server.expect(closes={"handler-error": 1})
+
+
 def test_an_unordered_failure_still_lets_earlier_replies_out_and_no_later_one(serve, gate):
     peer = serve(echo_app(gate, ordered=False)).connect()
     peer.send_lines(b"wait", b"fail", b"after")

@@ -168,17 +168,21 @@ def test_frames_that_never_finish_fill_max_buffered_and_stall_no_small_frame(ser
     server.expect(connections=1, buffered_bytes=0)
 
 
-@pytest.mark.parametrize("logs_in", [False, True], ids=["strangers", "devices"])
-def test_peers_that_fill_max_buffered_leave_room_for_a_smaller_frame(serve, logs_in):
+@pytest.mark.parametrize(
+    ("logs_in", "budget", "size"),
+    [(False, 64 * KIB, 16 * KIB), (True, 64 * KIB, 16 * KIB), (True, 6 * MIB, 40 * KIB)],
+    ids=["strangers", "devices", "from the reserve"],
+)
+def test_peers_that_fill_max_buffered_leave_room_for_a_smaller_frame(serve, logs_in, budget, size):
     app = app_with_login()
     echo(app)
-    server = serve(app, max_buffered=2 * MIB)
+    server = serve(app, max_buffered=budget)
     honest = server.log_in("honest")
     hoarders = [server.log_in(f"{n}") if logs_in else server.connect() for n in range(8)]
     for peer in hoarders:
-        peer.send_in_background(bytes(500 * KIB))
-    eventually(lambda: server.statistics().buffered_bytes >= 2 * MIB)
-    assert honest.ask(bytes(16 * KIB)) == bytes(16 * KIB)
+        peer.send_in_background(bytes(900 * KIB))
+    eventually(lambda: server.statistics().buffered_bytes >= budget)
+    assert honest.ask(bytes(size)) == bytes(size)
     assert not server.statistics().closes  # It did not have to wait for one of them to be closed.
 
 

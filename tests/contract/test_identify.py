@@ -2,6 +2,8 @@
 
 import time
 
+import pytest
+
 from bucketwheel.server import App
 from support.apps import app_with_login, echo, note_disconnects, note_errors
 from support.peer import lines, numbered
@@ -143,6 +145,10 @@ def test_past_max_devices_the_idle_ones_go_offline_oldest_first(serve, gate):
     eventually(lambda: sorted(disconnects) == [("a", "closed"), ("b", "closed")])
     assert all(server.server.device(id).online for id in ["busy", "talker", "c", "d"])
     server.expect(devices=5, offline_devices=1)
+    evicted = server.server.device("b")
+    assert not evicted.online
+    with pytest.raises(ConnectionError):
+        evicted.send(b"command")
     name("a")
     assert server.server.device("a").online
 

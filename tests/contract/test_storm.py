@@ -12,7 +12,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from bucketwheel.server import Accept, App, Reject
-from support.waiting import eventually
+from bucketwheel.server.devices.hooks import HookRunner
+from support.apps import echo_app
+from support.waiting import eventually, stays
 
 SECONDS = float(os.environ.get("STORM_SECONDS", "0.5"))
 MOST_VISITS = 20_000  # For each of the peers' threads.
@@ -96,7 +98,8 @@ def test_a_storm_of_connects_resets_and_closes_leaves_nothing_behind(
     serve, has_login, has_identify
 ):
     app, connections, devices = app_with_every_hook(has_login, has_identify)
-    server = serve(app, max_devices=4, max_offline_devices=0, device_backlog=2, max_connections=200)
+    limits = {"max_devices": 4, "max_offline_devices": 0, "device_backlog": 2}
+    server = serve(app, max_connections=100, backlog=100, **limits)  # To keep the drain short.
     is_over = threading.Event()
 
     def repeat(step, seed, *args):
@@ -119,3 +122,23 @@ def test_a_storm_of_connects_resets_and_closes_leaves_nothing_behind(
         thread.result()
     server.close()
     server.expect(connections=0, paused_connections=0, buffered_bytes=0, table_depth=0)
+
+
+@pytest.mark.parametrize(("paradigm", "transport"), [("thread-pool", "tcp")])
+def test_the_reader_closes_no_connection_before_it_is_given_it(serve, monkeypatch):
+    """It would then be given one that is about to be freed."""
+    app = echo_app()
+    has_run, stayed_open = threading.Event(), []
+    app.connect(lambda connection: connection.close() or has_run.set())
+    connect = HookRunner.connect
+
+    def connect_and_linger(hooks, connection):
+        connect(hooks, connection)
+        has_run.wait()
+        stayed_open.append(stays(lambda: connection._channel.can_receive))
+
+    monkeypatch.setattr(HookRunner, "connect", connect_and_linger)
+    server = serve(app)
+    assert server.connect().finish() == b""
+    server.expect(connections=0, closes={"closed": 1})
+    assert stayed_open == [True]

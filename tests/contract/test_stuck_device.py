@@ -2,10 +2,12 @@
 
 import pytest
 
-from bucketwheel.server import App, engine
+from bucketwheel.fastcore.turns import Desk
+from bucketwheel.paradigms import ThreadPerConnection
+from bucketwheel.server import App
 from bucketwheel.server.devices import socket_limit
 from support.apps import app_with_login, echo, one_way
-from support.peer import numbered
+from support.peer import numbered, uploading
 from support.waiting import eventually, stays
 
 MOST = 8
@@ -58,7 +60,7 @@ def test_a_login_is_refused_once_too_much_waits(serve, gate, monkeypatch, caplog
 
 
 def test_under_identify_only_sockets_that_their_peers_have_closed_go(serve, gate, monkeypatch):
-    monkeypatch.setattr(engine, "STUCK_SECONDS", 0)
+    monkeypatch.setattr(socket_limit, "STUCK_SECONDS", 0)
     app = App()
     app.identify(lambda connection, frame: "tank")
     handled = echo(app, gate)
@@ -77,3 +79,41 @@ def test_under_identify_only_sockets_that_their_peers_have_closed_go(serve, gate
     gate.open()
     assert live.read_line() == b"wait"
     eventually(lambda: handled == [b"wait", *frames])
+
+
+@pytest.mark.lone_server
+@pytest.mark.parametrize("paradigm", ["thread-per-connection"])
+def test_a_turn_on_its_way_to_the_thread_of_an_evicted_socket_still_runs(serve):
+    unserved = Desk()
+
+    class NeverArriving(ThreadPerConnection):
+        def _owner_of(self, turn):
+            has_thread = turn.connection in self._desks
+            if has_thread and turn.device and turn.connection.peer == first.address:
+                return unserved
+            return super()._owner_of(turn)
+
+    app = app_with_login()
+    handled = one_way(app)
+    server = serve(app, paradigm=NeverArriving)
+    first = server.log_in("meter")
+    first.send_lines(b"first")
+    eventually(lambda: server.server.device("meter").waiting)
+    for frame in numbered(MOST):
+        server.log_in("meter").send_lines(frame)
+    eventually(lambda: handled == [b"first", *numbered(MOST)])
+
+
+@pytest.mark.slow
+@pytest.mark.lone_server  # A node reads nothing behind a login until the device is free.
+def test_an_evicted_upload_that_is_too_large_for_memory_keeps_its_socket(serve, gate):
+    server, handled = stuck(serve, gate)
+    frames = numbered(48, size=512 << 10)
+    with uploading(server.log_in("meter"), frames):
+        eventually(lambda: server.statistics().buffered_bytes >= 1 << 20)
+        for _ in range(MOST):
+            server.log_in("meter")
+        eventually(lambda: server.statistics().buffered_bytes >= 16 << 20)
+        gate.open()
+    server.expect(frames=1 + len(frames), discarded_bytes=0)
+    assert handled == [b"wait", *frames]
