@@ -12,9 +12,10 @@ from bucketwheel.fastcore import (
     Syslog,
 )
 from bucketwheel.fastcore.stages import Reply
-from bucketwheel.server.app import Accept, App, Reject, Stage
+from bucketwheel.server.app import App
 from bucketwheel.server.devices.connection import CloseReason, Connection
 from bucketwheel.server.devices.device import Device
+from bucketwheel.server.devices.handlers import Accept, Reject, Stage
 from bucketwheel.server.errors import LockLost, StartupError, Superseded
 from bucketwheel.server.server import Server
 from bucketwheel.server.settings import Settings

@@ -6,82 +6,22 @@ function unchanged, so a test can call it directly.
 
 import inspect
 import math
-from collections.abc import Callable, Hashable, Iterator
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Callable
 from typing import Any, Literal, TypeVar, overload
 
 from bucketwheel.fastcore import Framer, Lines
-from bucketwheel.server.cluster.locks import Lock, Locks
-from bucketwheel.server.devices.connection import CloseReason, Connection
 from bucketwheel.server.devices.device import (
     Device,
-    checked_deadline,
-    checked_group,
-    checked_id,
-    checked_priority,
 )
+from bucketwheel.server.devices.handlers import Hooks, Secret, Stage, name_of
 from bucketwheel.server.errors import StartupError
-from bucketwheel.server.jobs.places import Dispatch
 from bucketwheel.server.jobs.polling import SHORTEST_PERIOD_SECONDS, Poll
 from bucketwheel.server.jobs.templates import Combine, Split, Template
-from bucketwheel.server.settings import Settings
+from bucketwheel.server.locks import Lock, Locks
 
 F = TypeVar("F", bound=Callable[..., Any])
-Secret = bool | Callable[[bytes], bool]
 
 ONE_HANDLER = "An app has one @app.message hook or one app.pipeline(...), and no more."
-
-
-@dataclass(frozen=True)
-class Accept:
-    """A login's yes. With handle=True the login frame also goes to the message hook."""
-
-    id: str
-    reply: bytes | None = None
-    _: KW_ONLY
-    handle: bool = False
-    # For strategies. Each that is not None is set on the device.
-    group: Hashable | None = None
-    priority: float | None = None
-    deadline: float | None = None
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "id", checked_id(self.id))
-        checked_group(self.group)
-        if self.priority is not None:
-            checked_priority(self.priority)
-        checked_deadline(self.deadline)
-
-
-@dataclass(frozen=True)
-class Reject:
-    """A login's no: the reply is sent, and the connection closed."""
-
-    reply: bytes | None = None
-
-
-@dataclass(frozen=True)
-class Stage:
-    """A step of a pipeline, with options. At most `buffer` items of a device wait before it."""
-
-    function: Callable[[Device, Any], object]
-    batch: int | None = None
-    _: KW_ONLY
-    buffer: int | None = None
-    name: str | None = None
-
-
-@dataclass
-class Hooks:
-    message: Callable[[Device, Any], object] | None = None
-    login: Callable[[Connection, bytes], Accept | Reject | None] | None = None
-    identify: Callable[[Connection, bytes], str] | None = None
-    connect: Callable[[Connection], bytes | None] | None = None
-    disconnect: Callable[[Device, CloseReason], object] | None = None
-    error: Callable[[Connection, bytes, BaseException], bytes | None] | None = None
-    dispatch: Dispatch | None = None
-    setup: Callable[[Settings, list[str]], object] | None = None
-    lifespan: Callable[[], Iterator[object]] | None = None
 
 
 class App:
@@ -271,10 +211,6 @@ class App:
         _check_function(function, f"an @app.{hook} hook", *parameters, yields=hook == "lifespan")
         setattr(self.hooks, hook, function)
         return function
-
-
-def name_of(function: object) -> str:
-    return getattr(function, "__name__", repr(function))
 
 
 def _check_plain(function: object, role: str, *, yields: bool = False) -> None:

@@ -15,27 +15,27 @@ from bucketwheel.fastcore.reader import Reader
 from bucketwheel.fastcore.stages import StagedRunner, Step
 from bucketwheel.fastcore.turn import Runner, Turn
 from bucketwheel.fastcore.watchdog import Watchdog
-from bucketwheel.server.app import App, Stage, name_of
-from bucketwheel.server.crew import Choice, Crew
+from bucketwheel.server.acceptor import Acceptor
+from bucketwheel.server.app import App
 from bucketwheel.server.devices.connection import CloseReason, Connection
 from bucketwheel.server.devices.connections import Connections
+from bucketwheel.server.devices.handlers import Stage, name_of
 from bucketwheel.server.devices.hooks import HookRunner
-from bucketwheel.server.devices.newcomers import Newcomers
 from bucketwheel.server.devices.registry import Registry
+from bucketwheel.server.devices.stream_filters import Filters
+from bucketwheel.server.executor import Choice, Crew
 from bucketwheel.server.logs import log
 from bucketwheel.server.loop_calls import LoopCalls
-from bucketwheel.server.net.acceptor import Acceptor
-from bucketwheel.server.net.filters import Filters
-from bucketwheel.server.net.keepalive import set_own_keepalive
-from bucketwheel.server.net.listening import default_max_connections
-from bucketwheel.server.net.rota import Seat
+from bucketwheel.server.net.listeners import default_max_connections, set_own_keepalive
 from bucketwheel.server.settings import Settings
 from bucketwheel.server.slow_handlers import SlowHandlers
 from bucketwheel.server.statistics import Counts, Statistics
+from bucketwheel.server.supervisor.accept_balancer import Seat
+from bucketwheel.server.supervisor.pending_logins import Newcomers
 
 if TYPE_CHECKING:
-    from bucketwheel.server.cluster.ownership.keeper import Ownership
-    from bucketwheel.server.cluster.peers import Peers
+    from bucketwheel.server.cluster.ownership.manager import Ownership
+    from bucketwheel.server.cluster.rpc.peers import Peers
 
 DRAIN_POLL_SECONDS = 0.002
 JOIN_SECONDS = 5.0
@@ -229,10 +229,10 @@ class Engine:
     def _join(
         self, peers: "Peers", app: App, hooks: HookRunner, newcomers: Newcomers | None
     ) -> "Ownership":
-        from bucketwheel.server.cluster.crossing import cross  # Only a cluster pays for these.
-        from bucketwheel.server.cluster.ownership.gates import Gates
-        from bucketwheel.server.cluster.ownership.keeper import Ownership
-        from bucketwheel.server.cluster.ownership.login_order import LoginOrder
+        from bucketwheel.server.cluster.ownership.gate import Gates
+        from bucketwheel.server.cluster.ownership.manager import Ownership
+        from bucketwheel.server.loop_calls import cross  # Only a cluster pays for these.
+        from bucketwheel.server.supervisor.login_order import LoginOrder
 
         gates = Gates(self._hub, self._runner, self._registry, self._loop_calls, self._counts)
         ownership = Ownership(peers.node, gates, shares_sockets=bool(app.hooks.identify))

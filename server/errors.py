@@ -25,6 +25,14 @@ class LockLost(Exception):
     """This node's lease ran out inside the block, so another may have taken the lock meanwhile."""
 
 
+class RequestError(Exception):
+    """An operator's or another node's request is refused. `status` is as in HTTP."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
+
 def nearest(typed: str, known: Iterable[str]) -> str | None:
     """Return the known name that `typed` looks like a slip for, if any."""
     by_folded = {name.casefold(): name for name in known}
@@ -51,3 +59,11 @@ def without_password(typed: str) -> str:
         return f"{scheme}***"
     _, has_user, host = address.rpartition("@")
     return scheme + ("***@" if has_user else "") + host + ("?***" if has_query else "")
+
+
+class NotSent(ConnectionError):
+    """The device is offline or has moved, so nothing was sent to it or run for it."""
+
+    def __init__(self, message: str, device_id: str = "") -> None:
+        super().__init__(message)
+        self.device_id = device_id

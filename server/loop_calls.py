@@ -1,15 +1,19 @@
-"""Have the loop's thread call a function, from any thread or from a signal handler.
+"""Hand work between threads and event loops.
 
-This stands in for call_soon_threadsafe, which in uvloop can get stuck on free-threaded Python.
+All of it goes through LoopCalls, in place of call_soon_threadsafe, which in uvloop can get stuck on
+free-threaded Python.
 """
 
 import asyncio
 import socket
+import threading
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
+
+from bucketwheel.server.errors import RequestError
 
 T = TypeVar("T")
 
@@ -76,3 +80,61 @@ class LoopCalls:
     def _run_calls(self) -> None:
         while self._calls:
             asyncio.get_running_loop().call_soon(self._calls.popleft())
+
+
+async def cross(
+    here: LoopCalls, there: LoopCalls, function: Callable[[], Coroutine[Any, Any, T]]
+) -> T:
+    """Run function() there, to its end. Raises what it does, or RequestError if that loop stops."""
+    tasks: list[asyncio.Task[T]] = []
+    done = asyncio.Event()
+
+    def begin() -> None:
+        tasks.append(asyncio.create_task(function()))
+        tasks[0].add_done_callback(lambda _: here.call(done.set))
+
+    if there.call(begin):
+        await done.wait()
+        if not tasks[0].cancelled():
+            return tasks[0].result()
+    raise RequestError("The server has stopped.", 503)
+
+
+async def result_of(outcome: Future[T], calls: LoopCalls) -> T:
+    is_done = asyncio.Event()
+    outcome.add_done_callback(lambda _: calls.call(is_done.set))
+    await is_done.wait()
+    return outcome.result()
+
+
+async def on_a_thread(function: Callable[[], T], calls: LoopCalls) -> T:
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(function())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name="bucketwheel-request", daemon=True).start()
+    return await result_of(outcome, calls)
+
+
+class Inbox(Generic[T]):
+    def __init__(self, calls: LoopCalls) -> None:
+        self.has_news = asyncio.Event()  # The loop may set it too, for reasons of its own.
+        self._calls = calls
+        self._items: deque[T] = deque()
+        self._is_woken = False
+
+    def put(self, item: T) -> None:
+        self._items.append(item)
+        if not self._is_woken:  # The loop clears it before it looks at the items.
+            self._is_woken = True
+            self._calls.call(self.has_news.set)
+
+    def take_all(self) -> list[T]:
+        """On the loop."""
+        self.has_news.clear()
+        self._is_woken = False
+        return [self._items.popleft() for _ in range(len(self._items))]

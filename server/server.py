@@ -30,32 +30,36 @@ import uvloop
 from bucketwheel.fastcore.turn import current_turn
 from bucketwheel.paradigms import names
 from bucketwheel.server import data_dir, forks
-from bucketwheel.server.admin.doors import Door, open_doors
+from bucketwheel.server.admin.listeners import Door, open_doors
 from bucketwheel.server.app import App
-from bucketwheel.server.cluster.role import Role, role_in_etcd
-from bucketwheel.server.crew import Choice
-from bucketwheel.server.devices.connection import format_address, unmapped
+from bucketwheel.server.cluster.members import Role, role_in_etcd
 from bucketwheel.server.devices.device import Device
+from bucketwheel.server.devices.stream_filters import Filters
 from bucketwheel.server.engine import DRAIN_POLL_SECONDS, Engine
 from bucketwheel.server.errors import SettingError, StartupError, did_you_mean
+from bucketwheel.server.executor import Choice
 from bucketwheel.server.jobs.polling import Poller
 from bucketwheel.server.jobs.pool import Pool
 from bucketwheel.server.jobs.service import Jobs
 from bucketwheel.server.log_queue import flush_logs
 from bucketwheel.server.logs import RateLimit, log
 from bucketwheel.server.loop_calls import LoopCalls
-from bucketwheel.server.net.filters import Filters
-from bucketwheel.server.net.listening import listen, raise_descriptor_limit
+from bucketwheel.server.net.listeners import (
+    format_address,
+    listen,
+    raise_descriptor_limit,
+    unmapped,
+)
 from bucketwheel.server.queued_logging import queued_server_log
 from bucketwheel.server.settings import Settings
 from bucketwheel.server.statistics import Statistics
 from bucketwheel.server.supervisor.inheritance import Inheritance
 
 if TYPE_CHECKING:
-    from bucketwheel.server.admin.nodes.agent import Agent
+    from bucketwheel.server.cluster.admin.agent import Agent
     from bucketwheel.server.cluster.members import State
     from bucketwheel.server.cluster.node import Node
-    from bucketwheel.server.cluster.peers import Peers
+    from bucketwheel.server.cluster.rpc.peers import Peers
 
 CHANGEABLE = (
     "paradigm",
@@ -354,7 +358,7 @@ class Server:
     def _new_jobs(self) -> Jobs:
         kind = Jobs  # The others are imported only where they are needed.
         if self._role is not None:
-            from bucketwheel.server.jobs.cluster.service import ClusterJobs
+            from bucketwheel.server.cluster.jobs.service import ClusterJobs
 
             kind = ClusterJobs
         elif self.app.jobs:
@@ -364,10 +368,10 @@ class Server:
         return kind(self.app, self.settings, self._pool, lambda: self.is_stopping)
 
     def _join(self, role: Role, resources: ExitStack) -> None:
-        from bucketwheel.server.admin.nodes.agent import Agent  # Only a cluster pays for these.
-        from bucketwheel.server.cluster.door import introduction, open_door
+        from bucketwheel.server.cluster.admin.agent import Agent  # Only a cluster pays for these.
         from bucketwheel.server.cluster.node import Node
-        from bucketwheel.server.cluster.peers import Peers
+        from bucketwheel.server.cluster.rpc.listener import introduction, open_door
+        from bucketwheel.server.cluster.rpc.peers import Peers
 
         door = resources.enter_context(open_door(self.settings))
         resources.callback(forks.guard([door.listener]))
@@ -413,15 +417,15 @@ class Server:
         if not self._doors:
             return nullcontext()
         # Only now, since aiohttp is slow to import.
+        from bucketwheel.server.admin.http import serving
         from bucketwheel.server.admin.jobs import JobRoutes
         from bucketwheel.server.admin.routes import Routes
-        from bucketwheel.server.admin.service import serving
 
         self.admin_url = self._doors[-1].url
         if self._agent is None:
             routes = Routes(self, self._engine, self._change)
         else:
-            from bucketwheel.server.admin.nodes.routes import NodeRoutes, WorkerRoutes
+            from bucketwheel.server.cluster.admin.routes import NodeRoutes, WorkerRoutes
 
             parts = self, self._engine, self._agent
             if self._agent.shared is None:

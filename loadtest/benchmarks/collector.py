@@ -15,7 +15,7 @@ from pathlib import Path
 from bucketwheel.loadtest.launch import launch
 from bucketwheel.loadtest.load import allow_connections
 from bucketwheel.server.collector import DATABASE_FILE
-from bucketwheel.server.collector.reader import Reader
+from bucketwheel.server.collector.database import Reader
 from bucketwheel.server.collector.writer import Writer
 
 LINE = b"temperature=21.5 humidity=40 battery=3.71\n"

@@ -31,9 +31,9 @@ from bucketwheel.loadtest.launch import LaunchError
 from bucketwheel.loadtest.load import DEVICE, Load, allow_connections, for_device
 from bucketwheel.server.app import App
 from bucketwheel.server.cli.figures import counted
-from bucketwheel.server.cli.loading import load_app
 from bucketwheel.server.errors import StartupError
 from bucketwheel.server.logs import printable
+from bucketwheel.server.process.loading import load_app
 
 COLLECTOR_LOGIN, COLLECTOR_FRAME = b"HELLO device-{device}", b"temperature=21.5"
 WARMUP_SHARE = 0.15

@@ -10,10 +10,10 @@ from collections.abc import AsyncIterator
 from operator import itemgetter
 from typing import Any, TypeVar
 
-from bucketwheel.server.cluster.calls import Declined
-from bucketwheel.server.devices.connection import format_address
 from bucketwheel.server.devices.device import Device
 from bucketwheel.server.devices.registry import Registry
+from bucketwheel.server.errors import RequestError
+from bucketwheel.server.net.listeners import format_address
 
 # Devices in a slice: a few milliseconds of work each.
 DESCRIBED = 500
@@ -44,13 +44,13 @@ def describe(registry: Registry, device: Device, node: str | None = None) -> dic
     } | ({"node": node, "epoch": device.epoch} if node else {})
 
 
-def unknown(id: str) -> Declined:
-    return Declined(f"No device {id!r} is known. `bucketwheel devices` lists them.", 404)
+def unknown(id: str) -> RequestError:
+    return RequestError(f"No device {id!r} is known. `bucketwheel devices` lists them.", 404)
 
 
 def disconnected(id: str, connections: int, others: int) -> dict[str, Any]:
     if not connections:
-        raise Declined(f"The device {id!r} is offline already.", 409)
+        raise RequestError(f"The device {id!r} is offline already.", 409)
     return {"id": id, "connections": connections, "other_devices": others}
 
 

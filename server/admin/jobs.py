@@ -8,11 +8,10 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
-from bucketwheel.server.jobs.awaiting import on_a_thread
 from bucketwheel.server.jobs.errors import STATUSES, BadJob, JobError
-from bucketwheel.server.jobs.records import State
+from bucketwheel.server.jobs.model import State
 from bucketwheel.server.jobs.service import Jobs
-from bucketwheel.server.loop_calls import LoopCalls
+from bucketwheel.server.loop_calls import LoopCalls, on_a_thread
 
 MAX_SUBMISSION_BYTES = 64 * 2**20  # Room for a million ids.
 JOB = r"/jobs/{id:\d{1,30}}"

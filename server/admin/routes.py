@@ -1,4 +1,4 @@
-"""What the admin API answers. A route refuses by raising Declined or an HTTP error, saying why.
+"""What the admin API answers. A route refuses by raising RequestError or an HTTP error, saying why.
 
 A device id travels in the query, where no "/" or ".." in it means anything. JSON is written by the
 standard library, which escapes all but ASCII: so lone surrogates survive, and it is safe to print.
@@ -14,7 +14,7 @@ from aiohttp import web
 
 from bucketwheel.fastcore.hub import BUCKET_BOUNDS
 from bucketwheel.server.admin import devices, metrics, sending
-from bucketwheel.server.admin.service import IsRelieved
+from bucketwheel.server.admin.http import IsRelieved
 from bucketwheel.server.admin.status import HEALTHY, state_of, status_of
 from bucketwheel.server.devices.device import Device
 from bucketwheel.server.engine import Engine

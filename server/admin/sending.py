@@ -13,9 +13,9 @@ import msgspec
 from bucketwheel.clients.admin import LONGEST_WAIT_SECONDS, Json
 from bucketwheel.clients.wire import check_frames
 from bucketwheel.fastcore import Framer
-from bucketwheel.server.cluster.calls import Declined
-from bucketwheel.server.devices import asking
+from bucketwheel.server.devices import commands
 from bucketwheel.server.devices.device import Device
+from bucketwheel.server.errors import RequestError
 from bucketwheel.server.logs import log
 
 POLL_SECONDS = 0.01
@@ -35,7 +35,7 @@ class Command(msgspec.Struct, forbid_unknown_fields=True):
 
 
 def parse(framing: Framer, body: bytes) -> tuple[bytes, bytes, float | None]:
-    """The frame, how its answer starts, and how long to wait for that. Raises Declined."""
+    """The frame, how its answer starts, and how long to wait for that. Raises RequestError."""
     try:
         command = msgspec.json.decode(body, type=Command)
         data, prefix = command.as_bytes(command.data), command.as_bytes(command.match or "")
@@ -44,7 +44,7 @@ def parse(framing: Framer, body: bytes) -> tuple[bytes, bytes, float | None]:
         if not command.hex:
             check_frames([data], framing)
     except (ValueError, msgspec.DecodeError) as error:
-        raise Declined(f"Nothing was sent: {error}.", 400) from None
+        raise RequestError(f"Nothing was sent: {error}.", 400) from None
     return data, prefix, command.wait
 
 
@@ -57,9 +57,9 @@ async def send(device: Device, framing: Framer, body: bytes) -> Json:
             return {"id": device.id, "answer": None, "answer_hex": None}
         answer = await _ask(device, data, prefix, wait)
     except ConnectionError as error:
-        raise Declined(f"{error}.", 409) from None
+        raise RequestError(f"{error}.", 409) from None
     except TimeoutError as error:
-        raise Declined(f"{error}.", 504) from None
+        raise RequestError(f"{error}.", 504) from None
     text = answer.decode(errors="backslashreplace")
     return {"id": device.id, "answer": text, "answer_hex": answer.hex()}
 
@@ -71,12 +71,12 @@ async def _ask(device: Device, data: bytes, prefix: bytes, timeout: float) -> by
     deadline = time.monotonic() + timeout
     while True:
         try:
-            with asking.asked(device, data, match, takes=bool(prefix)) as question:
+            with commands.asked(device, data, match, takes=bool(prefix)) as question:
                 # Not wrap_future: its call_soon_threadsafe can stick on free-threaded Python.
                 while not question.outcome.done() and time.monotonic() < deadline:
                     await asyncio.sleep(POLL_SECONDS)
                 return question.result_after(timeout)
-        except asking.Busy:
+        except commands.Busy:
             if time.monotonic() >= deadline:
                 raise
         await asyncio.sleep(POLL_SECONDS)

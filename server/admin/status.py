@@ -2,11 +2,11 @@
 
 import os
 import time
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
 from bucketwheel.fastcore.hub import BUCKET_BOUNDS
-from bucketwheel.server.admin.percentiles import percentiles
 from bucketwheel.server.engine import Engine
 from bucketwheel.server.server import Server
 
@@ -60,3 +60,20 @@ def state_of(server: Server) -> str:
     if server.is_stopping:
         return "draining"
     return "switching" if server.is_changing else "running"
+
+
+SHARES = {"p50": 0.5, "p90": 0.9, "p99": 0.99, "p999": 0.999}
+
+
+def percentiles(counts: Sequence[int], bounds: Sequence[float]) -> dict[str, float | None]:
+    """Each is None if nothing was counted. `bounds` are the buckets' upper ends."""
+    return {name: _percentile(counts, bounds, share) for name, share in SHARES.items()}
+
+
+def _percentile(counts: Sequence[int], bounds: Sequence[float], share: float) -> float | None:
+    rank, lower = share * sum(counts), 0.0
+    for count, upper in zip(counts, bounds, strict=True):
+        if count and rank <= count:
+            return lower + (upper - lower) * rank / count  # As if spread evenly in the bucket.
+        rank, lower = rank - count, upper
+    return None

@@ -38,9 +38,9 @@ def cluster(*, json: Switch = False, target: Target = NEARBY, **flags: str) -> N
 
 
 async def _ask_etcd(settings: Settings) -> Json:
-    from bucketwheel.server.cluster.backends import etcd  # Only now: aiohttp is slow to import.
-    from bucketwheel.server.cluster.coordination import CoordinationError
-    from bucketwheel.server.cluster.roster import read_roster
+    from bucketwheel.server.cluster.status import read_roster
+    from bucketwheel.server.cluster.store import etcd  # Only now: aiohttp is slow to import.
+    from bucketwheel.server.cluster.store.base import CoordinationError
 
     try:
         async with etcd.connect(settings) as store:

@@ -17,7 +17,7 @@ from bucketwheel.server.cli.folders import readings_folder
 from bucketwheel.server.cli.sources import given_settings, setting_flags
 from bucketwheel.server.cli.terminal import short_errors
 from bucketwheel.server.collector import DATABASE_FILE
-from bucketwheel.server.collector.reader import Reader, Reading
+from bucketwheel.server.collector.database import Reader, Reading
 from bucketwheel.server.logs import printable
 
 POLL_SECONDS = 0.1

@@ -12,16 +12,7 @@ from typing import Annotated, TypeVar
 from cyclopts import Parameter
 
 from bucketwheel.server import forks
-from bucketwheel.server.cli import systemd
-from bucketwheel.server.cli.exiting import Exit, exit_now
-from bucketwheel.server.cli.loading import served_app
-from bucketwheel.server.cli.log_formats import (
-    STOPPING,
-    log_to_stderr,
-    queue_root_handlers,
-    queue_stderr,
-    say,
-)
+from bucketwheel.server.cli.banner import Listening, welcome
 from bucketwheel.server.cli.sources import (
     DEFAULT_DATA_DIR,
     NODES_DIR,
@@ -30,9 +21,18 @@ from bucketwheel.server.cli.sources import (
     with_defaults,
 )
 from bucketwheel.server.cli.terminal import short_errors
-from bucketwheel.server.cli.welcome import Listening, welcome
 from bucketwheel.server.errors import PortTaken
-from bucketwheel.server.net.listening import is_loopback
+from bucketwheel.server.net.listeners import is_loopback
+from bucketwheel.server.process import systemd
+from bucketwheel.server.process.exiting import Exit, exit_now
+from bucketwheel.server.process.loading import served_app
+from bucketwheel.server.process.log_formats import (
+    STOPPING,
+    log_to_stderr,
+    queue_root_handlers,
+    queue_stderr,
+    say,
+)
 from bucketwheel.server.server import Server
 from bucketwheel.server.settings import DECLARATIONS, Settings
 
@@ -124,7 +124,7 @@ def _start_alone(start: _Start) -> Server:
 
 def _supervise(start: _Start) -> bool:
     # Only now, so that a single process starts no slower.
-    from bucketwheel.server.supervisor.premises import make_databases, open_premises
+    from bucketwheel.server.supervisor.resources import make_databases, open_premises
     from bucketwheel.server.supervisor.supervisor import Supervisor, hold_signals
 
     log_to_stderr(start.settings)

@@ -7,7 +7,7 @@ from collections import defaultdict, deque
 from dataclasses import dataclass
 
 from bucketwheel.clients.admin import Json, comparable
-from bucketwheel.server.admin.percentiles import percentiles
+from bucketwheel.server.admin.status import percentiles
 
 HISTORY = 400  # Samples, which is more than a terminal has columns.
 

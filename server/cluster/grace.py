@@ -14,9 +14,9 @@ A node that has stopped all its work deletes the key before it revokes the lease
 from collections.abc import Callable
 from typing import Any
 
-from bucketwheel.server.cluster.coordination import Coordinator, Delete, Entry, Swap
 from bucketwheel.server.cluster.members import Member, decode_member
-from bucketwheel.server.cluster.mirror import LIVE, Mirror, Table
+from bucketwheel.server.cluster.store.base import Coordinator, Delete, Entry, Swap
+from bucketwheel.server.cluster.watch_cache import LIVE, Mirror, Table
 from bucketwheel.server.logs import log
 
 FOLDER = "leases"

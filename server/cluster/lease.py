@@ -17,7 +17,9 @@ from typing import Protocol
 import msgspec
 
 from bucketwheel.server.clock import now
-from bucketwheel.server.cluster.coordination import (
+from bucketwheel.server.cluster.grace import give_up_lease, grace_key
+from bucketwheel.server.cluster.members import Member, decode_member
+from bucketwheel.server.cluster.store.base import (
     CoordinationError,
     Coordinator,
     Delete,
@@ -26,9 +28,7 @@ from bucketwheel.server.cluster.coordination import (
     Swap,
     Unreachable,
 )
-from bucketwheel.server.cluster.grace import give_up_lease, grace_key
-from bucketwheel.server.cluster.members import Member, decode_member
-from bucketwheel.server.cluster.mirror import Mirror, Table
+from bucketwheel.server.cluster.watch_cache import Mirror, Table
 from bucketwheel.server.errors import StartupError
 from bucketwheel.server.logs import log
 

@@ -16,17 +16,17 @@ from functools import partial
 from pathlib import Path
 from weakref import WeakValueDictionary
 
-from bucketwheel.server.cluster.backends import memory
-from bucketwheel.server.cluster.coordination import (
+from bucketwheel.server.cluster.grace import lease_of
+from bucketwheel.server.cluster.members import Member
+from bucketwheel.server.cluster.node import Node
+from bucketwheel.server.cluster.store import memory
+from bucketwheel.server.cluster.store.base import (
     CoordinationError,
     Entry,
     Put,
     Swap,
     Unreachable,
 )
-from bucketwheel.server.cluster.grace import lease_of
-from bucketwheel.server.cluster.members import Member
-from bucketwheel.server.cluster.node import Node
 
 LONE_LEASE_SECONDS = 10**8  # Nobody could take over, so a pause should not end it.
 RETRY_SECONDS = 0.1

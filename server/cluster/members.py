@@ -1,10 +1,14 @@
-"""What a node tells the others about itself. Its key lasts as long as its lease."""
+"""Who a node is: its role in the cluster, and the record that it shows the others."""
 
+import socket
+from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import msgspec
 
-from bucketwheel.server.cluster.coordination import Entry
+from bucketwheel.server.cluster.store.base import Connect, Entry
+from bucketwheel.server.settings import Settings
 
 State = Literal["starting", "running", "draining"]
 
@@ -29,3 +33,22 @@ class Member(msgspec.Struct, frozen=True, kw_only=True):
 def decode_member(entry: Entry) -> Member:
     member = msgspec.json.decode(entry.value, type=Member)
     return msgspec.structs.replace(member, revision=entry.modified)
+
+
+@dataclass(frozen=True)
+class Role:
+    name: str
+    connect: Connect
+    server: str  # The name that the workers of one supervisor share. Otherwise its own.
+    seat: int | None = None  # A worker's, in its supervisor's rota.
+
+
+def own_name(settings: Settings) -> str:
+    return settings.node_name or socket.gethostname()
+
+
+def role_in_etcd(settings: Settings) -> Role:
+    from bucketwheel.server.cluster.store import etcd  # Only now: aiohttp is slow to import.
+
+    name = own_name(settings)
+    return Role(name, partial(etcd.connect, settings), server=name)

@@ -15,7 +15,11 @@ from typing import Any, TypeVar
 import msgspec
 import uvloop
 
-from bucketwheel.server.cluster.coordination import (
+from bucketwheel.server.cluster.grace import Grace
+from bucketwheel.server.cluster.lease import RETRY_SECONDS, Lease
+from bucketwheel.server.cluster.members import Member, State, decode_member
+from bucketwheel.server.cluster.records import NOBODY, decode_record
+from bucketwheel.server.cluster.store.base import (
     Connect,
     CoordinationError,
     Coordinator,
@@ -24,11 +28,7 @@ from bucketwheel.server.cluster.coordination import (
     Swap,
     Unreachable,
 )
-from bucketwheel.server.cluster.grace import Grace
-from bucketwheel.server.cluster.lease import RETRY_SECONDS, Lease
-from bucketwheel.server.cluster.members import Member, State, decode_member
-from bucketwheel.server.cluster.mirror import Mirror, Table
-from bucketwheel.server.cluster.records import NOBODY, decode_record
+from bucketwheel.server.cluster.watch_cache import Mirror, Table
 from bucketwheel.server.errors import StartupError
 from bucketwheel.server.logs import log
 from bucketwheel.server.loop_calls import LoopCalls

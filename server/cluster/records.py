@@ -10,7 +10,7 @@ that was away can tell whether anyone has had the device since.
 import msgspec
 from msgspec import Struct
 
-from bucketwheel.server.cluster.coordination import Entry
+from bucketwheel.server.cluster.store.base import Entry
 
 
 class Ticket(Struct, frozen=True, array_like=True, gc=False):

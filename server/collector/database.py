@@ -1,10 +1,18 @@
-"""The stored format, and how readings.db is opened. A file we cannot use raises StartupError."""
+"""The collector's stored format, and reading it while a server writes."""
 
 import sqlite3
+from collections.abc import Iterator
+from contextlib import closing
 from pathlib import Path
+from typing import NamedTuple
 
 from bucketwheel.server.database import checked_version, explained, open_durable
+from bucketwheel.server.database_files import file_id
 from bucketwheel.server.errors import StartupError
+
+PAGE_ROWS = 4096
+PAGE_BYTES = 2**20
+
 
 DATABASE_FILE = "readings.db"
 SCHEMA_VERSION = 1
@@ -37,3 +45,52 @@ def open_for_reading(path: Path) -> sqlite3.Connection:
 
 def schema_version(database: sqlite3.Connection, path: Path) -> int:
     return checked_version(database, path, SCHEMA_VERSION)
+
+
+class Reading(NamedTuple):
+    id: int
+    device: str
+    received_at: float
+    payload: str | bytes
+
+
+class Reader:
+    def __init__(self, path: Path, device: str | None = None) -> None:
+        self._path = path
+        # As bytes, since an id typed in a shell need not be UTF-8.
+        self._device = None if device is None else device.encode(errors="surrogateescape")
+        self._database = open_for_reading(path)
+        self._file_id = file_id(path)
+        self._seen = 0  # Every id up to this one has been read or passed over.
+
+    def unread(self) -> Iterator[Reading]:
+        """Yield, oldest first, what was stored by now and not yielded by an earlier call."""
+        if file_id(self._path) != self._file_id:
+            raise StartupError(f"{self._path} was moved, removed or replaced while it was read.")
+        with explained(self._path):
+            if schema_version(self._database, self._path) == 0:
+                return  # The server has made the file, and not yet the table.
+            newest = self._database.execute("SELECT max(id) FROM readings").fetchone()[0] or 0
+            while self._seen < newest:
+                yield from self._next_page(newest)
+
+    def close(self) -> None:
+        self._database.close()
+
+    def _next_page(self, newest: int) -> list[Reading]:
+        page, size = [], 0
+        rows = self._database.execute(
+            "SELECT id, device, received_at, payload FROM readings "
+            "WHERE id > :seen AND id <= :newest "
+            "AND (:device IS NULL OR device = CAST(:device AS TEXT)) ORDER BY id",
+            {"seen": self._seen, "newest": newest, "device": self._device},
+        )
+        with closing(rows):
+            for reading in map(Reading._make, rows):
+                page.append(reading)
+                size += len(reading.payload)
+                if len(page) == PAGE_ROWS or size >= PAGE_BYTES:
+                    self._seen = reading.id
+                    return page
+        self._seen = newest
+        return page

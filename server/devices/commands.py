@@ -1,20 +1,139 @@
-"""What a job must know before it runs a function again: whether a command may have arrived."""
+"""Send a device a command, and catch its answer. Only ask() blocks.
+
+The reader offers each of the device's frames to the open question before it posts it. So the answer
+is found at once, however long the device's handler takes, and never reaches that handler.
+"""
 
 import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any
+
+from bucketwheel.server.clock import now
+from bucketwheel.server.devices.connection import Connection, commands
+from bucketwheel.server.errors import NotSent
+
+if TYPE_CHECKING:
+    from bucketwheel.server.devices.device import Device
+
+Match = Callable[[bytes], object]
 
 
-class Commands(threading.local):
-    """How many commands this thread has sent that may have arrived."""
+class Busy(TimeoutError):
+    """The device has another question open, so nothing was sent."""
 
+
+# Guards every mailbox's question and every connection's. Asks are few beside frames, so one lock
+# does for all.
+_changed = threading.Condition()
+
+
+@contextmanager
+def counted_here(function: Callable[[], Any]) -> Iterator[Callable[[], Any]]:
+    """Wrap a function for another thread, so that the commands it sends count as this thread's."""
     sent = 0
 
+    def counted() -> Any:
+        nonlocal sent
+        before = commands.sent
+        try:
+            return function()
+        finally:
+            sent = commands.sent - before
 
-class NotSent(ConnectionError):
-    """The device is offline or has moved, so nothing was sent to it or run for it."""
-
-    def __init__(self, message: str, device_id: str = "") -> None:
-        super().__init__(message)
-        self.device_id = device_id
+    try:
+        yield counted
+    finally:
+        commands.sent += sent
 
 
-commands = Commands()
+class Question:
+    def __init__(self, id: str, connection: Connection, match: Match | None, takes: bool) -> None:
+        self.connection = connection
+        self.outcome: Future[bytes] = Future()
+        self._id = id
+        self._match = match
+        self._takes = takes
+        self._asked_at = now()
+
+    def __call__(self, connection: Connection, frame: bytes, read_at: float) -> bool:
+        """On the reader: whether this takes the frame."""
+        if connection is not self.connection or read_at < self._asked_at:
+            return False
+        try:
+            if self.outcome.done() or not (self._match is None or self._match(frame)):
+                return False
+        except BaseException as error:
+            self._fail(error)
+            return False
+        with _changed:  # Or a time-out could slip in between, and the frame would be lost.
+            if self.outcome.done():
+                return False
+            self.outcome.set_result(frame)
+            return self._takes
+
+    def hang_up(self) -> None:
+        self._fail(ConnectionError(f"{self._id!r} disconnected before it answered"))
+
+    def result_after(self, timeout: float) -> bytes:
+        """The wait is over: return the answer if it has come, even just now, or else raise."""
+        self._fail(TimeoutError(f"{self._id!r} did not answer within {timeout:g} s"))
+        return self.outcome.result()
+
+    def _fail(self, error: BaseException) -> None:
+        with _changed:
+            if not self.outcome.done():
+                self.outcome.set_exception(error)
+
+
+@contextmanager
+def asked(
+    device: "Device", data: bytes, match: Match | None, *, takes: bool = True, patience: float = 0
+) -> Iterator[Question]:
+    """Send data, and keep a question open during the block. Raises Busy or ConnectionError.
+
+    Waits up to `patience` for an earlier one to close. Unless it `takes` its answer, that frame
+    goes on to the handler too.
+    """
+    mailbox = device._mailbox
+    with _changed:
+        if not _changed.wait_for(lambda: mailbox.question is None, patience):
+            raise Busy(f"{device.id!r} had another ask open all the time; nothing was sent")
+        connection = device._seat or device._latest
+        question = mailbox.question = Question(device.id, connection, match, takes)
+        connection._questions += (question,)
+    channel = connection._channel
+    channel.expect_answers(1)
+    try:
+        try:
+            # The reader ends the input and then looks for questions. We do the reverse, so one
+            # of us sees the other.
+            if not (channel.can_receive and device._connections):
+                raise ConnectionError("it is offline")
+            channel.send(data)
+        except ConnectionError as error:
+            raise NotSent(f"cannot send to {device.id!r}: {error}", device.id) from None
+        commands.sent += 1
+        yield question
+    finally:
+        channel.expect_answers(-1)
+        with _changed:
+            mailbox.question = None
+            connection._questions = tuple(q for q in connection._questions if q is not question)
+            _changed.notify_all()
+
+
+def ask(device: "Device", data: bytes, match: Match | None, timeout: float) -> bytes:
+    deadline = time.monotonic() + timeout
+    with asked(device, data, match, patience=timeout) as question:
+        with suppress(TimeoutError):
+            question.outcome.exception(max(0, deadline - time.monotonic()))
+        return question.result_after(timeout)
+
+
+def hang_up(device: "Device", connection: Connection) -> None:
+    """The connection no longer carries the device, so an answer cannot come on it."""
+    if (question := device._mailbox.question) and question.connection is connection:
+        question.hang_up()

@@ -1,15 +1,16 @@
 """One socket, as an app sees it. Any thread may call its methods, and none blocks."""
 
+import threading
 from collections.abc import Callable
 from enum import StrEnum
 from typing import TYPE_CHECKING, Any
 
 from bucketwheel.fastcore.channel import Channel
 from bucketwheel.fastcore.intake import Intake
-from bucketwheel.server.devices.commands import commands
+from bucketwheel.server.net.listeners import format_address
 
 if TYPE_CHECKING:
-    from bucketwheel.server.devices.asking import Question
+    from bucketwheel.server.devices.commands import Question
     from bucketwheel.server.devices.device import Device
 
 
@@ -95,10 +96,10 @@ class Connection:
         return f"<Connection {self}>"
 
 
-def unmapped(host: str) -> str:
-    """An IPv6 socket shows the IPv4 address 192.0.2.7 as ::ffff:192.0.2.7."""
-    return host.removeprefix("::ffff:") if "." in host else host
+class Commands(threading.local):
+    """How many commands this thread has sent that may have arrived."""
+
+    sent = 0
 
 
-def format_address(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+commands = Commands()

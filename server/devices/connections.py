@@ -15,11 +15,12 @@ from bucketwheel.fastcore.mailbox import Mailbox
 from bucketwheel.fastcore.reader import Reader
 from bucketwheel.server.app import App
 from bucketwheel.server.clock import now
-from bucketwheel.server.devices.connection import CloseReason, Connection, unmapped
+from bucketwheel.server.devices.connection import CloseReason, Connection
 from bucketwheel.server.devices.hooks import HookRunner
 from bucketwheel.server.devices.registry import Registry
+from bucketwheel.server.devices.stream_filters import Filters
 from bucketwheel.server.logs import log
-from bucketwheel.server.net.filters import Filters
+from bucketwheel.server.net.listeners import unmapped
 from bucketwheel.server.statistics import Counts
 
 # These need no line in the log. An error has had one already.

@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 
 from bucketwheel.fastcore.mailbox import Mailbox
 from bucketwheel.fastcore.turn import current_turn
-from bucketwheel.server.devices import asking
-from bucketwheel.server.devices.commands import NotSent
+from bucketwheel.server.devices import commands
 from bucketwheel.server.devices.connection import CloseReason, Connection
+from bucketwheel.server.errors import NotSent
 from bucketwheel.server.logs import excerpt, log
 from bucketwheel.server.statistics import Counts
 
@@ -125,7 +125,9 @@ class Device:
         except ConnectionError as error:
             raise NotSent(f"cannot send to {self.id!r}: {error}", self.id) from None
 
-    def ask(self, data: bytes, *, match: asking.Match | None = None, timeout: float = 10) -> bytes:
+    def ask(
+        self, data: bytes, *, match: commands.Match | None = None, timeout: float = 10
+    ) -> bytes:
         """Send, and return the first frame read after that for which match(frame) is true.
 
         That frame skips the handler and gets no reply. match runs on the thread that reads every
@@ -140,7 +142,7 @@ class Device:
             raise ValueError(f"timeout must be more than 0 seconds, not {timeout!r}")
         if not (match is None or callable(match)):
             raise TypeError(f"match must be a function that takes a frame, not {match!r:.80}")
-        return asking.ask(self, data, match, timeout)
+        return commands.ask(self, data, match, timeout)
 
     def call(self, function: Callable[[], T] | Callable[["Device"], T]) -> T:
         """Run function(device), or function() if it takes nothing, as one of this device's turns.
@@ -156,7 +158,7 @@ class Device:
             pass  # Written in C, with no signature, as device.state.copy is.
         bound = partial(function, *arguments)
         if (turn := current_turn()) is None:
-            with asking.counted_here(partial(self._while_held, bound)) as counted:
+            with commands.counted_here(partial(self._while_held, bound)) as counted:
                 result: T = self._post_call(self, counted).result()
             return result
         if turn.device is not self:

@@ -9,9 +9,10 @@ from collections.abc import Callable
 from bucketwheel.fastcore import FramingError
 from bucketwheel.fastcore.mailbox import Mailbox
 from bucketwheel.fastcore.turn import Request, current_turn
-from bucketwheel.server.app import Accept, App, Reject
+from bucketwheel.server.app import App
 from bucketwheel.server.devices.connection import CloseReason, Connection
 from bucketwheel.server.devices.device import Device, checked_id
+from bucketwheel.server.devices.handlers import Accept, Reject
 from bucketwheel.server.devices.login import Login
 from bucketwheel.server.devices.registry import Registry
 from bucketwheel.server.devices.repeated_logins import RepeatedLogins

@@ -7,9 +7,9 @@ once its claim is recorded, and lets its frames in once the device is free. None
 from collections.abc import Callable
 
 from bucketwheel.fastcore.turn import Request
-from bucketwheel.server.app import Accept
 from bucketwheel.server.devices.connection import CloseReason, Connection
 from bucketwheel.server.devices.device import Device
+from bucketwheel.server.devices.handlers import Accept
 from bucketwheel.server.devices.registry import Registry
 
 KERNEL_TICK_SECONDS = 0.01  # At most. It may overstate a silence by one.

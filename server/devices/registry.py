@@ -17,11 +17,12 @@ from typing import Any, Protocol
 
 from bucketwheel.fastcore.hub import Hub
 from bucketwheel.fastcore.mailbox import Mailbox
-from bucketwheel.server.devices import asking
-from bucketwheel.server.devices.connection import CloseReason, Connection, format_address
+from bucketwheel.server.devices import commands
+from bucketwheel.server.devices.connection import CloseReason, Connection
 from bucketwheel.server.devices.device import Device
-from bucketwheel.server.devices.rivalries import Rivalries
+from bucketwheel.server.devices.duplicate_ids import Rivalries
 from bucketwheel.server.devices.socket_limit import SocketLimit
+from bucketwheel.server.net.listeners import format_address
 from bucketwheel.server.settings import Settings
 from bucketwheel.server.statistics import Counts
 
@@ -211,7 +212,7 @@ class Registry:
                 outcome.set_exception(ConnectionError("the server has stopped"))
             for connection in self._connections:
                 for device in connection._devices.values():
-                    asking.hang_up(device, connection)
+                    commands.hang_up(device, connection)
 
     def forget_overdue(self) -> None:
         with self._lock:
@@ -269,7 +270,7 @@ class Registry:
         self, device: Device, connection: Connection, reason: CloseReason, was_silent: bool = False
     ) -> None:
         del device._connections[connection]
-        asking.hang_up(device, connection)
+        commands.hang_up(device, connection)
         if device._seat is connection:
             device._seat, device._seat_lost_to = None, reason
         if device._connections:

@@ -11,9 +11,9 @@ from typing import Any
 from bucketwheel.server.devices.registry import Registry
 from bucketwheel.server.errors import StartupError
 from bucketwheel.server.jobs import requests
-from bucketwheel.server.jobs.desk import Desk
 from bucketwheel.server.jobs.errors import STOPPING, Deposed, Unavailable
-from bucketwheel.server.jobs.records import Lives
+from bucketwheel.server.jobs.model import Lives
+from bucketwheel.server.jobs.request_handler import Desk
 from bucketwheel.server.jobs.requests import Request
 from bucketwheel.server.jobs.runner import Runner, Surroundings
 from bucketwheel.server.jobs.scheduler import JOIN_SECONDS, Scheduler

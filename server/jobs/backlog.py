@@ -7,7 +7,7 @@ from array import array
 from collections import deque
 from collections.abc import Container, Iterable, Iterator
 
-from bucketwheel.server.jobs.places import Place
+from bucketwheel.server.jobs.placement import Place
 from bucketwheel.server.jobs.templates import Key
 
 # A parked one waits for its device, and may expire. A detained one's device is at a node that is

@@ -4,7 +4,7 @@ from bucketwheel.server.app import App
 from bucketwheel.server.errors import did_you_mean
 from bucketwheel.server.jobs.errors import BadJob, WrongState
 from bucketwheel.server.jobs.messages import Open
-from bucketwheel.server.jobs.records import Lives
+from bucketwheel.server.jobs.model import Lives
 from bucketwheel.server.jobs.templates import Template, Values
 
 

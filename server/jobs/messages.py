@@ -19,8 +19,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from bucketwheel.server.jobs.records import Job, Lives
-from bucketwheel.server.jobs.running import Outcome
+from bucketwheel.server.jobs.model import Job, Lives
+from bucketwheel.server.jobs.outcomes import Outcome
 
 COMBINE = -1  # In place of a partition's number.
 

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from bucketwheel.server.jobs.errors import no_such_job
-from bucketwheel.server.jobs.records import Job, State
+from bucketwheel.server.jobs.model import Job, State
 
 Action = Literal["stop", "resume", "cancel", "restart"]
 

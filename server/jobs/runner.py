@@ -18,10 +18,10 @@ from bucketwheel.server.jobs import messages
 from bucketwheel.server.jobs.catalogue import Catalogue
 from bucketwheel.server.jobs.errors import JobError
 from bucketwheel.server.jobs.messages import COMBINE, Obstacle, Offer, Open, Order, Report, Traits
-from bucketwheel.server.jobs.places import Homes
+from bucketwheel.server.jobs.model import Lives, Partition
+from bucketwheel.server.jobs.outcomes import Outcome, Results, run_combine, run_partition
+from bucketwheel.server.jobs.placement import Homes
 from bucketwheel.server.jobs.pool import Pool
-from bucketwheel.server.jobs.records import Lives, Partition
-from bucketwheel.server.jobs.running import Outcome, Results, run_combine, run_partition
 from bucketwheel.server.jobs.templates import Template, Values
 
 

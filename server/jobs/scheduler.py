@@ -19,12 +19,11 @@ from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 from bucketwheel.server.jobs import messages
-from bucketwheel.server.jobs.endings import settle
+from bucketwheel.server.jobs.active_job import Attempt, Run, settle
 from bucketwheel.server.jobs.errors import Deposed, Unavailable
 from bucketwheel.server.jobs.messages import Forget, Obstacle, Open, Report
-from bucketwheel.server.jobs.records import JobState
-from bucketwheel.server.jobs.run import Attempt, Run
-from bucketwheel.server.jobs.running import Outcome
+from bucketwheel.server.jobs.model import JobState
+from bucketwheel.server.jobs.outcomes import Outcome
 from bucketwheel.server.jobs.sites import Atlas, Site
 from bucketwheel.server.jobs.store import Store
 from bucketwheel.server.logs import log

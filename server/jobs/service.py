@@ -25,8 +25,8 @@ from bucketwheel.server.jobs.batches import batches
 from bucketwheel.server.jobs.catalogue import Catalogue
 from bucketwheel.server.jobs.errors import BadJob, DraftLost, Unavailable, no_such_job
 from bucketwheel.server.jobs.messages import Open
+from bucketwheel.server.jobs.model import Job, Lives, State
 from bucketwheel.server.jobs.pool import Pool
-from bucketwheel.server.jobs.records import Job, Lives, State
 from bucketwheel.server.jobs.requests import Action, Request
 from bucketwheel.server.jobs.submission import (
     Groups,
@@ -38,7 +38,7 @@ from bucketwheel.server.jobs.templates import MAX_PARAMETER_BYTES, Key
 from bucketwheel.server.settings import Settings
 
 if TYPE_CHECKING:
-    from bucketwheel.server.cluster.peers import Peers
+    from bucketwheel.server.cluster.rpc.peers import Peers
 
 MAX_PARTITIONS = 1_000_000
 PARTITIONS_A_COMMIT = 1000

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import cache
 
 from bucketwheel.server.jobs.messages import Order
-from bucketwheel.server.jobs.places import Dispatch, Homes, Place
+from bucketwheel.server.jobs.placement import Dispatch, Homes, Place
 from bucketwheel.server.jobs.templates import Key
 
 REST_SECONDS = 0.25

@@ -20,7 +20,7 @@ from bucketwheel.server.database import open_durable
 from bucketwheel.server.database_files import DatabaseFiles, FileMoved
 from bucketwheel.server.jobs.batches import batches
 from bucketwheel.server.jobs.errors import Unavailable
-from bucketwheel.server.jobs.records import Job, JobState, Partition, State
+from bucketwheel.server.jobs.model import Job, JobState, Partition, State
 from bucketwheel.server.jobs.templates import Key
 
 DATABASE_FILE = "jobs.db"

@@ -10,7 +10,7 @@ from typing import Any
 from bucketwheel.server.devices.device import checked_id
 from bucketwheel.server.errors import did_you_mean
 from bucketwheel.server.jobs.errors import BadJob
-from bucketwheel.server.jobs.records import Options
+from bucketwheel.server.jobs.model import Options
 from bucketwheel.server.setting_kinds import COUNT, DURATION, NUMBER, Kind, whole_number
 
 DEFAULT_EXPIRES_SECONDS = 600.0

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from bucketwheel.server.admin.doors import Door
-from bucketwheel.server.net.rota import Seat
+from bucketwheel.server.admin.listeners import Door
+from bucketwheel.server.supervisor.accept_balancer import Seat
 
 
 @dataclass(frozen=True)

@@ -6,13 +6,13 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
-from bucketwheel.server.cluster.backends import unix
-from bucketwheel.server.cluster.backends.memory import Memory
-from bucketwheel.server.cluster.coordination import Connect, CoordinationError
 from bucketwheel.server.cluster.grace import give_up_lease
 from bucketwheel.server.cluster.lease import NameTaken
 from bucketwheel.server.cluster.members import decode_member
-from bucketwheel.server.cluster.mirror import LIVE
+from bucketwheel.server.cluster.store import unix
+from bucketwheel.server.cluster.store.base import Connect, CoordinationError
+from bucketwheel.server.cluster.store.memory import Memory
+from bucketwheel.server.cluster.watch_cache import LIVE
 from bucketwheel.server.errors import StartupError
 from bucketwheel.server.logs import log
 from bucketwheel.server.setting_kinds import LONGEST_SECONDS

@@ -12,20 +12,20 @@ from collections.abc import Callable, Coroutine
 from contextlib import nullcontext
 from typing import Any
 
-from bucketwheel.server.cli import systemd
-from bucketwheel.server.cli.log_formats import STOPPING, say
-from bucketwheel.server.cluster.role import own_name, role_in_etcd
+from bucketwheel.server.cluster.members import own_name, role_in_etcd
 from bucketwheel.server.errors import StartupError
 from bucketwheel.server.log_queue import FLUSH_SECONDS
 from bucketwheel.server.logs import log
-from bucketwheel.server.net.rota import Phase
+from bucketwheel.server.process import systemd
+from bucketwheel.server.process.log_formats import STOPPING, say
 from bucketwheel.server.server import LAST_WORDS_SECONDS
 from bucketwheel.server.settings import DECLARATIONS, Settings
 from bucketwheel.server.signals import STOP_SIGNALS
+from bucketwheel.server.supervisor.accept_balancer import Phase
 from bucketwheel.server.supervisor.child import Child
 from bucketwheel.server.supervisor.leases import LastingMemory, revoke_in_etcd, wait_for_name
 from bucketwheel.server.supervisor.messages import BEATS, Brief, Order, Ready
-from bucketwheel.server.supervisor.premises import Premises
+from bucketwheel.server.supervisor.resources import Premises
 
 # Before each restart in a row. A worker that lasts for STEADY_SECONDS ends the row.
 RESTART_DELAYS = (0, 0.25, 0.5, 1, 2, 4, 8, 15)

@@ -20,17 +20,17 @@ from typing import NoReturn
 import msgspec
 
 from bucketwheel.server import forks
-from bucketwheel.server.admin.doors import Door
-from bucketwheel.server.cli.exiting import Exit, exit_now
-from bucketwheel.server.cli.loading import served_app
-from bucketwheel.server.cli.log_formats import log_to_stderr, queue_root_handlers, queue_stderr
-from bucketwheel.server.cluster.backends import unix
-from bucketwheel.server.cluster.role import Role, role_in_etcd
+from bucketwheel.server.admin.listeners import Door
+from bucketwheel.server.cluster.members import Role, role_in_etcd
+from bucketwheel.server.cluster.store import unix
 from bucketwheel.server.errors import StartupError
 from bucketwheel.server.logs import log, printable_traceback
-from bucketwheel.server.net.rota import Rota, Seat
+from bucketwheel.server.process.exiting import Exit, exit_now
+from bucketwheel.server.process.loading import served_app
+from bucketwheel.server.process.log_formats import log_to_stderr, queue_root_handlers, queue_stderr
 from bucketwheel.server.server import Server
 from bucketwheel.server.settings import Settings
+from bucketwheel.server.supervisor.accept_balancer import Rota, Seat
 from bucketwheel.server.supervisor.inheritance import Inheritance
 from bucketwheel.server.supervisor.messages import (
     BEATS,

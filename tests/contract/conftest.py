@@ -6,7 +6,7 @@ more on a node of a cluster, which claims each device.
 
 import pytest
 
-from bucketwheel.server.cluster.role import Role
+from bucketwheel.server.cluster.members import Role
 from support.cluster import SharedMemory
 from support.harness import PARADIGMS
 

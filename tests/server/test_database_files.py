@@ -9,7 +9,7 @@ import pytest
 from bucketwheel.server import StartupError
 from bucketwheel.server.collector import collector, commands
 from bucketwheel.server.collector import writer as writer_module
-from bucketwheel.server.collector.reader import Reader
+from bucketwheel.server.collector.database import Reader
 from bucketwheel.server.collector.writer import NotStored, Writer
 from bucketwheel.server.jobs.errors import Unavailable
 from support.collector import converse, stored

@@ -5,10 +5,10 @@ import sys
 import pytest
 
 from bucketwheel.server import Server
-from bucketwheel.server.crew import Crew
+from bucketwheel.server.acceptor import Acceptor
 from bucketwheel.server.engine import Engine
+from bucketwheel.server.executor import Crew
 from bucketwheel.server.jobs.service import Jobs
-from bucketwheel.server.net.acceptor import Acceptor
 from support.apps import app_with_login, echo
 from support.harness import server_threads
 from support.waiting import eventually, stays

@@ -12,7 +12,7 @@ from contextlib import ExitStack, closing, suppress
 import pytest
 
 from bucketwheel.server import App
-from bucketwheel.server.net.listening import listen
+from bucketwheel.server.net.listeners import listen
 from bucketwheel.server.settings import Settings
 from support.apps import app_with_login, echo, echo_app
 from support.harness import PARADIGMS

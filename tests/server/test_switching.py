@@ -12,7 +12,7 @@ import pytest
 from bucketwheel.fastcore.turn import current_turn
 from bucketwheel.paradigms import ThreadPool
 from bucketwheel.paradigms.strategies import STRATEGIES, RoundRobin
-from bucketwheel.server import Accept, App, Stage, crew
+from bucketwheel.server import Accept, App, Stage, executor
 from bucketwheel.server.errors import SettingError
 from support.apps import echo_app
 from support.harness import PARADIGMS, server_threads
@@ -22,7 +22,7 @@ from support.waiting import PATIENCE, eventually, stays
 @pytest.fixture(autouse=True)
 def patient_changes(monkeypatch):
     """Tests hold turns open during a change, for longer on a busy machine."""
-    monkeypatch.setattr(crew, "MAX_PAUSE_SECONDS", PATIENCE)
+    monkeypatch.setattr(executor, "MAX_PAUSE_SECONDS", PATIENCE)
 
 
 class Fleet:
@@ -177,7 +177,7 @@ def test_the_new_paradigm_is_the_one_that_runs(serve):
 def test_a_switch_beside_a_stuck_handler_is_given_up_and_names_it(
     serve, gate, paradigm, monkeypatch
 ):
-    monkeypatch.setattr(crew, "MAX_PAUSE_SECONDS", 0.05)
+    monkeypatch.setattr(executor, "MAX_PAUSE_SECONDS", 0.05)
     server = serve(echo_app(gate), paradigm=paradigm, strategy="fair", drain_timeout=3600)
     slow = server.connect()
     slow.send_lines(b"wait")

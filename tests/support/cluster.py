@@ -8,10 +8,10 @@ from contextlib import asynccontextmanager, contextmanager
 
 import uvloop
 
-from bucketwheel.server.cluster.backends import unix
-from bucketwheel.server.cluster.backends.memory import Memory
-from bucketwheel.server.cluster.coordination import Unreachable
-from bucketwheel.server.cluster.role import Role
+from bucketwheel.server.cluster.members import Role
+from bucketwheel.server.cluster.store import unix
+from bucketwheel.server.cluster.store.base import Unreachable
+from bucketwheel.server.cluster.store.memory import Memory
 from bucketwheel.server.loop_calls import LoopCalls
 
 

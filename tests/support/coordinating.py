@@ -5,7 +5,7 @@ import functools
 
 import uvloop
 
-from bucketwheel.server.cluster.coordination import Put, Swap
+from bucketwheel.server.cluster.store.base import Put, Swap
 from support.waiting import PATIENCE
 
 

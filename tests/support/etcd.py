@@ -16,7 +16,7 @@ import uuid
 
 import pytest
 
-from bucketwheel.server.cluster.backends.etcd import releases
+from bucketwheel.server.cluster.store.etcd import releases
 from support import certificates
 from support.relay import Relay
 from support.waiting import PATIENCE, eventually

@@ -7,8 +7,8 @@ import asyncio
 from contextlib import suppress
 
 from bucketwheel.server.clock import now
-from bucketwheel.server.cluster.coordination import CoordinationError, Delete, Swap
 from bucketwheel.server.cluster.node import Node
+from bucketwheel.server.cluster.store.base import CoordinationError, Delete, Swap
 
 KEEP_SECONDS = 3600.0
 PERIOD_SECONDS = 300.0

@@ -11,7 +11,7 @@ import pytest
 
 from bucketwheel.clients.admin import AdminClient, AdminError, NoServer
 from bucketwheel.server import Server, StartupError
-from bucketwheel.server.admin.service import MAX_CONNECTIONS
+from bucketwheel.server.admin.http import MAX_CONNECTIONS
 from support.admin import fetch
 from support.apps import echo_app
 from support.waiting import PATIENCE

@@ -11,13 +11,13 @@ import pytest
 from bucketwheel.clients.admin import AdminClient, Partial, Refused
 from bucketwheel.server import App, Raw
 from bucketwheel.server.admin import devices as listing
-from bucketwheel.server.admin.nodes import answers, finding
 from bucketwheel.server.cli.cluster import cluster as cluster_command
 from bucketwheel.server.cli.devices import devices
 from bucketwheel.server.cli.remote import Target
 from bucketwheel.server.cli.status import status
-from bucketwheel.server.cluster.calls import Declined
-from bucketwheel.server.devices.commands import commands
+from bucketwheel.server.cluster.admin import finding, handlers
+from bucketwheel.server.devices.connection import commands
+from bucketwheel.server.errors import RequestError
 from support.admin import AWKWARD_IDS, app_of_any_id, fetch
 from support.apps import app_with_login, echo, echo_app
 from support.waiting import PATIENCE, eventually, stays
@@ -53,7 +53,7 @@ def logged_in(harness, id):
 
 def break_calls(harness, *calls):
     async def fail(_):
-        raise Declined(f"node {harness.node.name} is broken", 500)
+        raise RequestError(f"node {harness.node.name} is broken", 500)
 
     for call in calls:
         harness.server.peers.answer(call, fail)
@@ -154,10 +154,10 @@ def test_under_identify_every_socket_counts_whoever_holds_the_id(start):
 
 
 def test_a_node_that_fails_to_answer_is_never_left_out_in_silence(start, capsys, monkeypatch):
-    monkeypatch.setattr("bucketwheel.server.cluster.polls.LEAVING_SECONDS", 0)
+    monkeypatch.setattr("bucketwheel.server.cluster.rpc.broadcast.LEAVING_SECONDS", 0)
     a, b = start(app_of_any_id)
     here, there = logged_in(a, "here"), logged_in(b, "there")
-    break_calls(b, answers.LIST, answers.FIND, answers.DISCONNECT, answers.PULSE)
+    break_calls(b, handlers.LIST, handlers.FIND, handlers.DISCONNECT, handlers.PULSE)
     with pytest.raises(Partial, match="partial: node b is broken") as raised:
         a.admin.devices()
     assert [row["id"] for row in raised.value.found] == ["here"]

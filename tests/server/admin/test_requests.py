@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import pytest
 
 from bucketwheel.clients.admin import AdminClient, AdminError, Refused
-from bucketwheel.server.admin import service
+from bucketwheel.server.admin import http
 from support.admin import app_of_any_id, fetch
 from support.waiting import PATIENCE, eventually
 
@@ -41,7 +41,7 @@ def test_a_hundred_waiting_commands_are_all_answered(serve, admin, threads, door
 
 
 def test_idle_connections_do_not_push_out_a_request(serve, threads, monkeypatch):
-    monkeypatch.setattr(service, "MAX_CONNECTIONS", 4)
+    monkeypatch.setattr(http, "MAX_CONNECTIONS", 4)
     harness = serve(app_of_any_id())
     peer, server = harness.log_in("m"), harness.server
     body = f'{{"data": "?", "wait": {PATIENCE}}}'
@@ -59,7 +59,7 @@ def test_idle_connections_do_not_push_out_a_request(serve, threads, monkeypatch)
 def test_a_request_past_the_limit_is_refused_before_it_acts(
     serve, admin, threads, monkeypatch, limit
 ):
-    monkeypatch.setattr(service, limit, 1)
+    monkeypatch.setattr(http, limit, 1)
     harness = serve(app_of_any_id())
     first, second = harness.log_in("a"), harness.log_in("b")
     sent = threads.submit(admin.send, "a", "?", wait=PATIENCE)

@@ -11,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from bucketwheel.clients.admin import Refused
 from bucketwheel.server import App, Reply
 from bucketwheel.server.admin import devices, status
-from bucketwheel.server.admin.percentiles import percentiles
+from bucketwheel.server.admin.status import percentiles
 from support.admin import AWKWARD_IDS, app_of_any_id, fetch
 from support.apps import echo, echo_app, note_disconnects, note_errors
 from support.peer import numbered

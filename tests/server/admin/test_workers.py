@@ -13,16 +13,16 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from bucketwheel.clients.admin import AdminClient, HungUp, Refused
 from bucketwheel.loadtest.plan.observing import between
-from bucketwheel.server.admin.doors import open_doors
-from bucketwheel.server.admin.nodes import answers
-from bucketwheel.server.admin.percentiles import percentiles
+from bucketwheel.server.admin.listeners import open_doors
+from bucketwheel.server.admin.status import percentiles
 from bucketwheel.server.cli.change import set as set_command
 from bucketwheel.server.cli.remote import Target
 from bucketwheel.server.cli.status import status
 from bucketwheel.server.cli.top import top
 from bucketwheel.server.cli.trends import Sample, Trends
-from bucketwheel.server.cluster.calls import Declined
-from bucketwheel.server.net.rota import Phase, Rota, Seat, new_rota_file
+from bucketwheel.server.cluster.admin import handlers
+from bucketwheel.server.errors import RequestError
+from bucketwheel.server.supervisor.accept_balancer import Phase, Rota, Seat, new_rota_file
 from bucketwheel.server.supervisor.inheritance import Inheritance
 from support.admin import fetch
 from support.apps import echo_app
@@ -151,14 +151,14 @@ def test_no_counter_or_rate_goes_back_when_a_worker_is_replaced(family):
 
 
 def test_a_worker_that_does_not_answer_is_named(family, monkeypatch, capsys):
-    monkeypatch.setattr("bucketwheel.server.cluster.polls.LEAVING_SECONDS", 0)
+    monkeypatch.setattr("bucketwheel.server.cluster.rpc.broadcast.LEAVING_SECONDS", 0)
     family.add(1)
 
     async def fail(_):
-        raise Declined("node s/2 is broken", 500)
+        raise RequestError("node s/2 is broken", 500)
 
     peers = family.add(2).server.peers
-    for call in answers.FIGURES, answers.METRICS, answers.BUSIEST:
+    for call in handlers.FIGURES, handlers.METRICS, handlers.BUSIEST:
         peers.answer(call, fail)
     assert family.admin.status()["missing"] == [{"node": "s/2", "error": "node s/2 is broken"}]
     assert family.series("bucketwheel_worker_up") == {"s/1": 1, "s/2": 0}
@@ -196,7 +196,7 @@ def test_a_change_that_no_worker_can_make_is_not_kept(family):
 
 
 def test_set_says_which_worker_it_failed_on(family, monkeypatch):
-    monkeypatch.setattr("bucketwheel.server.cluster.polls.LEAVING_SECONDS", 0)
+    monkeypatch.setattr("bucketwheel.server.cluster.rpc.broadcast.LEAVING_SECONDS", 0)
     free, crowded = family.add(), family.add()
     crowded.connect()
     crowded.expect(connections=2)
@@ -237,14 +237,14 @@ def test_a_worker_that_is_replaced_waits_for_the_answer_to_a_command(tmp_path):
 
 
 def test_a_watch_does_not_keep_a_drained_worker_and_its_devices(family, monkeypatch):
-    monkeypatch.setattr("bucketwheel.server.admin.service.SHARED_LAST_ANSWERS_SECONDS", 60)
+    monkeypatch.setattr("bucketwheel.server.admin.http.SHARED_LAST_ANSWERS_SECONDS", 60)
     worker, watching = family.add(), threading.Event()
 
     async def watch(_):
         watching.set()
         await asyncio.Event().wait()
 
-    worker.server.peers.answer(answers.BUSIEST, watch)
+    worker.server.peers.answer(handlers.BUSIEST, watch)
     with ThreadPoolExecutor() as threads:
         busiest = threads.submit(family.admin.busiest, seconds=60)
         assert watching.wait(PATIENCE)

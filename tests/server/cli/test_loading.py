@@ -3,8 +3,8 @@ import sys
 
 import pytest
 
-from bucketwheel.server.cli.loading import load_app
 from bucketwheel.server.errors import StartupError
+from bucketwheel.server.process.loading import load_app
 
 SOURCE = "from bucketwheel.server import App\n{} = App()\nlimit = 3\n"
 

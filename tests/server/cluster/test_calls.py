@@ -10,9 +10,10 @@ import msgspec
 import pytest
 
 from bucketwheel.server import StartupError
-from bucketwheel.server.cluster import door
-from bucketwheel.server.cluster.calls import Call, Declined, NoAnswer, NotDelivered
-from bucketwheel.server.cluster.line import Line, Stranger
+from bucketwheel.server.cluster.rpc import listener
+from bucketwheel.server.cluster.rpc.calls import Call, NoAnswer, NotDelivered
+from bucketwheel.server.cluster.rpc.connection import Line, Stranger
+from bucketwheel.server.errors import RequestError
 from bucketwheel.server.settings import Settings
 from support.apps import echo_app
 from support.certificates import client_context, write_authority, write_server_files
@@ -85,11 +86,11 @@ def test_a_refusal_and_a_bug_reach_the_caller(pair):
         call(a, "b")
 
     async def fail(text):
-        raise Declined("No.", 409) if text == "refuse" else KeyError(text)
+        raise RequestError("No.", 409) if text == "refuse" else KeyError(text)
 
     answer(b, fail)
     for text, status, message in ("refuse", 409, "No."), ("bug", 500, "Node b failed with KeyE"):
-        with pytest.raises(Declined, match=message) as raised:
+        with pytest.raises(RequestError, match=message) as raised:
             call(a, "b", text)
         assert raised.value.status == status
 
@@ -194,7 +195,7 @@ def test_tls_is_used_and_never_given_up(cluster, node_tls):
 
 
 def test_a_renewed_certificate_is_taken_up(cluster, node_tls, tmp_path, monkeypatch):
-    monkeypatch.setattr("bucketwheel.server.cluster.answering.REFRESH_SECONDS", 0.01)
+    monkeypatch.setattr("bucketwheel.server.cluster.rpc.server.REFRESH_SECONDS", 0.01)
     port = urlsplit(cluster.add(echo_app(), **node_tls).node.lease.me.url).port
 
     def subject():
@@ -232,7 +233,7 @@ def test_a_door_that_cannot_work_is_refused_at_the_start(cluster, node_tls, wron
 
 def test_loopback_is_never_called_from_another_machine(cluster, monkeypatch, caplog):
     heard = answer(cluster.add(echo_app(), "a"))
-    monkeypatch.setattr(door, "this_machine", lambda: "another")
+    monkeypatch.setattr(listener, "this_machine", lambda: "another")
     with pytest.raises(StartupError, match=r"Node a is on another machine.*--node-host"):
         cluster.add(echo_app(), "b")
     c = cluster.add(echo_app(), "c", node_advertise="c.invalid", **ETCD)
@@ -245,10 +246,10 @@ def test_loopback_is_never_called_from_another_machine(cluster, monkeypatch, cap
 def test_only_a_worker_moves_on_from_a_port_that_is_taken():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
-        alone = door.open_door(Settings(node_port=port, **ETCD))
+        alone = listener.open_door(Settings(node_port=port, **ETCD))
         with pytest.raises(StartupError, match="for other nodes: Address already in use"), alone:
             pass
-        with door.open_door(Settings(node_port=port, processes=8, **ETCD)) as opened:
+        with listener.open_door(Settings(node_port=port, processes=8, **ETCD)) as opened:
             assert port < urlsplit(opened.url).port < port + 16
 
 

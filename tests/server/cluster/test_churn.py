@@ -10,7 +10,7 @@ import pytest
 
 from bucketwheel.server import Accept, App, Superseded
 from bucketwheel.server.cluster import lease
-from bucketwheel.server.cluster.ownership import holding
+from bucketwheel.server.cluster.ownership import claims
 from support.harness import PARADIGMS
 from support.waiting import eventually
 
@@ -63,7 +63,7 @@ class Witness:
 @pytest.mark.parametrize("kind", ["login", "identify", "login and identify"])
 @pytest.mark.parametrize("seed", [1])
 def test_every_frame_has_one_outcome_in_one_place(cluster, monkeypatch, kind, outages, seed):
-    monkeypatch.setattr(holding, "SHORTEST_HOLD_SECONDS", 0.003)
+    monkeypatch.setattr(claims, "SHORTEST_HOLD_SECONDS", 0.003)
     monkeypatch.setattr(lease, "RENEWALS", 500)
     choose, witness = random.Random(seed), Witness()
     nodes = [

@@ -8,8 +8,8 @@ from functools import partial
 
 import pytest
 
-from bucketwheel.server.cluster.backends import etcd, memory, unix
-from bucketwheel.server.cluster.coordination import (
+from bucketwheel.server.cluster.store import etcd, memory, unix
+from bucketwheel.server.cluster.store.base import (
     MAX_SWAP_BYTES,
     MAX_SWAP_KEYS,
     Delete,

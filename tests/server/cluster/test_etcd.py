@@ -12,9 +12,8 @@ import pytest
 import trustme
 from aiohttp import web
 
-from bucketwheel.server.cluster.backends import etcd as backend
-from bucketwheel.server.cluster.backends.etcd import failover, joining
-from bucketwheel.server.cluster.coordination import (
+from bucketwheel.server.cluster.store import etcd as backend
+from bucketwheel.server.cluster.store.base import (
     Delete,
     LeaseGone,
     Put,
@@ -22,6 +21,7 @@ from bucketwheel.server.cluster.coordination import (
     Swap,
     Unreachable,
 )
+from bucketwheel.server.cluster.store.etcd import failover, joining
 from bucketwheel.server.errors import SettingError, StartupError
 from bucketwheel.server.settings import Settings
 from support import certificates

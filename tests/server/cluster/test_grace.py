@@ -11,9 +11,9 @@ from contextlib import ExitStack, suppress
 import pytest
 
 from bucketwheel.server import LockLost
-from bucketwheel.server.cluster.backends.etcd import releases
-from bucketwheel.server.cluster.coordination import Delete, Put, Swap
 from bucketwheel.server.cluster.grace import grace_key
+from bucketwheel.server.cluster.store.base import Delete, Put, Swap
+from bucketwheel.server.cluster.store.etcd import releases
 from support.coordinating import change, put, values
 from support.etcd import has_lease_faults
 from support.jobs import counts, ended, fleet_app, numbered

@@ -11,7 +11,7 @@ import pytest
 
 from bucketwheel.server import App, LockLost
 from bucketwheel.server.cluster import lock_queues
-from bucketwheel.server.cluster.backends import memory
+from bucketwheel.server.cluster.store import memory
 from support.apps import echo_app
 from support.waiting import PATIENCE, eventually, stays
 

@@ -10,8 +10,9 @@ import pytest
 
 from bucketwheel.fastcore import Framer
 from bucketwheel.server import Accept, App, Reject
-from bucketwheel.server.cluster.ownership import holding, login_order
-from bucketwheel.server.net.rota import Phase, Rota, Seat, new_rota_file
+from bucketwheel.server.cluster.ownership import claims
+from bucketwheel.server.supervisor import login_order
+from bucketwheel.server.supervisor.accept_balancer import Phase, Rota, Seat, new_rota_file
 from bucketwheel.server.supervisor.inheritance import Inheritance
 from support.waiting import PATIENCE, Gate, eventually, stays
 
@@ -105,7 +106,7 @@ def assert_the_newer_waits_and_wins(siblings, older, login, release):
 
 @pytest.mark.parametrize("late_seconds", [FOR_EVER, 0])
 def test_a_login_waits_for_the_hook_of_an_earlier_one(siblings, monkeypatch, late_seconds):
-    monkeypatch.setattr(holding, "LATE_SECONDS", late_seconds)
+    monkeypatch.setattr(claims, "LATE_SECONDS", late_seconds)
     older = siblings.send_hastily(siblings.a, b"meter slow", b"1")
     siblings.gate.expect()
     assert_the_newer_waits_and_wins(siblings, older, b"meter slow", siblings.gate.open)
@@ -147,7 +148,7 @@ def test_an_earlier_login_that_is_rejected_ends_the_wait(siblings):
 
 def test_a_stuck_hook_is_waited_for_only_so_long_and_then_unseats_nobody(siblings, monkeypatch):
     monkeypatch.setattr(login_order, "EARLIER_LOGIN_SECONDS", 0.01)
-    monkeypatch.setattr(holding, "LATE_SECONDS", 0)
+    monkeypatch.setattr(claims, "LATE_SECONDS", 0)
     older = siblings.send_hastily(siblings.a, b"meter slow", b"1")
     siblings.gate.expect()
     newer = siblings.send_hastily(siblings.b, b"meter slow", b"2")

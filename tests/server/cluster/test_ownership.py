@@ -5,9 +5,9 @@ import time
 import pytest
 
 from bucketwheel.server import Accept, App, Stage, Superseded
-from bucketwheel.server.cluster.coordination import Put, Swap
-from bucketwheel.server.cluster.ownership import holding, sweeper
+from bucketwheel.server.cluster.ownership import claims, sweeper
 from bucketwheel.server.cluster.records import Record, Ticket, encode_record
+from bucketwheel.server.cluster.store.base import Put, Swap
 from support.apps import app_with_login, note_disconnects, note_errors, one_way
 from support.harness import PARADIGMS
 from support.peer import UPLOAD, numbered, uploading
@@ -174,7 +174,7 @@ def test_state_goes_though_the_claim_that_was_to_inherit_it_is_the_one_lost(flee
     fleet.gate.expect()
     a.log_in("meter")
     claims = a.server._engine._ownership._holdings["meter"]._claims
-    eventually(lambda: claims[0].stage is holding.Stage.LEFT)
+    eventually(lambda: claims[0].stage is claims.Stage.LEFT)
     elsewhere = b.log_in("meter")
     cluster.cut_off(a)
     assert elsewhere.ask(b"count") == b"1"
@@ -194,7 +194,7 @@ def test_a_claim_that_lands_after_its_node_has_forgotten_it_is_withdrawn(fleet_o
 def test_the_disconnect_hook_is_skipped_however_soon_the_old_socket_closes(fleet_of, monkeypatch):
     fleet, a, b = fleet_of()
     old = a.log_in("meter")
-    unseat = holding.Holding._unseat
+    unseat = claims.Holding._unseat
 
     def unseat_and_stall(self, connection):
         unseat(self, connection)
@@ -202,7 +202,7 @@ def test_the_disconnect_hook_is_skipped_however_soon_the_old_socket_closes(fleet
         old.close()
         a.expect(connections=0)
 
-    monkeypatch.setattr(holding.Holding, "_unseat", unseat_and_stall)
+    monkeypatch.setattr(claims.Holding, "_unseat", unseat_and_stall)
     assert b.log_in("meter").ask(b"1") == b"1"
     assert fleet.disconnects["a"] == []
 
@@ -215,7 +215,7 @@ def test_the_disconnect_hook_runs_however_soon_a_returning_device_leaves(fleet_o
     a.expect(connections=0)
     b.close()
     eventually(lambda: len(a.node.members) == 1)
-    grant = holding.Holding._grant
+    grant = claims.Holding._grant
 
     def grant_and_stall(self, claim, record):
         login = claim.login
@@ -223,7 +223,7 @@ def test_the_disconnect_hook_runs_however_soon_a_returning_device_leaves(fleet_o
         login.send_reply()
         a.expect(connections=0)
 
-    monkeypatch.setattr(holding.Holding, "_grant", grant_and_stall)
+    monkeypatch.setattr(claims.Holding, "_grant", grant_and_stall)
     peer = a.connect()
     peer.send_lines(b"meter")
     peer.half_close()
@@ -273,8 +273,8 @@ def test_any_id_can_be_claimed(cluster, id):
 
 
 def test_a_slow_login_has_its_frames_handled_and_unseats_nobody(fleet_of, monkeypatch):
-    monkeypatch.setattr(holding, "LATE_SECONDS", 0)
-    monkeypatch.setattr(holding, "SHORTEST_HOLD_SECONDS", 0)
+    monkeypatch.setattr(claims, "LATE_SECONDS", 0)
+    monkeypatch.setattr(claims, "SHORTEST_HOLD_SECONDS", 0)
     slow = Gate()
 
     def app():
@@ -302,8 +302,8 @@ def test_a_slow_login_has_its_frames_handled_and_unseats_nobody(fleet_of, monkey
 
 @pytest.mark.parametrize("identifies", [False, True])
 def test_late_logins_do_not_each_keep_the_device_for_a_while(fleet_of, monkeypatch, identifies):
-    monkeypatch.setattr(holding, "LATE_SECONDS", 0)
-    monkeypatch.setattr(holding, "SHORTEST_HOLD_SECONDS", 3600)
+    monkeypatch.setattr(claims, "LATE_SECONDS", 0)
+    monkeypatch.setattr(claims, "SHORTEST_HOLD_SECONDS", 3600)
     slow = Gate()
 
     def app():
@@ -334,7 +334,7 @@ def test_late_logins_do_not_each_keep_the_device_for_a_while(fleet_of, monkeypat
 
 @every_paradigm
 def test_under_identify_a_handover_closes_no_socket(fleet_of, monkeypatch):
-    monkeypatch.setattr(holding, "SHORTEST_HOLD_SECONDS", 0)
+    monkeypatch.setattr(claims, "SHORTEST_HOLD_SECONDS", 0)
     fleet, a, b = fleet_of(identifying_app)
     one, two = a.connect(), b.connect()
     one.send_lines(b"x wait")
@@ -361,7 +361,7 @@ def test_under_identify_an_owner_keeps_an_id_for_a_second(fleet_of):
 
 
 def test_a_login_closes_the_older_socket_under_identify_too(fleet_of, monkeypatch):
-    monkeypatch.setattr(holding, "SHORTEST_HOLD_SECONDS", 0)
+    monkeypatch.setattr(claims, "SHORTEST_HOLD_SECONDS", 0)
 
     def app():
         app = identifying_app()

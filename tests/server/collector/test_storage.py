@@ -6,11 +6,10 @@ from contextlib import closing
 
 import pytest
 
-from bucketwheel.server.collector import reader as reader_module
+from bucketwheel.server.collector import database as reader_module
 from bucketwheel.server.collector import writer as writer_module
 from bucketwheel.server.collector.app import BATCH_LINES
-from bucketwheel.server.collector.database import open_for_writing
-from bucketwheel.server.collector.reader import Reader
+from bucketwheel.server.collector.database import Reader, open_for_writing
 from bucketwheel.server.collector.writer import NotStored, Writer
 from bucketwheel.server.errors import StartupError
 from support.collector import stored

@@ -7,11 +7,12 @@ from collections import Counter
 import pytest
 
 from bucketwheel.server import App
-from bucketwheel.server.cluster.calls import Declined, NoAnswer, NotDelivered
-from bucketwheel.server.cluster.peers import Peers
+from bucketwheel.server.cluster.jobs import channel, leader
+from bucketwheel.server.cluster.rpc.calls import NoAnswer, NotDelivered
+from bucketwheel.server.cluster.rpc.peers import Peers
+from bucketwheel.server.errors import RequestError
+from bucketwheel.server.jobs import active_job as run_module
 from bucketwheel.server.jobs import messages, requests, sites
-from bucketwheel.server.jobs import run as run_module
-from bucketwheel.server.jobs.cluster import channel, office
 from bucketwheel.server.jobs.errors import BadJob, NoSuchJob, WrongState
 from support.apps import echo_app
 from support.jobs import column, counts, ended, fleet_app, numbered, reaches, run
@@ -22,7 +23,7 @@ from support.waiting import PATIENCE, eventually, stays
 def quick_retries(monkeypatch):
     monkeypatch.setattr(run_module, "RETRY_PAUSE_SECONDS", 0)
     monkeypatch.setattr(sites, "REST_SECONDS", 0.01)
-    monkeypatch.setattr(office, "TICK_SECONDS", 0.02)
+    monkeypatch.setattr(leader, "TICK_SECONDS", 0.02)
 
 
 @pytest.fixture
@@ -299,7 +300,7 @@ def test_a_start_that_was_stored_but_never_sent_is_made_once(add, cluster, tampe
     cluster.cut_off(a)
     assert counts(ended(b.jobs, id)) == {"succeeded": 1}
     tamper(lambda call, member, request, make: make())
-    with pytest.raises(Declined, match="follows another leader"):
+    with pytest.raises(RequestError, match="follows another leader"):
         a.node.run(lambda: a.server.peers.call(b.server.peers.me, channel.ORDERS, unsent[0]))
     assert calls == [0]
 
@@ -329,7 +330,7 @@ def test_every_call_may_lose_its_answer_and_be_made_again(add, tamper, gate, cal
 
     async def twice(call, member, request, make):
         answer = await make()
-        which = getattr(request, "first", None) if call is not office.ASK else repr(request)
+        which = getattr(request, "first", None) if call is not leader.ASK else repr(request)
         made[which := (call.name, member.name, getattr(request, "lease", 0), which)] += 1
         if isinstance(getattr(request, "request", None), requests.Steer):
             while len(calls) < 2:  # So that a second restart would find something to restart.
@@ -416,7 +417,7 @@ def test_a_node_in_doubt_starts_nothing(add):
 
 def test_a_node_that_cannot_call_the_leader_holds_up_no_job(add, tamper, monkeypatch):
     monkeypatch.setattr(channel, "HICCUP_SECONDS", 0.01)
-    monkeypatch.setattr(office, "HEARTBEATS", 500)
+    monkeypatch.setattr(leader, "HEARTBEATS", 500)
     a, b = add("a"), add("b")
     run(a.jobs, "fails", {"count": 1})
 

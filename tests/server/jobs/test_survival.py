@@ -10,7 +10,7 @@ import pytest
 
 from bucketwheel.clients.admin import AdminClient
 from bucketwheel.server import Server, StartupError
-from bucketwheel.server.jobs import run as run_module
+from bucketwheel.server.jobs import active_job as run_module
 from bucketwheel.server.jobs import store
 from bucketwheel.server.jobs.errors import BadJob, Unavailable, WrongState
 from support.apps import echo_app

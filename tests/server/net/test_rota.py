@@ -4,7 +4,13 @@ import random
 
 import pytest
 
-from bucketwheel.server.net.rota import PATIENCE_SECONDS, Phase, Rota, Seat, new_rota_file
+from bucketwheel.server.supervisor.accept_balancer import (
+    PATIENCE_SECONDS,
+    Phase,
+    Rota,
+    Seat,
+    new_rota_file,
+)
 from support.workers import most_taken
 
 

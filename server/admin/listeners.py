@@ -1,0 +1,98 @@
+"""The ways in to the admin API: a Unix socket for the owner, and a TCP port with a token.
+
+The caller holds the data folder's lock, so whatever is found in the folder is from a past server.
+"""
+
+import os
+import secrets
+import socket
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from bucketwheel.clients.admin_files import (
+    SOCKET_FILE,
+    TOKEN_FILE,
+    is_token,
+    read_token,
+    socket_address,
+)
+from bucketwheel.server.errors import StartupError
+from bucketwheel.server.net.listeners import format_address
+
+OWNER_ONLY = 0o600
+TOKEN_BYTES = 32
+
+
+@dataclass(frozen=True)
+class Door:
+    listener: socket.socket
+    token: str | None = None  # What a request must bear. The Unix socket's mode stands for it.
+    url: str | None = None
+
+
+@contextmanager
+def open_doors(data_dir: Path, host: str, port: int | None) -> Iterator[list[Door]]:
+    """The Unix socket, and then the port if there is one. Raises StartupError."""
+    with ExitStack() as opened:
+        doors = [Door(opened.enter_context(_unix_socket(data_dir)))]
+        if port is not None:
+            token = _token(data_dir / TOKEN_FILE)
+            listener = opened.enter_context(_tcp_socket(host, port))
+            url = f"http://{format_address(*listener.getsockname()[:2])}"
+            doors.append(Door(listener, token, url))
+        yield doors
+
+
+@contextmanager
+def _unix_socket(data_dir: Path) -> Iterator[socket.socket]:
+    path = data_dir.absolute() / SOCKET_FILE  # The app may change the current folder.
+    with socket.socket(socket.AF_UNIX) as listener:
+        try:
+            path.unlink(missing_ok=True)
+            # Linux makes the file with the socket's mode. Elsewhere it is the chmod that counts,
+            # and nobody can connect before it, since the socket does not listen yet.
+            with suppress(OSError):
+                os.fchmod(listener.fileno(), OWNER_ONLY)
+            with socket_address(data_dir) as address:
+                listener.bind(address)
+            path.chmod(OWNER_ONLY)
+        except OSError as error:
+            raise StartupError(
+                f"Cannot make the admin socket {path}: {error.strerror}. "
+                "Choose a folder on a local disk with --data-dir."
+            ) from None
+        try:
+            yield listener
+        finally:
+            path.unlink(missing_ok=True)
+
+
+def _tcp_socket(host: str, port: int) -> socket.socket:
+    try:
+        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        return socket.create_server(address, family=family, dualstack_ipv6=host == "::")
+    except (OSError, UnicodeError) as error:
+        cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
+        raise StartupError(
+            f"Cannot listen on {format_address(host, port)} for the admin API: {cause}. "
+            "Check --admin-port and --admin-host."
+        ) from None
+
+
+def _token(path: Path) -> str:
+    """It is kept from one start to the next, so that a scraper goes on working."""
+    try:
+        path.touch(OWNER_ONLY)
+        path.chmod(OWNER_ONLY)  # It may be one that the operator wrote.
+        if not (token := read_token(path)):
+            token = secrets.token_urlsafe(TOKEN_BYTES)
+            path.write_text(f"{token}\n")
+    except OSError as error:
+        raise StartupError(f"Cannot keep the admin token in {path}: {error.strerror}.") from None
+    if not is_token(token):
+        raise StartupError(
+            f"{path} must hold one word of printable ASCII. Delete it to get a new token."
+        )
+    return token

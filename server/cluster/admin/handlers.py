@@ -1,0 +1,196 @@
+"""What a node tells the others about itself, and does for them. It runs on the node's loop."""
+
+import asyncio
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from msgspec import Struct
+
+from bucketwheel.clients.admin import Json
+from bucketwheel.fastcore import Raw
+from bucketwheel.server.admin import devices, metrics, sending
+from bucketwheel.server.admin.status import state_of, status_of
+from bucketwheel.server.cluster.rpc.calls import Call
+from bucketwheel.server.cluster.rpc.peers import Peers
+from bucketwheel.server.devices.device import Device
+from bucketwheel.server.engine import Engine
+from bucketwheel.server.errors import RequestError
+from bucketwheel.server.logs import log
+from bucketwheel.server.server import Server
+
+MAX_LISTINGS = 64  # Under way at once. One more ends the oldest.
+LISTING_SECONDS = 60  # For the caller to ask for the next page.
+
+
+class Sighting(Struct, array_like=True):
+    """A device as one node knows it."""
+
+    row: Json
+    is_held: bool
+    takes_commands: bool
+    is_in_doubt: bool  # The node is.
+
+
+class Page(Struct):
+    sightings: list[Sighting]
+    next: int | None  # What to ask for next. 0 asks for the first page.
+
+
+class Figures(Struct):
+    status: Json
+    histograms: dict[str, tuple[list[int], float]]
+
+
+class Pulse(Struct):
+    state: str
+    connections: int = 0
+    online: int = 0
+    unclaimed: int = 0  # Devices that are only connections, so the coordinator knows nothing.
+
+
+class Frame(Struct):
+    id: str
+    data: bytes
+    is_raw: bool
+
+
+# A node that is starting has no figures, and answers these with an empty list.
+FIGURES = Call("admin.figures", type(None), list[Figures], needs_lease=False)
+METRICS = Call("admin.metrics", type(None), list[metrics.Family], needs_lease=False)
+PULSE = Call("admin.pulse", type(None), Pulse, needs_lease=False)
+BUSIEST = Call("admin.busiest", tuple[float, int], list[Json], needs_lease=False)
+FIND = Call("admin.find", str, list[Sighting], needs_lease=False)
+LIST = Call("admin.list", int, Page, needs_lease=False)
+DISCONNECT = Call("admin.disconnect", str, list[tuple[int, int]], needs_lease=False)
+COMMAND = Call("admin.command", tuple[str, bytes], Json)  # An id, and the body of a POST /send.
+SEND = Call("admin.send", Frame, type(None))
+
+
+class Answers:
+    def __init__(self, server: Server, peers: Peers) -> None:
+        self.engine: Engine | None = None  # Until the app's lifespan has begun.
+        self.open_commands = 0  # Sent from here or passed on. Any thread may read it.
+        self._server = server
+        self._node = peers.node
+        self._listings: dict[int, tuple[Iterator[Device], asyncio.TimerHandle]] = {}
+        self._numbers = itertools.count(1)
+        peers.answer(FIGURES, self._figures)
+        peers.answer(METRICS, self._metrics)
+        peers.answer(PULSE, self._pulse)
+        peers.answer(BUSIEST, self._busiest)
+        peers.answer(FIND, self._find)
+        peers.answer(LIST, self._list)
+        peers.answer(DISCONNECT, self._disconnect)
+        peers.answer(COMMAND, self._command)
+        peers.answer(SEND, self._send)
+
+    def to_command(self, id: str) -> Device | None:
+        """The device, if a command for it may leave from this node. Any thread may ask."""
+        device = self._known(id)
+        if device is None or not (device.online and self._node.lease.is_sure):
+            return None
+        if self._server.app.hooks.identify:  # Then any of its sockets will do, held or not.
+            return device
+        holder = self._node.holder_of(id)
+        is_leaving = holder is not None and holder.name != self._node.name
+        return device if device.is_held and not is_leaving else None
+
+    @contextmanager
+    def open_command(self) -> Iterator[None]:
+        self.open_commands += 1
+        try:
+            yield
+        finally:
+            self.open_commands -= 1
+
+    async def _figures(self, _: None) -> list[Figures]:
+        if self.engine is None:
+            return []
+        histograms = self.engine.histograms().items()
+        lists = {name: (list(counts), seconds) for name, (counts, seconds) in histograms}
+        return [Figures(status_of(self._server, self.engine), lists)]
+
+    async def _metrics(self, _: None) -> list[metrics.Family]:
+        if self.engine is None:
+            return []
+        return metrics.families(status_of(self._server, self.engine), self.engine.histograms())
+
+    async def _pulse(self, _: None) -> Pulse:
+        if self.engine is None:
+            return Pulse("starting")
+        sizes, hooks = self.engine.registry.sizes(), self._server.app.hooks
+        online = sizes["devices"] - sizes["offline_devices"]
+        unclaimed = 0 if hooks.login or hooks.identify else online
+        return Pulse(state_of(self._server), sizes["connections"], online, unclaimed)
+
+    async def _busiest(self, request: tuple[float, int]) -> list[Json]:
+        if self.engine is None:
+            return []
+        return await devices.busiest(self.engine.registry, *request, self._node.name)
+
+    async def _find(self, id: str) -> list[Sighting]:
+        return [self._sighting(device)] if (device := self._known(id)) else []
+
+    async def _list(self, number: int) -> Page:
+        if number == 0:
+            rest = iter(self.engine.registry.devices() if self.engine else ())
+        elif number in self._listings:
+            rest = self._end_listing(number)
+        else:
+            raise RequestError(
+                f"node {self._node.name} was asked for too many listings at once", 503
+            )
+        sightings = list(map(self._sighting, itertools.islice(rest, devices.DESCRIBED)))
+        if len(sightings) < devices.DESCRIBED:
+            return Page(sightings, None)
+        if len(self._listings) >= MAX_LISTINGS:
+            self._end_listing(next(iter(self._listings)))
+        number = next(self._numbers)
+        timer = asyncio.get_running_loop().call_later(LISTING_SECONDS, self._end_listing, number)
+        self._listings[number] = rest, timer
+        return Page(sightings, number)
+
+    async def _disconnect(self, id: str) -> list[tuple[int, int]]:
+        if self.engine is None or (device := self._known(id)) is None:
+            return []
+        connections, others = self.engine.registry.disconnect(device)
+        if connections:
+            log.info("admin API: disconnecting %r", id)
+        return [(connections, others)]
+
+    async def _command(self, request: tuple[str, bytes]) -> Json:
+        id, body = request
+        with self.open_command():
+            return await sending.send(self._recipient(id), self._server.app.framing, body)
+
+    async def _send(self, frame: Frame) -> None:
+        try:
+            self._recipient(frame.id).send(Raw(frame.data) if frame.is_raw else frame.data)
+        except ConnectionError as error:
+            raise RequestError(f"{error}.", 409) from None
+        except ValueError as error:  # The framing cannot hold it.
+            raise RequestError(str(error), 400) from None
+
+    def _recipient(self, id: str) -> Device:
+        if device := self.to_command(id):
+            return device
+        raise offline(id)
+
+    def _known(self, id: str) -> Device | None:
+        return self.engine.registry.find(id) if self.engine else None
+
+    def _sighting(self, device: Device) -> Sighting:
+        assert self.engine is not None
+        row = devices.describe(self.engine.registry, device, self._node.name)
+        takes_commands = self.to_command(device.id) is not None
+        return Sighting(row, device.is_held, takes_commands, not self._node.lease.is_sure)
+
+    def _end_listing(self, number: int) -> Iterator[Device]:
+        rest, timer = self._listings.pop(number)
+        timer.cancel()
+        return rest
+
+
+def offline(id: str) -> RequestError:
+    return RequestError(f"cannot send to {id!r}: it is offline.", 409)

@@ -1,8 +1,0 @@
-"""The coordination interface on etcd 3.4 or later, through its JSON gateway.
-
-Importing this imports aiohttp, which is slow, so only a node with --etcd does.
-"""
-
-from bucketwheel.server.cluster.backends.etcd.joining import connect
-
-__all__ = ["connect"]

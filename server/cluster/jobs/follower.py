@@ -1,0 +1,69 @@
+"""Connect this node's runner to whichever node leads, itself included. It runs on the node's loop.
+
+Orders are taken only from the term that the mirror shows, and never from a reign older than one
+that has been heard from.
+"""
+
+from bucketwheel.server.cluster.jobs.channel import (
+    NOT_IN_OFFICE,
+    ORDERS,
+    REPORTS,
+    Channel,
+    Orders,
+    Reign,
+    Reports,
+)
+from bucketwheel.server.cluster.node import LEADER
+from bucketwheel.server.cluster.rpc.peers import Peers
+from bucketwheel.server.errors import RequestError
+from bucketwheel.server.jobs.messages import Report
+from bucketwheel.server.jobs.runner import Runner
+
+
+class Follower:
+    def __init__(self, peers: Peers, runner: Runner) -> None:
+        self._peers = peers
+        self._node = peers.node
+        self._runner = runner
+        self._reign = Reign(0, 0)
+        self._lease = 0
+        self._channel: Channel[Report] | None = None
+        self._node.offices.listeners.append(lambda _: self._drop_if_stale())
+        peers.answer(ORDERS, self._take)
+
+    @property
+    def _term(self) -> int:
+        return self._node.offices.rows.get(LEADER, (0, 0))[1]
+
+    async def _take(self, orders: Orders) -> None:
+        if orders.reign.term != self._term or orders.reign < self._reign:
+            raise RequestError(f"node {self._node.name} follows another leader", NOT_IN_OFFICE)
+        if (orders.reign, self._node.lease.id) != (self._reign, self._lease):
+            self._follow(orders.reign)
+        assert self._channel is not None
+        for order in orders.messages[self._channel.count_in(orders.first, len(orders.messages))]:
+            self._runner.obey(order)
+        if self._channel.is_failing:  # Else it would wait for us for ever.
+            raise RequestError(f"node {self._node.name} cannot call the leader", 503)
+
+    def _follow(self, reign: Reign) -> None:
+        leader, lease = self._node.leader, self._node.lease.id
+        assert leader is not None  # Its office ends with its lease, in one revision.
+
+        async def deliver(first: int, reports: list[Report]) -> None:
+            await self._peers.call(leader, REPORTS, Reports(reign, lease, first, reports))
+
+        self._drop()
+        self._reign, self._lease = reign, lease
+        self._channel = Channel(self._node, deliver)
+        self._runner.attach(self._channel.send)
+
+    def _drop_if_stale(self) -> None:
+        if self._reign.term != self._term:
+            self._drop()
+
+    def _drop(self) -> None:
+        if self._channel is not None:
+            self._runner.detach()
+            self._channel.close()
+            self._channel = None

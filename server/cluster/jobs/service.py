@@ -1,0 +1,157 @@
+"""The jobs of a node. Its requests go to the leader, and its runner serves the leader.
+
+any node                  the leader (office.py)                    every node (follower.py)
+ClusterJobs --requests--> Desk and Scheduler <--channel.py--> Runner
+                                   |
+                folder.py, or journalled.py with --etcd
+"""
+
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from bucketwheel.server.cluster.jobs.channel import NOT_IN_OFFICE
+from bucketwheel.server.cluster.jobs.device_list import Census
+from bucketwheel.server.cluster.jobs.etcd_store import JournalledStore
+from bucketwheel.server.cluster.jobs.follower import Follower
+from bucketwheel.server.cluster.jobs.journal import Journal, read_head
+from bucketwheel.server.cluster.jobs.leader import ASK, IN_DOUBT, Asking, Office
+from bucketwheel.server.cluster.jobs.shared_store import SharedStore, check_folder
+from bucketwheel.server.cluster.node import Node
+from bucketwheel.server.cluster.rpc.calls import CallError, NoAnswer, NotDelivered
+from bucketwheel.server.cluster.rpc.peers import Peers
+from bucketwheel.server.cluster.store.base import CoordinationError
+from bucketwheel.server.devices.registry import Registry
+from bucketwheel.server.errors import RequestError, StartupError
+from bucketwheel.server.jobs import requests
+from bucketwheel.server.jobs.errors import STATUSES, STOPPING, Unavailable
+from bucketwheel.server.jobs.model import Lives
+from bucketwheel.server.jobs.requests import Request
+from bucketwheel.server.jobs.runner import Runner, Surroundings
+from bucketwheel.server.jobs.service import Jobs
+from bucketwheel.server.jobs.store import DATABASE_FILE, Store
+from bucketwheel.server.jobs.submission import Groups
+
+TAKEOVER_SECONDS = 10.0  # A request waits this long for a leader, after a dead one's two leases.
+DISCARD_SECONDS = 1.0
+RETRY_SECONDS = 0.02
+ERRORS = {status: kind for kind, status in STATUSES.items()}
+
+
+class ClusterJobs(Jobs):
+    _folder: Path | None  # These are set by opened(),
+    _is_in_folder: bool
+    _peers: Peers  # these by join(),
+    _node: Node
+    _everyone: Census  # and these by start().
+    _runner: Runner
+    _office: Office | None = None
+
+    @contextmanager
+    def opened(self, folder: Path | None) -> Iterator[None]:
+        self._folder = folder
+        self._is_in_folder = self._settings.processes is not None and not self._settings.etcd
+        if folder is not None:
+            check_folder(folder, is_left_behind=not self._is_in_folder)
+        with closing(self):
+            yield
+
+    def join(self, peers: Peers) -> None:
+        self._peers, self._node = peers, peers.node
+        try:
+            self._node.run(partial(read_head, self._node))
+        except CoordinationError as error:
+            raise StartupError(f"Cannot join the cluster: {error}.") from None
+
+    def start(self, registry: Registry) -> None:
+        self._registry = registry
+        me = self._node.lease.me
+        around = Surroundings(
+            {me.name: me.started_at},
+            lambda: self._node.lease.is_sure and not self._is_stopping(),
+            self._find,
+            self._rows,
+            patience=me.lease_seconds,
+            is_cluster=True,
+        )
+        self._runner = Runner(self._catalogue, self._pool, around)
+        registry.on_arrival = self._runner.device_arrived
+        self._node.run(self._start)
+
+    def drain(self) -> None:
+        self._runner.close()
+
+    @property
+    def has_unstored_outcomes(self) -> bool:
+        return self._runner.is_owed_word
+
+    def close(self) -> None:
+        if self._office is not None:
+            self._office.close()
+
+    async def _start(self) -> None:
+        has_jobs = bool(self._catalogue.templates)
+        self._everyone = Census(self._peers, super()._census)
+        Follower(self._peers, self._runner)
+        self._office = Office(self._peers, self._open_store, self._dispatch, has_jobs=has_jobs)
+
+    def _open_store(self, term: int, is_wanted: bool) -> Store | None:
+        if self._folder is not None and self._is_in_folder:
+            if is_wanted or (self._folder / DATABASE_FILE).exists():
+                return SharedStore(self._folder, lambda: self._node.term == term)
+        elif (journal := Journal(self._node, term)).exists or is_wanted:
+            return JournalledStore(journal, may_spill=self._folder is not None)
+        return None
+
+    @property
+    def _patience(self) -> float:
+        return 2 * self._settings.lease + TAKEOVER_SECONDS
+
+    def _ask(self, request: Request) -> Any:
+        patience = DISCARD_SECONDS if isinstance(request, requests.Discard) else self._patience
+        deadline = time.monotonic() + patience
+        may_have_run, why = False, STOPPING
+        while (left := deadline - time.monotonic()) > 0:
+            try:
+                return self._node.run(partial(self._call_leader, request, left))
+            except CallError as error:
+                status = error.status if isinstance(error, RequestError) else None
+                if status not in (None, NOT_IN_OFFICE, IN_DOUBT):
+                    raise ERRORS.get(status or 0, Unavailable)(str(error)) from None
+                may_have_run |= isinstance(error, NoAnswer) or status == IN_DOUBT
+                why = f"The cluster's jobs are out of reach: {str(error).rstrip('.')}."
+            except CoordinationError:  # This node has left, perhaps during the call.
+                may_have_run, why = True, STOPPING
+                break
+            if self._node.lease.me.state == "draining" and not self._may_get_a_leader():
+                break
+            time.sleep(RETRY_SECONDS)
+        if may_have_run and isinstance(request, requests.Launch | requests.Steer):
+            why += " The change may have been made: see `bucketwheel job list`."
+        raise Unavailable(why)
+
+    async def _call_leader(self, request: Request, seconds: float) -> Any:
+        if (leader := self._node.leader) is None:
+            raise NotDelivered("there is no leader")
+        return await self._peers.call(leader, ASK, Asking(request), seconds)
+
+    def _may_get_a_leader(self) -> bool:
+        return any(member.state != "draining" for member in self._node.members.values())
+
+    def _site(self) -> int:
+        return self._node.lease.id
+
+    def _lives(self) -> Lives:
+        return {member.name: member.started_at for member in self._node.members.values()}
+
+    def _census(self) -> Groups:
+        try:
+            return self._everyone.take(self._patience)
+        except CoordinationError:
+            raise Unavailable(STOPPING) from None
+
+    def _is_known(self, id: str) -> bool:
+        return self._node.holder_of(id) is not None

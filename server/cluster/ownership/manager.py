@@ -1,0 +1,185 @@
+"""Keeps every holding of a node moving, and writes their claims in batches.
+
+Other threads only post to it. A holding is advanced when its record, the membership or something
+here has changed; while one batch is being written, the next gathers.
+"""
+
+import asyncio
+from collections.abc import Callable, Coroutine, Iterable
+from functools import partial
+from itertools import islice
+from typing import Any
+
+from bucketwheel.server.clock import now
+from bucketwheel.server.cluster.node import Node
+from bucketwheel.server.cluster.ownership.claims import Context, Holding
+from bucketwheel.server.cluster.ownership.gate import Gates
+from bucketwheel.server.cluster.ownership.sweeper import sweep
+from bucketwheel.server.cluster.records import NOBODY
+from bucketwheel.server.cluster.store.base import CoordinationError, Swap
+from bucketwheel.server.devices.device import Device
+from bucketwheel.server.devices.login import Login
+from bucketwheel.server.logs import log
+from bucketwheel.server.loop_calls import Inbox
+
+ADVANCED_AT_ONCE = 500  # Between these, the loop gets to renew the lease.
+WRITTEN_AT_ONCE = 1000
+RETRY_SECONDS = 0.25
+
+
+class Ownership:
+    def __init__(self, node: Node, gates: Gates, *, shares_sockets: bool) -> None:
+        # Each runs on the node's loop, from start() to stop().
+        self.duties: list[Callable[[], Coroutine[Any, Any, None]]] = [
+            self._advance,
+            self._write,
+            partial(sweep, node),
+        ]
+        self._node = node
+        self._gates = gates
+        self._context = Context(node, gates, shares_sockets, self._post)
+        self._posted: Inbox[tuple[str, Callable[[], None] | None]] = Inbox(node.calls)
+        gates.on_wanted = self._want
+        # The rest is for the node's loop. The dicts of None are sets that keep their order.
+        self._holdings: dict[str, Holding] = {}
+        self._due: dict[str, None] = {}
+        self._timers: dict[str, asyncio.TimerHandle] = {}
+        self._unwritten: dict[str, None] = {}
+        self._in_flight: set[str] = set()  # Written, and not yet in the mirror.
+        self._has_due, self._has_unwritten = self._posted.has_news, asyncio.Event()
+        self._tasks: list[asyncio.Task[None]] = []
+
+    def start(self) -> None:
+        self._node.run(self._start)
+
+    def stop(self) -> None:
+        self._node.run(self._stop)
+
+    def take_login(self, login: Login) -> None:
+        arrived_at = login.arrived_at
+        self._post(login.id, lambda: self._holding(login.id).add_login(login, arrived_at))
+
+    def forget(self, device: Device) -> None:
+        def forget() -> None:
+            self._gates.forget(device)
+            self._holding(device.id).forget(device)
+
+        self._post(device.id, forget)
+
+    def _want(self, device: Device, arrived_at: float) -> None:
+        self._post(device.id, lambda: self._holding(device.id).want(device, arrived_at))
+
+    def _post(self, id: str, function: Callable[[], None] | None) -> None:
+        self._posted.put((id, function))
+
+    # On the node's loop
+
+    async def _start(self) -> None:
+        node = self._node
+        self._context.leases.add(node.lease.id)
+        self._gates.halt_at(node.lease.sure_until)
+        node.lease.observers.append(self)
+        node.devices.listeners.append(self._records_changed)
+        for table in node.nodes, node.grace.leases:
+            table.listeners.append(self._members_changed)
+        self._tasks = [node.spawn(duty()) for duty in self.duties]
+
+    async def _stop(self) -> None:
+        self._node.lease.observers.remove(self)
+        for task in self._tasks:
+            task.cancel()
+
+    def lease_replaced(self) -> None:
+        """Every gate is told now, since the halt ends before this node has confirmed any claim."""
+        self._context.leases.add(self._node.lease.id)
+        self._context.rejoined_at = now()
+        self._in_flight.clear()
+        for id in list(self._holdings):
+            self._advance_one(id)
+
+    def lease_renewed(self) -> None:
+        self._gates.halt_at(self._node.lease.sure_until)
+        self._has_due.set()
+        self._has_unwritten.set()
+
+    def _records_changed(self, ids: Iterable[str]) -> None:
+        self._in_flight.difference_update(ids)
+        self._mark(id for id in ids if id in self._holdings or self._adopt(id))
+
+    def _adopt(self, id: str) -> bool:
+        """A write that was given up on may land after its holding has gone, and block others."""
+        tickets = self._node.devices.rows.get(id, NOBODY).tickets
+        if is_ours := any(ticket.lease == self._node.lease.id for ticket in tickets):
+            self._holding(id)
+        return is_ours
+
+    def _members_changed(self, _: object) -> None:
+        self._mark(id for id, holding in self._holdings.items() if holding.is_waiting)
+
+    def _mark(self, ids: Iterable[str]) -> None:
+        self._due.update(dict.fromkeys(ids))
+        self._has_due.set()
+
+    def _holding(self, id: str) -> Holding:
+        if id not in self._holdings:
+            self._holdings[id] = Holding(id, self._context)
+        return self._holdings[id]
+
+    async def _advance(self) -> None:
+        while True:
+            await self._has_due.wait()
+            for id, function in self._posted.take_all():
+                if function is not None:
+                    function()
+                self._due[id] = None
+            while self._due and self._node.lease.is_sure:
+                for id in _take(self._due, ADVANCED_AT_ONCE):
+                    self._advance_one(id)
+                await asyncio.sleep(0)
+
+    def _advance_one(self, id: str) -> None:
+        if (holding := self._holdings.get(id)) is None:
+            return
+        if timer := self._timers.pop(id, None):
+            timer.cancel()
+        if (pause := holding.advance()) is not None:
+            self._timers[id] = asyncio.get_running_loop().call_later(pause, self._mark, [id])
+        self._unwritten[id] = None
+        self._has_unwritten.set()
+
+    async def _write(self) -> None:
+        while True:
+            await self._has_unwritten.wait()
+            self._has_unwritten.clear()
+            while self._unwritten and self._node.lease.is_sure:
+                ids = _take(self._unwritten, WRITTEN_AT_ONCE)
+                if swaps := {id: swap for id in ids if (swap := self._swap_for(id))}:
+                    await self._send(swaps)
+                await asyncio.sleep(0)
+
+    def _swap_for(self, id: str) -> Swap | None:
+        # One that is due has yet to see its record, and will be back here once it has.
+        if id in self._in_flight or id in self._due or id not in self._holdings:
+            return None
+        swap = self._holdings[id].write()
+        if swap is None and self._holdings[id].is_empty:
+            del self._holdings[id]
+        return swap
+
+    async def _send(self, swaps: dict[str, Swap]) -> None:
+        self._in_flight.update(swaps)
+        try:
+            revisions = await self._node.coordinator.swap(list(swaps.values()))
+        except CoordinationError as error:
+            log.warning("claims are waiting: %s", error)
+            revisions = [None] * len(swaps)
+        # The mirror will show why each of these failed, or that it did not. Else try it again.
+        if failed := [id for id, revision in zip(swaps, revisions, strict=True) if not revision]:
+            asyncio.get_running_loop().call_later(RETRY_SECONDS, self._records_changed, failed)
+
+
+def _take(ids: dict[str, None], most: int) -> list[str]:
+    taken = list(islice(ids, most))
+    for id in taken:
+        del ids[id]
+    return taken

@@ -1,0 +1,1 @@
+"""Signed calls between the nodes of a cluster. Start at peers.py."""

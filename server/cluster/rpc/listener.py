@@ -1,0 +1,128 @@
+"""Where a node listens for other nodes, and the URL that tells them so."""
+
+import errno
+import os
+import socket
+import ssl
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from bucketwheel.server.cluster.members import Member, Role
+from bucketwheel.server.errors import StartupError
+from bucketwheel.server.logs import log
+from bucketwheel.server.net.certificates import Certificates
+from bucketwheel.server.net.listeners import format_address, is_loopback, set_keepalive
+from bucketwheel.server.settings import Settings
+
+LOOPBACK = "127.0.0.1"
+BACKLOG = 1024
+LAST_PORT = 65535
+
+
+@dataclass(frozen=True)
+class NodeDoor:
+    listener: socket.socket
+    url: str  # tcp://HOST:PORT or tls://HOST:PORT
+    machine: str
+    is_on_loopback: bool
+    certificates: Certificates | None
+    authority: Path | None
+
+
+@contextmanager
+def open_door(settings: Settings) -> Iterator[NodeDoor]:
+    """Raises StartupError."""
+    ports = 2 * settings.processes if settings.processes else 1  # Each may meet its replacement.
+    certificates = _certificates(settings)
+    host, port, advertised = settings.node_host, settings.node_port, settings.node_advertise
+    if not settings.etcd:  # All the nodes are workers of one supervisor.
+        host, port, advertised = LOOPBACK, 0, None
+    with _listen(host, port, ports) as listener:
+        set_keepalive(listener, settings)  # So that the line of a vanished machine ends.
+        bound, port = listener.getsockname()[:2]
+        if _is_wildcard(advertised or bound):
+            raise StartupError(
+                f"Other nodes cannot call {advertised or host}. "
+                "Give --node-advertise the address at which they reach this machine."
+            )
+        is_on_loopback = is_loopback(advertised or bound)
+        if is_loopback(bound) and not is_on_loopback:
+            log.warning(
+                "%s is advertised, but only loopback is listened on: see --node-host", advertised
+            )
+        scheme = "tls" if certificates else "tcp"
+        url = f"{scheme}://{format_address(advertised or host, port)}"
+        yield NodeDoor(
+            listener, url, this_machine(), is_on_loopback, certificates, settings.node_tls_ca
+        )
+
+
+def introduction(role: Role, door: NodeDoor, address: str, settings: Settings) -> Member:
+    """What this node tells the others. Devices reach it at `address`."""
+    return Member(
+        name=role.name,
+        server=role.server,
+        seat=role.seat,
+        address=address,
+        url=door.url,
+        machine=door.machine,
+        is_on_loopback=door.is_on_loopback,
+        pid=os.getpid(),
+        started_at=time.time(),
+        lease_seconds=settings.lease,
+        job_threads=settings.job_threads,
+    )
+
+
+def this_machine() -> str:
+    """The same for processes that share a loopback interface, which two containers do not."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot}/{os.stat('/proc/self/ns/net').st_ino}"
+    except OSError:
+        return socket.gethostname()
+
+
+def trusting(authority: Path) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # The CA need not be a root.
+    context.load_verify_locations(authority)
+    return context
+
+
+def _certificates(settings: Settings) -> Certificates | None:
+    chain, authority = settings.node_tls_cert, settings.node_tls_ca
+    if not (chain or authority or settings.node_tls_key):
+        return None
+    if not (chain and authority):
+        raise StartupError("TLS between nodes needs both --node-tls-cert and --node-tls-ca.")
+    try:
+        trusting(authority)
+        return Certificates(chain, settings.node_tls_key, None, flags="--node-tls")
+    except OSError as error:
+        cause = "it holds no PEM certificate" if isinstance(error, ssl.SSLError) else error.strerror
+        raise StartupError(f"Cannot use {authority}: {cause}. Check --node-tls-ca.") from None
+
+
+def _listen(host: str, port: int, ports: int) -> socket.socket:
+    """On the first that is free of so many ports."""
+    try:
+        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        return socket.create_server(
+            address, family=family, backlog=BACKLOG, dualstack_ipv6=host == "::"
+        )
+    except (OSError, UnicodeError) as error:
+        if getattr(error, "errno", 0) == errno.EADDRINUSE and ports > 1 and port < LAST_PORT:
+            return _listen(host, port + 1, ports - 1)
+        cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
+        raise StartupError(
+            f"Cannot listen on {format_address(host, port)} for other nodes: {cause}. "
+            "Check --node-port and --node-host."
+        ) from None
+
+
+def _is_wildcard(host: str) -> bool:
+    return host in ("0.0.0.0", "::")

@@ -1,0 +1,132 @@
+"""The end of a line that is called. It all runs on the node's loop.
+
+A call that has begun runs to its end, even if the caller gives up.
+
+    [number, name, request]  ->  [number, OK, answer], or [number, status, why not]
+"""
+
+import asyncio
+import ssl
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from bucketwheel.server.cluster.node import Node
+from bucketwheel.server.cluster.rpc.calls import Call, decode, encode
+from bucketwheel.server.cluster.rpc.connection import BREAKS, Line, Stranger
+from bucketwheel.server.cluster.rpc.listener import BACKLOG, NodeDoor
+from bucketwheel.server.cluster.rpc.secret import Secret
+from bucketwheel.server.errors import RequestError
+from bucketwheel.server.logs import log
+
+OK = 200
+NOT_TAKEN = 0
+
+MAX_CALLS = 16_384  # Under way at once. More are not taken.
+MAX_UNPROVEN = 256  # Connections yet to prove themselves. One more closes the oldest.
+PROOF_SECONDS = 10.0
+REFRESH_SECONDS = 1.0
+
+Function = Callable[[Any], Awaitable[Any]]
+
+
+class Answering:
+    def __init__(self, node: Node, door: NodeDoor, secret: Secret) -> None:
+        self.functions: dict[str, tuple[Call[Any, Any], Function]] = {}
+        self._node = node
+        self._door = door
+        self._secret = secret
+        self._unproven: dict[Line, None] = {}  # Oldest first.
+        self._under_way = 0
+
+    async def serve(self) -> None:
+        def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+            peer = writer.get_extra_info("peername")
+            self._node.spawn(self._converse(Line(reader, writer), peer))
+
+        tls = self._tls()
+        server = await asyncio.start_server(
+            accept,
+            sock=self._door.listener.dup(),  # The loop closes the copy.
+            backlog=BACKLOG,
+            ssl=tls,
+            ssl_handshake_timeout=PROOF_SECONDS if tls else None,
+        )
+        try:
+            while self._door.certificates:
+                await asyncio.sleep(REFRESH_SECONDS)
+                self._door.certificates.refresh()
+            await asyncio.Event().wait()
+        finally:
+            server.close()
+
+    def begin(self, message: bytes, lease: int, reply: Callable[[bytes], Awaitable[None]]) -> None:
+        """Answer a call that was meant for the holder of this lease."""
+
+        async def answer() -> None:
+            self._under_way += 1
+            try:
+                with suppress(*BREAKS):
+                    await reply(await self._outcome(lease, *decode(message)))
+            finally:
+                self._under_way -= 1
+
+        self._node.spawn(answer())
+
+    def _tls(self) -> ssl.SSLContext | None:
+        if (certificates := self._door.certificates) is None:
+            return None
+        first = certificates.context
+        first.sni_callback = lambda tls, *_: setattr(tls, "context", certificates.context)
+        return first
+
+    async def _converse(self, line: Line, peer: object) -> None:
+        lease = self._node.lease.id
+        try:
+            await self._admit(line, lease)
+            while True:
+                self.begin(await line.receive(), lease, line.send)
+                while self._under_way > 2 * MAX_CALLS:  # Not even the refusals are being read.
+                    await asyncio.sleep(REFRESH_SECONDS)
+        except Stranger as error:
+            log.warning("refused %s at the door for nodes: %s", peer, error)
+        except BREAKS:
+            pass
+        finally:
+            line.close()
+
+    async def _admit(self, line: Line, lease: int) -> None:
+        if len(self._unproven) >= MAX_UNPROVEN:
+            oldest = next(iter(self._unproven))
+            del self._unproven[oldest]
+            oldest.close()
+        self._unproven[line] = None
+        try:
+            async with asyncio.timeout(PROOF_SECONDS):
+                await line.admit(self._secret.value, lease)
+        finally:
+            self._unproven.pop(line, None)
+
+    async def _outcome(self, lease: int, number: int, name: str, request: object) -> bytes:
+        if obstacle := self._obstacle(lease, name):
+            return encode(number, NOT_TAKEN, obstacle)
+        call, function = self.functions[name]
+        try:
+            return encode(number, OK, await function(msgspec.convert(request, call.request)))
+        except RequestError as error:
+            return encode(number, error.status, str(error))
+        except (Exception, SystemExit) as error:  # Loading a module:Class runs a user's code.
+            log.exception("the call %s failed", name)
+            why = f"Node {self._node.name} failed with {error!r:.500}. Its log has the traceback."
+            return encode(number, 500, why)
+
+    def _obstacle(self, lease: int, name: str) -> str | None:
+        if lease != self._node.lease.id:
+            return "has lost the lease that the call was meant for"
+        if name not in self.functions:
+            return f"does not answer {name}: it is starting, or runs another version"
+        if self.functions[name][0].needs_lease and not self._node.lease.is_sure:
+            return "is in doubt of its lease"
+        return "has too many calls under way" if self._under_way > MAX_CALLS else None

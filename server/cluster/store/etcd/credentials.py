@@ -1,0 +1,84 @@
+"""The password and the certificates that etcd asks for. A changed file needs no restart."""
+
+import ssl
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NoReturn
+
+from bucketwheel.server.cluster.store.base import Refused
+from bucketwheel.server.cluster.store.etcd.messages import Login
+from bucketwheel.server.logs import log
+from bucketwheel.server.net.tls import describe
+from bucketwheel.server.settings import Settings
+
+MAX_PASSWORD_CHARACTERS = 4096
+
+
+class Credentials:
+    def __init__(self, settings: Settings) -> None:
+        """Raises Refused for a file that cannot be used."""
+        self._settings = settings
+        self.login()
+        self._seen = self._versions()
+        self._context = self._load()
+
+    def login(self) -> Login | None:
+        user, path = self._settings.etcd_user, self._settings.etcd_password_file
+        if user is None or path is None:
+            return None
+        with _reading(path, "--etcd-password-file"), path.open(encoding="utf-8-sig") as file:
+            password = file.read(MAX_PASSWORD_CHARACTERS).strip("\n")
+        if not password or "\n" in password:
+            raise Refused(f"{path} must hold the password alone. Check --etcd-password-file.")
+        return Login(user, password)
+
+    def context(self) -> ssl.SSLContext:
+        if (versions := self._versions()) != self._seen:
+            self._seen = versions
+            try:
+                self._context = self._load()
+            except Refused as error:
+                log.warning("the TLS files for etcd changed, but the old stay in use: %s", error)
+        return self._context
+
+    def _versions(self) -> list[tuple[int, int, int]]:
+        paths = self._settings.etcd_ca, self._settings.etcd_cert, self._settings.etcd_key
+        try:
+            found = [path.stat() for path in paths if path]
+        except OSError:
+            return []
+        return [(each.st_ino, each.st_size, each.st_ctime_ns) for each in found]
+
+    def _load(self) -> ssl.SSLContext:
+        authority, chain = self._settings.etcd_ca, self._settings.etcd_cert
+        key = self._settings.etcd_key or chain
+
+        def refuse_passphrase() -> NoReturn:  # OpenSSL would ask at the terminal.
+            raise Refused(f"The key in {key} is encrypted. Give --etcd-key a copy that is not.")
+
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # The CA need not be a root.
+        if authority:
+            with _reading(authority, "--etcd-ca"):
+                context.load_verify_locations(authority)
+        else:
+            context.set_default_verify_paths()
+        if chain and key:
+            with _reading(chain, "--etcd-cert"):  # Alone first, to know which file is at fault.
+                ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(chain)
+            with _reading(key, "--etcd-key"):
+                context.load_cert_chain(chain, key, refuse_passphrase)
+        return context
+
+
+@contextmanager
+def _reading(path: Path, flag: str) -> Iterator[None]:
+    try:
+        yield
+    except ssl.SSLError as error:
+        raise Refused(f"Cannot use {path} as PEM: {describe(error)}. Check {flag}.") from None
+    except OSError as error:
+        raise Refused(f"Cannot read {path}: {error.strerror}. Check {flag}.") from None
+    except UnicodeDecodeError:
+        raise Refused(f"{path} is not UTF-8. Check {flag}.") from None

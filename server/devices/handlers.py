@@ -1,0 +1,74 @@
+"""What the core needs to know of an app: its framing, its hooks and what they return."""
+
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from bucketwheel.server.devices.connection import CloseReason, Connection
+from bucketwheel.server.devices.device import (
+    Device,
+    checked_deadline,
+    checked_group,
+    checked_id,
+    checked_priority,
+)
+from bucketwheel.server.jobs.placement import Dispatch
+from bucketwheel.server.settings import Settings
+
+Secret = bool | Callable[[bytes], bool]
+
+
+@dataclass(frozen=True)
+class Accept:
+    """A login's yes. With handle=True the login frame also goes to the message hook."""
+
+    id: str
+    reply: bytes | None = None
+    _: KW_ONLY
+    handle: bool = False
+    # For strategies. Each that is not None is set on the device.
+    group: Hashable | None = None
+    priority: float | None = None
+    deadline: float | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "id", checked_id(self.id))
+        checked_group(self.group)
+        if self.priority is not None:
+            checked_priority(self.priority)
+        checked_deadline(self.deadline)
+
+
+@dataclass(frozen=True)
+class Reject:
+    """A login's no: the reply is sent, and the connection closed."""
+
+    reply: bytes | None = None
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A step of a pipeline, with options. At most `buffer` items of a device wait before it."""
+
+    function: Callable[[Device, Any], object]
+    batch: int | None = None
+    _: KW_ONLY
+    buffer: int | None = None
+    name: str | None = None
+
+
+@dataclass
+class Hooks:
+    message: Callable[[Device, Any], object] | None = None
+    login: Callable[[Connection, bytes], Accept | Reject | None] | None = None
+    identify: Callable[[Connection, bytes], str] | None = None
+    connect: Callable[[Connection], bytes | None] | None = None
+    disconnect: Callable[[Device, CloseReason], object] | None = None
+    error: Callable[[Connection, bytes, BaseException], bytes | None] | None = None
+    dispatch: Dispatch | None = None
+    setup: Callable[[Settings, list[str]], object] | None = None
+    lifespan: Callable[[], Iterator[object]] | None = None
+
+
+def name_of(function: object) -> str:
+    return getattr(function, "__name__", repr(function))

@@ -1,0 +1,390 @@
+"""A job that has not ended: every step that one of its partitions takes.
+
+Only the scheduler's thread calls. A partition is scanned from the store into a line, offered to a
+site, begun when a thread there has claimed it, and ended. Until it begins it is still waiting, so a
+stop, a cancel or a lost device can turn it back.
+"""
+
+import time
+from collections import Counter
+from collections.abc import Set
+from dataclasses import dataclass
+from itertools import islice
+
+from bucketwheel.server.jobs.backlog import STORED, Backlog
+from bucketwheel.server.jobs.errors import Unavailable
+from bucketwheel.server.jobs.messages import COMBINE, Obstacle, Traits
+from bucketwheel.server.jobs.model import OPEN, Job, JobState, Partition, State
+from bucketwheel.server.jobs.outcomes import Outcome, summary
+from bucketwheel.server.jobs.placement import ANYWHERE, Place, Places, dispatched
+from bucketwheel.server.jobs.sites import Atlas, Site
+from bucketwheel.server.jobs.store import PAGE, Store
+from bucketwheel.server.jobs.templates import Key
+from bucketwheel.server.logs import log
+
+# A device's partition mostly waits. These may compute, and each then competes with the handlers.
+OWN_PARTITIONS_AT_ONCE = 64
+RETRY_PAUSE_SECONDS = 0.25
+HANDOVER_PAUSE_SECONDS = 0.05  # For a device that is between two nodes.
+BURST_SECONDS = 0.05  # Under --rate, starts that were missed for this long are made up for.
+
+
+@dataclass(eq=False, slots=True)
+class Attempt:
+    """A partition from its offer to its end."""
+
+    run: "Run"
+    partition: Partition
+    site: int
+    thread: int | None = None  # Where it must run, and once begun where it does.
+    home: int | None = None  # Its key's digest, if the key is to stay where this runs.
+    token: int = 0  # It stays 0 for one that an earlier scheduler began, until that is adopted.
+    has_news: bool = False  # Its device has arrived somewhere since the offer.
+
+    @property
+    def has_begun(self) -> bool:
+        return self.partition.state is State.RUNNING
+
+
+class Run:
+    def __init__(self, job: Job, store: Store, atlas: Atlas) -> None:
+        self.job = job
+        self.attempts: dict[int, Attempt] = {}  # By number. Begun or not.
+        self.traits: Traits | None = None  # Known once a site can run it.
+        self.refusals: dict[int, str] = {}  # By site.
+        self.combined: Outcome | None = None
+        self.was_down_too_long = False
+        self._store = store
+        self._atlas = atlas
+        self._sites: dict[int, Site] = {}  # Those that are open, and have not refused it.
+        self._places = Places([])
+        self._backlog = Backlog(job.total)
+        self._allowance, self._allowance_at = 1.0, time.monotonic()
+        for partition in store.running(job.id) if job.counts[State.RUNNING] else ():
+            site = job.running_on.get(partition.number, -1)
+            self.attempts[partition.number] = Attempt(self, partition, site)
+        self.survey()
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why it can never go on, if every site that is open has refused it."""
+        sites = self._atlas.sites
+        if self._sites or any(each.site in sites for each in self.attempts.values()):
+            return None
+        refusals = (why for id, why in self.refusals.items() if id in sites and sites[id].is_open)
+        return next(refusals, None)
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether nothing can become due by the mere passing of time."""
+        return self.job.state is JobState.STOPPED and not self._has_all_results()
+
+    def survey(self) -> None:
+        """The sites have changed, so what waits is given a place afresh."""
+        self._sites = {
+            id: site
+            for id, site in self._atlas.sites.items()
+            if site.is_open and id not in self.refusals
+        }
+        self._places = Places(list(self._sites.values()))
+        self._backlog.start_over(self.attempts.keys() - {COMBINE})
+
+    def note_fit(self, site: int, answer: Traits | str) -> None:
+        """Where two versions of the app differ, take the more careful."""
+        if isinstance(answer, str):
+            self.refusals[site] = answer
+            self.survey()
+        else:
+            known = self.traits or answer
+            idempotent = known.idempotent and answer.idempotent
+            self.traits = Traits(idempotent, known.combines or answer.combines)
+
+    def scan_again(self) -> None:
+        self._backlog.scanned = 0
+
+    def offer(self) -> tuple[list[Attempt], bool]:
+        """What may start now, and whether to ask again at once. The store must be flushed."""
+        if self.job.state is not JobState.RUNNING or not self._can_place():
+            return [], False
+        used = Counter(each.site for each in self.attempts.values())
+        room = {id: max(at.threads - used[id], 0) for id, at in self._sites.items() if at.is_ready}
+        if (most := self._most(sum(room.values()))) <= 0:
+            return [], False
+        for number, key in self._backlog.each_rested(time.monotonic()):
+            self._route(number, key)
+        busy = {(each.site, each.thread) for each in self.attempts.values()}
+        taken = self._backlog.take(most, busy, room)
+        is_short = len(taken) < most and self._scan()
+        if not taken:
+            return [], is_short
+        try:
+            partitions = self._store.load(self.job.id, taken)
+        except Unavailable:
+            for number, place in taken.items():
+                self._backlog.line_up(number, place)
+            raise
+        attempts = [self._attempt(each, taken[each.number], room) for each in partitions]
+        return [each for each in attempts if each], is_short or not all(attempts)
+
+    def offer_to_combine(self) -> Attempt | None:
+        if not self._has_all_results() or COMBINE in self.attempts or self.traits is None:
+            return None
+        ready = [site for site in self._sites.values() if site.is_ready]
+        if not (ready and self._all_have_greeted()):  # One of them may be combining already.
+            return None
+        return self._add(Partition(COMBINE), _least_loaded(ready))
+
+    def adopt(self, site: int, number: int) -> Attempt | None:
+        """The attempt that a site holds from an earlier scheduler, if that still counts."""
+        if number == COMBINE and self._has_all_results() and number not in self.attempts:
+            return self._add(Partition(COMBINE, state=State.RUNNING), self._atlas.sites[site])
+        attempt = self.attempts.get(number)
+        if attempt is None or attempt.site != site or attempt.token:
+            return None
+        self._atlas.sites[site].load += 1
+        return attempt
+
+    def begin(self, attempt: Attempt, thread: int) -> bool:
+        """A thread has claimed it. If True, it may run once the store has been flushed."""
+        partition = attempt.partition
+        if partition.number == COMBINE:
+            partition.state = State.RUNNING
+            return self.job.state in OPEN
+        if self.job.state is not JobState.RUNNING:
+            return False
+        if attempt.home is not None:
+            place = self._atlas.sites[attempt.site].place(thread)
+            if self._home(attempt.home) not in (None, place):
+                return False  # Another partition with its key has settled elsewhere meanwhile.
+            self._atlas.homes.settle(attempt.home, place)
+        attempt.thread = thread
+        self._allowance -= 1
+        partition.attempts += 1
+        self._store.move(self.job, partition, State.RUNNING, attempt.site)
+        return True
+
+    def withdraw(self, attempt: Attempt, obstacle: Obstacle | None = None) -> None:
+        """Its function was not called, and will not be."""
+        partition = attempt.partition
+        number, key = partition.number, partition.key
+        del self.attempts[number]
+        if number == COMBINE:
+            return
+        if attempt.has_begun:
+            partition.attempts -= 1
+            if self.job.state not in OPEN:
+                self._finish(partition, State.CANCELLED)
+                return
+            self._store.move(self.job, partition, State.WAITING)
+        if obstacle is Obstacle.NOT_HELD:
+            self._backlog.pause(number, key, time.monotonic() + HANDOVER_PAUSE_SECONDS)
+        elif obstacle is Obstacle.OFFLINE and not (attempt.has_news or self._has_moved(attempt)):
+            self._backlog.park(number)
+        else:
+            self._route(number, key)
+
+    def end(self, attempt: Attempt, outcome: Outcome) -> None:
+        partition = attempt.partition
+        del self.attempts[partition.number]
+        if partition.number == COMBINE:
+            self.combined = outcome
+            return
+        partition.result, partition.error = outcome.result, outcome.error
+        has_retries = partition.attempts <= self.job.options.retries and self.job.state in OPEN
+        if outcome.is_unsent:
+            self._end_unsent(partition)
+        elif outcome.may_retry and has_retries:
+            self._retry(partition)
+        else:
+            self._finish(partition, State.SUCCEEDED if outcome.succeeded else State.FAILED)
+
+    def bury(self, *, may_repeat: bool) -> None:
+        """Deal with those that were running at a site that is gone. They may have done anything."""
+        for attempt in [x for x in self.attempts.values() if x.site not in self._atlas.sites]:
+            partition = attempt.partition
+            if partition.number == COMBINE or (may_repeat and self.job.state in OPEN):
+                self.withdraw(attempt)
+            else:
+                del self.attempts[partition.number]
+                self._finish(partition, State.INTERRUPTED)
+
+    def expire(self) -> bool:
+        """Give up on a page of those that wait for a device, if it is time. True if any did."""
+        if not self._is_late():
+            return False
+        numbers = list(islice(self._backlog.each_parked(), PAGE))
+        for number in numbers:
+            self._finish(Partition(number, error="the device was offline"), State.EXPIRED)
+        return bool(numbers)
+
+    def devices_arrived(self, ids: Set[str]) -> None:
+        if not self.job.is_per_device:
+            return
+        for attempt in self.attempts.values():
+            attempt.has_news |= attempt.partition.key in ids
+        if self._backlog.parked:
+            is_late = self._is_late()
+            for number, key in self._store.keys_among(self.job.id, ids):
+                if self._backlog.awaits_device(number, is_late):
+                    self._route(number, key)
+
+    def _end_unsent(self, partition: Partition) -> None:
+        """The try does not count. If the device is still offline, the next offer will park it."""
+        partition.attempts -= 1
+        if self.job.state not in OPEN:
+            self._finish(partition, State.CANCELLED)
+        elif self._is_late():
+            self._finish(partition, State.EXPIRED)
+        else:
+            self._retry(partition)
+
+    def _retry(self, partition: Partition) -> None:
+        self._store.move(self.job, partition, State.WAITING)
+        self._backlog.pause(partition.number, partition.key, time.monotonic() + RETRY_PAUSE_SECONDS)
+
+    def _has_all_results(self) -> bool:
+        return self.job.counts[State.SUCCEEDED] == len(self._backlog.marks)
+
+    def _is_late(self) -> bool:
+        return self.job.state is JobState.RUNNING and time.time() >= self.job.expires_at
+
+    def _can_place(self) -> bool:
+        """A key's home may be at a site that has yet to say so."""
+        return self.traits is not None and (self.job.is_per_device or self._all_have_greeted())
+
+    def _all_have_greeted(self) -> bool:
+        return all(site.has_greeted for site in self._sites.values())
+
+    def _most(self, free_threads: int) -> int:
+        options = self.job.options
+        limit = options.concurrency or (None if self.job.is_per_device else OWN_PARTITIONS_AT_ONCE)
+        most = free_threads if limit is None else min(free_threads, limit - len(self.attempts))
+        if options.rate is None:
+            return most
+        now = time.monotonic()
+        earned = (now - self._allowance_at) * options.rate
+        self._allowance = min(self._allowance + earned, 1 + options.rate * BURST_SECONDS)
+        self._allowance_at = now
+        not_begun = len(self.attempts) - self.job.counts[State.RUNNING]
+        return min(most, int(self._allowance) - not_begun)
+
+    def _scan(self) -> bool:
+        """Take in the next page. False if there is none."""
+        backlog = self._backlog
+        if backlog.scanned >= len(backlog.marks):
+            return False
+        for number, key in self._store.keys_from(self.job.id, backlog.scanned):
+            if backlog.marks[number] == STORED:
+                self._route(number, key)
+        backlog.scanned += PAGE
+        return True
+
+    def _route(self, number: int, key: Key) -> None:
+        place, site = ANYWHERE, None
+        if self.job.is_per_device:
+            id = self._atlas.locate(str(key))
+            if id is None or (site := self._sites.get(id)) is None:
+                is_draining = id in self._atlas.sites and self._atlas.sites[id].is_closing
+                self._backlog.park(number, is_detained=is_draining)
+                return
+            place = site.place(None)
+        try:
+            # With no site there is nothing to choose from. The next survey will route it again.
+            if (dispatch := self._atlas.dispatch) and self._sites:
+                places = Places([site]) if site else self._places
+                place = dispatched(dispatch, self.job.name, key, places) or place
+        except BaseException as error:
+            if self.job.state in OPEN:
+                failure = f"the dispatch hook failed: {summary(error)}"
+                self._finish(Partition(number, error=failure), State.FAILED)
+            else:
+                self._backlog.release(number)  # It is cancelled already.
+        else:
+            self._backlog.line_up(number, place)
+
+    def _attempt(self, partition: Partition, place: Place, room: dict[int, int]) -> Attempt | None:
+        """None if it belongs in another line, as things stand now."""
+        named_key = self.job.name, partition.key
+        digest = None if self.job.is_per_device else self._atlas.digest(named_key)
+        if place.site is not None:
+            if digest is None and self._atlas.locate(str(partition.key)) != place.site:
+                self._route(partition.number, partition.key)
+                return None
+            is_at_home = digest is not None and self._home(digest) == place
+            home = digest if is_at_home else None
+            return self._add(partition, self._sites[place.site], place.thread, home)
+        assert digest is not None
+        if settled := self._home(digest):
+            self._backlog.line_up(partition.number, settled)
+            return None
+        site = _least_loaded([self._sites[id] for id, free in room.items() if free])
+        room[site.id] -= 1
+        return self._add(partition, site, home=digest)
+
+    def _add(
+        self, partition: Partition, site: Site, thread: int | None = None, home: int | None = None
+    ) -> Attempt:
+        site.load += 1
+        attempt = self.attempts[partition.number] = Attempt(self, partition, site.id, thread, home)
+        return attempt
+
+    def _finish(self, partition: Partition, state: State) -> None:
+        self._store.move(self.job, partition, state)
+        self._backlog.release(partition.number)
+
+    def _home(self, digest: int) -> Place | None:
+        home = self._atlas.homes.get(digest)
+        return home if home and home.site in self._sites else None
+
+    def _has_moved(self, attempt: Attempt) -> bool:
+        return self._atlas.locate(str(attempt.partition.key)) != attempt.site
+
+
+def _least_loaded(sites: list[Site]) -> Site:
+    """Of equals, the one that has waited longest for an offer."""
+    if len(sites) == 1:
+        return sites[0]
+    return min(sites, key=lambda site: (site.load / site.threads, site.last_token))
+
+
+EXPIRE = {State.WAITING: State.EXPIRED}
+
+
+def settle(run: Run, store: Store) -> bool:
+    """Take whichever of those steps is due. True if the job has ended."""
+    job = run.job
+    if obstacle := run.obstacle:
+        log.error("job %d (%s) cannot go on: %s", job.id, job.name, obstacle)
+        run.bury(may_repeat=False)
+        state = JobState.FAILED if job.state in OPEN else job.state
+        store.change(job, EXPIRE, state=state, error=obstacle, ended_at=time.time())
+        return True
+    if run.traits is not None:
+        run.bury(may_repeat=run.traits.idempotent)
+        if run.was_down_too_long and job.counts[State.WAITING]:
+            store.change(job, EXPIRE, error="The server was down past --expires.")
+            run.survey()
+        run.was_down_too_long = False
+    has_failed_enough = job.abort_at is not None and job.counts[State.FAILED] >= job.abort_at
+    if job.state in OPEN and job.counts[State.WAITING] and has_failed_enough:
+        error = f"--abort-after: {job.counts[State.FAILED]:,} failed"
+        store.change(job, {State.WAITING: State.CANCELLED}, state=JobState.ABORTED, error=error)
+    if (ending := _ending(run)) is None:
+        return False
+    store.change(job, {}, ended_at=time.time(), **ending)
+    log.info("job %d (%s): %s", job.id, job.name, job.state)
+    return True
+
+
+def _ending(run: Run) -> dict[str, object] | None:
+    job = run.job
+    if job.counts[State.WAITING] or job.counts[State.RUNNING]:
+        return None
+    if job.state not in OPEN:
+        return {}
+    if job.counts[State.SUCCEEDED] < job.total:
+        return {"state": JobState.FAILED}
+    if outcome := run.combined:
+        state = JobState.SUCCEEDED if outcome.succeeded else JobState.FAILED
+        return {"state": state, "result": outcome.result or "null", "error": outcome.error}
+    return {"state": JobState.SUCCEEDED} if run.traits and not run.traits.combines else None

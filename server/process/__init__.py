@@ -1,0 +1,1 @@
+"""What any process that serves needs: its app, its log, its exit, and systemd's sockets."""

@@ -1,0 +1,136 @@
+"""Has the workers of one port claim a device's logins in the order of their connections.
+
+A device that sends, hangs up and reconnects without waiting has logins on several workers at once:
+
+    1. Worker a accepts the first connection, and is slow to read it.
+    2. Worker b accepts the second, and its hook accepts the login.
+    3. If b claimed now, its frames would run first, and then the older login would unseat it.
+
+So b first asks each worker that has an older newcomer whether that is the same device. take() is
+for any thread, and the rest runs on the node's loop.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+
+from bucketwheel.server.clock import now
+from bucketwheel.server.cluster.members import Member
+from bucketwheel.server.cluster.rpc.broadcast import workers
+from bucketwheel.server.cluster.rpc.calls import Call, CallError
+from bucketwheel.server.cluster.rpc.peers import Peers
+from bucketwheel.server.devices.login import Login
+from bucketwheel.server.devices.repeated_logins import EARLIER_LOGIN_SECONDS
+from bucketwheel.server.loop_calls import Inbox
+from bucketwheel.server.supervisor.pending_logins import Newcomers
+
+NEVER_NS = 2**63 - 1
+ANSWER_SECONDS = 1.0  # Then that worker is passed over, until it has answered.
+SHORTEST_PAUSE_SECONDS = 0.001
+LONGEST_PAUSE_SECONDS = 0.05
+MARKS_IN_A_CALL = 40_000  # So that the question and its answer fit in a message.
+
+Oldest = list[tuple[int, int]]  # A mark, and when the first newcomer with it was accepted.
+NEWCOMERS = Call("newcomers", set[int], Oldest)
+
+
+@dataclass(slots=True)
+class _Waiter:
+    login: Login
+    login_hash: int
+    id_hash: int
+    hook_ahead: int = NEVER_NS  # When the connection whose hook it waits for was accepted.
+    gives_up_at: float = 0
+
+    def is_next(self, oldest: Mapping[int, int]) -> bool:
+        """It waits for the same id's claim however long, but for a hook only as on one server."""
+        accepted_at = self.login.accepted_at
+        hook_ahead = oldest.get(self.login_hash, NEVER_NS)
+        if hook_ahead != self.hook_ahead:
+            self.hook_ahead, self.gives_up_at = hook_ahead, now() + EARLIER_LOGIN_SECONDS
+        if hook_ahead < accepted_at and now() < self.gives_up_at:
+            return False
+        return oldest.get(self.id_hash, NEVER_NS) >= accepted_at
+
+
+class LoginOrder:
+    def __init__(
+        self,
+        peers: Peers,
+        newcomers: Newcomers,
+        catch_up: Callable[[], Awaitable[None]],
+        claim: Callable[[Login], None],
+    ) -> None:
+        """catch_up() returns once this worker has read what had arrived."""
+        self._peers = peers
+        self._node = peers.node
+        self._newcomers = newcomers
+        self._catch_up = catch_up
+        self._claim = claim
+        self._taken: Inbox[_Waiter] = Inbox(self._node.calls)
+        self._unanswered: set[int] = set()  # Leases.
+        peers.answer(NEWCOMERS, self._answer)
+
+    def take(self, login: Login) -> None:
+        newcomer = self._newcomers.name(login.connection, login.id)
+        login.accepted_at = newcomer.accepted_at
+        login.on_settled = partial(self._newcomers.discard, login.connection)
+        login_hash = newcomer.intake.last_login_hash
+        assert login_hash is not None and newcomer.id_hash is not None
+        self._taken.put(_Waiter(login, login_hash, newcomer.id_hash))
+
+    async def run(self) -> None:
+        waiting: list[_Waiter] = []
+        pause = SHORTEST_PAUSE_SECONDS
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(pause if waiting else None):
+                    await self._taken.has_news.wait()
+            waiting += self._taken.take_all()
+            count = len(waiting)
+            waiting = await self._claim_those_next(waiting)
+            has_moved = len(waiting) < count
+            pause = SHORTEST_PAUSE_SECONDS if has_moved else min(2 * pause, LONGEST_PAUSE_SECONDS)
+
+    async def _claim_those_next(self, waiting: list[_Waiter]) -> list[_Waiter]:
+        """Returns the rest."""
+        oldest = await self._ask_siblings(waiting)
+        rest = []
+        for waiter in waiting:
+            if waiter.is_next(oldest):
+                self._claim(waiter.login)
+            else:
+                rest.append(waiter)
+        return rest
+
+    async def _ask_siblings(self, waiting: list[_Waiter]) -> dict[int, int]:
+        newest = max((each.login.accepted_at for each in waiting), default=0)
+        oldest: dict[int, int] = {}
+        if not (seats := self._newcomers.seat.others_with_newcomers(before=newest)):
+            return oldest
+        # Ids last, so that a login whose hook returns between two calls is not missed.
+        marks = [*{each.login_hash for each in waiting}, *{each.id_hash for each in waiting}]
+
+        async def ask(member: Member) -> None:
+            with suppress(CallError):  # It has gone or is in doubt, so it claims nothing now.
+                for start in range(0, len(marks), MARKS_IN_A_CALL):
+                    some = set(marks[start : start + MARKS_IN_A_CALL])
+                    for mark, time in await self._peers.call(member, NEWCOMERS, some, timeout=None):
+                        oldest[mark] = min(time, oldest.get(mark, NEVER_NS))
+            self._unanswered.remove(member.lease)
+
+        asked = {
+            member.lease: self._node.spawn(ask(member))
+            for member in workers(self._peers)
+            if member.seat in seats and member.lease not in self._unanswered
+        }
+        self._unanswered.update(asked)
+        if asked:
+            await asyncio.wait(asked.values(), timeout=ANSWER_SECONDS)
+        return oldest
+
+    async def _answer(self, marks: set[int]) -> Oldest:
+        await self._catch_up()
+        return list(self._newcomers.oldest_with(marks).items())

@@ -1,0 +1,61 @@
+"""What a supervisor opens once, and all its workers share: the folder, the doors and the port."""
+
+import select
+import socket
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+from bucketwheel.server import data_dir
+from bucketwheel.server.admin.listeners import Door, open_doors
+from bucketwheel.server.collector.database import DATABASE_FILE, open_for_writing
+from bucketwheel.server.jobs.store import Store
+from bucketwheel.server.net.listeners import listen, raise_descriptor_limit
+from bucketwheel.server.settings import Settings
+from bucketwheel.server.supervisor.accept_balancer import Phase, Rota, new_rota_file
+
+
+@dataclass(frozen=True)
+class Premises:
+    folder_lock: int
+    doors: list[Door]
+    listeners: list[socket.socket]
+    is_port_ours: bool  # Or else systemd's, which keeps its queue for the next server.
+    rota: Rota
+    rota_file: int
+
+    def would_drop_connections(self) -> bool:
+        """Whether any wait in a queue that ends with the port."""
+        return self.is_port_ours and bool(select.select(self.listeners, [], [], 0)[0])
+
+    def close_port(self, *, serve_queue: bool) -> None:
+        """Each worker then empties the queue and closes its copy. The last ends the port."""
+        if self.is_port_ours and serve_queue:
+            self.rota.enter(Phase.CLOSING)
+        for listener in self.listeners:
+            listener.close()
+
+
+@contextmanager
+def open_premises(settings: Settings, sockets: Sequence[socket.socket]) -> Iterator[Premises]:
+    """Raises StartupError."""
+    assert settings.data_dir is not None and settings.processes is not None
+    with ExitStack() as opened:
+        lock = opened.enter_context(data_dir.claim(settings.data_dir))
+        raise_descriptor_limit()
+        address = settings.admin_host, settings.admin_port
+        doors = opened.enter_context(open_doors(settings.data_dir, *address))
+        for door in doors:
+            door.listener.listen()  # So that a request waits for a worker that is starting.
+        listeners = opened.enter_context(listen(settings, sockets))
+        # Spare seats: for a replacement, and for a worker that only empties the queue at the stop.
+        rota = opened.enter_context(new_rota_file(settings.processes + 2)).fileno()
+        yield Premises(lock, doors, listeners, not sockets, Rota(rota), rota)
+
+
+def make_databases(settings: Settings) -> None:
+    """The collector's, so that a file that cannot be used stops the start. Raises StartupError."""
+    assert settings.data_dir is not None
+    open_for_writing(settings.data_dir / DATABASE_FILE).close()
+    if not settings.etcd:
+        Store(settings.data_dir).close()
