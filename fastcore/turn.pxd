@@ -28,8 +28,7 @@ cdef class Turn
 
 cdef class Runner:
     cdef Hub hub
-    cdef object handler, on_login, on_failure
-    cdef public object gatekeeper
+    cdef object handler, on_login, on_failure, gatekeeper
     cdef Py_ssize_t batch  # 0 if the handler takes one frame rather than a list.
     cdef readonly bint ordered
 

@@ -5,7 +5,6 @@ from bucketwheel.fastcore.hub import Hub
 from bucketwheel.fastcore.mailbox import Mailbox
 
 class Runner:
-    gatekeeper: Callable[[Mailbox, Any, float, bool], bool | Exception]
     def __init__(
         self,
         hub: Hub,
@@ -15,6 +14,7 @@ class Runner:
         ordered: bool,
         on_login: Callable[[Request], None],
         on_failure: Callable[[Request, BaseException], None],
+        gatekeeper: Callable[[Mailbox, Any, float, bool], bool | Exception],
     ) -> None: ...
     @property
     def ordered(self) -> bool: ...

@@ -42,13 +42,15 @@ cdef class Runner:
     if it has parked the mailbox.
     """
 
-    def __cinit__(self, Hub hub not None, *, handler, batch, ordered, on_login, on_failure):
+    def __cinit__(self, Hub hub not None, *, handler, batch, ordered, on_login, on_failure,
+                  gatekeeper):
         self.hub = hub
         self.handler = handler
         self.batch = batch or 0
         self.ordered = ordered
         self.on_login = on_login
         self.on_failure = on_failure
+        self.gatekeeper = gatekeeper
         mutex_init(&self.mutex, NULL)
         link_init(&self.issued, NULL)
         link_init(&self.running, NULL)

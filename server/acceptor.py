@@ -1,28 +1,62 @@
 """Accept connections for as long as there is room for them. Runs on the loop's thread.
 
 Without room, or without descriptors, it stops watching the listeners. New connections then wait in
-the OS queue, and those already open are served as before. With a seat in a rota, it
-takes only its share of a listener that other processes have too.
+the OS queue, and those already open are served as before. An AcceptPolicy may limit it to
+its share of a listener that other processes have too.
 """
 
 import asyncio
 import os
 import socket
+import sys
 from collections import deque
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 
-from bucketwheel.fastcore.accepting import accept_batch
+from bucketwheel.fastcore.accepting import Turnstile, accept_batch
 from bucketwheel.server.devices.connection import Connection
 from bucketwheel.server.devices.connections import Connections
 from bucketwheel.server.logs import log
 from bucketwheel.server.statistics import Counts
-from bucketwheel.server.supervisor.accept_balancer import Seat
-from bucketwheel.server.supervisor.pending_logins import Newcomers
 
 RETRY_SECONDS = 0.1
-TURN_SECONDS = 0.001  # Between looks at the rota, while a connection waits for another process.
+TURN_SECONDS = (
+    0.001  # Between looks at the allowance, while a connection waits for another process.
+)
 AT_LIMIT = "at the limit of connections: see --max-connections and --threads"
+
+
+class AcceptPolicy:
+    """When to accept, and how many. This one takes all that there is room for."""
+
+    def __init__(self, *, is_port_inherited: bool) -> None:
+        """An inherited port was listening before this server, and goes on after it."""
+        self.is_port_inherited = is_port_inherited
+
+    @property
+    def must_empty_queue(self) -> bool:
+        """Whether the OS queue ends when this server closes the port."""
+        return not self.is_port_inherited
+
+    def resumed(self) -> None:
+        """The acceptor watches the port again."""
+
+    def paused(self) -> None:
+        """The acceptor has no room, or has stopped."""
+
+    def allowance(self) -> int:
+        """How many it may accept now. Asked only while a connection waits."""
+        return sys.maxsize
+
+    def used_allowance(self, count: int) -> None:
+        """It has accepted so many."""
+
+    def accepting(self) -> AbstractContextManager[Turnstile | None]:
+        """Entered around each batch. Yields the lock that orders accepts between processes."""
+        return nullcontext()
+
+    def accepted(self, connection: Connection, accepted_at: int) -> None:
+        """Called inside accepting(), for each connection."""
 
 
 class Acceptor:
@@ -35,8 +69,7 @@ class Acceptor:
         room: Callable[[], int],
         admit: Callable[[Connection], bool],
         prepare: Callable[[int], None] | None,
-        seat: Seat | None,
-        newcomers: Newcomers | None,
+        policy: AcceptPolicy,
     ) -> None:
         self.waiting: deque[Connection] = deque()  # Accepted, and not yet admitted.
         self._loop = asyncio.get_running_loop()
@@ -46,8 +79,7 @@ class Acceptor:
         self._room = room
         self._admit = admit
         self._prepare = prepare
-        self._seat = seat
-        self._newcomers = newcomers
+        self._policy = policy
         self._watching = False
         self._retry: asyncio.TimerHandle | None = None
 
@@ -63,13 +95,13 @@ class Acceptor:
             self._pause(AT_LIMIT)
         else:
             self._watching = True
-            if self._seat is not None:
-                self._seat.sit()
+            self._policy.resumed()
             for listener in self._listeners:
                 self._watch(listener)
 
-    def stop(self, most: int) -> None:
-        """Take up to `most` from each OS queue, whose senders may think it delivered, and stop."""
+    def stop(self, backlog: int) -> None:
+        """If the OS queue ends with us, take what is in it: its senders think it delivered."""
+        most = backlog + 1 if self._policy.must_empty_queue else 0
         self._stop_watching()
         listeners, self._listeners = self._listeners, []
         for listener in listeners:
@@ -87,11 +119,9 @@ class Acceptor:
         if not (room := self._room()):
             self._pause(AT_LIMIT)
             return
-        if self._seat is None:
-            self._accept(listener, room)
-        elif allowance := self._seat.allowance():
+        if allowance := self._policy.allowance():
             if accepted := self._accept(listener, min(room, allowance)):
-                self._seat.took(accepted)
+                self._policy.used_allowance(accepted)
         else:
             self._loop.remove_reader(listener.fileno())
             self._loop.call_later(TURN_SECONDS, self._watch, listener)
@@ -99,8 +129,7 @@ class Acceptor:
         self._admit_waiting()
 
     def _accept(self, listener: socket.socket, most: int) -> int:
-        turnstile = self._newcomers.seat.turnstile if self._newcomers else None
-        with self._newcomers.arriving() if self._newcomers else nullcontext():
+        with self._policy.accepting() as turnstile:
             try:
                 accepted = accept_batch(listener.fileno(), most, turnstile)
             except OSError as error:
@@ -120,8 +149,7 @@ class Acceptor:
             log.exception("cannot set up a connection from %s", peer[0])
             return
         self.waiting.append(connection)
-        if self._newcomers is not None:
-            self._newcomers.add(connection, accepted_at)
+        self._policy.accepted(connection, accepted_at)
 
     def _admit_waiting(self) -> bool:
         while self.waiting:
@@ -142,7 +170,6 @@ class Acceptor:
 
     def _stop_watching(self) -> None:
         self._watching = False
-        if self._seat is not None:
-            self._seat.step_aside()
+        self._policy.paused()
         for listener in self._listeners:
             self._loop.remove_reader(listener.fileno())

@@ -13,8 +13,9 @@ from bucketwheel.fastcore import Framer, Lines
 from bucketwheel.server.devices.device import (
     Device,
 )
-from bucketwheel.server.devices.handlers import Hooks, Secret, Stage, name_of
+from bucketwheel.server.devices.handlers import Handlers, Secret, Stage, name_of
 from bucketwheel.server.errors import StartupError
+from bucketwheel.server.jobs.placement import Dispatch
 from bucketwheel.server.jobs.polling import SHORTEST_PERIOD_SECONDS, Poll
 from bucketwheel.server.jobs.templates import Combine, Split, Template
 from bucketwheel.server.locks import Lock, Locks
@@ -24,7 +25,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 ONE_HANDLER = "An app has one @app.message hook or one app.pipeline(...), and no more."
 
 
-class App:
+class App(Handlers):
     def __init__(
         self,
         framing: Framer | None = None,
@@ -36,15 +37,9 @@ class App:
         """resends=False says that devices never send a frame again for want of its reply."""
         if replies not in ("in-order", "as-ready"):
             raise StartupError(f'replies must be "in-order" or "as-ready", not {replies!r}.')
-        self.framing = Lines() if framing is None else _checked_framer(framing)
-        self.ordered = ordered
-        self.replies = replies
-        self.resends = resends
-        self.hooks = Hooks()
-        self.batch: int | None = None
-        self.stages: tuple[Stage, ...] = ()
-        self.login_framing: Framer | None = None
-        self.login_is_secret: Secret = False
+        framing = Lines() if framing is None else _checked_framer(framing)
+        super().__init__(framing=framing, ordered=ordered, replies=replies, resends=resends)
+        self.job_dispatch: Dispatch | None = None
         self.jobs: dict[str, Template] = {}
         self.polls: list[Poll] = []
         self.locks = Locks()
@@ -167,7 +162,9 @@ class App:
 
     def dispatch(self, function: F, /) -> F:
         """(job name, key, places) -> one of places, or None for the usual. It must not block."""
-        return self._register("dispatch", function, "name", "key", "places")
+        _check_hook("dispatch", self.job_dispatch, function, "name", "key", "places")
+        self.job_dispatch = function
+        return function
 
     def every(self, seconds: float) -> Callable[[F], F]:
         """(device). Runs once a period for each connected device, on the jobs' threads."""
@@ -204,13 +201,17 @@ class App:
         return Lock(self.locks, name, permits, timeout)
 
     def _register(self, hook: str, function: F, *parameters: str) -> F:
-        if getattr(self.hooks, hook) is not None:
-            raise StartupError(
-                f"{name_of(function)} is a second @app.{hook} hook, and an app has only one."
-            )
-        _check_function(function, f"an @app.{hook} hook", *parameters, yields=hook == "lifespan")
+        _check_hook(hook, getattr(self.hooks, hook), function, *parameters)
         setattr(self.hooks, hook, function)
         return function
+
+
+def _check_hook(hook: str, earlier: object, function: object, *parameters: str) -> None:
+    if earlier is not None:
+        raise StartupError(
+            f"{name_of(function)} is a second @app.{hook} hook, and an app has only one."
+        )
+    _check_function(function, f"an @app.{hook} hook", *parameters, yields=hook == "lifespan")
 
 
 def _check_plain(function: object, role: str, *, yields: bool = False) -> None:

@@ -4,10 +4,9 @@ import asyncio
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import TYPE_CHECKING
 
 from bucketwheel.fastcore.hub import Hub
 from bucketwheel.fastcore.patience import Patience
@@ -15,27 +14,21 @@ from bucketwheel.fastcore.reader import Reader
 from bucketwheel.fastcore.stages import StagedRunner, Step
 from bucketwheel.fastcore.turn import Runner, Turn
 from bucketwheel.fastcore.watchdog import Watchdog
-from bucketwheel.server.acceptor import Acceptor
-from bucketwheel.server.app import App
+from bucketwheel.server.acceptor import Acceptor, AcceptPolicy
 from bucketwheel.server.devices.connection import CloseReason, Connection
 from bucketwheel.server.devices.connections import Connections
-from bucketwheel.server.devices.handlers import Stage, name_of
-from bucketwheel.server.devices.hooks import HookRunner
-from bucketwheel.server.devices.registry import Registry
+from bucketwheel.server.devices.handlers import Handlers, Stage, name_of
+from bucketwheel.server.devices.hooks import HookRunner, run_disconnect_hook
+from bucketwheel.server.devices.registry import DeviceObserver, Registry
 from bucketwheel.server.devices.stream_filters import Filters
 from bucketwheel.server.executor import Choice, Crew
 from bucketwheel.server.logs import log
 from bucketwheel.server.loop_calls import LoopCalls
 from bucketwheel.server.net.listeners import default_max_connections, set_own_keepalive
+from bucketwheel.server.ownership import EngineParts, Ownership
 from bucketwheel.server.settings import Settings
 from bucketwheel.server.slow_handlers import SlowHandlers
 from bucketwheel.server.statistics import Counts, Statistics
-from bucketwheel.server.supervisor.accept_balancer import Seat
-from bucketwheel.server.supervisor.pending_logins import Newcomers
-
-if TYPE_CHECKING:
-    from bucketwheel.server.cluster.ownership.manager import Ownership
-    from bucketwheel.server.cluster.rpc.peers import Peers
 
 DRAIN_POLL_SECONDS = 0.002
 JOIN_SECONDS = 5.0
@@ -45,7 +38,7 @@ NAMES_SHOWN = 20
 class Engine:
     def __init__(
         self,
-        app: App,
+        app: Handlers,
         settings: Settings,
         choice: Choice,
         listeners: list[socket.socket],
@@ -53,14 +46,12 @@ class Engine:
         loop_calls: LoopCalls,
         on_crash: Callable[[], None],
         *,
-        inherited: bool,
-        seat: Seat | None,
-        peers: "Peers | None",
+        ownership: Ownership,
+        accept_policy: AcceptPolicy,
+        observers: Sequence[DeviceObserver],
     ) -> None:
-        """Inherited listeners were listening before this server, and go on after it."""
         self._settings = settings
-        self._inherited = inherited
-        self._seat = seat
+        self._ownership = ownership
         self._loop = asyncio.get_running_loop()
         self._loop_calls = loop_calls
         self._counts = Counts()
@@ -81,15 +72,16 @@ class Engine:
             idle_timeout=settings.idle_timeout or None,
         )
         self._reader = Reader(self._hub, self._patience)
-        hooks = HookRunner(app, self._counts)
         self.steps = [_step(stage, settings) for stage in app.stages]
         self._runner = (StagedRunner if self.steps else Runner)(
             self._hub,
             handler=self.steps or app.hooks.message,
             batch=app.batch,
             ordered=app.ordered,
-            on_login=hooks.login,
-            on_failure=hooks.failure,
+            # The hooks need the registry, which needs this runner, so they are made below.
+            on_login=lambda request: hooks.login(request),
+            on_failure=lambda request, error: hooks.failure(request, error),
+            gatekeeper=ownership.check_frame,
         )
         self._crew = Crew(
             choice,
@@ -99,31 +91,31 @@ class Engine:
             on_room=self._on_room,
             on_crash=on_crash,
         )
-        self._registry = hooks.registry = Registry(
+        self.registry = Registry(
             self._hub,
             settings,
             self._counts,
-            self._crew,
-            app.hooks.disconnect and hooks.disconnect,
-            peers.node.name if peers else None,
+            [self._crew, ownership, *observers],
+            partial(run_disconnect_hook, app, self._counts) if app.hooks.disconnect else None,
+            ownership.node_name,
         )
+        hooks = HookRunner(app, self.registry, self._counts, ownership.admit)
         self.slow_handlers = SlowHandlers(self._runner, settings.slow_handler)
         self._max_connections = settings.max_connections or default_max_connections()
         self._watchdog = Watchdog(self._runner, self._reader)
         self._connections = Connections(
-            app, self._hub, self._reader, self._registry, hooks, filters, on_crash
+            app, self._hub, self._reader, self.registry, hooks, filters, on_crash
         )
-        newcomers = Newcomers(seat) if seat and app.hooks.login else None
-        self._ownership = self._join(peers, app, hooks, newcomers) if peers else None
         self._acceptor = Acceptor(
             listeners,
             self._connections,
             self._counts,
             room=self._room,
             admit=self._admit,
-            prepare=partial(set_own_keepalive, settings=settings) if inherited else None,
-            seat=seat,
-            newcomers=newcomers,
+            prepare=partial(set_own_keepalive, settings=settings)
+            if accept_policy.is_port_inherited
+            else None,
+            policy=accept_policy,
         )
         self._threads = [
             threading.Thread(target=self._reader.run, name="bucketwheel-reader", daemon=True),
@@ -131,8 +123,9 @@ class Engine:
         ]
 
     def start(self) -> None:
-        if self._ownership is not None:
-            self._ownership.start()
+        self._ownership.start(
+            EngineParts(self._hub, self._runner, self.registry, self._connections, self._counts)
+        )
         for thread in self._threads:
             thread.start()
         self._crew.start()
@@ -140,12 +133,12 @@ class Engine:
         self._acceptor.resume()
 
     def tick(self) -> None:
-        self._registry.forget_overdue()
+        self.registry.forget_overdue()
         self.slow_handlers.log_new()
-        self._registry.socket_limit.trim_identified()
+        self.registry.socket_limit.trim_identified()
 
     async def change(self, choice: Choice, give_up: Callable[[], bool]) -> None:
-        await self._crew.change(choice, self._registry.connections, give_up)
+        await self._crew.change(choice, self.registry.connections, give_up)
         self._acceptor.resume()
 
     async def stop(self, deadline: float, give_up: Callable[[], bool]) -> bool:
@@ -155,7 +148,7 @@ class Engine:
         """
         drained = False
         lost_before = self._connections.lost_input
-        connections = self._registry.connections()
+        connections = self.registry.connections()
         try:
             drained = await self._drain(deadline, give_up)
         finally:
@@ -170,11 +163,10 @@ class Engine:
 
     async def _drain(self, deadline: float, give_up: Callable[[], bool]) -> bool:
         self._draining = True
-        port_ends = self._seat.is_closing if self._seat else not self._inherited
-        self._acceptor.stop(self._settings.backlog + 1 if port_ends else 0)
+        self._acceptor.stop(self._settings.backlog)
         # A peer that never reads must not use up the time that its own frames need.
         self._patience.shorten_write_timeout(max(deadline - time.monotonic(), 0) / 2)
-        for connection in self._registry.connections():
+        for connection in self.registry.connections():
             connection._channel.drain(CloseReason.SHUTDOWN)
         while self._has_connections() and time.monotonic() < deadline and not give_up():
             await asyncio.sleep(DRAIN_POLL_SECONDS)
@@ -182,12 +174,11 @@ class Engine:
 
     def _stop_threads(self, *, wait: bool) -> None:
         with ExitStack() as steps:  # Last in, first out, and each runs even if one has raised.
-            steps.callback(self._registry.close)
+            steps.callback(self.registry.close)
             steps.callback(self._hub.close)
             steps.callback(self._stop_reader)
             steps.callback(self._crew.stop, wait=wait)
-            if self._ownership is not None:
-                steps.callback(self._ownership.stop)
+            steps.callback(self._ownership.stop)
             self._loop.remove_reader(self._hub.loop_bell.fd)
 
     def _stop_reader(self) -> None:
@@ -198,10 +189,6 @@ class Engine:
         for thread in self._threads:
             if thread.is_alive():
                 thread.join(JOIN_SECONDS)
-
-    @property
-    def registry(self) -> Registry:
-        return self._registry
 
     def running_turns(self) -> list[Turn]:
         return self._runner.running_turns()
@@ -214,7 +201,7 @@ class Engine:
         native["discarded_bytes"] += counts["discarded_bytes"]
         return Statistics(
             **native,
-            **self._registry.sizes(),
+            **self.registry.sizes(),
             threads_alive=self._crew.paradigm.threads.alive,
             errors=counts["errors"],
             discarded_frames=counts["discarded_frames"],
@@ -226,35 +213,13 @@ class Engine:
             closes=dict(self._connections.closes.snapshot()),
         )
 
-    def _join(
-        self, peers: "Peers", app: App, hooks: HookRunner, newcomers: Newcomers | None
-    ) -> "Ownership":
-        from bucketwheel.server.cluster.ownership.gate import Gates
-        from bucketwheel.server.cluster.ownership.manager import Ownership
-        from bucketwheel.server.loop_calls import cross  # Only a cluster pays for these.
-        from bucketwheel.server.supervisor.login_order import LoginOrder
-
-        gates = Gates(self._hub, self._runner, self._registry, self._loop_calls, self._counts)
-        ownership = Ownership(peers.node, gates, shares_sockets=bool(app.hooks.identify))
-        hooks.take_login = ownership.take_login
-        if app.hooks.login or app.hooks.identify:
-            self._registry.on_forgotten = ownership.forget
-        if newcomers is not None:
-            loops = peers.node.calls, self._loop_calls
-            catch_up = partial(cross, *loops, self._connections.catch_up)
-            order = LoginOrder(peers, newcomers, catch_up, ownership.take_login)
-            hooks.take_login = order.take
-            self._connections.on_closed = newcomers.discard
-            ownership.duties.append(order.run)
-        return ownership
-
     def _take_reports(self) -> None:
         self._connections.take_reports()
         if self._acceptor.is_paused:
             self._acceptor.resume()  # A close makes room.
 
     def _room(self) -> int:
-        taken = self._registry.socket_count + len(self._acceptor.waiting)
+        taken = self.registry.socket_count + len(self._acceptor.waiting)
         room = min(self._max_connections - taken, self._crew.room_for_connections())
         return max(room, 0)
 
@@ -270,11 +235,11 @@ class Engine:
             self._loop_calls.call(self._acceptor.resume)
 
     def _has_connections(self) -> bool:
-        return bool(self._acceptor.waiting) or not self._registry.is_empty
+        return bool(self._acceptor.waiting) or not self.registry.is_empty
 
     def _report_abandoned(self) -> bool:
         """Name what is left undone. False if the only wait was for peers to finish closing."""
-        connections = [*self._registry.connections(), *self._acceptor.waiting]
+        connections = [*self.registry.connections(), *self._acceptor.waiting]
         undone = {each: each._channel.pending for each in connections if each._channel.has_work}
         running = self._runner.running_turns()
         if not (undone or running or self._hub.counters()["table_depth"]):

@@ -19,6 +19,7 @@ from bucketwheel.paradigms.strategies.ready_set import ReadySet
 from bucketwheel.paradigms.strategies.round_robin import RoundRobin
 from bucketwheel.server.devices.connection import Connection
 from bucketwheel.server.devices.device import Device
+from bucketwheel.server.devices.registry import DeviceObserver
 from bucketwheel.server.errors import SettingError
 from bucketwheel.server.logs import log
 from bucketwheel.server.settings import Settings
@@ -61,7 +62,7 @@ class Choice:
         )
 
 
-class Crew:
+class Crew(DeviceObserver):
     def __init__(
         self,
         choice: Choice,

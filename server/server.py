@@ -13,37 +13,32 @@ import socket
 import threading
 import time
 import traceback
-from collections.abc import Coroutine, Iterator, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import (
-    AbstractAsyncContextManager,
     AsyncExitStack,
     ExitStack,
     contextmanager,
-    nullcontext,
     suppress,
 )
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import uvloop
 
 from bucketwheel.fastcore.turn import current_turn
-from bucketwheel.paradigms import names
-from bucketwheel.server import data_dir, forks
-from bucketwheel.server.admin.listeners import Door, open_doors
+from bucketwheel.server import forks
+from bucketwheel.server.admin.listeners import Door
 from bucketwheel.server.app import App
-from bucketwheel.server.cluster.members import Role, role_in_etcd
 from bucketwheel.server.devices.device import Device
 from bucketwheel.server.devices.stream_filters import Filters
 from bucketwheel.server.engine import DRAIN_POLL_SECONDS, Engine
-from bucketwheel.server.errors import SettingError, StartupError, did_you_mean
-from bucketwheel.server.executor import Choice
+from bucketwheel.server.errors import SettingError, StartupError
+from bucketwheel.server.jobs.catalogue import Catalogue
 from bucketwheel.server.jobs.polling import Poller
 from bucketwheel.server.jobs.pool import Pool
 from bucketwheel.server.jobs.service import Jobs
 from bucketwheel.server.log_queue import flush_logs
 from bucketwheel.server.logs import RateLimit, log
-from bucketwheel.server.loop_calls import LoopCalls
 from bucketwheel.server.net.listeners import (
     format_address,
     listen,
@@ -51,25 +46,11 @@ from bucketwheel.server.net.listeners import (
     unmapped,
 )
 from bucketwheel.server.queued_logging import queued_server_log
+from bucketwheel.server.runtime import Runtime
 from bucketwheel.server.settings import Settings
 from bucketwheel.server.statistics import Statistics
-from bucketwheel.server.supervisor.inheritance import Inheritance
+from bucketwheel.server.wiring import Wiring
 
-if TYPE_CHECKING:
-    from bucketwheel.server.cluster.admin.agent import Agent
-    from bucketwheel.server.cluster.members import State
-    from bucketwheel.server.cluster.node import Node
-    from bucketwheel.server.cluster.rpc.peers import Peers
-
-CHANGEABLE = (
-    "paradigm",
-    "strategy",
-    "threads",
-    "min_threads",
-    "objects_per_thread",
-    "ageing",
-    "max_wait",
-)
 TICK_SECONDS = 0.25
 # Abandoned handlers may hold what the lifespan wants to close, so it is not waited for long.
 LAST_WORDS_SECONDS = 2.0
@@ -78,15 +59,11 @@ JOBS_SHARE_OF_DRAIN = 0.8  # So that a stuck job leaves time for the frames that
 
 
 class Server:
-    host: str  # These four are set by start().
+    host: str  # These three are set by start().
     port: int
-    address: str
     jobs: Jobs
     admin_url: str | None = None  # And this, given admin_port.
-    node: "Node | None" = None  # And these, in a cluster.
-    peers: "Peers | None" = None
-    _agent: "Agent | None" = None
-    _engine: Engine
+    _doors: Sequence[Door]
 
     def __init__(
         self,
@@ -95,8 +72,7 @@ class Server:
         /,
         *,
         sockets: Sequence[socket.socket] = (),
-        role: Role | None = None,
-        inheritance: Inheritance | None = None,
+        wiring: Callable[[Runtime], Wiring] | None = None,
         **overrides: Any,
     ) -> None:
         """Each other keyword is a field of Settings.
@@ -106,56 +82,54 @@ class Server:
         """
         self._sockets = sockets
         self.app = app
-        self.settings = (settings or Settings()).updated(overrides)
-        if self.settings.admin_port is not None and self.settings.data_dir is None:
+        settings = (settings or Settings()).updated(overrides)
+        if settings.admin_port is not None and settings.data_dir is None:
             raise SettingError("admin_port needs a data_dir, to keep its token in.")
-        if self.settings.processes is not None and inheritance is None:
+        self._runtime = Runtime(app, settings)
+        self.wiring = (wiring or _default_wiring)(self._runtime)
+        if settings.processes is not None and not self.wiring.is_supervised:
             raise SettingError(
                 "A Server runs in this one process, so it cannot take processes. "
                 "Use the command: bucketwheel serve MODULE:APP --processes N."
             )
-        self._inheritance = inheritance
-        self._role = role or (role_in_etcd(self.settings) if self.settings.etcd else None)
-        self._choice = Choice.of(self.settings)
-        self._doors: list[Door] = []
-        self._changing = asyncio.Lock()
         self._thread = threading.Thread(target=self._serve, name="bucketwheel-loop", daemon=True)
         self._started: Future[None] = Future()
         self._rate_limit = RateLimit()
-        self._loop_calls = LoopCalls()
         self._pool = Pool(self.settings.job_threads)
-        self._stop_requested = asyncio.Event()
-        self._stop_requests = 0
         self._failure: BaseException | None = None  # The first that was raised on the loop.
-        self._has_crashed = False
         self._closing_deadline = float("inf")  # For the lifespan, once the drain has ended.
         self._stopped_cleanly: bool | None = None  # None until all is closed.
 
     @property
     def paradigm_name(self) -> str:
-        return names.paradigms.name_of(self._choice.paradigm)
+        return self._runtime.paradigm_name
 
     @property
     def strategy_name(self) -> str:
-        return names.strategies.name_of(self._choice.strategy)
+        return self._runtime.strategy_name
 
     @property
     def threads(self) -> int:
         """The limit in force."""
-        return self._choice.threads
+        return self._runtime.choice.threads
 
     @property
-    def is_changing(self) -> bool:
-        return self._changing.locked() and not self.is_stopping
+    def settings(self) -> Settings:
+        """Those in force, which change() replaces."""
+        return self._runtime.settings
+
+    @property
+    def address(self) -> str:
+        return self._runtime.address
 
     @property
     def is_stopping(self) -> bool:
-        return self._stop_requests > 0
+        return self._runtime.is_stopping
 
     @property
     def is_hurried(self) -> bool:
         """Whether a second request has given the drain up."""
-        return self._stop_requests > 1
+        return self._runtime.is_hurried
 
     @property
     def closing_seconds(self) -> float:
@@ -187,7 +161,7 @@ class Server:
         if current_turn() is not None:
             raise SettingError("A hook cannot change the server: it would wait for itself.")
         stopped = SettingError("Nothing was changed: the server is not running.")
-        self._loop_calls.run(lambda: self._change(changes), stopped)
+        self._runtime.loop_calls.run(lambda: self._runtime.change(changes), stopped)
 
     def device(self, id: str) -> Device | None:
         """The known device with this id, online or not."""
@@ -198,17 +172,11 @@ class Server:
 
         In a cluster it may be on any node, and this waits for that node to take the frame.
         """
-        if self._agent is not None:
-            self._agent.send(id, data)
-            return
-        if (device := self.device(id)) is None:
-            raise ConnectionError(f"cannot send to {id!r}: it is offline, and not known here")
-        device.send(data)
+        self.wiring.send(id, data)
 
     def request_stop(self) -> None:
         """Begin the drain, or on a second call give it up. Safe in a signal handler."""
-        self._stop_requests += 1
-        self._loop_calls.call(self._stop_requested.set)
+        self._runtime.request_stop()
 
     def wait(self) -> bool:
         """Block until it has stopped. False if it failed or abandoned anything, which it logs."""
@@ -224,7 +192,7 @@ class Server:
 
     def stop(self) -> bool:
         """Stop accepting, and drain every connection. Harmless a second time."""
-        if not self._stop_requests:
+        if not self.is_stopping:
             self.request_stop()
         return self.wait()
 
@@ -235,48 +203,18 @@ class Server:
     def __exit__(self, *exception: object) -> None:
         self.stop()
 
-    def _checked(self, changes: Mapping[str, Any]) -> tuple[Settings, Choice]:
-        for name in changes:
-            if name not in CHANGEABLE:
-                raise SettingError(
-                    f"{name} cannot be set on a running server.{did_you_mean(name, CHANGEABLE)} "
-                    f"These can: {', '.join(CHANGEABLE)}."
-                )
-        settings = self.settings.updated(changes)
-        return settings, Choice.of(settings)
-
-    async def _change(self, changes: Mapping[str, Any]) -> None:
-        self._refuse_if_stopping()  # The drain holds the lock to its end.
-        async with self._changing:
-            self._refuse_if_stopping()
-            settings, choice = self._checked(changes)
-            await self._engine.change(choice, give_up=lambda: self._stop_requests > 0)
-            self.settings, self._choice = settings, choice
-        log.info(
-            "now %s with %s, on up to %d threads",
-            self.paradigm_name,
-            self.strategy_name,
-            self.threads,
-        )
-
-    def _refuse_if_stopping(self) -> None:
-        if self.is_stopping:
-            raise SettingError("Nothing was changed: the server is stopping.")
+    @property
+    def _engine(self) -> Engine:
+        return self._runtime.running_engine
 
     def _close_within(self, seconds: float) -> None:
         self._closing_deadline = min(self._closing_deadline, time.monotonic() + seconds)
-
-    def _on_crash(self) -> None:
-        """From any thread. Unlike a second request_stop(), it lets a drain go on."""
-        self._has_crashed = True
-        if not self.is_stopping:
-            self.request_stop()
 
     def _fail(self, error: BaseException) -> None:
         if self._started.done():
             log.error("the server has failed, so it stops", exc_info=error)
         self._failure = self._failure or error
-        self._on_crash()
+        self._runtime.crash()
 
     @contextmanager
     def _failing_safely(self) -> Iterator[None]:
@@ -295,7 +233,7 @@ class Server:
                 logging.callback(log.removeFilter, self._rate_limit)
                 logging.callback(self._rate_limit.summarise)
                 is_drained = self._open_and_run()
-            self._stopped_cleanly = is_drained and not self._has_crashed
+            self._stopped_cleanly = is_drained and not self._runtime.has_crashed
         if not self._started.done():
             self._started.set_exception(self._failure)
 
@@ -304,34 +242,30 @@ class Server:
         with ExitStack() as resources:
             raise_descriptor_limit()
             folder = self.settings.data_dir
-            if self._inheritance is not None:
-                self._doors = list(self._inheritance.doors)
-            elif folder is not None:
-                resources.enter_context(data_dir.claim(folder))
-                address = self.settings.admin_host, self.settings.admin_port
-                self._doors = resources.enter_context(open_doors(folder, *address))
-            self.jobs = self._new_jobs()
+            self._doors = self.wiring.open_folder(resources)
+            self.admin_url = self._doors[-1].url if self._doors else None
+            catalogue = Catalogue(self.app.jobs, self.app.job_dispatch, self.app.has_lasting_ids)
+            self.jobs = self.wiring.jobs(catalogue, self._pool)
             resources.enter_context(self.jobs.opened(folder))
             filters = Filters(self.settings)
             listeners = resources.enter_context(listen(self.settings, self._sockets))
             admin_listeners = [door.listener for door in self._doors]
             resources.callback(forks.guard(listeners + admin_listeners, spared=self._sockets))
             self.host, self.port = listeners[0].getsockname()[:2]
-            self.address = format_address(self.host, self.port)
+            self._runtime.address = format_address(self.host, self.port)
             if self.app.hooks.setup is not None:
                 hosts = [unmapped(each.getsockname()[0]) for each in listeners]
                 self.app.hooks.setup(self.settings, hosts)
-            if self._role is not None:
-                self._join(self._role, resources)
-            resources.enter_context(self.app.locks.served_by(self.node, folder))
+            self.wiring.join_cluster(resources)
+            resources.enter_context(self.app.locks.served_by(self.wiring.node, folder))
             if self.app.hooks.lifespan is not None:
                 resources.enter_context(contextmanager(self.app.hooks.lifespan)())
             is_drained = False
             with self._failing_safely():
                 is_drained = self._run_loop(self._run(listeners, filters))
             self._close_within(self.closing_seconds if is_drained else LAST_WORDS_SECONDS)
-            if self.node is not None:
-                self.node.has_work_running = not is_drained
+            if not is_drained:
+                self.wiring.note_abandoned_work()
             return is_drained
 
     def _run_loop(self, main: Coroutine[Any, Any, bool]) -> bool:
@@ -355,85 +289,30 @@ class Server:
         else:
             log.error("on the server's loop: %s", context["message"], exc_info=error)
 
-    def _new_jobs(self) -> Jobs:
-        kind = Jobs  # The others are imported only where they are needed.
-        if self._role is not None:
-            from bucketwheel.server.cluster.jobs.service import ClusterJobs
-
-            kind = ClusterJobs
-        elif self.app.jobs:
-            from bucketwheel.server.jobs.alone import JobsAlone
-
-            kind = JobsAlone
-        return kind(self.app, self.settings, self._pool, lambda: self.is_stopping)
-
-    def _join(self, role: Role, resources: ExitStack) -> None:
-        from bucketwheel.server.cluster.admin.agent import Agent  # Only a cluster pays for these.
-        from bucketwheel.server.cluster.node import Node
-        from bucketwheel.server.cluster.rpc.listener import introduction, open_door
-        from bucketwheel.server.cluster.rpc.peers import Peers
-
-        door = resources.enter_context(open_door(self.settings))
-        resources.callback(forks.guard([door.listener]))
-        me = introduction(role, door, self.address, self.settings)
-        self.node = Node(me, role.connect, counts_from_one=bool(self.settings.etcd))
-        self.node.on_crash = self._on_crash
-        self.peers = Peers(self.node, door)
-        self._agent = Agent(self, self.peers, self._doors, self._loop_calls, self._change)
-        resources.enter_context(self.node.joined(lambda: self.is_stopping))
-        self.peers.start()
-        self.jobs.join(self.peers)
-
-    def _announce(self, state: "State") -> None:
-        if self.node is not None:
-            self.node.announce(state)
-
     async def _run(self, listeners: list[socket.socket], filters: Filters) -> bool:
-        if self._agent is not None and self._agent.shared is not None:
-            self.settings, self._choice = self._agent.shared.at_start()
-        self._engine = Engine(
+        runtime = self._runtime
+        self.wiring.prepare_start()
+        runtime.engine = Engine(
             self.app,
-            self.settings,
-            self._choice,
+            runtime.settings,
+            runtime.choice,
             listeners,
             filters,
-            self._loop_calls,
-            self._on_crash,
-            inherited=bool(self._sockets),
-            seat=self._inheritance.seat if self._inheritance else None,
-            peers=self.peers,
+            runtime.loop_calls,
+            runtime.crash,
+            ownership=self.wiring.ownership(),
+            accept_policy=self.wiring.accept_policy(is_port_inherited=bool(self._sockets)),
+            observers=[self.jobs],
         )
-        with self._loop_calls.serving():
+        with self._runtime.loop_calls.serving():
             async with AsyncExitStack() as admin_api:
                 with self._failing_safely():
                     self.jobs.start(self._engine.registry)
-                    if self._agent is not None:
-                        self._agent.answers.engine = self._engine
-                    await admin_api.enter_async_context(self._admin_api())
+                    await admin_api.enter_async_context(
+                        self.wiring.admin_api(self._doors, self.jobs)
+                    )
                     await self._run_engine(filters)
                 return await self._drain()
-
-    def _admin_api(self) -> AbstractAsyncContextManager[None]:
-        if not self._doors:
-            return nullcontext()
-        # Only now, since aiohttp is slow to import.
-        from bucketwheel.server.admin.http import serving
-        from bucketwheel.server.admin.jobs import JobRoutes
-        from bucketwheel.server.admin.routes import Routes
-
-        self.admin_url = self._doors[-1].url
-        if self._agent is None:
-            routes = Routes(self, self._engine, self._change)
-        else:
-            from bucketwheel.server.cluster.admin.routes import NodeRoutes, WorkerRoutes
-
-            parts = self, self._engine, self._agent
-            if self._agent.shared is None:
-                routes = NodeRoutes(*parts, self._change)
-            else:
-                routes = WorkerRoutes(*parts, self._checked, self._stop_requested)
-        table = routes.table() + JobRoutes(self.jobs, self._loop_calls).table()
-        return serving(self._doors, table, routes.is_relieved)
 
     async def _run_engine(self, filters: Filters) -> None:
         self._engine.start()
@@ -443,11 +322,11 @@ class Server:
                 pollers.enter_context(poller.running())
             if self._failure is not None:  # In a callback, during the start.
                 return
-            self._announce("running")
+            self.wiring.announce("running")
             self._started.set_result(None)
-            while not self._stop_requests:
+            while not self.is_stopping:
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(self._stop_requested.wait(), TICK_SECONDS)
+                    await asyncio.wait_for(self._runtime.stop_requested.wait(), TICK_SECONDS)
                 self._engine.tick()
                 self._rate_limit.tick()
                 filters.tick()
@@ -455,13 +334,13 @@ class Server:
     async def _drain(self) -> bool:
         """Returns whether nothing was abandoned."""
         jobs_ended = drained = False
-        async with self._changing:
+        async with self._runtime.changing:
             deadline = time.monotonic() + self.settings.drain_timeout
             with self._failing_safely():
                 jobs_ended = await self._end_jobs()
             with self._failing_safely():
                 # Not before: it may have to lead, to store their outcomes.
-                self._announce("draining")
+                self.wiring.announce("draining")
             with self._failing_safely():
                 # After a failed start there may be no worker to wait for.
                 drained = await self._engine.stop(
@@ -475,7 +354,11 @@ class Server:
         self._pool.close()
         with self._failing_safely():
             self.jobs.drain()
-        while self._pool.running or self.jobs.has_unstored_outcomes or self._owes_answers():
+        while (
+            self._pool.running
+            or self.jobs.has_unstored_outcomes
+            or self.wiring.has_commands_to_finish
+        ):
             if time.monotonic() >= deadline or self.is_hurried:
                 break
             await asyncio.sleep(DRAIN_POLL_SECONDS)
@@ -487,7 +370,10 @@ class Server:
             log.error("abandoned the outcomes of partitions, which no leader said it had stored")
         return not (running or is_owed)
 
-    def _owes_answers(self) -> bool:
-        """Whoever waits on `send` has no reason to expect that a worker is being replaced."""
-        seat = self._inheritance and self._inheritance.seat
-        return bool(seat and seat.is_retired and self._agent and self._agent.answers.open_commands)
+
+def _default_wiring(runtime: Runtime) -> Wiring:
+    if not runtime.settings.etcd:
+        return Wiring(runtime)
+    from bucketwheel.server.cluster_wiring import ClusterWiring  # Only a cluster pays for it.
+
+    return ClusterWiring(runtime)

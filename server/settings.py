@@ -41,6 +41,7 @@ class Declaration:
     default: object
     kind: Kind
     help: str
+    is_changeable: bool = False  # On a running server.
 
     def parse(self, value: object, source: str) -> object:
         """Return the value as Settings holds it. An error calls the setting `source`."""
@@ -57,6 +58,10 @@ def setting(default: T, kind: Kind, help: str) -> T:
     return field(default=default, metadata={"declaration": Declaration(default, kind, help)})
 
 
+def changeable(default: T, kind: Kind, help: str) -> T:
+    return field(default=default, metadata={"declaration": Declaration(default, kind, help, True)})
+
+
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     """How a server runs. Each field also takes its text form, such as "256MiB" or "20ms"."""
@@ -70,32 +75,32 @@ class Settings:
         None, whole_number(0, 65535), "Also serve the admin API on this TCP port, with a token."
     )
     admin_host: str = setting("127.0.0.1", ADDRESS, "Address that the admin port listens on.")
-    paradigm: str | type[Any] = setting(
+    paradigm: str | type[Any] = changeable(
         "thread-pool",
         NAME_OR_CLASS,
         "Which thread runs a frame: thread-pool, thread-per-connection, thread-per-request, "
         "thread-per-object, or your own module:Class.",
     )
-    threads: int | None = setting(
+    threads: int | None = changeable(
         None, COUNT, "Most threads that run handlers; each paradigm has its own default."
     )
-    min_threads: int = setting(1, COUNT, "Threads that thread-pool keeps when idle.")
-    objects_per_thread: int = setting(
+    min_threads: int = changeable(1, COUNT, "Threads that thread-pool keeps when idle.")
+    objects_per_thread: int = changeable(
         1, COUNT, "Devices that thread-per-object gives a thread before it starts the next."
     )
     job_threads: int = setting(
         256, whole_number(1, 10_000), "Most threads that run jobs and polls."
     )
-    strategy: str | type[Any] = setting(
+    strategy: str | type[Any] = changeable(
         "round-robin",
         NAME_OR_CLASS,
         "Whose turn is next: round-robin, fair, priority, deadline, biggest-queue, min-latency, "
         "min-cost, chain, or your own module:Class.",
     )
-    max_wait: float = setting(
+    max_wait: float = changeable(
         5.0, DURATION, "Devices that have waited this long get every fourth turn; 0 turns that off."
     )
-    ageing: float = setting(
+    ageing: float = changeable(
         1.0, NUMBER, "Priority that a device gains for each second it waits; 0 is strict priority."
     )
     buckets: int = setting(64, whole_number(1, 65536), "Buckets in the table of waiting devices.")
@@ -254,3 +259,4 @@ class Settings:
 DECLARATIONS: Mapping[str, Declaration] = {
     each.name: each.metadata["declaration"] for each in fields(Settings)
 }
+CHANGEABLE = tuple(name for name, each in DECLARATIONS.items() if each.is_changeable)

@@ -7,7 +7,7 @@ have acted. A request past the limit is refused before its route runs.
 import asyncio
 import hmac
 import socket
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Iterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from typing import Any
 
@@ -15,6 +15,7 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler, Middleware
 
+from bucketwheel.server.admin.backend import IsRelieved
 from bucketwheel.server.admin.listeners import Door
 from bucketwheel.server.devices.device import MAX_ID_LENGTH
 from bucketwheel.server.errors import RequestError
@@ -33,9 +34,6 @@ SHARED_LAST_ANSWERS_SECONDS = 2.0  # and for that to be answered.
 POLL_SECONDS = 0.02
 
 DISPENSABLE = web.AppKey("dispensable", set[asyncio.Task[Any]])
-
-# Waits until this worker is stopping, then says whether another is there to serve the doors.
-IsRelieved = Callable[[], Awaitable[bool]]
 
 
 @asynccontextmanager
@@ -70,7 +68,7 @@ async def serving(
 
 @contextmanager
 def dispensable(request: web.Request) -> Iterator[None]:
-    """A server that has drained does not wait for this. Its devices cannot move until it leaves."""
+    """A server that has drained cancels the request, rather than wait for this block."""
     request.app[DISPENSABLE].add(request.task)
     try:
         yield
@@ -232,6 +230,12 @@ PARSE_ERRORS = (HttpProcessingError, web.RequestPayloadError)
 
 
 class RedactingHandler(web.RequestHandler):
+    """Answers and logs a request that is not valid HTTP, without quoting it.
+
+    aiohttp's parse errors quote the line at fault, both in its log and in its answer. That line may
+    be the Authorization header, as when a token is read from a file with CRLF line endings.
+    """
+
     def handle_error(
         self,
         request: web.BaseRequest,

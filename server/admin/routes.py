@@ -1,41 +1,30 @@
-"""What the admin API answers. A route refuses by raising RequestError or an HTTP error, saying why.
+"""The admin API's routes: HTTP in and out, over an AdminBackend that does the work.
 
 A device id travels in the query, where no "/" or ".." in it means anything. JSON is written by the
 standard library, which escapes all but ASCII: so lone surrogates survive, and it is safe to print.
 """
 
 import json
-from collections.abc import AsyncIterable, Awaitable, Callable, Mapping
-from contextlib import suppress
+from collections.abc import AsyncIterable, Awaitable, Mapping
+from contextlib import nullcontext, suppress
 from typing import Any
 from urllib.parse import parse_qs
 
 from aiohttp import web
 
-from bucketwheel.fastcore.hub import BUCKET_BOUNDS
-from bucketwheel.server.admin import devices, metrics, sending
-from bucketwheel.server.admin.http import IsRelieved
-from bucketwheel.server.admin.status import HEALTHY, state_of, status_of
-from bucketwheel.server.devices.device import Device
-from bucketwheel.server.engine import Engine
+from bucketwheel.server.admin import metrics
+from bucketwheel.server.admin.backend import AdminBackend, PartialAnswer
+from bucketwheel.server.admin.http import dispensable
 from bucketwheel.server.errors import SettingError
-from bucketwheel.server.logs import log
-from bucketwheel.server.server import Server
 from bucketwheel.server.settings import DECLARATIONS
 
 LONGEST_WATCH_SECONDS = 60
 MOST_BUSIEST = 1000
 
-Change = Callable[[Mapping[str, Any]], Awaitable[None]]
-
 
 class Routes:
-    def __init__(self, server: Server, engine: Engine, change: Change) -> None:
-        self._server = server
-        self._engine = engine
-        self._registry = engine.registry
-        self._change = change
-        self.is_relieved: IsRelieved | None = None  # Only where others serve the same doors.
+    def __init__(self, backend: AdminBackend) -> None:
+        self._backend = backend
 
     def table(self) -> list[web.RouteDef]:
         return [
@@ -53,49 +42,42 @@ class Routes:
         ]
 
     async def health(self, _: web.Request) -> web.Response:
-        if (state := state_of(self._server)) not in HEALTHY:
+        if state := await self._backend.unhealthy_state():
             return web.Response(text=f"{state}\n", status=503)
         return web.Response(text="ok\n")
 
     async def metrics(self, _: web.Request) -> web.Response:
-        body = metrics.render(status_of(self._server, self._engine), self._engine.histograms())
+        body = await self._backend.metrics()
         return web.Response(body=body, headers={"Content-Type": metrics.CONTENT_TYPE})
 
     async def status(self, _: web.Request) -> web.Response:
-        return web.json_response(status_of(self._server, self._engine))
+        return await _json(self._backend.status())
 
     async def histograms(self, _: web.Request) -> web.Response:
-        counts = {name: counts for name, (counts, _) in self._engine.histograms().items()}
-        return web.json_response({"bounds": BUCKET_BOUNDS, **counts})
+        return await _json(self._backend.histograms())
 
     async def cluster(self, _: web.Request) -> web.Response:
-        raise web.HTTPNotFound(
-            text="This server is in no cluster: it was started with neither --processes nor "
-            "--etcd. `bucketwheel status` shows it, and `bucketwheel cluster --etcd URL` shows "
-            "a cluster elsewhere."
-        )
+        return await _json(self._backend.cluster())
 
     async def devices(self, request: web.Request) -> web.StreamResponse:
-        slices = devices.in_slices(self._registry.devices(), devices.DESCRIBED)
-        rows = ([devices.describe(self._registry, each) for each in some] async for some in slices)
-        return await write_array(request, rows)
+        return await _write_array(request, *await self._backend.devices())
 
     async def device(self, request: web.Request) -> web.Response:
-        return web.json_response(devices.describe(self._registry, self._named(request)))
+        return await _json(self._backend.find(_id_in(request)))
 
     async def busiest(self, request: web.Request) -> web.Response:
-        node = self._server.node.name if self._server.node else None
-        return web.json_response(await devices.busiest(self._registry, *watch_in(request), node))
+        seconds = _number(request, "seconds", default=1, most=LONGEST_WATCH_SECONDS)
+        limit = int(_number(request, "limit", default=10, most=MOST_BUSIEST))
+        # A worker's devices cannot move until it has left, so its stop does not wait for this.
+        with dispensable(request) if self._backend.is_relieved else nullcontext():
+            return await _json(self._backend.busiest(seconds, limit))
 
     async def disconnect(self, request: web.Request) -> web.Response:
-        device = self._named(request)
-        answer = devices.disconnected(device.id, *self._registry.disconnect(device))
-        log.info("admin API: disconnecting %r", device.id)
-        return web.json_response(answer)
+        return await _json(self._backend.disconnect(_id_in(request)))
 
     async def send(self, request: web.Request) -> web.Response:
-        body, framing = await request.read(), self._server.app.framing
-        return web.json_response(await sending.send(self._named(request), framing, body))
+        body = await request.read()
+        return await _json(self._backend.send(_id_in(request), body))
 
     async def settings(self, request: web.Request) -> web.Response:
         changes = None
@@ -107,20 +89,22 @@ class Routes:
             if value is None and name in DECLARATIONS:
                 changes[name] = DECLARATIONS[name].default
         try:
-            await self._change(changes)
+            await self._backend.change(changes)
         except SettingError as error:
             # It may quote a lone surrogate, which the body's UTF-8 cannot hold.
             text = str(error).encode(errors="backslashreplace").decode()
             raise web.HTTPBadRequest(text=text) from None
         return await self.status(request)
 
-    def _named(self, request: web.Request) -> Device:
-        if device := self._registry.find(id := id_in(request)):
-            return device
-        raise devices.unknown(id)
+
+async def _json(answer: Awaitable[object]) -> web.Response:
+    try:
+        return web.json_response(await answer)
+    except PartialAnswer as partial:
+        return web.json_response(partial.body, status=503)
 
 
-def id_in(request: web.Request) -> str:
+def _id_in(request: web.Request) -> str:
     try:
         (id,) = parse_qs(request.rel_url.raw_query_string, errors="surrogatepass")["id"]
     except (KeyError, ValueError):
@@ -128,13 +112,7 @@ def id_in(request: web.Request) -> str:
     return id
 
 
-def watch_in(request: web.Request) -> tuple[float, int]:
-    """For how many seconds, and how many of the busiest."""
-    seconds = _number(request, "seconds", default=1, most=LONGEST_WATCH_SECONDS)
-    return seconds, int(_number(request, "limit", default=10, most=MOST_BUSIEST))
-
-
-async def write_array(
+async def _write_array(
     request: web.Request, slices: AsyncIterable[list[Any]], error: Mapping[str, Any] | None = None
 ) -> web.StreamResponse:
     """A slice at a time, and no faster than the client reads. In an error, it goes as `partial`."""

@@ -1,47 +1,57 @@
-"""A server's figures as one JSON object. Its cost does not grow with the number of devices."""
+"""A server's figures as one JSON object."""
 
 import os
 import time
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Any
+from typing import Any, Protocol
 
 from bucketwheel.fastcore.hub import BUCKET_BOUNDS
-from bucketwheel.server.engine import Engine
-from bucketwheel.server.server import Server
+from bucketwheel.server.runtime import Runtime
 
 HEALTHY = ("running", "switching")
 STUCK_SECONDS = 1.0  # Sooner than the log speaks, since someone is looking.
 MOST_STUCK = 20
+SHARES = {"p50": 0.5, "p90": 0.9, "p99": 0.99, "p999": 0.999}
 STAGE_FIGURES = ("name", "calls", "items", "passed", "waiting", "seconds", "cost", "selectivity")
 OF_NODES = ("claims", "handovers", "superseded_frames")  # A server alone has none to show.
 
 
-def status_of(server: Server, engine: Engine) -> dict[str, Any]:
+class NodeInfo(Protocol):
+    """What a status shows of a server's place in a cluster."""
+
+    name: str
+
+    @property
+    def has_valid_lease(self) -> bool: ...
+
+
+def status_of(runtime: Runtime, node: NodeInfo | None) -> dict[str, Any]:
+    engine, settings, threads = runtime.running_engine, runtime.settings, runtime.choice.threads
     running = engine.running_turns()
     histograms = engine.histograms()
     waits, waiting_seconds = histograms["waiting_time"]
     calls, handler_seconds = histograms["handler_time"]
     statistics = asdict(engine.statistics())
-    if server.node is None:
+    if node is None:
         statistics = {name: value for name, value in statistics.items() if name not in OF_NODES}
     return {
-        "state": state_of(server),
-        **({"node": server.node.name} if server.node else {}),
-        "address": server.address,
+        "state": state_of(runtime, node),
+        **({"node": node.name} if node else {}),
+        "address": runtime.address,
         "pid": os.getpid(),
         "uptime_seconds": time.monotonic() - engine.started_at,
         "cpu_seconds": time.process_time(),
-        "paradigm": server.paradigm_name,
-        "strategy": server.strategy_name,
-        "threads": server.threads,
-        "min_threads": server.settings.min_threads,
-        "objects_per_thread": server.settings.objects_per_thread,
-        "ageing": server.settings.ageing,
-        "max_wait": server.settings.max_wait,
+        "paradigm": runtime.paradigm_name,
+        "strategy": runtime.strategy_name,
+        "threads": threads,
+        "min_threads": settings.min_threads,
+        "objects_per_thread": settings.objects_per_thread,
+        "ageing": settings.ageing,
+        "max_wait": settings.max_wait,
         **statistics,
         "threads_busy": len(running),
-        "utilisation": min(len(running) / server.threads, 1.0),
+        "utilisation": min(len(running) / threads, 1.0),
         "handler_calls": sum(calls),
         "handler_seconds": handler_seconds,
         "running_seconds": sum(turn.seconds for turn in running),
@@ -54,15 +64,8 @@ def status_of(server: Server, engine: Engine) -> dict[str, Any]:
     }
 
 
-def state_of(server: Server) -> str:
-    if server.node is not None and not server.node.lease.is_sure:
-        return "in-doubt"
-    if server.is_stopping:
-        return "draining"
-    return "switching" if server.is_changing else "running"
-
-
-SHARES = {"p50": 0.5, "p90": 0.9, "p99": 0.99, "p999": 0.999}
+def state_of(runtime: Runtime, node: NodeInfo | None) -> str:
+    return "in-doubt" if node is not None and not node.has_valid_lease else runtime.state
 
 
 def percentiles(counts: Sequence[int], bounds: Sequence[float]) -> dict[str, float | None]:

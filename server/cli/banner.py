@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from bucketwheel.clients.admin_files import TOKEN_FILE
 from bucketwheel.server.cli.sources import DEFAULT_DATA_DIR, folder_flag
-from bucketwheel.server.cluster.members import own_name
+from bucketwheel.server.cluster.role import own_name
 from bucketwheel.server.collector import DATABASE_FILE
 from bucketwheel.server.net.listeners import format_address
 from bucketwheel.server.settings import Settings

@@ -9,7 +9,7 @@ from bucketwheel.server.cli.figures import counted
 from bucketwheel.server.cli.remote import NEARBY, Target, reaching
 from bucketwheel.server.errors import SettingError
 from bucketwheel.server.logs import printable
-from bucketwheel.server.server import CHANGEABLE
+from bucketwheel.server.settings import CHANGEABLE
 
 FORM = f"Give NAME=VALUE, as in threads=32. The names are {', '.join(CHANGEABLE)}."
 

@@ -14,7 +14,7 @@ from typing import Annotated, Any, TypeVar
 
 from cyclopts import Group, Parameter
 
-from bucketwheel.server.cluster.members import own_name
+from bucketwheel.server.cluster.role import own_name
 from bucketwheel.server.errors import SettingError, did_you_mean, nearest
 from bucketwheel.server.settings import DECLARATIONS, Settings
 

@@ -50,7 +50,6 @@ class Grace:
         self._mirror = mirror
         self._nodes, self._offices, self._locks = nodes, offices, locks
         self._delete_later = delete_later
-        mirror.on_update = self._review
 
     @property
     def holds_leadership(self) -> bool:
@@ -61,7 +60,8 @@ class Grace:
         """The keys of a lease that ended unseen were deleted unseen too."""
         return bool(self._unseen)
 
-    def _review(self) -> None:
+    def review(self) -> None:
+        """Call after each update of the mirror."""
         if not (self.leases.rows or self.ended):
             return
         live = {member.lease for member in self._nodes.rows.values()}

@@ -58,11 +58,16 @@ class NameTaken(CoordinationError):
 
 
 class Lease:
-    coordinator: Coordinator
-    on_store_wiped: Callable[[], None]
+    coordinator: Coordinator  # Set by begin().
 
     def __init__(
-        self, me: Member, mirror: Mirror, nodes: Table[Member], *, counts_from_one: bool
+        self,
+        me: Member,
+        mirror: Mirror,
+        nodes: Table[Member],
+        on_store_wiped: Callable[[], None],
+        *,
+        counts_from_one: bool,
     ) -> None:
         self.me = me
         self.id = 0
@@ -71,6 +76,7 @@ class Lease:
         self.observers: list[Observer] = []
         self._counts_from_one = counts_from_one
         self._mirror = mirror
+        self._on_store_wiped = on_store_wiped
         self._nodes = nodes
         self._has_vanished = asyncio.Event()
         nodes.listeners.append(lambda _: self._notice_removal())
@@ -79,8 +85,9 @@ class Lease:
     def is_sure(self) -> bool:
         return now() < self.sure_until
 
-    async def begin(self, give_up: Callable[[], bool]) -> None:
+    async def begin(self, coordinator: Coordinator, give_up: Callable[[], bool]) -> None:
         """Join for the first time. An earlier life of this node may have to run out first."""
+        self.coordinator = coordinator
         started = now()
         has_warned = False
         while True:
@@ -188,7 +195,7 @@ class Lease:
             )
         if self.origin not in (0, found.origin):
             log.error("the cluster's keys have been wiped, so this node lets go of its devices")
-            self.on_store_wiped()
+            self._on_store_wiped()
         self.origin = found.origin
 
     def _new_origin(self) -> int:

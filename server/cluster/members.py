@@ -1,14 +1,11 @@
 """Who a node is: its role in the cluster, and the record that it shows the others."""
 
-import socket
 from dataclasses import dataclass
-from functools import partial
 from typing import Literal
 
 import msgspec
 
 from bucketwheel.server.cluster.store.base import Connect, Entry
-from bucketwheel.server.settings import Settings
 
 State = Literal["starting", "running", "draining"]
 
@@ -41,14 +38,3 @@ class Role:
     connect: Connect
     server: str  # The name that the workers of one supervisor share. Otherwise its own.
     seat: int | None = None  # A worker's, in its supervisor's rota.
-
-
-def own_name(settings: Settings) -> str:
-    return settings.node_name or socket.gethostname()
-
-
-def role_in_etcd(settings: Settings) -> Role:
-    from bucketwheel.server.cluster.store import etcd  # Only now: aiohttp is slow to import.
-
-    name = own_name(settings)
-    return Role(name, partial(etcd.connect, settings), server=name)

@@ -43,11 +43,18 @@ T = TypeVar("T")
 class Node:
     coordinator: Coordinator  # For the node's loop alone.
 
-    def __init__(self, me: Member, connect: Connect, *, counts_from_one: bool = False) -> None:
+    def __init__(
+        self,
+        me: Member,
+        connect: Connect,
+        *,
+        counts_from_one: bool = False,
+        on_crash: Callable[[], None] = lambda: None,
+    ) -> None:
         """`counts_from_one` says that the store's revisions start again if it is wiped."""
         self.name = me.name
         self.calls = LoopCalls()
-        self.mirror = Mirror()
+        self.mirror = Mirror(on_update=lambda: self.grace.review())
         self.nodes = self.mirror.table("nodes", decode_member)
         self.offices = self.mirror.table("offices", lambda each: (int(each.value), each.modified))
         self.devices = self.mirror.table("devices", decode_record)
@@ -55,17 +62,22 @@ class Node:
         self.grace = Grace(self.mirror, self.nodes, self.offices, self.locks, self.delete_row)
         self.members: Mapping[int, Member] = {}  # By lease. Replaced whole, never changed.
         self.has_work_running = False  # Then it leaves its lease to run out.
-        self.on_crash: Callable[[], object] = lambda: None
+        self._on_crash = on_crash
         self.nodes.listeners.append(lambda _: self._list_members())
         for table in self.offices, self.grace.leases:
             table.listeners.append(lambda _: self._has_news.set())
-        self.lease = Lease(me, self.mirror, self.nodes, counts_from_one=counts_from_one)
-        self.lease.on_store_wiped = self._follow_afresh
+        self.lease = Lease(
+            me, self.mirror, self.nodes, self._follow_afresh, counts_from_one=counts_from_one
+        )
         self.lease.observers.append(self)
         self._connect = connect
         self._has_news = asyncio.Event()
         self._leaving = asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
+
+    @property
+    def has_valid_lease(self) -> bool:
+        return self.lease.is_sure
 
     @property
     def leader(self) -> Member | None:
@@ -166,11 +178,11 @@ class Node:
 
     async def _live(self, joined: Future[None], give_up: Callable[[], bool]) -> None:
         async with AsyncExitStack() as held:
-            self.coordinator = self.lease.coordinator = await self._reach(held, give_up)
+            self.coordinator = await self._reach(held, give_up)
             held.enter_context(self.calls.serving())
             held.push_async_callback(self._leave)
             self._following = self.spawn(self.mirror.follow(self.coordinator))
-            await self.lease.begin(give_up)
+            await self.lease.begin(self.coordinator, give_up)
             self.spawn(self.lease.keep())
             self.spawn(self._keep_records())
             joined.set_result(None)
@@ -206,7 +218,7 @@ class Node:
         self._tasks.remove(task)
         if not task.cancelled() and (error := task.exception()):
             log.error("the node has failed, so the server stops", exc_info=error)
-            self.on_crash()
+            self._on_crash()
 
     def _list_members(self) -> None:
         self.members = {each.lease: each for each in self.nodes.rows.values()}

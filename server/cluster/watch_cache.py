@@ -38,10 +38,11 @@ class Table(Generic[T]):
 
 
 class Mirror:
-    def __init__(self) -> None:
+    def __init__(self, on_update: Callable[[], None]) -> None:
+        """on_update runs after each update, before the tables' listeners."""
         self.revision = 0
         self.has_skipped = False  # The last update was a snapshot, so changes may have been missed.
-        self.on_update: Callable[[], None] = lambda: None  # Runs before the tables' listeners.
+        self._on_update = on_update
         self._tables: dict[str, Table[Any]] = {}
         self._moved = asyncio.Event()
         self._history: list[tuple[float, int]] = []  # When it showed which revision.
@@ -103,7 +104,7 @@ class Mirror:
                     table.removed.setdefault(name, table.rows.pop(name))
         self.revision, self.has_skipped = update.revision, update.is_snapshot
         self._remember()
-        self.on_update()
+        self._on_update()
         for table, entries in changes.items():
             for listener in table.listeners if entries else ():
                 listener(entries.keys())

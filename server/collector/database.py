@@ -55,6 +55,12 @@ class Reading(NamedTuple):
 
 
 class Reader:
+    """Reads a bounded page at a time, with no transaction open between pages.
+
+    So a consumer that stalls, such as a pager, neither fills memory nor keeps SQLite's log from
+    being reused.
+    """
+
     def __init__(self, path: Path, device: str | None = None) -> None:
         self._path = path
         # As bytes, since an id typed in a shell need not be UTF-8.

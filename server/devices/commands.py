@@ -9,16 +9,24 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
+from bucketwheel.fastcore.mailbox import Mailbox
 from bucketwheel.server.clock import now
-from bucketwheel.server.devices.connection import Connection, commands
+from bucketwheel.server.devices.connection import Connection, sent_commands
 from bucketwheel.server.errors import NotSent
 
-if TYPE_CHECKING:
-    from bucketwheel.server.devices.device import Device
-
 Match = Callable[[bytes], object]
+
+
+class Recipient(Protocol):
+    """What this module reads of a Device."""
+
+    id: str
+    _mailbox: Mailbox
+    _connections: dict[Connection, None]
+    _seat: Connection | None
+    _latest: Connection
 
 
 class Busy(TimeoutError):
@@ -37,16 +45,16 @@ def counted_here(function: Callable[[], Any]) -> Iterator[Callable[[], Any]]:
 
     def counted() -> Any:
         nonlocal sent
-        before = commands.sent
+        before = sent_commands.count
         try:
             return function()
         finally:
-            sent = commands.sent - before
+            sent = sent_commands.count - before
 
     try:
         yield counted
     finally:
-        commands.sent += sent
+        sent_commands.count += sent
 
 
 class Question:
@@ -90,7 +98,7 @@ class Question:
 
 @contextmanager
 def asked(
-    device: "Device", data: bytes, match: Match | None, *, takes: bool = True, patience: float = 0
+    device: Recipient, data: bytes, match: Match | None, *, takes: bool = True, patience: float = 0
 ) -> Iterator[Question]:
     """Send data, and keep a question open during the block. Raises Busy or ConnectionError.
 
@@ -103,7 +111,7 @@ def asked(
             raise Busy(f"{device.id!r} had another ask open all the time; nothing was sent")
         connection = device._seat or device._latest
         question = mailbox.question = Question(device.id, connection, match, takes)
-        connection._questions += (question,)
+        connection._add_question(question)
     channel = connection._channel
     channel.expect_answers(1)
     try:
@@ -115,17 +123,17 @@ def asked(
             channel.send(data)
         except ConnectionError as error:
             raise NotSent(f"cannot send to {device.id!r}: {error}", device.id) from None
-        commands.sent += 1
+        sent_commands.count += 1
         yield question
     finally:
         channel.expect_answers(-1)
         with _changed:
             mailbox.question = None
-            connection._questions = tuple(q for q in connection._questions if q is not question)
+            connection._remove_question(question)
             _changed.notify_all()
 
 
-def ask(device: "Device", data: bytes, match: Match | None, timeout: float) -> bytes:
+def ask(device: Recipient, data: bytes, match: Match | None, timeout: float) -> bytes:
     deadline = time.monotonic() + timeout
     with asked(device, data, match, patience=timeout) as question:
         with suppress(TimeoutError):
@@ -133,7 +141,7 @@ def ask(device: "Device", data: bytes, match: Match | None, timeout: float) -> b
         return question.result_after(timeout)
 
 
-def hang_up(device: "Device", connection: Connection) -> None:
+def hang_up(device: Recipient, connection: Connection) -> None:
     """The connection no longer carries the device, so an answer cannot come on it."""
     if (question := device._mailbox.question) and question.connection is connection:
         question.hang_up()

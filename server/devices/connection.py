@@ -3,15 +3,15 @@
 import threading
 from collections.abc import Callable
 from enum import StrEnum
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from bucketwheel.fastcore.channel import Channel
 from bucketwheel.fastcore.intake import Intake
 from bucketwheel.server.net.listeners import format_address
 
-if TYPE_CHECKING:
-    from bucketwheel.server.devices.commands import Question
-    from bucketwheel.server.devices.device import Device
+
+class _AwaitedAnswer(Protocol):
+    def hang_up(self) -> None: ...
 
 
 class CloseReason(StrEnum):
@@ -40,12 +40,10 @@ class Connection:
     __slots__ = (
         "__weakref__",
         "_channel",
-        "_devices",
         "_intake",
         "_lost_to",
         "_on_input_end",
         "_questions",
-        "_uses",
         "certificate",
         "id",
         "peer",
@@ -60,21 +58,37 @@ class Connection:
         self.id: str | None = None  # What its login accepted.
         self.state: dict[Any, Any] = {}
         self._channel = channel
-        self._questions: tuple[Question, ...] = ()  # The open ones, which asking.py replaces.
+        self._questions: tuple[_AwaitedAnswer, ...] = ()  # Replaced whole, for the reader's sake.
         self._on_input_end: Callable[[], None] | None = None
-        # The registry's lock guards these.
-        self._lost_to: str | None = None  # The peer whose login unseated it.
-        self._devices: dict[str, Device] = {}
-        self._uses = 1  # The socket, and each call that is waiting to run on its behalf.
+        self._lost_to: str | None = None  # The peer whose login superseded it.
 
     def send(self, data: bytes) -> None:
         """Send at once, between whole replies. Raises ConnectionError if it cannot be sent."""
         self._channel.send(data)
-        commands.sent += 1
+        sent_commands.count += 1
 
     def close(self) -> None:
         """Stop reading, handle what was read, flush and close."""
         self._channel.stop_reading(CloseReason.CLOSED)
+
+    # For the rest of the server
+
+    def _set_intake(self, intake: Intake) -> None:
+        self._intake = intake
+
+    def _release(self) -> None:
+        """Nothing will run for it again, so break the reference cycles that keep it alive."""
+        self._channel.connection = None
+        del self._intake
+
+    def _note_superseded_by(self, peer: str) -> None:
+        self._lost_to = peer
+
+    def _add_question(self, question: _AwaitedAnswer) -> None:
+        self._questions += (question,)
+
+    def _remove_question(self, question: _AwaitedAnswer) -> None:
+        self._questions = tuple(each for each in self._questions if each is not question)
 
     def _when_input_ends(self, function: Callable[[], None]) -> None:
         """Have the reader call it, unless `can_receive` is false once this has returned."""
@@ -99,7 +113,7 @@ class Connection:
 class Commands(threading.local):
     """How many commands this thread has sent that may have arrived."""
 
-    sent = 0
+    count = 0
 
 
-commands = Commands()
+sent_commands = Commands()

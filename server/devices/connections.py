@@ -13,9 +13,9 @@ from bucketwheel.fastcore.hub import Hub
 from bucketwheel.fastcore.intake import Intake, take_reports
 from bucketwheel.fastcore.mailbox import Mailbox
 from bucketwheel.fastcore.reader import Reader
-from bucketwheel.server.app import App
 from bucketwheel.server.clock import now
 from bucketwheel.server.devices.connection import CloseReason, Connection
+from bucketwheel.server.devices.handlers import Handlers
 from bucketwheel.server.devices.hooks import HookRunner
 from bucketwheel.server.devices.registry import Registry
 from bucketwheel.server.devices.stream_filters import Filters
@@ -42,7 +42,7 @@ ORDINARY_CLOSES = {
 class Connections:
     def __init__(
         self,
-        app: App,
+        app: Handlers,
         hub: Hub,
         reader: Reader,
         registry: Registry,
@@ -54,7 +54,6 @@ class Connections:
         # How many connections a drain has cut short, of those that never resend.
         self.lost_input = 0
         self._on_crash = on_crash
-        self.on_closed: Callable[[Connection], None] = lambda connection: None
         self._app = app
         self._hub = hub
         self._reader = reader
@@ -70,7 +69,7 @@ class Connections:
         hooks = self._app.hooks
         channel = Channel(self._hub, fd)
         connection = channel.connection = Connection(channel, (unmapped(peer[0]), peer[1]))
-        connection._intake = Intake(
+        intake = Intake(
             channel,
             Mailbox(self._hub),
             self._app.login_framing or self._app.framing,
@@ -79,12 +78,12 @@ class Connections:
             identify=hooks.identify and partial(self._hooks.identify, connection),
             stream_filter=self._filters.create(connection, on_ready=self._hooks.connect),
         )
+        connection._set_intake(intake)
         return connection
 
     def start(self, connection: Connection) -> None:
-        hooks = self._app.hooks
         intake = connection._intake
-        self._registry.add(connection, is_own_device=not hooks.login and not hooks.identify)
+        self._registry.add(connection, is_own_device=not self._app.has_lasting_ids)
         if not intake.in_handshake:  # Otherwise its filter does this, once it knows the peer.
             self._hooks.connect(connection)
         self._reader.add(intake)
@@ -128,5 +127,4 @@ class Connections:
             level = logging.DEBUG if is_ordinary else logging.WARNING
             log.log(level, f"%s: closed ({reason})", connection)
         was_greeted = self._app.hooks.connect is not None and not intake.in_handshake
-        self.on_closed(connection)
         self._registry.remove(connection, reason, was_silent=not (intake.received or was_greeted))

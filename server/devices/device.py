@@ -67,7 +67,7 @@ class Device:
         self._seat: Connection | None = None  # The open one that last logged in with this id.
         self._seat_lost_to: CloseReason | None = None
         self._latest = connection
-        self._was_named_again = False  # By identify, since max_devices last passed it over.
+        self._was_named_again = False  # By identify, since _use_second_chance().
 
     @property
     def connection(self) -> Connection:
@@ -189,6 +189,41 @@ class Device:
         self._counts.add("discarded_frames")
         self._counts.add("discarded_bytes", len(frame))
         log.warning("device %r: discarded %s: %s", self.id, excerpt(frame), reason)
+
+    # For the registry, which holds its lock unless it says otherwise
+
+    def _attach(self, connection: Connection) -> None:
+        self._connections[connection] = None
+        self._latest = connection
+
+    def _detach(self, connection: Connection, reason: CloseReason) -> None:
+        del self._connections[connection]
+        commands.hang_up(self, connection)
+        if self._seat is connection:
+            self._seat, self._seat_lost_to = None, reason
+        if self._connections:
+            self._latest = next(reversed(self._connections))
+
+    def _log_in(self, connection: Connection) -> None:
+        self._seat, self._seat_lost_to = connection, None
+
+    def _name_again(self, connection: Connection) -> Mailbox:
+        """identify has named it, and not for the first time. This needs no lock."""
+        self._latest, self._was_named_again = connection, True
+        return self._mailbox
+
+    def _use_second_chance(self) -> bool:
+        """Whether identify has named it since this was last asked."""
+        was_named, self._was_named_again = self._was_named_again, False
+        return was_named
+
+    # For a cluster
+
+    def _set_held(self, is_held: bool) -> None:
+        self._is_held = is_held
+
+    def _set_wanted_elsewhere(self, is_wanted: bool) -> None:
+        self._is_wanted_elsewhere = is_wanted
 
     def __repr__(self) -> str:
         return f"<Device {self.id!r}>"

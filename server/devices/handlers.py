@@ -1,9 +1,10 @@
 """What the core needs to know of an app: its framing, its hooks and what they return."""
 
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Literal
 
+from bucketwheel.fastcore import Framer
 from bucketwheel.server.devices.connection import CloseReason, Connection
 from bucketwheel.server.devices.device import (
     Device,
@@ -12,7 +13,6 @@ from bucketwheel.server.devices.device import (
     checked_id,
     checked_priority,
 )
-from bucketwheel.server.jobs.placement import Dispatch
 from bucketwheel.server.settings import Settings
 
 Secret = bool | Callable[[bytes], bool]
@@ -65,9 +65,28 @@ class Hooks:
     connect: Callable[[Connection], bytes | None] | None = None
     disconnect: Callable[[Device, CloseReason], object] | None = None
     error: Callable[[Connection, bytes, BaseException], bytes | None] | None = None
-    dispatch: Dispatch | None = None
     setup: Callable[[Settings, list[str]], object] | None = None
     lifespan: Callable[[], Iterator[object]] | None = None
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class Handlers:
+    """The part of an App that the engine runs."""
+
+    framing: Framer
+    ordered: bool
+    replies: Literal["in-order", "as-ready"]
+    resends: bool
+    hooks: Hooks = field(default_factory=Hooks)
+    batch: int | None = None
+    stages: tuple[Stage, ...] = ()
+    login_framing: Framer | None = None
+    login_is_secret: Secret = False
+
+    @property
+    def has_lasting_ids(self) -> bool:
+        """Whether a device can outlive its connection."""
+        return bool(self.hooks.login or self.hooks.identify)
 
 
 def name_of(function: object) -> str:

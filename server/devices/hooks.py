@@ -9,10 +9,9 @@ from collections.abc import Callable
 from bucketwheel.fastcore import FramingError
 from bucketwheel.fastcore.mailbox import Mailbox
 from bucketwheel.fastcore.turn import Request, current_turn
-from bucketwheel.server.app import App
 from bucketwheel.server.devices.connection import CloseReason, Connection
 from bucketwheel.server.devices.device import Device, checked_id
-from bucketwheel.server.devices.handlers import Accept, Reject
+from bucketwheel.server.devices.handlers import Accept, Handlers, Reject
 from bucketwheel.server.devices.login import Login
 from bucketwheel.server.devices.registry import Registry
 from bucketwheel.server.devices.repeated_logins import RepeatedLogins
@@ -22,14 +21,16 @@ from bucketwheel.server.statistics import Counts
 
 
 class HookRunner:
-    registry: Registry
-
-    def __init__(self, app: App, counts: Counts) -> None:
+    def __init__(
+        self, app: Handlers, registry: Registry, counts: Counts, admit: Callable[[Login], None]
+    ) -> None:
+        """admit is given each login that the hook accepts."""
+        self._registry = registry
+        self._admit = admit
         self._app = app
         self._hooks = app.hooks
         self._counts = counts
         self._repeated_logins = RepeatedLogins()
-        self.take_login: Callable[[Login], None] = Login.complete  # A cluster claims it first.
 
     def connect(self, connection: Connection) -> None:
         """Have the hook run as the connection's first turn. No frame is cut until it returns."""
@@ -70,9 +71,9 @@ class HookRunner:
                 request.answer(reply)
                 if verdict is not None:
                     connection._channel.refuse(CloseReason.REJECTED)
-            elif self.registry.socket_limit.admit(verdict.id, connection):
+            elif self._registry.socket_limit.admit(verdict.id, connection):
                 self._repeated_logins.wait_for_earlier(intake)
-                self.take_login(Login(request.keep(), verdict, reply, self.registry, self.failure))
+                self._admit(Login(request.keep(), verdict, reply, self._registry, self.failure))
             else:
                 log.warning(
                     "%s: refused a login as %r, whose earlier connections still wait for its "
@@ -89,15 +90,7 @@ class HookRunner:
         """On the reader's thread, which makes what this raises a turn of the error hook."""
         assert self._hooks.identify is not None
         id = checked_id(self._hooks.identify(connection, frame))
-        return self.registry.identify(id, connection)._mailbox
-
-    def disconnect(self, device: Device, reason: CloseReason) -> None:
-        assert self._hooks.disconnect is not None
-        try:
-            self._hooks.disconnect(device, reason)
-        except BaseException:
-            self._counts.add("errors")
-            log.exception("device %r: the disconnect hook failed", device.id)
+        return self._registry.identify(id, connection)
 
     def failure(self, request: Request, error: BaseException) -> None:
         """A request that this leaves unanswered fails, and its connection sends nothing more."""
@@ -115,6 +108,15 @@ class HookRunner:
                 request.answer(reply)
         except BaseException:
             log.exception("%s: the error hook failed", connection)
+
+
+def run_disconnect_hook(app: Handlers, counts: Counts, device: Device, reason: CloseReason) -> None:
+    assert app.hooks.disconnect is not None
+    try:
+        app.hooks.disconnect(device, reason)
+    except BaseException:
+        counts.add("errors")
+        log.exception("device %r: the disconnect hook failed", device.id)
 
 
 def _log_failure(connection: Connection, frame: str, error: BaseException) -> None:

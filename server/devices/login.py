@@ -16,10 +16,7 @@ KERNEL_TICK_SECONDS = 0.01  # At most. It may overstate a silence by one.
 
 
 class Login:
-    # For a worker, which shares its port: the connection's place in that queue, and whom to tell
-    # once the login is seated or turned away.
-    accepted_at = 0
-    on_settled: Callable[[], None] | None = None
+    accepted_at = 0  # For a worker, which shares its port: the connection's place in that queue.
 
     def __init__(
         self,
@@ -62,7 +59,7 @@ class Login:
             if (value := getattr(verdict, term)) is not None:
                 setattr(device, term, value)
         intake.admit(device._mailbox, self._request.data if verdict.handle else None)
-        self._settle()
+        self._registry.note_login_settled(self.connection)
         return device
 
     def send_reply(self) -> None:
@@ -81,9 +78,5 @@ class Login:
             channel.refuse(CloseReason.SUPERSEDED)
             channel.release()
 
-        self._settle()
+        self._registry.note_login_settled(self.connection)
         self.connection._intake.lobby.post_call(fail, channel)
-
-    def _settle(self) -> None:
-        if self.on_settled is not None:
-            self.on_settled()

@@ -10,10 +10,11 @@ import itertools
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 from bucketwheel.fastcore.hub import Hub
 from bucketwheel.fastcore.mailbox import Mailbox
@@ -34,10 +35,31 @@ MAX_DEVICES_PASSED_OVER = 1000
 Farewell = Callable[[Device, CloseReason], None]
 
 
-class Listener(Protocol):
-    def socket_closed(self, connection: Connection) -> None: ...
-    def connection_closed(self, connection: Connection) -> None: ...
-    def device_forgotten(self, device: Device) -> None: ...
+class DeviceObserver:
+    """Override the events that you need. Most come with the registry's lock held: never block."""
+
+    def device_arrived(self, id: str) -> None:
+        """It may have come online."""
+
+    def device_forgotten(self, device: Device) -> None:
+        """It has had its last turn."""
+
+    def login_settled(self, connection: Connection) -> None:
+        """Its login has taken effect, or has been rejected by the cluster."""
+
+    def socket_closed(self, connection: Connection) -> None:
+        """Its socket was closed early, and it still has turns to come."""
+
+    def connection_closed(self, connection: Connection) -> None:
+        """It has had its last turn."""
+
+
+@dataclass(slots=True)
+class _Usage:
+    """What a connection is in use for."""
+
+    devices: dict[str, Device] = field(default_factory=dict)
+    count: int = 1  # Its socket, and each call that is waiting to run on its behalf.
 
 
 class Registry:
@@ -46,7 +68,7 @@ class Registry:
         hub: Hub,
         settings: Settings,
         counts: Counts,
-        listener: Listener,
+        observers: Sequence[DeviceObserver],
         farewell: Farewell | None,
         node_name: str | None,
     ) -> None:
@@ -60,15 +82,12 @@ class Registry:
         self._hub = hub
         self._settings = settings
         self._counts = counts
-        self._listener = listener
+        self._observers = observers
         self._farewell = farewell
-        # Told an id that may have come online. The lock is held, so it must not block.
-        self.on_arrival: Callable[[str], None] = lambda id: None
-        self.on_forgotten: Callable[[Device], None] = lambda device: None  # Likewise.
         self._rivalries = Rivalries(counts)
         self.socket_limit = SocketLimit(hub)
         self._lock = threading.Lock()  # Guards all that follows. No hook runs under it.
-        self._connections: set[Connection] = set()
+        self._connections: dict[Connection, _Usage] = {}
         self._devices: dict[str, Device] = {}
         self._offline: OrderedDict[Device, float] = OrderedDict()  # Since when; oldest first.
         # Connected devices that identify has named, oldest first.
@@ -100,7 +119,9 @@ class Registry:
         with self._lock:
             for connection in device._connections:
                 connection._channel.cut_short(CloseReason.DISCONNECTED)
-            carried = set[str]().union(*(each._devices for each in device._connections))
+            carried = set[str]().union(
+                *(self._connections[each].devices for each in device._connections)
+            )
             return len(device._connections), max(len(carried) - 1, 0)
 
     @property
@@ -119,9 +140,9 @@ class Registry:
         with self._lock:
             unreachable = {
                 device
-                for connection in self._connections
+                for connection, usage in self._connections.items()
                 if not connection._channel.can_send
-                for device in connection._devices.values()
+                for device in usage.devices.values()
                 if not device.online
             }
             return {
@@ -132,7 +153,7 @@ class Registry:
 
     def add(self, connection: Connection, *, is_own_device: bool) -> None:
         with self._lock:
-            self._connections.add(connection)
+            self._connections[connection] = _Usage()
             if is_own_device:
                 id = f"connection-{next(self._numbers)}"
                 id += f"@{self._node_name}" if self._node_name else ""
@@ -148,41 +169,48 @@ class Registry:
                 connection._channel.hand_over(None)  # Its look-up was slow, and it has lost.
                 return device
             if seated:
-                seated._lost_to = format_address(*connection.peer)
+                seated._note_superseded_by(format_address(*connection.peer))
                 seated._channel.hand_over(connection._channel)
-            device._seat, device._seat_lost_to = connection, None
+            device._log_in(connection)
             return device
 
-    def identify(self, id: str, connection: Connection) -> Device:
-        if device := connection._devices.get(id):  # The usual case needs no lock.
-            device._latest, device._was_named_again = connection, True
-            return device
+    def identify(self, id: str, connection: Connection) -> Mailbox:
+        """On the reader's thread. Returns the mailbox of the device that a frame names."""
+        carried = self._connections[connection].devices
+        if device := carried.get(id):  # The usual case needs no lock.
+            return device._name_again(connection)
         with self._lock:
-            if len(connection._devices) >= MAX_DEVICES_PER_CONNECTION:
-                first = next(each for each in connection._devices if each != connection.id)
-                self._detach(connection._devices.pop(first), connection, CloseReason.CLOSED)
-            if self._devices.get(id) not in self._identified:
-                self._make_room_for_device()
-            if not connection._devices:
+            if len(carried) >= MAX_DEVICES_PER_CONNECTION:
+                first = next(each for each in carried if each != connection.id)
+                self._detach(carried.pop(first), connection, CloseReason.CLOSED)
+            if not carried:
                 self.socket_limit.add_identified(id, connection)
+            if self._devices.get(id) in self._identified:
+                return self._named(id, connection)._name_again(connection)
+            self._make_room_for_device()
             device = self._named(id, connection)
-            device._was_named_again = device in self._identified
             self._identified[device] = None
-            return device
+            return device._mailbox
+
+    def note_login_settled(self, connection: Connection) -> None:
+        for observer in self._observers:
+            observer.login_settled(connection)
 
     def note_read_ahead(self, connection: Connection) -> None:
         """The reader may have closed its socket while its frames still wait."""
         if self.socket_limit.note_read_ahead(connection):
-            self._listener.socket_closed(connection)
+            for observer in self._observers:
+                observer.socket_closed(connection)
 
     def remove(self, connection: Connection, reason: CloseReason, *, was_silent: bool) -> None:
         """The socket has closed, and every frame that it carried has been handled."""
+        usage = self._connections[connection]
         if connection.id and connection._lost_to and not connection._intake.was_cut_off:
-            device = connection._devices[connection.id]
+            device = usage.devices[connection.id]
             self._rivalries.note_takeover(device, connection.peer, connection._lost_to)
         with self._lock:
             self.socket_limit.remove(connection)
-            devices, connection._devices = connection._devices, {}
+            devices, usage.devices = usage.devices, {}
             for device in devices.values():
                 self._detach(device, connection, reason, was_silent=was_silent)
             self._end_use(connection)
@@ -196,8 +224,8 @@ class Registry:
                 raise ConnectionError(f"{device.id!r} is gone, and so is its state")
             self._calls.add(outcome)
             connection = device._seat or device._latest
-            is_open = connection._uses > 0
-            connection._uses += is_open  # Its thread, if it has one, must stay for this.
+            if is_open := connection in self._connections:
+                self._connections[connection].count += 1  # Its thread, if any, must stay for this.
             run = partial(
                 self._run_call, device, connection if is_open else None, function, outcome
             )
@@ -210,8 +238,8 @@ class Registry:
             calls, self._calls = self._calls or (), None
             for outcome in calls:
                 outcome.set_exception(ConnectionError("the server has stopped"))
-            for connection in self._connections:
-                for device in connection._devices.values():
+            for connection, usage in self._connections.items():
+                for device in usage.devices.values():
                     commands.hang_up(device, connection)
 
     def forget_overdue(self) -> None:
@@ -251,37 +279,35 @@ class Registry:
             if len(self._identified) < self._settings.max_devices:
                 return
             device = next(iter(self._identified))
-            if device._was_named_again or not _is_idle(device):
-                device._was_named_again = False
+            if device._use_second_chance() or not _is_idle(device):
                 self._identified.move_to_end(device)
             else:
                 for connection in list(device._connections):
-                    del connection._devices[device.id]
+                    del self._connections[connection].devices[device.id]
                     self._detach(device, connection, CloseReason.CLOSED)
 
     def _attach(self, device: Device, connection: Connection) -> None:
         self._offline.pop(device, None)
-        connection._devices[device.id] = device
-        device._connections[connection] = None
-        device._latest = connection
-        self.on_arrival(device.id)
+        self._connections[connection].devices[device.id] = device
+        device._attach(connection)
+        self._announce_arrival(device)
+
+    def _announce_arrival(self, device: Device) -> None:
+        for observer in self._observers:
+            observer.device_arrived(device.id)
 
     def _detach(
         self, device: Device, connection: Connection, reason: CloseReason, was_silent: bool = False
     ) -> None:
-        del device._connections[connection]
-        commands.hang_up(device, connection)
-        if device._seat is connection:
-            device._seat, device._seat_lost_to = None, reason
+        device._detach(connection, reason)
         if device._connections:
-            device._latest = next(reversed(device._connections))
-            self.on_arrival(device.id)
+            self._announce_arrival(device)
             return
         self._offline[device] = time.monotonic()  # It is not forgotten until its mailbox is idle.
         self._identified.pop(device, None)
         if self._farewell is not None and not was_silent:  # A port probe was never a device.
             reason = device._seat_lost_to or reason  # A superseded one may be the last to close.
-            connection._uses += 1
+            self._connections[connection].count += 1
             device._mailbox.post_call(
                 lambda: self._say_farewell(device, connection, reason), connection._channel
             )
@@ -290,19 +316,20 @@ class Registry:
         del self._devices[device.id]
         self._offline.pop(device, None)
         device._mailbox.device = None
-        self._listener.device_forgotten(device)
-        self.on_forgotten(device)
+        for observer in self._observers:
+            observer.device_forgotten(device)
 
     def _end_use(self, connection: Connection) -> None:
-        connection._uses -= 1
-        if not connection._uses:
+        usage = self._connections[connection]
+        usage.count -= 1
+        if not usage.count:
             # A device that was only this connection cannot come back, and this was its last turn.
             if (own_device := connection._intake.lobby.device) is not None:
                 self._forget(own_device)
-            self._connections.remove(connection)
-            self._listener.connection_closed(connection)
-            connection._channel.connection = None
-            del connection._intake
+            del self._connections[connection]
+            for observer in self._observers:
+                observer.connection_closed(connection)
+            connection._release()
 
     # As a turn
 

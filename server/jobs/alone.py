@@ -35,7 +35,7 @@ class JobsAlone(Jobs):
         self._opened_at = time.time()
         self._store = Store(folder)
         with closing(self._store), closing(self):
-            atlas = Atlas(self._locate, self._dispatch)
+            atlas = Atlas(self._locate, self._catalogue.dispatch)
             try:
                 self._scheduler = Scheduler(self._store, atlas, up_since=self._opened_at)
             except Unavailable as error:
@@ -47,18 +47,20 @@ class JobsAlone(Jobs):
         self._registry = registry
         scheduler = self._scheduler
         around = Surroundings(
-            self._lives(), lambda: not self._is_stopping(), self._find, self._rows
+            self._lives(), lambda: not self._runtime.is_stopping, self._find, self._rows
         )
         self._runner = Runner(self._catalogue, self._pool, around)
         site = Site(self._site(), "", len(self._pool.places), self._runner.obey)
         self._runner.attach(partial(scheduler.hear, site))
-        registry.on_arrival = lambda id: scheduler.devices_arrived([id])
         scheduler.add_site(site)
         scheduler.catch_up()  # So that the first request sees what the last server left put right.
         self._thread = threading.Thread(
             target=scheduler.serve, name="bucketwheel-jobs", daemon=True
         )
         self._thread.start()
+
+    def device_arrived(self, id: str) -> None:
+        self._scheduler.devices_arrived([id])
 
     def drain(self) -> None:
         self._runner.close()
@@ -73,7 +75,7 @@ class JobsAlone(Jobs):
     def _ask(self, request: Request) -> Any:
         match request:
             case requests.Launch() | requests.Steer(action="resume" | "restart"):
-                if self._is_stopping():
+                if self._runtime.is_stopping:
                     raise Unavailable(STOPPING)
         try:
             if self._thread is not None:

@@ -1,17 +1,22 @@
 """The app's templates, and whether a job that was made elsewhere, or earlier, fits them."""
 
-from bucketwheel.server.app import App
+from collections.abc import Mapping
+
 from bucketwheel.server.errors import did_you_mean
 from bucketwheel.server.jobs.errors import BadJob, WrongState
 from bucketwheel.server.jobs.messages import Open
 from bucketwheel.server.jobs.model import Lives
+from bucketwheel.server.jobs.placement import Dispatch
 from bucketwheel.server.jobs.templates import Template, Values
 
 
 class Catalogue:
-    def __init__(self, app: App) -> None:
-        self.templates = dict(app.jobs)
-        self.has_lasting_ids = bool(app.hooks.login or app.hooks.identify)
+    def __init__(
+        self, templates: Mapping[str, Template], dispatch: Dispatch | None, has_lasting_ids: bool
+    ) -> None:
+        self.templates = dict(templates)
+        self.dispatch = dispatch
+        self.has_lasting_ids = has_lasting_ids
 
     def named(self, name: str) -> Template:
         if name not in self.templates:

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from bucketwheel.server.devices.commands import Busy
-from bucketwheel.server.devices.connection import commands
+from bucketwheel.server.devices.connection import sent_commands
 from bucketwheel.server.devices.device import Device
 from bucketwheel.server.errors import NotSent
 from bucketwheel.server.jobs.model import Partition
@@ -36,7 +36,7 @@ class Outcome:
 def run_partition(
     template: Template, shared: Values, partition: Partition, device: Device | None
 ) -> Outcome:
-    sent = commands.sent
+    sent = sent_commands.count
     try:
         if device is not None:
             value = template.function(device, **shared)
@@ -46,7 +46,7 @@ def run_partition(
     except BaseException as error:
         if not isinstance(error, TimeoutError | ConnectionError):  # Those are a fleet's weather.
             log.exception("job %s: partition %r failed", template.name, partition.key)
-        has_sent = commands.sent != sent
+        has_sent = sent_commands.count != sent
         return Outcome(
             False,
             error=summary(error),

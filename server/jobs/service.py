@@ -5,21 +5,20 @@ having changed nothing. The one exception says so: a cluster whose leader gave n
 
     Jobs --requests--> Desk, Scheduler and Store --messages--> a Runner for each server
 
-alone.py puts them all in one process, and cluster/ has the middle part on the leader.
+alone.py puts them all in one process, and cluster/jobs/ has the middle part on the leader.
 """
 
 import json
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from bucketwheel.server.app import App
 from bucketwheel.server.devices.device import Device
-from bucketwheel.server.devices.registry import Registry
+from bucketwheel.server.devices.registry import DeviceObserver, Registry
 from bucketwheel.server.jobs import requests
 from bucketwheel.server.jobs.batches import batches
 from bucketwheel.server.jobs.catalogue import Catalogue
@@ -35,10 +34,7 @@ from bucketwheel.server.jobs.submission import (
     parse_options,
 )
 from bucketwheel.server.jobs.templates import MAX_PARAMETER_BYTES, Key
-from bucketwheel.server.settings import Settings
-
-if TYPE_CHECKING:
-    from bucketwheel.server.cluster.rpc.peers import Peers
+from bucketwheel.server.runtime import Runtime
 
 MAX_PARTITIONS = 1_000_000
 PARTITIONS_A_COMMIT = 1000
@@ -50,19 +46,15 @@ LARGEST_ID = 2**63 - 1
 Json = dict[str, Any]
 
 
-class Jobs:
+class Jobs(DeviceObserver):
     """As it stands, it serves a single server whose app has no jobs, and loads no scheduler."""
 
     _registry: Registry  # Set by start().
 
-    def __init__(
-        self, app: App, settings: Settings, pool: Pool, is_stopping: Callable[[], bool]
-    ) -> None:
-        self._settings = settings
-        self._catalogue = Catalogue(app)
-        self._dispatch = app.hooks.dispatch
+    def __init__(self, runtime: Runtime, catalogue: Catalogue, pool: Pool) -> None:
+        self._runtime = runtime
+        self._catalogue = catalogue
         self._pool = pool
-        self._is_stopping = is_stopping
 
     def submit(
         self,
@@ -156,9 +148,6 @@ class Jobs:
     def opened(self, folder: Path | None) -> AbstractContextManager[None]:
         """Raises StartupError if the folder's jobs cannot be taken up."""
         return nullcontext()
-
-    def join(self, peers: "Peers") -> None:
-        """Only in a cluster. Raises StartupError."""
 
     def start(self, registry: Registry) -> None:
         self._registry = registry

@@ -6,24 +6,29 @@ A device that sends, hangs up and reconnects without waiting has logins on sever
     2. Worker b accepts the second, and its hook accepts the login.
     3. If b claimed now, its frames would run first, and then the older login would unseat it.
 
-So b first asks each worker that has an older newcomer whether that is the same device. take() is
+So b first asks each worker that has an older newcomer whether that is the same device. admit() is
 for any thread, and the rest runs on the node's loop.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Coroutine, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from typing import Any
 
 from bucketwheel.server.clock import now
 from bucketwheel.server.cluster.members import Member
+from bucketwheel.server.cluster.ownership.manager import ClusterOwnership
 from bucketwheel.server.cluster.rpc.broadcast import workers
 from bucketwheel.server.cluster.rpc.calls import Call, CallError
 from bucketwheel.server.cluster.rpc.peers import Peers
+from bucketwheel.server.devices.connection import Connection
+from bucketwheel.server.devices.connections import Connections
 from bucketwheel.server.devices.login import Login
 from bucketwheel.server.devices.repeated_logins import EARLIER_LOGIN_SECONDS
-from bucketwheel.server.loop_calls import Inbox
+from bucketwheel.server.loop_calls import Inbox, cross
+from bucketwheel.server.ownership import EngineParts
+from bucketwheel.server.runtime import Runtime
 from bucketwheel.server.supervisor.pending_logins import Newcomers
 
 NEVER_NS = 2**63 - 1
@@ -55,33 +60,38 @@ class _Waiter:
         return oldest.get(self.id_hash, NEVER_NS) >= accepted_at
 
 
-class LoginOrder:
-    def __init__(
-        self,
-        peers: Peers,
-        newcomers: Newcomers,
-        catch_up: Callable[[], Awaitable[None]],
-        claim: Callable[[Login], None],
-    ) -> None:
-        """catch_up() returns once this worker has read what had arrived."""
+class OrderedOwnership(ClusterOwnership):
+    _connections: Connections  # Set by start().
+
+    def __init__(self, peers: Peers, runtime: Runtime, newcomers: Newcomers) -> None:
+        super().__init__(peers.node, runtime)
         self._peers = peers
-        self._node = peers.node
         self._newcomers = newcomers
-        self._catch_up = catch_up
-        self._claim = claim
         self._taken: Inbox[_Waiter] = Inbox(self._node.calls)
         self._unanswered: set[int] = set()  # Leases.
-        peers.answer(NEWCOMERS, self._answer)
 
-    def take(self, login: Login) -> None:
+    def start(self, parts: EngineParts) -> None:
+        self._connections = parts.connections
+        self._peers.answer(NEWCOMERS, self._answer)
+        super().start(parts)
+
+    def login_settled(self, connection: Connection) -> None:
+        self._newcomers.discard(connection)
+
+    def connection_closed(self, connection: Connection) -> None:
+        self._newcomers.discard(connection)
+
+    def admit(self, login: Login) -> None:
         newcomer = self._newcomers.name(login.connection, login.id)
         login.accepted_at = newcomer.accepted_at
-        login.on_settled = partial(self._newcomers.discard, login.connection)
         login_hash = newcomer.intake.last_login_hash
         assert login_hash is not None and newcomer.id_hash is not None
         self._taken.put(_Waiter(login, login_hash, newcomer.id_hash))
 
-    async def run(self) -> None:
+    def _background_work(self) -> list[Coroutine[Any, Any, None]]:
+        return [*super()._background_work(), self._order_logins()]
+
+    async def _order_logins(self) -> None:
         waiting: list[_Waiter] = []
         pause = SHORTEST_PAUSE_SECONDS
         while True:
@@ -100,7 +110,7 @@ class LoginOrder:
         rest = []
         for waiter in waiting:
             if waiter.is_next(oldest):
-                self._claim(waiter.login)
+                super().admit(waiter.login)
             else:
                 rest.append(waiter)
         return rest
@@ -132,5 +142,5 @@ class LoginOrder:
         return oldest
 
     async def _answer(self, marks: set[int]) -> Oldest:
-        await self._catch_up()
+        await cross(self._node.calls, self._runtime.loop_calls, self._connections.catch_up)
         return list(self._newcomers.oldest_with(marks).items())

@@ -1,14 +1,14 @@
 """What `set` has changed under one supervisor. The coordinator keeps it, and each worker follows.
 
 So a worker that starts later, or that was frozen at the time, has it too. The record names one life
-of the supervisor, and means nothing to the workers of the next. All but at_start() runs on the
-node's loop.
+of the supervisor, and means nothing to the workers of the next. All but adopt_at_start() runs on
+the node's loop.
 """
 
 import asyncio
-from collections.abc import Callable, Coroutine, Mapping, Set
+from collections.abc import Set
 from contextlib import suppress
-from typing import Any
+from functools import partial
 
 import msgspec
 
@@ -18,10 +18,9 @@ from bucketwheel.server.cluster.rpc.calls import Call
 from bucketwheel.server.cluster.rpc.peers import Peers
 from bucketwheel.server.cluster.store.base import CoordinationError, Put, Swap
 from bucketwheel.server.errors import RequestError, SettingError
-from bucketwheel.server.executor import Choice
 from bucketwheel.server.logs import log
-from bucketwheel.server.server import Server
-from bucketwheel.server.settings import Settings
+from bucketwheel.server.loop_calls import cross
+from bucketwheel.server.runtime import Runtime
 
 VERSION = 1
 REFUSED = 400
@@ -37,20 +36,13 @@ class Record(msgspec.Struct):
 
 
 class SharedSettings:
-    def __init__(
-        self,
-        server: Server,
-        peers: Peers,
-        supervisor: str,
-        change: Callable[[Mapping[str, Any]], Coroutine[Any, Any, None]],
-    ) -> None:
-        """Before the node joins. `change` changes this worker alone."""
-        self._server = server
+    def __init__(self, runtime: Runtime, peers: Peers, supervisor: str) -> None:
+        """Before the node joins. `supervisor` names this run of the supervisor."""
+        self._runtime = runtime
         self._peers = peers
         self._node = node = peers.node
         self._supervisor = supervisor
-        self._change = change
-        self._given = server.settings
+        self._given = runtime.settings
         self._table = node.mirror.table(
             "settings",
             lambda entry: (entry.modified, msgspec.json.decode(entry.value, type=Record)),
@@ -63,18 +55,15 @@ class SharedSettings:
         node.nodes.listeners.append(self._notice)  # Which shows when this one begins to run.
         peers.answer(ADOPT, self._adopt)
 
-    def at_start(self) -> tuple[Settings, Choice]:
+    def adopt_at_start(self) -> None:
         """On the server's thread, before it runs."""
         _, changes = self._current()
         with suppress(SettingError):  # It is tried again once the worker runs, and logged then.
-            settings = self._given.updated(changes)
-            choice = Choice.of(settings)
+            self._runtime.change_before_start(changes)
             self._adopted = changes
-            return settings, choice
-        return self._given, Choice.of(self._given)
 
     async def change_all(self, changes: Json) -> None:
-        """They are known to be valid. Raises RequestError, which says who has changed and who not."""
+        """The changes are valid. Raises RequestError, which says who has changed and who not."""
         if not self._node.lease.is_sure:
             raise RequestError("Nothing was changed: the server is in doubt of its lease.", 503)
         try:
@@ -146,7 +135,7 @@ class SharedSettings:
 
     @property
     def _is_running(self) -> bool:
-        return self._node.lease.me.state == "running" and not self._server.is_stopping
+        return self._node.lease.me.state == "running" and not self._runtime.is_stopping
 
     async def _follow(self) -> None:
         async with self._following:
@@ -155,10 +144,11 @@ class SharedSettings:
                 return
             self._tried, self._failure = revision, None
             wanted = {name: getattr(self._given, name) for name in self._adopted} | changes
-            now = self._server.settings
+            now = self._runtime.settings
             try:
                 if news := {k: v for k, v in wanted.items() if getattr(now, k, None) != v}:
-                    await self._change(news)
+                    change = partial(self._runtime.change, news)
+                    await cross(self._node.calls, self._runtime.loop_calls, change)
                 self._adopted = changes
             except Exception as error:  # Loading a module:Class runs a user's code.
                 is_plain = isinstance(error, SettingError | RequestError)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Coroutine
 from contextlib import nullcontext
 from typing import Any
 
-from bucketwheel.server.cluster.members import own_name, role_in_etcd
+from bucketwheel.server.cluster.role import own_name, role_in_etcd
 from bucketwheel.server.errors import StartupError
 from bucketwheel.server.log_queue import FLUSH_SECONDS
 from bucketwheel.server.logs import log

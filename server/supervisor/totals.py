@@ -14,7 +14,7 @@ from bucketwheel.clients.admin import Json
 from bucketwheel.fastcore.hub import BUCKET_BOUNDS
 from bucketwheel.server.admin.status import MOST_STUCK, percentiles
 from bucketwheel.server.cluster.admin.handlers import Figures
-from bucketwheel.server.server import CHANGEABLE
+from bucketwheel.server.settings import CHANGEABLE
 
 TIMES = ("waiting_time", "handler_time")
 STATES = ("switching", "running", "draining", "in-doubt")  # The first that any has is the server's.

@@ -21,7 +21,8 @@ import msgspec
 
 from bucketwheel.server import forks
 from bucketwheel.server.admin.listeners import Door
-from bucketwheel.server.cluster.members import Role, role_in_etcd
+from bucketwheel.server.cluster.members import Role
+from bucketwheel.server.cluster.role import role_in_etcd
 from bucketwheel.server.cluster.store import unix
 from bucketwheel.server.errors import StartupError
 from bucketwheel.server.logs import log, printable_traceback
@@ -31,7 +32,6 @@ from bucketwheel.server.process.log_formats import log_to_stderr, queue_root_han
 from bucketwheel.server.server import Server
 from bucketwheel.server.settings import Settings
 from bucketwheel.server.supervisor.accept_balancer import Rota, Seat
-from bucketwheel.server.supervisor.inheritance import Inheritance
 from bucketwheel.server.supervisor.messages import (
     BEATS,
     VERSION,
@@ -43,6 +43,7 @@ from bucketwheel.server.supervisor.messages import (
     Report,
     Terminated,
 )
+from bucketwheel.server.supervisor.wiring import WorkerWiring
 
 PR_SET_PDEATHSIG = 1
 FIRST_WORDS_SECONDS = 0.5  # For a connection that was accepted just before a worker retires.
@@ -97,12 +98,12 @@ class Worker:
             connect = role_in_etcd(settings).connect
         else:
             connect = partial(unix.connect, _socket(brief.coordinator))
+        role = Role(brief.name, connect, brief.server, brief.seat)
         server = Server(
             served_app(brief.app, settings),
             settings,
             sockets=listeners,
-            role=Role(brief.name, connect, brief.server, brief.seat),
-            inheritance=Inheritance(doors, self._seat),
+            wiring=lambda runtime: WorkerWiring(runtime, role, doors, self._seat),
         )
         log_to_stderr(settings, brief.name)
         with self._lock:
@@ -154,8 +155,8 @@ class Worker:
             self._report(self._beat(server))
 
     def _beat(self, server: Server) -> Beat:
-        assert server.node is not None
-        return Beat(server.node.lease.id)
+        assert server.wiring.node is not None
+        return Beat(server.wiring.node.lease.id)
 
     def _report(self, report: Report) -> None:
         """Safe in a signal handler: all but Failed, which is the last, take one write."""

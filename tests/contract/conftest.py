@@ -4,9 +4,12 @@ It runs once more through a strategy's ready set, which the default strategy doe
 more on a node of a cluster, which claims each device.
 """
 
+from functools import partial
+
 import pytest
 
 from bucketwheel.server.cluster.members import Role
+from bucketwheel.server.cluster_wiring import ClusterWiring
 from support.cluster import SharedMemory
 from support.harness import PARADIGMS
 
@@ -28,7 +31,7 @@ def variant(request):
         yield {"strategy": "fair"} if request.param == "fair" else {}
         return
     with SharedMemory().running() as store:
-        yield {"role": Role("node", store.connect, "node")}
+        yield {"wiring": partial(ClusterWiring, role=Role("node", store.connect, "node"))}
 
 
 @pytest.fixture

@@ -106,7 +106,7 @@ def test_a_start_that_fails_half_way_stops_the_threads_it_started(monkeypatch):
 
 def test_a_node_that_fails_is_no_clean_stop(cluster, caplog):
     server = cluster.add(app_with_events()[0])
-    node = server.server.node
+    node = server.server.wiring.node
 
     async def failing():
         fail()

@@ -138,7 +138,7 @@ def changing(server, **changes):
     """Yield the future of a change that has stopped new turns, and waits for the running ones."""
     with ThreadPoolExecutor(1) as pool:
         change = pool.submit(server.server.change, **changes)
-        eventually(server.server._changing.locked)
+        eventually(server.server._runtime.changing.locked)
         yield change
 
 

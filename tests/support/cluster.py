@@ -5,6 +5,7 @@ import itertools
 import socket
 import threading
 from contextlib import asynccontextmanager, contextmanager
+from functools import partial
 
 import uvloop
 
@@ -12,7 +13,9 @@ from bucketwheel.server.cluster.members import Role
 from bucketwheel.server.cluster.store import unix
 from bucketwheel.server.cluster.store.base import Unreachable
 from bucketwheel.server.cluster.store.memory import Memory
+from bucketwheel.server.cluster_wiring import ClusterWiring
 from bucketwheel.server.loop_calls import LoopCalls
+from bucketwheel.server.supervisor.wiring import WorkerWiring
 
 
 class SharedMemory:
@@ -90,14 +93,16 @@ class Cluster:
         self._serve = serve
         self._names = (f"node-{number}" for number in itertools.count(1))
 
-    def add(self, app, name=None, server=None, **settings):
-        """Start a node. Returns its Harness, which also has `node` and `link`."""
+    def add(self, app, name=None, server=None, doors=None, seat=None, **settings):
+        """Start a node, or with `doors` a worker. Its Harness also has `node` and `link`."""
         name = name or next(self._names)
         link = Link(self.store.connect, self.may_end_leases_early)
-        seat = settings["inheritance"].seat if "inheritance" in settings else None
         role = Role(name, link.connect, server or name, seat and seat.number)
-        harness = self._serve(app, role=role, **settings)
-        harness.link, harness.node = link, harness.server.node
+        wiring = partial(ClusterWiring, role=role)
+        if doors is not None:
+            wiring = partial(WorkerWiring, role=role, doors=doors, seat=seat)
+        harness = self._serve(app, wiring=wiring, **settings)
+        harness.link, harness.node = link, harness.server.wiring.node
         return harness
 
     def cut_off(self, harness):

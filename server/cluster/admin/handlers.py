@@ -17,7 +17,7 @@ from bucketwheel.server.devices.device import Device
 from bucketwheel.server.engine import Engine
 from bucketwheel.server.errors import RequestError
 from bucketwheel.server.logs import log
-from bucketwheel.server.server import Server
+from bucketwheel.server.runtime import Runtime
 
 MAX_LISTINGS = 64  # Under way at once. One more ends the oldest.
 LISTING_SECONDS = 60  # For the caller to ask for the next page.
@@ -68,10 +68,9 @@ SEND = Call("admin.send", Frame, type(None))
 
 
 class Answers:
-    def __init__(self, server: Server, peers: Peers) -> None:
-        self.engine: Engine | None = None  # Until the app's lifespan has begun.
+    def __init__(self, runtime: Runtime, peers: Peers) -> None:
         self.open_commands = 0  # Sent from here or passed on. Any thread may read it.
-        self._server = server
+        self._runtime = runtime
         self._node = peers.node
         self._listings: dict[int, tuple[Iterator[Device], asyncio.TimerHandle]] = {}
         self._numbers = itertools.count(1)
@@ -85,12 +84,16 @@ class Answers:
         peers.answer(COMMAND, self._command)
         peers.answer(SEND, self._send)
 
+    @property
+    def _engine(self) -> Engine | None:
+        return self._runtime.engine
+
     def to_command(self, id: str) -> Device | None:
         """The device, if a command for it may leave from this node. Any thread may ask."""
         device = self._known(id)
         if device is None or not (device.online and self._node.lease.is_sure):
             return None
-        if self._server.app.hooks.identify:  # Then any of its sockets will do, held or not.
+        if self._runtime.app.hooks.identify:  # Then any of its sockets will do, held or not.
             return device
         holder = self._node.holder_of(id)
         is_leaving = holder is not None and holder.name != self._node.name
@@ -105,36 +108,36 @@ class Answers:
             self.open_commands -= 1
 
     async def _figures(self, _: None) -> list[Figures]:
-        if self.engine is None:
+        if self._engine is None:
             return []
-        histograms = self.engine.histograms().items()
+        histograms = self._engine.histograms().items()
         lists = {name: (list(counts), seconds) for name, (counts, seconds) in histograms}
-        return [Figures(status_of(self._server, self.engine), lists)]
+        return [Figures(status_of(self._runtime, self._node), lists)]
 
     async def _metrics(self, _: None) -> list[metrics.Family]:
-        if self.engine is None:
+        if self._engine is None:
             return []
-        return metrics.families(status_of(self._server, self.engine), self.engine.histograms())
+        return metrics.families(status_of(self._runtime, self._node), self._engine.histograms())
 
     async def _pulse(self, _: None) -> Pulse:
-        if self.engine is None:
+        if self._engine is None:
             return Pulse("starting")
-        sizes, hooks = self.engine.registry.sizes(), self._server.app.hooks
+        sizes, hooks = self._engine.registry.sizes(), self._runtime.app.hooks
         online = sizes["devices"] - sizes["offline_devices"]
         unclaimed = 0 if hooks.login or hooks.identify else online
-        return Pulse(state_of(self._server), sizes["connections"], online, unclaimed)
+        return Pulse(state_of(self._runtime, self._node), sizes["connections"], online, unclaimed)
 
     async def _busiest(self, request: tuple[float, int]) -> list[Json]:
-        if self.engine is None:
+        if self._engine is None:
             return []
-        return await devices.busiest(self.engine.registry, *request, self._node.name)
+        return await devices.busiest(self._engine.registry, *request, self._node.name)
 
     async def _find(self, id: str) -> list[Sighting]:
         return [self._sighting(device)] if (device := self._known(id)) else []
 
     async def _list(self, number: int) -> Page:
         if number == 0:
-            rest = iter(self.engine.registry.devices() if self.engine else ())
+            rest = iter(self._engine.registry.devices() if self._engine else ())
         elif number in self._listings:
             rest = self._end_listing(number)
         else:
@@ -152,9 +155,9 @@ class Answers:
         return Page(sightings, number)
 
     async def _disconnect(self, id: str) -> list[tuple[int, int]]:
-        if self.engine is None or (device := self._known(id)) is None:
+        if self._engine is None or (device := self._known(id)) is None:
             return []
-        connections, others = self.engine.registry.disconnect(device)
+        connections, others = self._engine.registry.disconnect(device)
         if connections:
             log.info("admin API: disconnecting %r", id)
         return [(connections, others)]
@@ -162,7 +165,7 @@ class Answers:
     async def _command(self, request: tuple[str, bytes]) -> Json:
         id, body = request
         with self.open_command():
-            return await sending.send(self._recipient(id), self._server.app.framing, body)
+            return await sending.send(self._recipient(id), self._runtime.app.framing, body)
 
     async def _send(self, frame: Frame) -> None:
         try:
@@ -178,11 +181,11 @@ class Answers:
         raise offline(id)
 
     def _known(self, id: str) -> Device | None:
-        return self.engine.registry.find(id) if self.engine else None
+        return self._engine.registry.find(id) if self._engine else None
 
     def _sighting(self, device: Device) -> Sighting:
-        assert self.engine is not None
-        row = devices.describe(self.engine.registry, device, self._node.name)
+        assert self._engine is not None
+        row = devices.describe(self._engine.registry, device, self._node.name)
         takes_commands = self.to_command(device.id) is not None
         return Sighting(row, device.is_held, takes_commands, not self._node.lease.is_sure)
 

@@ -53,13 +53,16 @@ class ClusterJobs(Jobs):
     @contextmanager
     def opened(self, folder: Path | None) -> Iterator[None]:
         self._folder = folder
-        self._is_in_folder = self._settings.processes is not None and not self._settings.etcd
+        self._is_in_folder = (
+            self._runtime.settings.processes is not None and not self._runtime.settings.etcd
+        )
         if folder is not None:
             check_folder(folder, is_left_behind=not self._is_in_folder)
         with closing(self):
             yield
 
     def join(self, peers: Peers) -> None:
+        """Between opened() and start(). Raises StartupError."""
         self._peers, self._node = peers, peers.node
         try:
             self._node.run(partial(read_head, self._node))
@@ -71,15 +74,17 @@ class ClusterJobs(Jobs):
         me = self._node.lease.me
         around = Surroundings(
             {me.name: me.started_at},
-            lambda: self._node.lease.is_sure and not self._is_stopping(),
+            lambda: self._node.lease.is_sure and not self._runtime.is_stopping,
             self._find,
             self._rows,
             patience=me.lease_seconds,
             is_cluster=True,
         )
         self._runner = Runner(self._catalogue, self._pool, around)
-        registry.on_arrival = self._runner.device_arrived
         self._node.run(self._start)
+
+    def device_arrived(self, id: str) -> None:
+        self._runner.device_arrived(id)
 
     def drain(self) -> None:
         self._runner.close()
@@ -96,7 +101,9 @@ class ClusterJobs(Jobs):
         has_jobs = bool(self._catalogue.templates)
         self._everyone = Census(self._peers, super()._census)
         Follower(self._peers, self._runner)
-        self._office = Office(self._peers, self._open_store, self._dispatch, has_jobs=has_jobs)
+        self._office = Office(
+            self._peers, self._open_store, self._catalogue.dispatch, has_jobs=has_jobs
+        )
 
     def _open_store(self, term: int, is_wanted: bool) -> Store | None:
         if self._folder is not None and self._is_in_folder:
@@ -108,7 +115,7 @@ class ClusterJobs(Jobs):
 
     @property
     def _patience(self) -> float:
-        return 2 * self._settings.lease + TAKEOVER_SECONDS
+        return 2 * self._runtime.settings.lease + TAKEOVER_SECONDS
 
     def _ask(self, request: Request) -> Any:
         patience = DISCARD_SECONDS if isinstance(request, requests.Discard) else self._patience

@@ -253,7 +253,7 @@ class Holding:
         if record.login > seat.revision or (was_away and record.login < seat.revision):
             if was_away:
                 self._context.gates.refuse(seat.device, seat.connection)
-            seat.connection._lost_to = "a peer of another node"
+            seat.connection._note_superseded_by("a peer of another node")
             self._unseat(seat.connection)
             self._seat = None
         seat.lease = lease
@@ -363,7 +363,7 @@ class Holding:
         if self._device is not None:
             ticket = self._first_ticket(record)
             since = ticket.revision if ticket else 0
-            self._device._is_wanted_elsewhere = self._has_rival(record, since)
+            self._device._set_wanted_elsewhere(self._has_rival(record, since))
 
     def _tell_gate(self, record: Record) -> None:
         if (device := self._device) is None:

@@ -4,7 +4,7 @@ A device that is simply ours has no guard, and its turns never come here. For an
 once the lease is in doubt, a turn asks before each call. Its frame then runs, or fails as
 Superseded, or waits with its mailbox parked, holding no thread.
 
-Workers call the gatekeeper, and the node's loop calls the rest. Nothing blocks.
+Workers call check_frame(), and the node's loop calls the rest. Nothing blocks.
 """
 
 import threading
@@ -12,16 +12,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from bucketwheel.fastcore.hub import Hub
 from bucketwheel.fastcore.mailbox import Mailbox
-from bucketwheel.fastcore.turn import Runner
 from bucketwheel.server.clock import now
 from bucketwheel.server.devices.connection import CloseReason, Connection
 from bucketwheel.server.devices.device import Device
-from bucketwheel.server.devices.registry import Registry
 from bucketwheel.server.errors import Superseded
 from bucketwheel.server.loop_calls import LoopCalls
-from bucketwheel.server.statistics import Counts
+from bucketwheel.server.ownership import EngineParts
 
 LOST = "another node claimed the device while this one was out of touch"
 
@@ -39,22 +36,20 @@ class _Gate:
 
 
 class Gates:
-    # Told a device whose frame waits, and when that arrived. It must not block.
-    on_wanted: Callable[[Device, float], None]
-
     def __init__(
-        self, hub: Hub, runner: Runner, registry: Registry, loop_calls: LoopCalls, counts: Counts
+        self, parts: EngineParts, loop_calls: LoopCalls, on_wanted: Callable[[Device, float], None]
     ) -> None:
-        self.counts = counts
-        self._hub = hub
-        self._runner = runner
-        self._registry = registry
+        """on_wanted is given a device whose frame waits, and when that came. It must not block."""
+        self.counts = parts.counts
+        self._hub = parts.hub
+        self._runner = parts.runner
+        self._registry = parts.registry
+        self._on_wanted = on_wanted
         self._loop_calls = loop_calls
         self._lock = threading.Lock()  # Guards the rest.
         self._gates: dict[Device, _Gate] = {}
         self._halts_at = float("inf")
         self._halted: list[Mailbox] = []
-        runner.gatekeeper = self._judge
 
     def halt_at(self, time: float) -> None:
         """Read nothing and start nothing from then on, unless this is called again."""
@@ -133,7 +128,7 @@ class Gates:
         for connection in self._registry.connections():
             connection._channel.look_again()
 
-    def _judge(
+    def check_frame(
         self, mailbox: Mailbox, connection: Connection, arrived_at: float, is_call: bool
     ) -> bool | Exception:
         with self._lock:
@@ -154,7 +149,7 @@ class Gates:
                     mailbox.guard(bool(gate.stale_connections))
                     return True
                 if not gate.is_claimed:
-                    self.on_wanted(device, arrived_at)
+                    self._on_wanted(device, arrived_at)
             gate.is_parked = True
             return False
 
@@ -169,7 +164,7 @@ class Gates:
         gate = self._gate(device)
         for name, value in changes.items():
             setattr(gate, name, value)
-        device._is_held = gate.is_open and not (gate.is_lost or gate.is_unconfirmed)
+        device._set_held(gate.is_open and not (gate.is_lost or gate.is_unconfirmed))
         device._mailbox.guard(True)
         if gate.is_parked:
             gate.is_parked = False

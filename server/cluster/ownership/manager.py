@@ -6,10 +6,10 @@ here has changed; while one batch is being written, the next gathers.
 
 import asyncio
 from collections.abc import Callable, Coroutine, Iterable
-from functools import partial
 from itertools import islice
 from typing import Any
 
+from bucketwheel.fastcore.mailbox import Mailbox
 from bucketwheel.server.clock import now
 from bucketwheel.server.cluster.node import Node
 from bucketwheel.server.cluster.ownership.claims import Context, Holding
@@ -17,29 +17,28 @@ from bucketwheel.server.cluster.ownership.gate import Gates
 from bucketwheel.server.cluster.ownership.sweeper import sweep
 from bucketwheel.server.cluster.records import NOBODY
 from bucketwheel.server.cluster.store.base import CoordinationError, Swap
+from bucketwheel.server.devices.connection import Connection
 from bucketwheel.server.devices.device import Device
 from bucketwheel.server.devices.login import Login
 from bucketwheel.server.logs import log
 from bucketwheel.server.loop_calls import Inbox
+from bucketwheel.server.ownership import EngineParts, Ownership
+from bucketwheel.server.runtime import Runtime
 
 ADVANCED_AT_ONCE = 500  # Between these, the loop gets to renew the lease.
 WRITTEN_AT_ONCE = 1000
 RETRY_SECONDS = 0.25
 
 
-class Ownership:
-    def __init__(self, node: Node, gates: Gates, *, shares_sockets: bool) -> None:
-        # Each runs on the node's loop, from start() to stop().
-        self.duties: list[Callable[[], Coroutine[Any, Any, None]]] = [
-            self._advance,
-            self._write,
-            partial(sweep, node),
-        ]
+class ClusterOwnership(Ownership):
+    _gates: Gates  # These two are set by start().
+    _context: Context
+
+    def __init__(self, node: Node, runtime: Runtime) -> None:
+        self.node_name = node.name
         self._node = node
-        self._gates = gates
-        self._context = Context(node, gates, shares_sockets, self._post)
+        self._runtime = runtime
         self._posted: Inbox[tuple[str, Callable[[], None] | None]] = Inbox(node.calls)
-        gates.on_wanted = self._want
         # The rest is for the node's loop. The dicts of None are sets that keep their order.
         self._holdings: dict[str, Holding] = {}
         self._due: dict[str, None] = {}
@@ -49,22 +48,31 @@ class Ownership:
         self._has_due, self._has_unwritten = self._posted.has_news, asyncio.Event()
         self._tasks: list[asyncio.Task[None]] = []
 
-    def start(self) -> None:
+    def start(self, parts: EngineParts) -> None:
+        self._gates = Gates(parts, self._runtime.loop_calls, self._want)
+        shares_sockets = self._runtime.app.hooks.identify is not None
+        self._context = Context(self._node, self._gates, shares_sockets, self._post)
         self._node.run(self._start)
 
     def stop(self) -> None:
         self._node.run(self._stop)
 
-    def take_login(self, login: Login) -> None:
+    def admit(self, login: Login) -> None:
         arrived_at = login.arrived_at
         self._post(login.id, lambda: self._holding(login.id).add_login(login, arrived_at))
 
-    def forget(self, device: Device) -> None:
+    def check_frame(
+        self, mailbox: Mailbox, connection: Connection, arrived_at: float, is_call: bool
+    ) -> bool | Exception:
+        return self._gates.check_frame(mailbox, connection, arrived_at, is_call)
+
+    def device_forgotten(self, device: Device) -> None:
         def forget() -> None:
             self._gates.forget(device)
             self._holding(device.id).forget(device)
 
-        self._post(device.id, forget)
+        if self._runtime.app.has_lasting_ids:  # Other devices are never claimed.
+            self._post(device.id, forget)
 
     def _want(self, device: Device, arrived_at: float) -> None:
         self._post(device.id, lambda: self._holding(device.id).want(device, arrived_at))
@@ -82,10 +90,14 @@ class Ownership:
         node.devices.listeners.append(self._records_changed)
         for table in node.nodes, node.grace.leases:
             table.listeners.append(self._members_changed)
-        self._tasks = [node.spawn(duty()) for duty in self.duties]
+        self._tasks = [node.spawn(each) for each in self._background_work()]
+
+    def _background_work(self) -> list[Coroutine[Any, Any, None]]:
+        return [self._advance(), self._write(), sweep(self._node)]
 
     async def _stop(self) -> None:
-        self._node.lease.observers.remove(self)
+        if self._tasks:  # Or else the server failed before start().
+            self._node.lease.observers.remove(self)
         for task in self._tasks:
             task.cancel()
 

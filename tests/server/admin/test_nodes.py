@@ -16,7 +16,7 @@ from bucketwheel.server.cli.devices import devices
 from bucketwheel.server.cli.remote import Target
 from bucketwheel.server.cli.status import status
 from bucketwheel.server.cluster.admin import finding, handlers
-from bucketwheel.server.devices.connection import commands
+from bucketwheel.server.devices.connection import sent_commands
 from bucketwheel.server.errors import RequestError
 from support.admin import AWKWARD_IDS, app_of_any_id, fetch
 from support.apps import app_with_login, echo, echo_app
@@ -56,7 +56,7 @@ def break_calls(harness, *calls):
         raise RequestError(f"node {harness.node.name} is broken", 500)
 
     for call in calls:
-        harness.server.peers.answer(call, fail)
+        harness.server.wiring.peers.answer(call, fail)
 
 
 @contextmanager
@@ -106,10 +106,10 @@ def test_a_command_leaves_once_from_the_node_that_has_the_socket(start):
     logged_in(a, "lone\udc80").finish()
     peer = logged_in(b, "lone\udc80")
     a.admin.send("lone\udc80", "one")
-    sent = commands.sent
+    sent = sent_commands.count
     a.server.send("lone\udc80", Raw(b"\xff"))
     b.server.send("lone\udc80", b"two")
-    assert commands.sent == sent + 2
+    assert sent_commands.count == sent + 2
     with ThreadPoolExecutor() as pool:
         asked = pool.submit(a.admin.send, "lone\udc80", "v?", wait=PATIENCE, match="v=")
         assert peer.read_lines(3) == [b"one", b"\xfftwo", b"v?"]
@@ -241,7 +241,7 @@ def test_cluster_lists_the_nodes_the_leader_and_their_devices(start, capsys):
 def test_cluster_asks_etcd_with_no_node_nearby(serve, etcd, capsys):
     node = serve(app_of_any_id(), node_name="far", data_dir=None, admin_port=None, **etcd)
     logged_in(node, "d")
-    eventually(lambda: node.server.node.term)
+    eventually(lambda: node.server.wiring.node.term)
     flags = {"etcd": etcd["etcd"], "etcd_prefix": etcd["etcd_prefix"]}
     cluster_command(json=True, **flags)
     shown = json.loads(capsys.readouterr().out)

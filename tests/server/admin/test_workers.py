@@ -23,7 +23,6 @@ from bucketwheel.server.cli.trends import Sample, Trends
 from bucketwheel.server.cluster.admin import handlers
 from bucketwheel.server.errors import RequestError
 from bucketwheel.server.supervisor.accept_balancer import Phase, Rota, Seat, new_rota_file
-from bucketwheel.server.supervisor.inheritance import Inheritance
 from support.admin import fetch
 from support.apps import echo_app
 from support.process import serving
@@ -46,7 +45,8 @@ class Family:
             echo_app(self.gate),
             f"s/{next(self._numbers)}",
             "s",
-            inheritance=Inheritance(self._doors if has_doors else [], seat),
+            doors=self._doors if has_doors else [],
+            seat=seat,
             processes=2,
             data_dir=None,
             admin_port=None,
@@ -157,7 +157,7 @@ def test_a_worker_that_does_not_answer_is_named(family, monkeypatch, capsys):
     async def fail(_):
         raise RequestError("node s/2 is broken", 500)
 
-    peers = family.add(2).server.peers
+    peers = family.add(2).server.wiring.peers
     for call in handlers.FIGURES, handlers.METRICS, handlers.BUSIEST:
         peers.answer(call, fail)
     assert family.admin.status()["missing"] == [{"node": "s/2", "error": "node s/2 is broken"}]
@@ -244,7 +244,7 @@ def test_a_watch_does_not_keep_a_drained_worker_and_its_devices(family, monkeypa
         watching.set()
         await asyncio.Event().wait()
 
-    worker.server.peers.answer(handlers.BUSIEST, watch)
+    worker.server.wiring.peers.answer(handlers.BUSIEST, watch)
     with ThreadPoolExecutor() as threads:
         busiest = threads.submit(family.admin.busiest, seconds=60)
         assert watching.wait(PATIENCE)

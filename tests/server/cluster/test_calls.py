@@ -32,7 +32,7 @@ def answer(harness, function=None):
         heard.append(text)
         return await function(text) if function else text.upper()
 
-    harness.server.peers.answer(SAY, say)
+    harness.server.wiring.peers.answer(SAY, say)
     return heard
 
 
@@ -42,7 +42,7 @@ def member(harness, name):
 
 def call(harness, to, text="hello", timeout=PATIENCE):
     to = member(harness, to) if isinstance(to, str) else to
-    return harness.node.run(lambda: harness.server.peers.call(to, SAY, text, timeout))
+    return harness.node.run(lambda: harness.server.wiring.peers.call(to, SAY, text, timeout))
 
 
 @pytest.fixture
@@ -75,7 +75,9 @@ def test_a_thousand_calls_are_under_way_at_once(pair):
     texts, to = [str(number) for number in range(1000)], member(a, "b")
 
     async def call_all():
-        return await asyncio.gather(*(a.server.peers.call(to, SAY, t, PATIENCE) for t in texts))
+        return await asyncio.gather(
+            *(a.server.wiring.peers.call(to, SAY, t, PATIENCE) for t in texts)
+        )
 
     assert a.node.run(call_all) == texts
 

@@ -236,7 +236,7 @@ def test_on_a_real_etcd_a_lock_outlasts_its_holders_belief_in_the_lease(
         a = serve(fleet_app(), **etcd | {"etcd": relay.url}, node_name="a", lease=3)
         b = serve(fleet_app(), **etcd, node_name="b")
         holding(a.server.app.lock("door"))
-        lease = a.server.node.lease
+        lease = a.server.wiring.node.lease
         old = lease.id
         relay.cut()
         ended_at = time.monotonic()
@@ -245,7 +245,7 @@ def test_on_a_real_etcd_a_lock_outlasts_its_holders_belief_in_the_lease(
             if has_lease_faults():
                 assert time.monotonic() - ended_at >= 3 and not lease.is_sure
             else:
-                assert not b.server.node.grace.leases.rows
+                assert not b.server.wiring.node.grace.leases.rows
         relay.mend()
         eventually(lambda: lease.id != old and lease.is_sure)
         a.close()

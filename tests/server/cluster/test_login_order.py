@@ -13,7 +13,6 @@ from bucketwheel.server import Accept, App, Reject
 from bucketwheel.server.cluster.ownership import claims
 from bucketwheel.server.supervisor import login_order
 from bucketwheel.server.supervisor.accept_balancer import Phase, Rota, Seat, new_rota_file
-from bucketwheel.server.supervisor.inheritance import Inheritance
 from support.waiting import PATIENCE, Gate, eventually, stays
 
 FOR_EVER = 100 * PATIENCE
@@ -57,7 +56,7 @@ class Siblings:
             questions.append(marks)
             return await answer()
 
-        worker.server.peers.answer(login_order.NEWCOMERS, noting)
+        worker.server.wiring.peers.answer(login_order.NEWCOMERS, noting)
         return questions
 
     def _add(self, cluster, name, seat):
@@ -76,9 +75,9 @@ class Siblings:
             self.handled.append(frame)
             return frame
 
-        inheritance = Inheritance([], Seat(self.rota, seat, seat, 2))
+        seat = Seat(self.rota, seat, seat, 2)
         return cluster.add(
-            app, f"s/{name}", "s", inheritance=inheritance, processes=2, data_dir=None, threads=4
+            app, f"s/{name}", "s", doors=[], seat=seat, processes=2, data_dir=None, threads=4
         )
 
 

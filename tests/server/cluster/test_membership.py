@@ -91,7 +91,7 @@ def test_after_etcd_is_wiped_devices_are_served_and_epochs_and_tokens_rise(serve
     with Etcd(tmp_path) as etcd, Relay(etcd.urls[0]) as relay:
         node = serve(app, etcd=relay.url, lease=2)
         before = [numbers() for _ in range(5)][-1]
-        lease = node.server.node.lease
+        lease = node.server.wiring.node.lease
         old, (member,) = lease.id, etcd.members
         relay.cut()
         member.kill()

@@ -173,8 +173,8 @@ def test_state_goes_though_the_claim_that_was_to_inherit_it_is_the_one_lost(flee
     old.send_lines(b"wait")
     fleet.gate.expect()
     a.log_in("meter")
-    claims = a.server._engine._ownership._holdings["meter"]._claims
-    eventually(lambda: claims[0].stage is claims.Stage.LEFT)
+    queue = a.server._engine._ownership._holdings["meter"]._claims
+    eventually(lambda: queue[0].stage is claims.Stage.LEFT)
     elsewhere = b.log_in("meter")
     cluster.cut_off(a)
     assert elsewhere.ask(b"count") == b"1"
@@ -552,4 +552,4 @@ def test_a_lone_server_claims_nothing_and_its_epoch_rises_across_restarts(serve)
     servers = serve(app), serve(app)
     first, second = (int(each.log_in("meter").ask(b"?")) for each in servers)
     assert 0 < first < second
-    assert servers[0].statistics().claims == 0 and servers[0].server.node is None
+    assert servers[0].statistics().claims == 0 and servers[0].server.wiring.node is None

@@ -301,7 +301,9 @@ def test_a_start_that_was_stored_but_never_sent_is_made_once(add, cluster, tampe
     assert counts(ended(b.jobs, id)) == {"succeeded": 1}
     tamper(lambda call, member, request, make: make())
     with pytest.raises(RequestError, match="follows another leader"):
-        a.node.run(lambda: a.server.peers.call(b.server.peers.me, channel.ORDERS, unsent[0]))
+        a.node.run(
+            lambda: a.server.wiring.peers.call(b.server.wiring.peers.me, channel.ORDERS, unsent[0])
+        )
     assert calls == [0]
 
 

@@ -1,0 +1,72 @@
+"""The wiring of a server that is a node of a cluster. A lone server never imports this."""
+
+from contextlib import ExitStack
+from typing import Literal
+
+from bucketwheel.server import forks
+from bucketwheel.server.admin.backend import AdminBackend
+from bucketwheel.server.cluster.admin.backend import ClusterBackend
+from bucketwheel.server.cluster.admin.handlers import Answers
+from bucketwheel.server.cluster.admin.sending import send_anywhere
+from bucketwheel.server.cluster.jobs.service import ClusterJobs
+from bucketwheel.server.cluster.members import Role
+from bucketwheel.server.cluster.node import Node
+from bucketwheel.server.cluster.ownership.manager import ClusterOwnership
+from bucketwheel.server.cluster.role import role_in_etcd
+from bucketwheel.server.cluster.rpc.listener import introduction, open_door
+from bucketwheel.server.cluster.rpc.peers import Peers
+from bucketwheel.server.jobs.catalogue import Catalogue
+from bucketwheel.server.jobs.pool import Pool
+from bucketwheel.server.jobs.service import Jobs
+from bucketwheel.server.ownership import Ownership
+from bucketwheel.server.runtime import Runtime
+from bucketwheel.server.wiring import Wiring
+
+
+class ClusterWiring(Wiring):
+    _jobs: ClusterJobs  # Set by jobs().
+    node: Node  # These three are set by join_cluster().
+    peers: Peers
+    _answers: Answers
+
+    def __init__(self, runtime: Runtime, role: Role | None = None) -> None:
+        """Without a role, it joins the etcd that the settings name."""
+        super().__init__(runtime)
+        self._role = role or role_in_etcd(runtime.settings)
+
+    def jobs(self, catalogue: Catalogue, pool: Pool) -> Jobs:
+        self._jobs = ClusterJobs(self._runtime, catalogue, pool)
+        return self._jobs
+
+    def join_cluster(self, resources: ExitStack) -> None:
+        runtime, settings = self._runtime, self._runtime.settings
+        door = resources.enter_context(open_door(settings))
+        resources.callback(forks.guard([door.listener]))
+        me = introduction(self._role, door, runtime.address, settings)
+        self.node = Node(
+            me, self._role.connect, counts_from_one=bool(settings.etcd), on_crash=runtime.crash
+        )
+        self.peers = Peers(self.node, door)
+        self._register_handlers()
+        resources.enter_context(self.node.joined(lambda: runtime.is_stopping))
+        self.peers.start()
+        self._jobs.join(self.peers)
+
+    def ownership(self) -> Ownership:
+        return ClusterOwnership(self.node, self._runtime)
+
+    def announce(self, state: Literal["running", "draining"]) -> None:
+        self.node.announce(state)
+
+    def send(self, id: str, data: bytes) -> None:
+        send_anywhere(self.peers, self._answers, id, data)
+
+    def note_abandoned_work(self) -> None:
+        self.node.has_work_running = True
+
+    def _register_handlers(self) -> None:
+        """Before the node joins, so that it can answer as soon as the others see it."""
+        self._answers = Answers(self._runtime, self.peers)
+
+    def _admin_backend(self) -> AdminBackend:
+        return ClusterBackend(self._runtime, self.peers, self._answers)

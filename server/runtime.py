@@ -1,0 +1,102 @@
+"""The state of a running server that its parts share: what is in force, and whether it is stopping.
+
+Any thread may read it. The coroutines run on the server's loop.
+"""
+
+import asyncio
+from collections.abc import Mapping
+from typing import Any
+
+from bucketwheel.paradigms import names
+from bucketwheel.server.devices.handlers import Handlers
+from bucketwheel.server.engine import Engine
+from bucketwheel.server.errors import SettingError, did_you_mean
+from bucketwheel.server.executor import Choice
+from bucketwheel.server.logs import log
+from bucketwheel.server.loop_calls import LoopCalls
+from bucketwheel.server.settings import CHANGEABLE, Settings
+
+
+class Runtime:
+    def __init__(self, app: Handlers, settings: Settings) -> None:
+        self.app = app
+        self.settings = settings
+        self.choice = Choice.of(settings)
+        self.address = ""  # Where devices connect, once the port is bound.
+        self.engine: Engine | None = None  # Until the app's lifespan has begun.
+        self.loop_calls = LoopCalls()
+        self.changing = asyncio.Lock()  # Held during a change, and from the start of the drain.
+        self.stop_requested = asyncio.Event()
+        self.has_crashed = False
+        self._stop_requests = 0
+
+    @property
+    def running_engine(self) -> Engine:
+        assert self.engine is not None, "the server has not started"
+        return self.engine
+
+    @property
+    def paradigm_name(self) -> str:
+        return names.paradigms.name_of(self.choice.paradigm)
+
+    @property
+    def strategy_name(self) -> str:
+        return names.strategies.name_of(self.choice.strategy)
+
+    @property
+    def is_stopping(self) -> bool:
+        return self._stop_requests > 0
+
+    @property
+    def is_hurried(self) -> bool:
+        """Whether a second request to stop has abandoned the drain."""
+        return self._stop_requests > 1
+
+    @property
+    def state(self) -> str:
+        if self.is_stopping:
+            return "draining"
+        return "switching" if self.changing.locked() else "running"
+
+    def request_stop(self) -> None:
+        """Safe in a signal handler."""
+        self._stop_requests += 1
+        self.loop_calls.call(self.stop_requested.set)
+
+    def crash(self) -> None:
+        """Stop, and count as failed. Unlike a second request_stop(), it lets a drain go on."""
+        self.has_crashed = True
+        if not self.is_stopping:
+            self.request_stop()
+
+    def checked(self, changes: Mapping[str, Any]) -> tuple[Settings, Choice]:
+        """What would be in force after these changes. Raises SettingError."""
+        for name in changes:
+            if name not in CHANGEABLE:
+                raise SettingError(
+                    f"{name} cannot be set on a running server.{did_you_mean(name, CHANGEABLE)} "
+                    f"These can: {', '.join(CHANGEABLE)}."
+                )
+        settings = self.settings.updated(changes)
+        return settings, Choice.of(settings)
+
+    def change_before_start(self, changes: Mapping[str, Any]) -> None:
+        self.settings, self.choice = self.checked(changes)
+
+    async def change(self, changes: Mapping[str, Any]) -> None:
+        self._refuse_if_stopping()  # Or it would wait for the drain, which holds the lock.
+        async with self.changing:
+            self._refuse_if_stopping()
+            settings, choice = self.checked(changes)
+            await self.running_engine.change(choice, give_up=lambda: self.is_stopping)
+            self.settings, self.choice = settings, choice
+        log.info(
+            "now %s with %s, on up to %d threads",
+            self.paradigm_name,
+            self.strategy_name,
+            choice.threads,
+        )
+
+    def _refuse_if_stopping(self) -> None:
+        if self.is_stopping:
+            raise SettingError("Nothing was changed: the server is stopping.")

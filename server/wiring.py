@@ -1,0 +1,91 @@
+"""Choose the parts that plug into a server: its jobs, its admin API, and who owns its devices.
+
+This class wires a lone server. cluster_wiring.py and the supervisor's worker override what differs.
+Server calls the methods in the order in which they stand here.
+"""
+
+from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager, ExitStack, nullcontext
+from typing import TYPE_CHECKING, Literal
+
+from bucketwheel.server import data_dir
+from bucketwheel.server.acceptor import AcceptPolicy
+from bucketwheel.server.admin.listeners import Door, open_doors
+from bucketwheel.server.jobs.catalogue import Catalogue
+from bucketwheel.server.jobs.pool import Pool
+from bucketwheel.server.jobs.service import Jobs
+from bucketwheel.server.ownership import Ownership
+from bucketwheel.server.runtime import Runtime
+
+if TYPE_CHECKING:
+    from bucketwheel.server.admin.backend import AdminBackend
+    from bucketwheel.server.cluster.node import Node
+
+
+class Wiring:
+    is_supervised = False
+    node: "Node | None" = None
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+
+    def open_folder(self, resources: ExitStack) -> Sequence[Door]:
+        """Lock the data folder, if there is one. Returns the admin API's listeners."""
+        settings = self._runtime.settings
+        if (folder := settings.data_dir) is None:
+            return []
+        resources.enter_context(data_dir.claim(folder))
+        return resources.enter_context(open_doors(folder, settings.admin_host, settings.admin_port))
+
+    def jobs(self, catalogue: Catalogue, pool: Pool) -> Jobs:
+        if not catalogue.templates:
+            return Jobs(self._runtime, catalogue, pool)
+        from bucketwheel.server.jobs.alone import JobsAlone  # Only an app with jobs pays for it.
+
+        return JobsAlone(self._runtime, catalogue, pool)
+
+    def join_cluster(self, resources: ExitStack) -> None:
+        """Called once the port is bound, and before the app's lifespan begins."""
+
+    def prepare_start(self) -> None:
+        """The last chance to change the settings before the engine is built."""
+
+    def ownership(self) -> Ownership:
+        return Ownership()
+
+    def accept_policy(self, *, is_port_inherited: bool) -> AcceptPolicy:
+        return AcceptPolicy(is_port_inherited=is_port_inherited)
+
+    def admin_api(self, doors: Sequence[Door], jobs: Jobs) -> AbstractAsyncContextManager[None]:
+        if not doors:
+            return nullcontext()
+        # Only now, since aiohttp is slow to import.
+        from bucketwheel.server.admin.http import serving
+        from bucketwheel.server.admin.jobs import JobRoutes
+        from bucketwheel.server.admin.routes import Routes
+
+        backend = self._admin_backend()
+        table = Routes(backend).table() + JobRoutes(jobs, self._runtime.loop_calls).table()
+        return serving(doors, table, backend.is_relieved)
+
+    def announce(self, state: Literal["running", "draining"]) -> None:
+        """Tell the other nodes, if there are any."""
+
+    def send(self, id: str, data: bytes) -> None:
+        """From any thread. Raises ConnectionError."""
+        if (device := self._runtime.running_engine.registry.find(id)) is None:
+            raise ConnectionError(f"cannot send to {id!r}: it is offline, and not known here")
+        device.send(data)
+
+    @property
+    def has_commands_to_finish(self) -> bool:
+        """Whether the drain should wait for a device's answer to an operator's command."""
+        return False
+
+    def note_abandoned_work(self) -> None:
+        """Handlers may still be running, although the server is about to close."""
+
+    def _admin_backend(self) -> "AdminBackend":
+        from bucketwheel.server.admin.backend import AdminBackend
+
+        return AdminBackend(self._runtime)
