@@ -2,7 +2,6 @@
 
 import gc
 import math
-import resource
 import signal
 import ssl
 import sys
@@ -15,13 +14,13 @@ from cyclopts import Parameter, Token
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from bucketwheel.clients.descriptors import allow_connections
 from bucketwheel.clients.errors import ClientError
 from bucketwheel.clients.fleet import Fleet
 from bucketwheel.clients.options import Options
 from bucketwheel.clients.tally import Tally
 from bucketwheel.clients.tokens import read_secret
 
-SPARE_DESCRIPTORS = 32  # For the standard streams, trio and name look-ups.
 YOUNG_OBJECTS = 100_000  # Every waiting device holds some, which the default would scan and rescan.
 REDRAW_SECONDS = 0.2
 FAILED, BAD_USAGE = 1, 2
@@ -132,17 +131,10 @@ def simulate(
 
 
 def _allow_descriptors(devices: int) -> None:
-    needed = devices + SPARE_DESCRIPTORS
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if soft != resource.RLIM_INFINITY and soft < needed:
-        try:
-            resource.setrlimit(resource.RLIMIT_NOFILE, (needed, hard))
-        except (ValueError, OverflowError, OSError):
-            _fail(
-                f"--devices {devices} needs {needed:,} open files, more than this process may "
-                "have: use fewer devices, or raise the hard limit (ulimit -Hn)",
-                BAD_USAGE,
-            )
+    try:
+        allow_connections(devices)
+    except ValueError as error:
+        _fail(f"--devices: {error}", BAD_USAGE)
 
 
 async def _run(fleet: Fleet, tally: Tally) -> int | None:

@@ -4,6 +4,7 @@ from bucketwheel.fastcore.buffer cimport Buffer
 from bucketwheel.fastcore.frame cimport Chain, Frame
 from bucketwheel.fastcore.framing cimport NativeFramer
 from bucketwheel.fastcore.hub cimport Hub
+from bucketwheel.fastcore.lifecycle cimport Event, State
 from bucketwheel.fastcore.links cimport Link
 from bucketwheel.fastcore.mailbox cimport Mailbox
 from bucketwheel.fastcore.native cimport Atomic, Mutex
@@ -39,7 +40,8 @@ cdef enum Delivery:
 cdef struct Status:
     Py_ssize_t pending  # Frames read and not yet answered.
     Py_ssize_t pending_bytes
-    int holds  # While there are any, nothing is framed.
+    State state
+    bint is_held  # Follows from the state.
     Stop stop
     Output output
     Delivery delivery
@@ -54,7 +56,7 @@ cdef class Channel:
     cdef Hub hub
     cdef public object connection
     cdef NativeFramer framer  # Changes only while the channel is held.
-    cdef bint uses_identify
+    cdef bint uses_login, uses_identify
     cdef Link reader_call  # Guarded by the reader's bell.
     cdef Link unflushed  # Guarded by the hub's unflushed_mutex.
     cdef Atomic will_flush
@@ -75,7 +77,6 @@ cdef class Channel:
     cdef Py_ssize_t input_bytes
     cdef Py_ssize_t charged  # Our share of hub.buffered.
     cdef Py_ssize_t call_reader_at  # When pending has fallen to this; -1 for never.
-    cdef bint input_ended
     cdef uint64_t last_failed_hash
     cdef void* successor  # Borrowed: it is held, so it cannot close.
     cdef char[24] close_reason
@@ -90,7 +91,7 @@ cdef class Channel:
     # For the reader.
     cdef void attach_reader(self) noexcept nogil
     cdef Status look(self) noexcept nogil
-    cdef Status expect(self, Chain frames, Py_ssize_t input_bytes, bint hold) noexcept nogil
+    cdef Status expect(self, Chain frames, Py_ssize_t input_bytes, bint is_login) noexcept nogil
     cdef void call_reader_when(self, Py_ssize_t pending) noexcept nogil
     cdef int seal(self, object stream_filter) except -1
     cdef void shut_output(self) noexcept nogil
@@ -102,10 +103,12 @@ cdef class Channel:
     cdef void close(self) noexcept nogil
 
     cdef void ask_to_stop(self, Stop stop, const char* reason) noexcept nogil
-    cdef void drop_hold(self) noexcept nogil
+    cdef bint notify(self, Event event) noexcept nogil
+    cdef int require(self, Event event) except -1
     cdef bytes encode(self, object reply)
 
     # With the lock held.
+    cdef bint apply(self, Event event) noexcept nogil
     cdef void request_stop(self, Stop stop, const char* reason) noexcept nogil
     cdef void queue(self, const char* data, Py_ssize_t size) noexcept nogil
     cdef bint takes_reply(self) noexcept nogil

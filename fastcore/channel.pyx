@@ -18,6 +18,11 @@ from bucketwheel.fastcore.buffer cimport (
 from bucketwheel.fastcore.frame cimport (
     ANSWERED, FAILED, UNFINISHED, frame_cost, frame_hash, free_frame
 )
+from bucketwheel.fastcore.lifecycle cimport (
+    CLOSE, DRAINING, GREETED, GREETED_FOR_LOGIN, HANDSHAKE_DONE, INPUT_ENDED, INVALID,
+    LOGIN_ACCEPTED, LOGIN_READ, OWNERSHIP_GRANTED, OWNERSHIP_REFUSED, PREDECESSOR_DONE,
+    PREDECESSOR_FOUND, is_held, next_state
+)
 from bucketwheel.fastcore.links cimport (
     is_linked, link_init, link_last, link_move_all, link_remove, pop_first
 )
@@ -135,7 +140,7 @@ cdef class Channel:
             lock(&self.hub.unflushed_mutex)
             link_last(&self.hub.unflushed, &self.unflushed)
             unlock(&self.hub.unflushed_mutex)
-            self.hub.watchdog.wake_one()
+            self.hub.waking.watchdog.wake_one()
 
     cdef bytes encode(self, object reply):
         if not isinstance(reply, (bytes, bytearray, memoryview)):
@@ -201,11 +206,11 @@ cdef class Channel:
         unlock(&self.mutex)
 
     def hand_over(self, Channel successor):
-        """Drain, and hold a newer connection of the same device until our frames are posted."""
+        """Drain. A newer connection of the same device waits until our frames are posted."""
         if successor is not None:
-            successor.hold()
+            successor.require(PREDECESSOR_FOUND)
         lock(&self.mutex)
-        cdef bint reading = not self.input_ended
+        cdef bint reading = self.status.state < DRAINING
         if reading and successor is not None:
             self.successor = <void*>successor
         self.status.superseded = True
@@ -213,16 +218,24 @@ cdef class Channel:
         unlock(&self.mutex)
         self.ask_to_stop(DRAIN, b"superseded")
         if not reading and successor is not None:
-            successor.drop_hold()
+            successor.require(PREDECESSOR_DONE)
 
-    def hold(self):
-        """Frame nothing until release(). Only for a channel that is new, or already held."""
-        lock(&self.mutex)
-        self.status.holds += 1
-        unlock(&self.mutex)
+    # The events of lifecycle.pxd that come from Python
 
-    def release(self):
-        self.drop_hold()
+    def end_handshake(self):
+        self.require(HANDSHAKE_DONE)
+
+    def end_greeting(self):
+        self.require(GREETED_FOR_LOGIN if self.uses_login else GREETED)
+
+    def accept_login(self):
+        self.require(LOGIN_ACCEPTED)
+
+    def grant_ownership(self):
+        self.require(OWNERSHIP_GRANTED)
+
+    def refuse_ownership(self):
+        self.require(OWNERSHIP_REFUSED)
 
     def look_again(self):
         """Wake the reader and the parked mailboxes: a halt has ended, or one is now hurried."""
@@ -246,10 +259,7 @@ cdef class Channel:
     @property
     def can_receive(self):
         """Whether another frame may yet come."""
-        lock(&self.mutex)
-        cdef bint input_ended = self.input_ended
-        unlock(&self.mutex)
-        return not input_ended
+        return self.look().state < DRAINING
 
     @property
     def has_socket(self):
@@ -292,7 +302,8 @@ cdef class Channel:
     def has_work(self):
         """Whether closing it now would lose input or replies."""
         lock(&self.mutex)
-        cdef bint has_work = self.charged or self.status.pending or not self.input_ended and (
+        cdef bint is_reading = self.status.state < DRAINING
+        cdef bint has_work = self.charged or self.status.pending or is_reading and (
             unread(self.fd)
             or self.status.delivery == ONE_WAY and silence(self.fd) < DRAIN_SILENCE_MILLISECONDS
         )
@@ -314,11 +325,20 @@ cdef class Channel:
         self.call_reader()
         unlock(&self.mutex)
 
-    cdef void drop_hold(self) noexcept nogil:
+    cdef bint notify(self, Event event) noexcept nogil:
+        """Apply an event from another thread, and wake the reader if it may now go on."""
         lock(&self.mutex)
-        self.status.holds -= 1
-        self.call_reader()
+        cdef bint was_held = self.status.is_held
+        cdef bint is_allowed = self.apply(event)
+        if was_held and not self.status.is_held:
+            self.call_reader()
         unlock(&self.mutex)
+        return is_allowed
+
+    cdef int require(self, Event event) except -1:
+        if not self.notify(event):
+            raise RuntimeError(f"event {event} is not allowed in state {self.look().state}")
+        return 0
 
     # For the reader
 
@@ -336,7 +356,7 @@ cdef class Channel:
         unlock(&self.mutex)
         return status
 
-    cdef Status expect(self, Chain frames, Py_ssize_t input_bytes, bint hold) noexcept nogil:
+    cdef Status expect(self, Chain frames, Py_ssize_t input_bytes, bint is_login) noexcept nogil:
         """Give frames their place in the order of replies, before they go to a mailbox."""
         cdef Frame* frame = frames.first
         lock(&self.mutex)
@@ -345,7 +365,8 @@ cdef class Channel:
             self.status.pending_bytes += frame_cost(frame)
             frame = frame.next_in_mailbox
         self.status.pending += frames.length
-        self.status.holds += hold
+        if is_login:
+            self.apply(LOGIN_READ)
         self.input_bytes = input_bytes
         self.update()
         cdef Status status = self.status
@@ -395,13 +416,13 @@ cdef class Channel:
         self.successor = NULL
         unlock(&self.mutex)
         if successor != NULL:
-            (<Channel>successor).drop_hold()
+            (<Channel>successor).notify(PREDECESSOR_DONE)
 
     cdef void end_input(self, const char* reason) noexcept nogil:
         """Every frame has been posted."""
         lock(&self.mutex)
         self.note_reason(reason)
-        self.input_ended = True
+        self.apply(INPUT_ENDED)
         self.input_bytes = 0
         self.update()
         unlock(&self.mutex)
@@ -412,7 +433,7 @@ cdef class Channel:
         lock(&self.mutex)
         if self.status.pending:
             self.call_reader_at = 0
-        elif self.status.output <= MUTED and not self.status.holds:
+        elif self.status.output <= MUTED:
             # Also if a failed frame has muted it: its turn's flush would not call us back.
             self.mute()
             self.write()
@@ -444,11 +465,19 @@ cdef class Channel:
         """After close_socket(). No call reaches the reader from here on."""
         lock(&self.mutex)
         self.has_reader = False
+        self.apply(CLOSE)
         self.update()  # A flush that the watchdog still owes may never come.
         unlock(&self.mutex)
         self.hub.reader_bell.withdraw(&self.reader_call)
 
     # With the lock held
+
+    cdef bint apply(self, Event event) noexcept nogil:
+        """The only place where the state changes. False, with no change, if it is not allowed."""
+        cdef State state = next_state(self.status.state, event)
+        if state != INVALID:
+            self.status.state, self.status.is_held = state, is_held(state)
+        return state != INVALID
 
     cdef void request_stop(self, Stop stop, const char* reason) noexcept nogil:
         self.note_reason(reason)

@@ -5,24 +5,19 @@ from bucketwheel.fastcore.histogram cimport Histogram
 from bucketwheel.fastcore.links cimport Link
 from bucketwheel.fastcore.native cimport Atomic, Mutex
 from bucketwheel.fastcore.table cimport PaddedAtomic, Table
-from bucketwheel.fastcore.waking cimport Sleeper, Sleepers
+from bucketwheel.fastcore.wake_policy cimport WakePolicy
 
 cdef enum:
-    WAKE_BATCH = 128
     RATION_BYTES = 4 << 10  # What a connection may hold unfinished, however much is buffered.
 
 
 cdef class Hub:
     cdef readonly Table table
+    cdef WakePolicy waking
     cdef Doorbell reader_bell  # Intakes that the reader should look at.
     cdef Link lap_marker  # In the reader's bell while it catches up.
     cdef readonly Doorbell loop_bell  # Intakes that have closed, or have discarded bytes.
-    cdef Sleepers watchdog  # Asleep while the server is idle.
-    cdef Sleepers standby  # Waiting to hear that there are too few workers.
-    cdef Atomic computing  # A handler has lately kept the GIL from the others.
     cdef Atomic halts_at  # From then on nothing is read, and no call starts unasked.
-    cdef Atomic turns_begun
-    cdef Atomic quick_turns  # How many in a row, up to a point.
 
     cdef Mutex mutex  # Guards the next three.
     cdef Link logins  # Intakes whose login has been read and has not returned, oldest first.
@@ -41,7 +36,6 @@ cdef class Hub:
     cdef int64_t drain_timeout
     cdef int64_t device_backlog
     cdef bint replies_in_order
-    cdef readonly bint has_gil
 
     cdef PaddedAtomic buffered  # Bytes of input, waiting frames and unsent replies.
     cdef Atomic frames, discarded_bytes, dropped_replies, paused_connections, deadline_misses
@@ -49,7 +43,3 @@ cdef class Hub:
 
     cdef bint over_budget(self) noexcept nogil
     cdef Py_ssize_t frame_ration(self) noexcept nogil
-    cdef void wake_workers(self) noexcept nogil
-    cdef void wake_owner(self, Sleeper** address) noexcept nogil
-    cdef void note_turn(self, bint quick) noexcept nogil
-    cdef bint turns_are_quick(self) noexcept nogil

@@ -1,15 +1,10 @@
 """What all parts of one server share: the table, the limits, the counters and the bells."""
 
-import sys
-
 from bucketwheel.fastcore.histogram cimport BUCKETS, upper_bound
 from bucketwheel.fastcore.links cimport link_init
-from bucketwheel.fastcore.native cimport (
-    NEVER, duration, mutex_destroy, mutex_init, peek, poke, store
-)
+from bucketwheel.fastcore.native cimport NEVER, duration, mutex_destroy, mutex_init, peek, store
 
 cdef enum:
-    QUICK_STREAK = 8
     RESERVE_STEPS = 8
     LARGEST_RATION_BYTES = 1 << 20
 
@@ -38,9 +33,7 @@ cdef class Hub:
         self.device_backlog = device_backlog
         self.drain_timeout = duration(drain_timeout)
         self.replies_in_order = replies_in_order
-        self.has_gil = getattr(sys, "_is_gil_enabled", lambda: True)()
-        self.watchdog = Sleepers()
-        self.standby = Sleepers()
+        self.waking = WakePolicy(self.table)
         self.reader_bell = Doorbell()
         self.loop_bell = Doorbell()
 
@@ -58,29 +51,6 @@ cdef class Hub:
         if steps_used >= RESERVE_STEPS:
             return RATION_BYTES
         return max(min(step, LARGEST_RATION_BYTES) >> steps_used, RATION_BYTES)
-
-    cdef void wake_workers(self) noexcept nogil:
-        # A computing handler lets go of the GIL every 5 ms, and gets it back after those that were
-        # queued for it by then. So beside one, the more threads queue the better.
-        self.table.sleepers.wake_up_to(
-            min(self.table.waiting(), WAKE_BATCH if peek(&self.computing) else 1)
-        )
-
-    cdef void wake_owner(self, Sleeper** address) noexcept nogil:
-        """Beside a computing handler: let it queue for the GIL now, not once its id is fetched."""
-        if peek(&self.table.sleepers.on_their_way) < WAKE_BATCH:
-            self.table.sleepers.wake_at(address)
-
-    cdef void note_turn(self, bint quick) noexcept nogil:
-        cdef int64_t streak = peek(&self.quick_turns)
-        if streak != (QUICK_STREAK if quick else 0):
-            poke(&self.quick_turns, streak + 1 if quick else 0)
-        if not quick:
-            self.wake_workers()  # A worker that read them meant to run them all itself.
-
-    cdef bint turns_are_quick(self) noexcept nogil:
-        """Whether the next handler will probably be done before another thread could be woken."""
-        return peek(&self.quick_turns) == QUICK_STREAK
 
     def halt_at(self, double time):
         """A time on CLOCK_MONOTONIC, not a flag: a process that was frozen must see it at once."""

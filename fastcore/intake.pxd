@@ -5,6 +5,7 @@ from bucketwheel.fastcore.channel cimport Channel, Status
 from bucketwheel.fastcore.frame cimport Chain, Frame
 from bucketwheel.fastcore.framing cimport Cursor, Cut, Ending, NativeFramer
 from bucketwheel.fastcore.hub cimport Hub
+from bucketwheel.fastcore.lifecycle cimport State
 from bucketwheel.fastcore.links cimport Link, is_linked, link_last
 from bucketwheel.fastcore.mailbox cimport Mailbox
 from bucketwheel.fastcore.native cimport Atomic
@@ -52,7 +53,6 @@ cdef class Intake:
     # admit() sets these while the channel is held. Otherwise they are the reader's.
     cdef Mailbox mailbox
     cdef NativeFramer other_framer  # The one to follow the login's; after that, the login's.
-    cdef bint logging_in
     cdef Frame* first_frame
     cdef Cursor cursor
 
@@ -66,7 +66,7 @@ cdef class Intake:
     cdef const char* reason
     cdef Py_ssize_t left_to_read  # -1 for no limit.
     cdef bint starved  # The input holds no whole frame.
-    cdef readonly bint in_handshake  # For other threads, only before and after the reader.
+    cdef State last_state  # In which its input ended.
     cdef bint paused, ended, peer_is_done, needs_gil
     cdef Favour favour
     cdef Link favour_queue

@@ -23,7 +23,7 @@ class Intake:
         lobby: Mailbox,
         framer: Framer,
         *,
-        logging_in: bool,
+        uses_login: bool,
         resends: bool,
         identify: Callable[[bytes], Mailbox] | None = None,
         stream_filter: _StreamFilter | None = None,
@@ -46,7 +46,9 @@ class Intake:
     @property
     def lobby(self) -> Mailbox: ...
     @property
-    def in_handshake(self) -> bool: ...
+    def has_filter(self) -> bool: ...
+    @property
+    def finished_handshake(self) -> bool: ...
     @property
     def received(self) -> int: ...
     @property

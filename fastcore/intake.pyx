@@ -8,7 +8,7 @@ Overload pauses reading and never drops. A connection pauses when
 - its device has device_backlog frames waiting, or it has 1 MiB of them itself;
 - the server's budget is spent and it has any frame waiting. One with none still gets a
   ration, so that those who filled the budget do not stall the rest;
-- it is held, by a login or by an older connection of the same device;
+- its state waits for a hook, for a cluster, or for an older connection of the same device;
 - the hub has halted.
 """
 
@@ -34,6 +34,7 @@ from bucketwheel.fastcore.framing cimport (
     for_one_stream
 )
 from bucketwheel.fastcore.hub cimport RATION_BYTES
+from bucketwheel.fastcore.lifecycle cimport AWAITING_LOGIN, HANDSHAKE, LOGIN_RETURNED, READING
 from bucketwheel.fastcore.links cimport link_init, link_remove, pop_first
 from bucketwheel.fastcore.native cimport (
     MILLISECOND, SECOND, exchange, fetch_add, load, lock, now, peek, tally, unlock
@@ -55,7 +56,7 @@ cdef int64_t DRAIN_STEADY = 2 * SECOND
 
 cdef class Intake:
     def __init__(self, Channel channel not None, Mailbox lobby not None, Framer framer not None, *,
-                 bint logging_in, bint resends, identify=None, stream_filter=None):
+                 bint uses_login, bint resends, identify=None, stream_filter=None):
         """Frames go to the lobby until admit(), or to the mailbox that identify(frame) returns."""
         self.hub = channel.hub
         self.channel = channel
@@ -63,12 +64,11 @@ cdef class Intake:
         channel.framer = for_one_stream(framer)
         if not resends:
             channel.status.delivery = ONE_WAY
-        self.logging_in = logging_in
+        channel.uses_login = uses_login
         self.identify = identify
         channel.uses_identify = identify is not None
         self.stream_filter = stream_filter
-        self.in_handshake = stream_filter is not None
-        channel.sealed = self.in_handshake and stream_filter.encrypts
+        channel.sealed = stream_filter is not None and stream_filter.encrypts
         self.left_to_read = -1
         self.starved = True
         self.reason = b"closed"
@@ -97,7 +97,6 @@ cdef class Intake:
 
     def admit(self, Mailbox mailbox not None, bytes first_frame):
         """End the login, while it still holds the channel."""
-        self.logging_in = False
         self.mailbox = mailbox
         if first_frame is not None:
             self.first_frame = new_frame(MESSAGE, <void*>self.channel, first_frame,
@@ -132,26 +131,37 @@ cdef class Intake:
     def lost_input(self):
         """Once it has closed: whether a drain discarded frames that the peer will not resend."""
         return (self.status.stop == DRAIN and self.status.delivery != ACKNOWLEDGED
-                and not self.logging_in and self.thrown_away > self.unfinished + self.withheld)
+                and self.last_state == READING
+                and self.thrown_away > self.unfinished + self.withheld)
+
+    @property
+    def has_filter(self):
+        """Only before the reader has it."""
+        return self.stream_filter is not None
+
+    @property
+    def finished_handshake(self):
+        """Once it has closed."""
+        return self.last_state != HANDSHAKE
 
     def end_login(self):
         """Call this when the login hook has returned, whatever it said."""
         lock(&self.hub.mutex)
         link_remove(&self.login)
         unlock(&self.hub.mutex)
-        self.channel.drop_hold()
+        self.channel.notify(LOGIN_RETURNED)
 
     cdef void advance(self, bint readable, char* scratch) noexcept nogil:
         """Do all that can be done now, with at most one read."""
         cdef Frame* first_frame
         cdef Py_ssize_t allowance = 0
         self.status = self.channel.look()
-        if self.login_is_late and not self.status.holds and self.logging_in:
+        if self.login_is_late and self.status.state == AWAITING_LOGIN:
             self.login_is_late = False
             self.channel.ask_to_stop(REFUSE_INPUT, b"login-timeout")
             self.status = self.channel.look()
         self.obey()
-        if not self.status.holds:
+        if not self.status.is_held:
             self.needs_gil = (self.stream_filter is not None or self.identify is not None
                               or self.channel.framer.needs_gil or peek(&self.channel.questions))
             if self.first_frame != NULL:
@@ -171,14 +181,14 @@ cdef class Intake:
                 self.read(allowance, scratch)
                 self.obey()
 
-        if self.starved and self.source != FLOWING and not self.status.holds:
+        if self.starved and self.source != FLOWING and not self.status.is_held:
             self.end()
         else:
             self.set_paused(not (self.starved and self.source == FLOWING and self.allowance()))
-            if self.paused and not self.status.holds and self.status.pending:
+            if self.paused and not self.status.is_held and self.status.pending:
                 self.channel.call_reader_when(self.status.pending // 2)
-            elif not self.status.holds and (not self.starved or self.left_to_read == 0
-                                            and not self.paused):
+            elif not self.status.is_held and (not self.starved or self.left_to_read == 0
+                                              and not self.paused):
                 self.hub.reader_bell.ring(&self.channel.reader_call)
 
     cdef void obey(self) noexcept nogil:
@@ -203,7 +213,7 @@ cdef class Intake:
         """
         cdef int fd = self.channel.fd
         if not self.draining_since:
-            if self.status.holds:
+            if self.status.is_held:
                 return
             self.draining_since = self.clock
         if (self.clock - self.draining_since > self.hub.drain_timeout
@@ -213,7 +223,7 @@ cdef class Intake:
             return
         if not self.is_shutting:
             self.left_to_read = -1  # It may have seemed to resend, until a frame got no reply.
-            if (not self.starved or self.status.holds or not self.drain_may_end(self.clock)
+            if (not self.starved or self.status.is_held or not self.drain_may_end(self.clock)
                     or is_readable(fd)):
                 return
             if self.status.pending and self.clock - self.read_at >= DRAIN_SILENCE:
@@ -249,7 +259,7 @@ cdef class Intake:
         cdef int64_t overdue = time - self.draining_since - DRAIN_STEADY
         if overdue < 0:
             return False
-        if self.in_handshake or not self.status.holds and self.logging_in:
+        if self.status.state == HANDSHAKE or self.status.state == AWAITING_LOGIN:
             return True
         if self.idleness <= 0 or self.input.size or self.withheld:
             return False
@@ -284,7 +294,7 @@ cdef class Intake:
     cdef Py_ssize_t room(self) noexcept nogil:
         """How many more frames may be posted."""
         cdef Py_ssize_t pending = self.status.pending
-        if self.status.holds or self.status.pending_bytes >= MAX_PENDING_BYTES:
+        if self.status.is_held or self.status.pending_bytes >= MAX_PENDING_BYTES:
             return 0
         cdef Py_ssize_t room = self.hub.device_backlog - max(pending, peek(&self.mailbox.length))
         if self.hub.over_budget():
@@ -294,7 +304,8 @@ cdef class Intake:
 
     cdef Py_ssize_t ration(self) noexcept nogil:
         """How much of an unfinished frame it may hold while the budget is spent."""
-        return max(self.hub.frame_ration(), 0 if self.logging_in else DEVICE_RATION_BYTES)
+        cdef Py_ssize_t least = DEVICE_RATION_BYTES if self.status.state == READING else 0
+        return max(self.hub.frame_ration(), least)
 
     cdef Py_ssize_t allowance(self) noexcept nogil:
         """How many bytes may be read."""
@@ -420,7 +431,6 @@ cdef class Intake:
         buffer_append(&self.input, PyBytes_AS_STRING(plain), PyBytes_GET_SIZE(plain))
         self.received += len(plain)  # A header or a handshake alone is still only a probe.
         self.withheld = self.stream_filter.withheld
-        self.in_handshake = not self.stream_filter.ready
         if self.stream_filter.encrypts:
             self.channel.seal(self.stream_filter)
         if self.stream_filter.failure:
@@ -428,7 +438,7 @@ cdef class Intake:
         elif self.stream_filter.ended:
             self.source, self.ending, self.reason = CUT_OFF, CLEAN_END, b"eof"
             self.peer_is_done = True
-        elif not self.in_handshake and not self.stream_filter.encrypts:
+        elif self.stream_filter.ready and not self.stream_filter.encrypts:
             self.stream_filter = None
 
     cdef void heed_failure(self) noexcept:
@@ -440,7 +450,7 @@ cdef class Intake:
 
     cdef void discard(self, const char* data, Py_ssize_t size) noexcept nogil:
         """Count what comes after the end of input. Under TLS that may be only close_notify."""
-        if self.stream_filter is not None and not self.in_handshake:
+        if self.stream_filter is not None and self.last_state != HANDSHAKE:
             with gil:
                 if not self.stream_filter.failure:
                     size = len(self.stream_filter.incoming(data[:size]))
@@ -458,7 +468,7 @@ cdef class Intake:
         """Post the frames in data for which there is room. Returns how many bytes that used."""
         cdef Chain frames = Chain(NULL, NULL, 0)
         cdef Py_ssize_t room = self.room(), used = 0
-        cdef bint asked = load(&self.channel.questions)
+        cdef bint is_login, asked = load(&self.channel.questions)
         cdef Outcome outcome = FRAME
         cdef Frame* frame
         cdef Slab* slab = NULL
@@ -479,8 +489,9 @@ cdef class Intake:
                         self.favour = USED
                     elif self.favour == WANTED:
                         self.give_up_favour()
-                if self.logging_in or self.identify is not None or asked:
-                    frame = new_frame(LOGIN if self.logging_in else MESSAGE, <void*>self.channel,
+                is_login = self.status.state == AWAITING_LOGIN
+                if is_login or self.identify is not None or asked:
+                    frame = new_frame(LOGIN if is_login else MESSAGE, <void*>self.channel,
                                       cut.frame, cut.size, self.read_at, 0)
                     self.route(frame, size - used)
                     room = self.room()
@@ -492,7 +503,7 @@ cdef class Intake:
                     chain_extend(&frames, chain_of(frame))
         if frames.length:
             self.post(frames, self.mailbox, size - used)
-        elif not self.status.holds:
+        elif not self.status.is_held:
             self.status = self.channel.expect(frames, size - used, False)
         if outcome == BROKEN:
             self.break_off(data + used, size - used, &cut)
@@ -579,7 +590,7 @@ cdef class Intake:
         buffer_clear(&self.input)
         self.set_paused(False)
         self.give_up_favour()
-        self.ended = True
+        self.ended, self.last_state = True, self.status.state
         self.channel.end_input(self.reason)
         if load(&self.channel.questions):
             with gil:

@@ -39,8 +39,8 @@ cdef class Mailbox:
             if not is_linked(&self.grown):
                 link_last(&self.hub.grown, &self.grown)
             unlock(&self.hub.mutex)
-        if was_idle and self.last_desk_sleeper != NULL and peek(&self.hub.computing):
-            self.hub.wake_owner(self.last_desk_sleeper)
+        if was_idle and self.last_desk_sleeper != NULL:
+            self.hub.waking.wake_owner_early(self.last_desk_sleeper)
         unlock(&self.mutex)
         if was_idle:
             self.hub.table.put(&self.entry)
@@ -52,8 +52,7 @@ cdef class Mailbox:
         Py_INCREF(payload)
         frame.payload = <void*>payload
         self.post(chain_of(frame))
-        self.hub.table.sleepers.wake_one()
-        self.hub.watchdog.wake_one()
+        self.hub.waking.one_id_queued()
 
     cdef Frame* first(self) noexcept nogil:
         """The oldest frame, or NULL. Takes all arrivals at once, to lock once for many frames."""
@@ -109,8 +108,7 @@ cdef class Mailbox:
     cdef void requeue(self) noexcept nogil:
         """Go to the back of the table, behind every other device."""
         self.hub.table.put(&self.entry)
-        self.hub.table.sleepers.wake_one()
-        self.hub.watchdog.wake_one()
+        self.hub.waking.one_id_queued()
 
     def guard(self, bint guarded):
         """While it is guarded, the runner's gatekeeper is asked before each call."""

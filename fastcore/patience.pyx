@@ -10,6 +10,7 @@ from bucketwheel.fastcore.hub cimport RATION_BYTES
 from bucketwheel.fastcore.intake cimport (
     FLOWING, FREE_LOGINS, GRANTED, USED, WANTED, make_due, waits_to_close
 )
+from bucketwheel.fastcore.lifecycle cimport AWAITING_LOGIN, HANDSHAKE
 from bucketwheel.fastcore.links cimport is_linked
 from bucketwheel.fastcore.native cimport MILLISECOND, SECOND, duration, peek, poke
 from bucketwheel.fastcore.sockets cimport unacknowledged, unread
@@ -76,7 +77,7 @@ cdef class Patience:
         if intake.logins > FREE_LOGINS:
             # It may be held at every sweep, so the intake acts on this between two attempts.
             intake.login_is_late = login_is_late
-        if status.holds:
+        if status.is_held:
             return False
 
         cdef int64_t silence = time - intake.heard_at
@@ -84,7 +85,7 @@ cdef class Patience:
             intake.channel.ask_to_stop(READ_NO_MORE, b"buffer-full")
         elif intake.paused:
             pass
-        elif login_is_late and (intake.logging_in or intake.in_handshake):
+        elif login_is_late and (status.state == HANDSHAKE or status.state == AWAITING_LOGIN):
             intake.channel.ask_to_stop(READ_NO_MORE, b"login-timeout")
         elif intake.withheld:
             if silence > self.frame_timeout and not unread(intake.channel.fd):

@@ -75,9 +75,8 @@ cdef class Reader:
                 while not load(&self.stopping):
                     self.run_round(NEVER)
                     if self.hub.table.waiting():
-                        self.hub.wake_workers()
-                        self.hub.watchdog.wake_one()
-                        if self.hub.turns_are_quick():
+                        self.hub.waking.ids_queued()
+                        if self.hub.waking.turns_are_quick():
                             break
                 self.give_back()
                 self.rest()
@@ -95,7 +94,7 @@ cdef class Reader:
 
     cdef void give_back(self) noexcept nogil:
         store(&self.in_use, False)
-        self.hub.watchdog.wake_one()  # It sees to it that somebody reads again.
+        self.hub.waking.watchdog.wake_one()  # It sees to it that somebody reads again.
 
     cdef void run_round(self, int64_t deadline) noexcept nogil:
         """Wait for something to do until the deadline, which may be 0, and do it."""
@@ -188,7 +187,7 @@ cdef class Reader:
             # Most pauses end before the peer sends again, so stop watching only once it has.
             interest = (READABLE if not intake.paused else
                         0 if ready & READABLE else intake.watch.interest & READABLE)
-        elif not intake.status.pending and not intake.status.holds and intake.status.output >= SHUT:
+        elif not intake.status.pending and intake.status.output >= SHUT:
             if (intake.peer_is_done or intake.is_shutting or intake.status.output == DEAD
                     or not self.linger(intake)):
                 self.close(intake)

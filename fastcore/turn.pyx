@@ -15,8 +15,7 @@ from bucketwheel.fastcore.frame cimport CALL, LOGIN, MESSAGE, frame_data
 from bucketwheel.fastcore.histogram cimport end_run, observe
 from bucketwheel.fastcore.links cimport is_linked, link_init, link_last, link_remove, pop_first
 from bucketwheel.fastcore.native cimport (
-    MICROSECOND, MILLISECOND, load, lock, mutex_destroy, mutex_init, now, peek, store, tally,
-    unlock
+    MILLISECOND, load, lock, mutex_destroy, mutex_init, now, peek, store, tally, unlock
 )
 from bucketwheel.fastcore.table cimport Entry
 
@@ -28,8 +27,6 @@ cdef extern from *:
 
 cdef Py_ssize_t TURN_FRAMES = 64
 cdef int64_t TURN_TIME = 2 * MILLISECOND
-cdef int64_t QUICK_CALL = 100 * MICROSECOND
-cdef int64_t LONG_QUEUE = 16
 
 
 cdef class Runner:
@@ -97,8 +94,7 @@ cdef class Runner:
         while is_linked(&self.issued):
             revoke(self.issued.next.member)
         unlock(&self.mutex)
-        self.hub.wake_workers()
-        self.hub.watchdog.wake_one()
+        self.hub.waking.ids_queued()
 
     cdef void revoke_at_desks(self, void* connection) noexcept:
         lock(&self.mutex)
@@ -300,8 +296,7 @@ cdef class Turn:
             raise RuntimeError("this turn has already been run")
         if phase == ISSUED:
             this_threads_turn = <void*>self
-            tally(&self.runner.hub.turns_begun, 1)
-            self.runner.hub.watchdog.wake_one()
+            self.runner.hub.waking.turn_began()
         return phase == ISSUED
 
     cdef void end(self, Py_ssize_t frames, Py_ssize_t calls) noexcept:
@@ -312,15 +307,8 @@ cdef class Turn:
         end_run(&hub.handler_time, &self.handlings)
         tally(&hub.frames, frames)
         tally(&self.mailbox.handled, frames)
-        hub.note_turn(
-            self.call_started_at - self.started_at < QUICK_CALL * max(calls, 1)
-            # Giving up the GIL after each turn is slow too, if a computing handler takes it.
-            and not (self.manner.hands_over and peek(&hub.computing))
-        )
-        if self.owes_flush and (self.manner.hands_over or not hub.turns_are_quick()) and (
-            hub.table.waiting() + peek(&hub.table.sleepers.on_their_way) > LONG_QUEUE
-        ):
-            # Many wait for the GIL, and the watchdog sends without it, and in batches.
+        hub.waking.turn_ended(self.call_started_at - self.started_at, calls, self.manner.hands_over)
+        if self.owes_flush and hub.waking.should_defer_flush(self.manner.hands_over):
             self.channel.flush_soon()
         else:
             self.flush()

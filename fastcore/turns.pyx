@@ -4,27 +4,21 @@ Threads that will run any turn call fetch(). Threads that each own some of the w
 serve(desk): whichever of them is awake fetches the next id and wakes its owner.
 """
 
-import os
 from collections import deque
 
 cimport cython
 from libc.stdint cimport int64_t
 
-from bucketwheel.fastcore.hub cimport WAKE_BATCH, Hub
+from bucketwheel.fastcore.hub cimport Hub
 from bucketwheel.fastcore.native cimport (
-    MICROSECOND, NEVER, Atomic, compare_swap, deadline_after, exchange, fetch_add, load, now, peek,
-    store
+    NEVER, Atomic, compare_swap, deadline_after, exchange, fetch_add, load, now, peek, store
 )
 from bucketwheel.fastcore.reader cimport Reader
 from bucketwheel.fastcore.schedule cimport Schedule
 from bucketwheel.fastcore.table cimport Table
 from bucketwheel.fastcore.turn cimport Manner, Runner, Turn
+from bucketwheel.fastcore.wake_policy cimport WakePolicy
 from bucketwheel.fastcore.waking cimport Sleeper, Sleepers
-
-# Waking an owner takes longer than a quick turn, so one more is woken meanwhile.
-cdef int64_t OWNERS_AHEAD = 2
-cdef int64_t WORTH_SHARING = 4  # Quick turns, where another worker can run them side by side.
-cdef int64_t GIL_WAS_FREE = 500 * MICROSECOND
 
 # A desk's thread counts as on its way while it is still starting with a turn waiting for it.
 cdef enum:
@@ -54,6 +48,7 @@ cdef class Turns:
     cdef Runner runner
     cdef Reader reader
     cdef Hub hub
+    cdef WakePolicy waking
     cdef Table table
     cdef Sleepers sleepers
     cdef Manner manner
@@ -65,6 +60,7 @@ cdef class Turns:
         self.runner = runner
         self.reader = reader
         self.hub = runner.hub
+        self.waking = self.hub.waking
         self.table = self.hub.table
         self.sleepers = self.table.sleepers
         self.manner = Manner(one_call, one_connection, overlap and not runner.ordered, one_call)
@@ -76,7 +72,7 @@ cdef class Turns:
     @property
     def held_up(self):
         """How many turns wait while a handler computes; 0 if none does."""
-        return min(self.table.waiting(), WAKE_BATCH) if peek(&self.hub.computing) else 0
+        return self.waking.turns_held_up()
 
     def resume(self, Schedule schedule):
         """Hand out turns, as the schedule picks them or with None in the table's own order."""
@@ -96,7 +92,7 @@ cdef class Turns:
         """After pause(): wake every thread that waits for a turn, to find there are no more."""
         store(&self.is_closed, True)
         self.sleepers.wake_up_to(NEVER)
-        self.hub.standby.wake_up_to(NEVER)
+        self.waking.standby.wake_up_to(NEVER)
 
     cdef Schedule present_schedule(self):
         if self.schedule is None:
@@ -116,7 +112,7 @@ cdef class Turns:
         """Sleep until woken, or read the sockets meanwhile. Returns whether it was woken."""
         if deadline == 0 or load(&self.sleepers.on_their_way):
             return self.sleepers.doze(sleeper, deadline)
-        if not (self.hub.turns_are_quick() and self.reader.borrow()):
+        if not (self.waking.turns_are_quick() and self.reader.borrow()):
             if not load(&self.reader.in_use):
                 self.reader.resting.wake_one()
             return self.sleepers.doze(sleeper, deadline)
@@ -147,13 +143,13 @@ cdef class Turns:
             turn = self.take()
             if woken:
                 self.table.arrive()
-            elif not self.hub.has_gil and self.table.waiting() > WORTH_SHARING:
-                self.sleepers.wake_one()
+            else:
+                self.waking.share_if_parallel()
         return turn
 
     def wait_for_shortage(self, threads):
         """Block until one more of these threads would help. Returns False once closed."""
-        cdef Sleepers standby = self.hub.standby
+        cdef Sleepers standby = self.waking.standby
         cdef Sleeper* sleeper
         cdef int64_t woken_at, begun
         while not load(&self.is_closed):
@@ -161,15 +157,8 @@ cdef class Turns:
                 sleeper = standby.join(NULL)
                 if standby.sleep(sleeper, 0 if load(&self.is_closed) else NEVER):
                     standby.arrive()
-                woken_at, begun = now(), peek(&self.hub.turns_begun)
-            # If the GIL came at once, the workers are blocked. If it did not and they began no
-            # turn meanwhile, they compute at length. Otherwise they are simply busy, and another
-            # thread would only queue for the GIL, or without one, for a core.
-            if self.table.lacks_workers() and (
-                begun == peek(&self.hub.turns_begun)
-                or now() - woken_at < GIL_WAS_FREE and not self.hub.turns_are_quick()
-                or not self.hub.has_gil and threads.alive < os.process_cpu_count()
-            ):
+                woken_at, begun = now(), peek(&self.waking.turns_begun)
+            if self.waking.needs_thread(woken_at, begun, threads):
                 return not load(&self.is_closed)
         return False
 
@@ -186,14 +175,14 @@ cdef class Turns:
         while not load(&self.is_closed):
             if desk.inbox or desk.ready:
                 # Others should not wait for a slow turn, and a strategy should see all our own.
-                if not self.hub.turns_are_quick() or self.schedule is not None:
+                if not self.waking.turns_are_quick() or self.schedule is not None:
                     self.hand_out(desk, owner_of, False)
                 self.run_next(desk)
             elif load(&desk.closed):
                 break
             else:
                 self.hand_out_and_wait(desk, owner_of)
-        self.hub.wake_workers()
+        self.waking.wake_workers()
 
     def close_desk(self, Desk desk not None):
         """Have serve(desk) return once the desk's turns have run out."""
@@ -247,7 +236,7 @@ cdef class Turns:
         """Hand out turns until enough owners are on their way, who will carry on from there."""
         cdef Turn turn
         cdef Desk owner
-        cdef int64_t wanted = 2 * WAKE_BATCH if peek(&self.hub.computing) else OWNERS_AHEAD
+        cdef int64_t wanted = self.waking.owners_to_wake()
         while load(&self.sleepers.on_their_way) < wanted:
             turn = self.take()
             if turn is None:

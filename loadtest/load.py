@@ -7,7 +7,6 @@ does, and each is timed from when it was due, so that a stall cannot hide the wa
 
 import math
 import re
-import resource
 import ssl
 import time
 from collections.abc import Iterator, Sequence
@@ -16,13 +15,13 @@ from dataclasses import dataclass, field
 from enum import Enum
 from functools import partial
 
+from bucketwheel.clients.descriptors import allow_connections
 from bucketwheel.fastcore import Framer, FrameStream, Lines
 from bucketwheel.loadtest.generator import Device, Generator, Script
 from bucketwheel.loadtest.tunnel import Tunnel
 
 DEVICE = re.compile(rb"\{device(?::(0\d\d?))?\}")
 BUSY_SHARE = 0.85  # Of a core. Past this the generator, not the server, may set the pace.
-SPARE_DESCRIPTORS = 64
 MAX_SCRIPT_BYTES = 512 * 2**20
 FRAME_OVERHEAD_BYTES = 160
 
@@ -150,19 +149,6 @@ def for_device(template: bytes, number: int) -> bytes:
     return type(template)(
         DEVICE.sub(lambda found: b"%0*d" % (int(found[1] or 0), number), template)
     )
-
-
-def allow_connections(count: int) -> None:
-    """Raise this process's descriptor limit, or raise ValueError if it cannot go that far."""
-    needed = count + SPARE_DESCRIPTORS
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if hard != resource.RLIM_INFINITY and needed > hard:
-        raise ValueError(
-            f"{count:,} devices need {needed:,} descriptors, and the limit is {hard:,}: "
-            "use fewer, or raise `ulimit -Hn`"
-        )
-    if soft != resource.RLIM_INFINITY and needed > soft:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (needed, hard))
 
 
 def _generator(port: int, load: Load) -> Generator:

@@ -25,6 +25,7 @@ from typing import Any, Self
 
 import uvloop
 
+from bucketwheel.clients.descriptors import raise_descriptor_limit
 from bucketwheel.fastcore.turn import current_turn
 from bucketwheel.server import forks
 from bucketwheel.server.admin.listeners import Door
@@ -39,12 +40,7 @@ from bucketwheel.server.jobs.pool import Pool
 from bucketwheel.server.jobs.service import Jobs
 from bucketwheel.server.log_queue import flush_logs
 from bucketwheel.server.logs import RateLimit, log
-from bucketwheel.server.net.listeners import (
-    format_address,
-    listen,
-    raise_descriptor_limit,
-    unmapped,
-)
+from bucketwheel.server.net.listeners import format_address, listen, unmapped
 from bucketwheel.server.queued_logging import queued_server_log
 from bucketwheel.server.runtime import Runtime
 from bucketwheel.server.settings import Settings

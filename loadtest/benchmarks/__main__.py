@@ -9,6 +9,7 @@ from typing import Literal, get_args
 
 import cyclopts
 
+from bucketwheel.clients.descriptors import allow_connections
 from bucketwheel.loadtest.benchmarks import page, results, tables
 from bucketwheel.loadtest.benchmarks.contenders import ALSO_WITHOUT_GIL, SERVERS
 from bucketwheel.loadtest.benchmarks.footprint import measure_footprint
@@ -17,7 +18,6 @@ from bucketwheel.loadtest.benchmarks.queues import measure_queues
 from bucketwheel.loadtest.benchmarks.rounds import Pace, run_trial
 from bucketwheel.loadtest.benchmarks.trials import TRIALS
 from bucketwheel.loadtest.launch import LaunchError
-from bucketwheel.loadtest.load import allow_connections
 
 # In the order of running. The longest is last, so that only it loses rounds to the deadline.
 Name = Literal["table", "memory", "handlers", "tls", "reconnects", "connections"]

@@ -12,8 +12,8 @@ import time
 from contextlib import ExitStack, closing
 from pathlib import Path
 
+from bucketwheel.clients.descriptors import allow_connections
 from bucketwheel.loadtest.launch import launch
-from bucketwheel.loadtest.load import allow_connections
 from bucketwheel.server.collector import DATABASE_FILE
 from bucketwheel.server.collector.database import Reader
 from bucketwheel.server.collector.writer import Writer

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 
 import psutil
 
+from bucketwheel.clients.descriptors import allow_connections
 from bucketwheel.loadtest.benchmarks.contenders import Contender
 from bucketwheel.loadtest.benchmarks.results import Footprint
 from bucketwheel.loadtest.benchmarks.rounds import (
@@ -14,7 +15,6 @@ from bucketwheel.loadtest.benchmarks.rounds import (
     goes_quiet,
     started,
 )
-from bucketwheel.loadtest.load import allow_connections
 
 CONNECTIONS = 2000
 IDLE_SECONDS = 1.0

@@ -13,9 +13,9 @@ import time
 import psutil
 import uvloop
 
+from bucketwheel.clients.descriptors import raise_descriptor_limit
 from bucketwheel.loadtest.benchmarks.jobs import PATIENCE_SECONDS, serving
 from bucketwheel.server import Accept, App
-from bucketwheel.server.net.listeners import raise_descriptor_limit
 
 DEVICES = 10_000
 CONNECTING_AT_ONCE = 2000  # More would overflow the OS queue, and time its retries instead.

@@ -10,10 +10,11 @@ from dataclasses import replace
 
 import cyclopts
 
+from bucketwheel.clients.descriptors import allow_connections
 from bucketwheel.loadtest.benchmarks.contenders import POOL
 from bucketwheel.loadtest.benchmarks.rounds import started
 from bucketwheel.loadtest.launch import Launched
-from bucketwheel.loadtest.load import ECHO, Load, Result, allow_connections, drive
+from bucketwheel.loadtest.load import ECHO, Load, Result, drive
 
 HANDLERS = ("compute", "block", "echo")
 LOAD = Load(login=b"meter-{device}", frames=[b"meter-{device} reading=21.5"], expect=ECHO)

@@ -16,11 +16,11 @@ from pathlib import Path
 
 import trustme
 
+from bucketwheel.clients.descriptors import allow_connections
 from bucketwheel.loadtest.benchmarks.echoes import measure_round
 from bucketwheel.loadtest.benchmarks.results import Cell, Column
 from bucketwheel.loadtest.benchmarks.trials import Trial
 from bucketwheel.loadtest.launch import Launched, LaunchError, launch
-from bucketwheel.loadtest.load import allow_connections
 
 TURN_SECONDS = 8.0  # To connect, be measured and answer what is left.
 SETTLE_SECONDS = 0.3  # Past this, starting a new server is quicker than waiting for the old.

@@ -19,6 +19,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeElapsedColumn
 
 from bucketwheel.clients.cli import BAD_USAGE, FAILED, Whole
+from bucketwheel.clients.descriptors import allow_connections
 from bucketwheel.clients.errors import quote
 from bucketwheel.loadtest.compare import contest
 from bucketwheel.loadtest.compare.drivers import Driver, Locust, Native
@@ -28,7 +29,7 @@ from bucketwheel.loadtest.compare.results import CannotCompare
 from bucketwheel.loadtest.compare.verdict import judge
 from bucketwheel.loadtest.extras import MissingExtra, require
 from bucketwheel.loadtest.launch import LaunchError
-from bucketwheel.loadtest.load import DEVICE, Load, allow_connections, for_device
+from bucketwheel.loadtest.load import DEVICE, Load, for_device
 from bucketwheel.server.app import App
 from bucketwheel.server.cli.figures import counted
 from bucketwheel.server.errors import StartupError

@@ -19,7 +19,7 @@ from bucketwheel.clients.admin_files import (
     socket_address,
 )
 from bucketwheel.server.errors import StartupError
-from bucketwheel.server.net.listeners import format_address
+from bucketwheel.server.net.listeners import BindError, bind_all, format_address
 
 OWNER_ONLY = 0o600
 TOKEN_BYTES = 32
@@ -71,12 +71,10 @@ def _unix_socket(data_dir: Path) -> Iterator[socket.socket]:
 
 def _tcp_socket(host: str, port: int) -> socket.socket:
     try:
-        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        return socket.create_server(address, family=family, dualstack_ipv6=host == "::")
-    except (OSError, UnicodeError) as error:
-        cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
+        return next(bind_all(host, port))
+    except BindError as error:
         raise StartupError(
-            f"Cannot listen on {format_address(host, port)} for the admin API: {cause}. "
+            f"Cannot listen on {error.address} for the admin API: {error.cause}. "
             "Check --admin-port and --admin-host."
         ) from None
 

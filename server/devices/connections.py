@@ -73,7 +73,7 @@ class Connections:
             channel,
             Mailbox(self._hub),
             self._app.login_framing or self._app.framing,
-            logging_in=hooks.login is not None,
+            uses_login=hooks.login is not None,
             resends=self._app.resends,
             identify=hooks.identify and partial(self._hooks.identify, connection),
             stream_filter=self._filters.create(connection, on_ready=self._hooks.connect),
@@ -84,7 +84,7 @@ class Connections:
     def start(self, connection: Connection) -> None:
         intake = connection._intake
         self._registry.add(connection, is_own_device=not self._app.has_lasting_ids)
-        if not intake.in_handshake:  # Otherwise its filter does this, once it knows the peer.
+        if not intake.has_filter:  # Otherwise the filter does this, once it knows the peer.
             self._hooks.connect(connection)
         self._reader.add(intake)
 
@@ -126,5 +126,5 @@ class Connections:
             is_ordinary = reason in ORDINARY_CLOSES or not intake.received
             level = logging.DEBUG if is_ordinary else logging.WARNING
             log.log(level, f"%s: closed ({reason})", connection)
-        was_greeted = self._app.hooks.connect is not None and not intake.in_handshake
+        was_greeted = self._app.hooks.connect is not None and intake.finished_handshake
         self._registry.remove(connection, reason, was_silent=not (intake.received or was_greeted))

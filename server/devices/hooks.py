@@ -34,9 +34,11 @@ class HookRunner:
 
     def connect(self, connection: Connection) -> None:
         """Have the hook run as the connection's first turn. No frame is cut until it returns."""
-        if (hook := self._hooks.connect) is None:
-            return
         channel = connection._channel
+        channel.end_handshake()
+        if (hook := self._hooks.connect) is None:
+            channel.end_greeting()
+            return
 
         def greet() -> None:
             try:
@@ -47,9 +49,8 @@ class HookRunner:
                     self._counts.add("errors")
                     log.exception("%s: the connect hook failed", connection)
                 channel.stop_sending()
-            channel.release()
+            channel.end_greeting()
 
-        channel.hold()
         connection._intake.lobby.post_call(greet, channel)
 
     def login(self, request: Request) -> None:

@@ -34,7 +34,7 @@ class Login:
         self._reply = reply
         self._registry = registry
         self._on_failure = on_failure
-        self.connection._channel.hold()
+        self.connection._channel.accept_login()
 
     @property
     def arrived_at(self) -> float:
@@ -66,7 +66,7 @@ class Login:
         self._request.flush()
 
     def let_in(self) -> None:
-        self.connection._channel.release()
+        self.connection._channel.grant_ownership()
 
     def turn_away(self, error: Exception) -> None:
         """Instead of all the above: tell the error hook, and close."""
@@ -76,7 +76,7 @@ class Login:
             self._on_failure(self._request, error)
             self._request.fail()
             channel.refuse(CloseReason.SUPERSEDED)
-            channel.release()
+            channel.refuse_ownership()
 
         self._registry.note_login_settled(self.connection)
         self.connection._intake.lobby.post_call(fail, channel)

@@ -32,7 +32,7 @@ class Certificates:
 
         Errors name the settings by how their flags begin.
         """
-        self._cert_flag, self._key_flag = f"{flags}-cert", f"{flags}-key"
+        self._flags = flags
         self._chain = chain
         self._key = key or chain
         self._client_ca = client_ca
@@ -65,37 +65,50 @@ class Certificates:
         context.num_tickets = 0
         if self._ciphers:
             context.set_ciphers(self._ciphers)
-        self._load_own(context)
+        load_own_certificate(context, self._chain, self._key, self._flags)
         if self._client_ca is not None:
             _trust(context, self._client_ca, "--tls-client-ca")
             context.verify_mode = ssl.CERT_REQUIRED
             context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # The CA need not be a root.
         return context
 
-    def _load_own(self, context: ssl.SSLContext) -> None:
-        def refuse_password() -> NoReturn:  # OpenSSL would ask at the terminal.
-            raise StartupError(
-                f"The key in {self._key} is encrypted. Give {self._key_flag} a copy without a "
-                "passphrase, which `openssl pkey -in KEY -out COPY` makes."
-            )
 
-        # load_cert_chain does not say which file is at fault, so first try the chain alone.
-        _trust(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), self._chain, self._cert_flag)
-        try:
-            context.load_cert_chain(self._chain, self._key, refuse_password)
-        except ssl.SSLError as error:
-            if error.reason in ("KEY_VALUES_MISMATCH", "NO_CERTIFICATE_ASSIGNED"):
-                problem = f"The key in {self._key} is not that of the first certificate in"
-                problem += f" {self._chain}"
-            elif error.reason in (None, "PEM_LIB"):
-                problem = f"{self._key} holds no whole private key in PEM form"
-            else:
-                problem = f"Cannot use {self._chain}: {describe(error)}"
-            raise StartupError(
-                f"{problem}. Check {self._cert_flag} and {self._key_flag}."
-            ) from None
-        except OSError as error:
-            raise _unreadable(self._key, self._key_flag, error) from None
+def client_context(authority: Path | None, flag: str) -> ssl.SSLContext:
+    """Trust that file's authorities, or else the system's. Raises StartupError."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # The CA need not be a root.
+    if authority is None:
+        context.set_default_verify_paths()
+    else:
+        _trust(context, authority, flag)
+    return context
+
+
+def load_own_certificate(context: ssl.SSLContext, chain: Path, key: Path, flags: str) -> None:
+    """Raises StartupError, which names the settings by how their `flags` begin."""
+    cert_flag, key_flag = f"{flags}-cert", f"{flags}-key"
+
+    def refuse_password() -> NoReturn:  # OpenSSL would ask at the terminal.
+        raise StartupError(
+            f"The key in {key} is encrypted. Give {key_flag} a copy without a "
+            "passphrase, which `openssl pkey -in KEY -out COPY` makes."
+        )
+
+    # load_cert_chain does not say which file is at fault, so first try the chain alone.
+    _trust(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), chain, cert_flag)
+    try:
+        context.load_cert_chain(chain, key, refuse_password)
+    except ssl.SSLError as error:
+        if error.reason in ("KEY_VALUES_MISMATCH", "NO_CERTIFICATE_ASSIGNED"):
+            problem = f"The key in {key} is not that of the first certificate in"
+            problem += f" {chain}"
+        elif error.reason in (None, "PEM_LIB"):
+            problem = f"{key} holds no whole private key in PEM form"
+        else:
+            problem = f"Cannot use {chain}: {describe(error)}"
+        raise StartupError(f"{problem}. Check {cert_flag} and {key_flag}.") from None
+    except OSError as error:
+        raise _unreadable(key, key_flag, error) from None
 
 
 def _trust(context: ssl.SSLContext, path: Path, flag: str) -> None:

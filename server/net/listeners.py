@@ -1,16 +1,15 @@
 """Listening sockets: binding them, their options, and the addresses that they show."""
 
 import errno
-import resource
 import socket
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from ipaddress import ip_address
 
+from bucketwheel.clients.descriptors import descriptor_limit
 from bucketwheel.server.errors import PortTaken, StartupError
 from bucketwheel.server.settings import Settings
 
-MOST_DESCRIPTORS = 1 << 20
 LONGEST_MILLISECONDS = 2**31 - 1
 
 ADVICE = {
@@ -26,19 +25,9 @@ def is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
-def raise_descriptor_limit() -> None:
-    """Each connection takes one, and the usual soft limit is only 1,024."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = MOST_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, MOST_DESCRIPTORS)
-    if 0 <= soft < wanted:
-        with suppress(ValueError, OSError):  # Some systems allow less than their hard limit.
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-
-
 def default_max_connections() -> int:
     """As many as the descriptor limit allows, less a share for the app's files and our own."""
-    soft = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    limit = MOST_DESCRIPTORS if soft == resource.RLIM_INFINITY else soft
+    limit = descriptor_limit()
     return limit - min(64 + limit // 20, limit // 2)
 
 
@@ -78,26 +67,37 @@ def _listens(given: socket.socket, backlog: int) -> bool:
 
 
 def _bind(settings: Settings) -> Iterator[socket.socket]:
-    """One socket for each address of the host, all on the same port."""
-    port = settings.port
     try:
-        found = socket.getaddrinfo(settings.host, port, type=socket.SOCK_STREAM)
-        for family, _, _, _, (host, _, *scope) in dict.fromkeys(found):
+        yield from bind_all(settings.host, settings.port, settings.backlog)
+    except BindError as error:
+        advice = ADVICE.get(error.number, "Give --host an address of this machine.")
+        raise (PortTaken if error.number == errno.EADDRINUSE else StartupError)(
+            f"Cannot listen on {error.address}: {error.cause}. {advice}"
+        ) from None
+
+
+class BindError(Exception):
+    def __init__(self, host: str, port: int, error: OSError | UnicodeError) -> None:
+        self.address = format_address(host, port)
+        self.number: int = getattr(error, "errno", None) or 0
+        self.cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
+
+
+def bind_all(host: str, port: int, backlog: int | None = None) -> Iterator[socket.socket]:
+    """Yield a listener for each address of the host, all on the same port. Raises BindError."""
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        for family, _, _, _, (address, _, *scope) in dict.fromkeys(found):
             listener = socket.create_server(
-                (host, port, *scope),
+                (address, port, *scope),
                 family=family,
-                backlog=settings.backlog,
+                backlog=backlog,
                 dualstack_ipv6=family == socket.AF_INET6,
             )
             port = listener.getsockname()[1]
             yield listener
     except (OSError, UnicodeError) as error:
-        number = getattr(error, "errno", None)
-        cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
-        advice = ADVICE.get(number or 0, "Give --host an address of this machine.")
-        raise (PortTaken if number == errno.EADDRINUSE else StartupError)(
-            f"Cannot listen on {format_address(settings.host, port)}: {cause}. {advice}"
-        ) from None
+        raise BindError(host, port, error) from None
 
 
 def unmapped(host: str) -> str:

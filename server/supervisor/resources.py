@@ -6,11 +6,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
+from bucketwheel.clients.descriptors import raise_descriptor_limit
 from bucketwheel.server import data_dir
 from bucketwheel.server.admin.listeners import Door, open_doors
 from bucketwheel.server.collector.database import DATABASE_FILE, open_for_writing
 from bucketwheel.server.jobs.store import Store
-from bucketwheel.server.net.listeners import listen, raise_descriptor_limit
+from bucketwheel.server.net.listeners import listen
 from bucketwheel.server.settings import Settings
 from bucketwheel.server.supervisor.accept_balancer import Phase, Rota, new_rota_file
 

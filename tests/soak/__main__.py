@@ -10,7 +10,7 @@ from contextlib import closing
 
 import uvloop
 
-from bucketwheel.server.net.listeners import raise_descriptor_limit
+from bucketwheel.clients.descriptors import raise_descriptor_limit
 from soak import fleet, target
 from support.harness import PARADIGMS
 from support.peer import Peer

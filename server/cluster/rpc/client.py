@@ -8,8 +8,10 @@ from urllib.parse import urlsplit
 from bucketwheel.server.cluster.members import Member
 from bucketwheel.server.cluster.rpc.calls import decode
 from bucketwheel.server.cluster.rpc.connection import BREAKS, Line, Stranger
-from bucketwheel.server.cluster.rpc.listener import NodeDoor, trusting
+from bucketwheel.server.cluster.rpc.listener import NodeDoor
+from bucketwheel.server.errors import StartupError
 from bucketwheel.server.forks import withhold
+from bucketwheel.server.net.certificates import client_context
 
 DIAL_SECONDS = 5.0
 
@@ -32,14 +34,14 @@ class Dialled:
         try:
             async with asyncio.timeout(DIAL_SECONDS):
                 host, port = (url := urlsplit(member.url)).hostname, url.port
-                tls = trusting(door.authority) if door.authority else None
+                tls = client_context(door.authority, "--node-tls-ca") if door.authority else None
                 line = withhold(Line(*await asyncio.open_connection(host, port, ssl=tls)))
                 await line.greet(secret, member.lease)
             self._line = line
             self._settled.set()
             while True:
                 await self.deliver(await line.receive())
-        except (*BREAKS, ValueError) as error:
+        except (*BREAKS, ValueError, StartupError) as error:
             self.end(_describe(error, member.url))
         finally:
             if line:

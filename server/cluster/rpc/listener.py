@@ -3,7 +3,6 @@
 import errno
 import os
 import socket
-import ssl
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,8 +12,14 @@ from pathlib import Path
 from bucketwheel.server.cluster.members import Member, Role
 from bucketwheel.server.errors import StartupError
 from bucketwheel.server.logs import log
-from bucketwheel.server.net.certificates import Certificates
-from bucketwheel.server.net.listeners import format_address, is_loopback, set_keepalive
+from bucketwheel.server.net.certificates import Certificates, client_context
+from bucketwheel.server.net.listeners import (
+    BindError,
+    bind_all,
+    format_address,
+    is_loopback,
+    set_keepalive,
+)
 from bucketwheel.server.settings import Settings
 
 LOOPBACK = "127.0.0.1"
@@ -86,40 +91,25 @@ def this_machine() -> str:
         return socket.gethostname()
 
 
-def trusting(authority: Path) -> ssl.SSLContext:
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # The CA need not be a root.
-    context.load_verify_locations(authority)
-    return context
-
-
 def _certificates(settings: Settings) -> Certificates | None:
     chain, authority = settings.node_tls_cert, settings.node_tls_ca
     if not (chain or authority or settings.node_tls_key):
         return None
     if not (chain and authority):
         raise StartupError("TLS between nodes needs both --node-tls-cert and --node-tls-ca.")
-    try:
-        trusting(authority)
-        return Certificates(chain, settings.node_tls_key, None, flags="--node-tls")
-    except OSError as error:
-        cause = "it holds no PEM certificate" if isinstance(error, ssl.SSLError) else error.strerror
-        raise StartupError(f"Cannot use {authority}: {cause}. Check --node-tls-ca.") from None
+    client_context(authority, "--node-tls-ca")  # So that a bad file stops the start.
+    return Certificates(chain, settings.node_tls_key, None, flags="--node-tls")
 
 
 def _listen(host: str, port: int, ports: int) -> socket.socket:
     """On the first that is free of so many ports."""
     try:
-        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        return socket.create_server(
-            address, family=family, backlog=BACKLOG, dualstack_ipv6=host == "::"
-        )
-    except (OSError, UnicodeError) as error:
-        if getattr(error, "errno", 0) == errno.EADDRINUSE and ports > 1 and port < LAST_PORT:
+        return next(bind_all(host, port, BACKLOG))
+    except BindError as error:
+        if error.number == errno.EADDRINUSE and ports > 1 and port < LAST_PORT:
             return _listen(host, port + 1, ports - 1)
-        cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
         raise StartupError(
-            f"Cannot listen on {format_address(host, port)} for other nodes: {cause}. "
+            f"Cannot listen on {error.address} for other nodes: {error.cause}. "
             "Check --node-port and --node-host."
         ) from None
 

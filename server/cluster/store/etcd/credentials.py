@@ -4,12 +4,12 @@ import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NoReturn
 
 from bucketwheel.server.cluster.store.base import Refused
 from bucketwheel.server.cluster.store.etcd.messages import Login
+from bucketwheel.server.errors import StartupError
 from bucketwheel.server.logs import log
-from bucketwheel.server.net.tls import describe
+from bucketwheel.server.net.certificates import client_context, load_own_certificate
 from bucketwheel.server.settings import Settings
 
 MAX_PASSWORD_CHARACTERS = 4096
@@ -52,23 +52,12 @@ class Credentials:
 
     def _load(self) -> ssl.SSLContext:
         authority, chain = self._settings.etcd_ca, self._settings.etcd_cert
-        key = self._settings.etcd_key or chain
-
-        def refuse_passphrase() -> NoReturn:  # OpenSSL would ask at the terminal.
-            raise Refused(f"The key in {key} is encrypted. Give --etcd-key a copy that is not.")
-
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # The CA need not be a root.
-        if authority:
-            with _reading(authority, "--etcd-ca"):
-                context.load_verify_locations(authority)
-        else:
-            context.set_default_verify_paths()
-        if chain and key:
-            with _reading(chain, "--etcd-cert"):  # Alone first, to know which file is at fault.
-                ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(chain)
-            with _reading(key, "--etcd-key"):
-                context.load_cert_chain(chain, key, refuse_passphrase)
+        try:
+            context = client_context(authority, "--etcd-ca")
+            if chain:
+                load_own_certificate(context, chain, self._settings.etcd_key or chain, "--etcd")
+        except StartupError as error:
+            raise Refused(str(error)) from None
         return context
 
 
@@ -76,8 +65,6 @@ class Credentials:
 def _reading(path: Path, flag: str) -> Iterator[None]:
     try:
         yield
-    except ssl.SSLError as error:
-        raise Refused(f"Cannot use {path} as PEM: {describe(error)}. Check {flag}.") from None
     except OSError as error:
         raise Refused(f"Cannot read {path}: {error.strerror}. Check {flag}.") from None
     except UnicodeDecodeError:

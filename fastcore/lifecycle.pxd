@@ -1,0 +1,75 @@
+# The states of a connection, and the one table of transitions between them.
+#
+#   HANDSHAKE -> GREETING -> AWAITING_LOGIN <-> CHECKING_LOGIN -> AWAITING_* -> READING -> DRAINING
+#                    '---------------------(an app with no login)---------------^
+#
+# A request to stop is not a state: it can come in any of them, and the reader acts on it once the
+# state lets it read. What becomes of the sending side is in Output, in channel.pxd.
+
+cdef enum State:
+    HANDSHAKE  # Reading the PROXY header and the TLS handshake, if there are any.
+    GREETING  # The connect hook is queued or running.
+    AWAITING_LOGIN  # The next frame goes to the login hook.
+    CHECKING_LOGIN  # The login hook is queued or running.
+    AWAITING_OWNERSHIP  # Accepted. In a cluster, another node may still have the device.
+    AWAITING_PREDECESSOR  # An older connection of the device has frames to post first.
+    AWAITING_BOTH
+    READING  # Frames go to the handler.
+    DRAINING  # The input has ended. Frames are still being handled, and replies sent.
+    CLOSED
+    INVALID  # Not a state: the result of an event that the table does not allow.
+
+
+cdef enum Event:
+    HANDSHAKE_DONE
+    GREETED
+    GREETED_FOR_LOGIN
+    LOGIN_READ
+    LOGIN_ACCEPTED
+    LOGIN_RETURNED  # The hook has returned, whatever it said.
+    OWNERSHIP_GRANTED
+    OWNERSHIP_REFUSED
+    PREDECESSOR_FOUND
+    PREDECESSOR_DONE
+    INPUT_ENDED
+    CLOSE
+
+
+cdef struct Transition:
+    State state
+    Event event
+    State next
+
+
+cdef inline State next_state(State state, Event event) noexcept nogil:
+    cdef Transition[16] table = [
+        Transition(HANDSHAKE, HANDSHAKE_DONE, GREETING),
+        Transition(HANDSHAKE, INPUT_ENDED, DRAINING),
+        Transition(GREETING, GREETED, READING),
+        Transition(GREETING, GREETED_FOR_LOGIN, AWAITING_LOGIN),
+        Transition(AWAITING_LOGIN, LOGIN_READ, CHECKING_LOGIN),
+        Transition(AWAITING_LOGIN, INPUT_ENDED, DRAINING),
+        Transition(CHECKING_LOGIN, LOGIN_ACCEPTED, AWAITING_OWNERSHIP),
+        Transition(CHECKING_LOGIN, LOGIN_RETURNED, AWAITING_LOGIN),
+        Transition(AWAITING_OWNERSHIP, OWNERSHIP_GRANTED, READING),
+        Transition(AWAITING_OWNERSHIP, OWNERSHIP_REFUSED, AWAITING_LOGIN),
+        Transition(AWAITING_OWNERSHIP, PREDECESSOR_FOUND, AWAITING_BOTH),
+        Transition(AWAITING_BOTH, OWNERSHIP_GRANTED, AWAITING_PREDECESSOR),
+        Transition(AWAITING_BOTH, PREDECESSOR_DONE, AWAITING_OWNERSHIP),
+        Transition(AWAITING_PREDECESSOR, PREDECESSOR_DONE, READING),
+        Transition(READING, INPUT_ENDED, DRAINING),
+        Transition(DRAINING, CLOSE, CLOSED),
+    ]
+    cdef int row
+    for row in range(16):
+        if table[row].state == state and table[row].event == event:
+            return table[row].next
+    # A server that abandons its drain closes from any state, while hooks may still be running.
+    if event == CLOSE or state == CLOSED:
+        return CLOSED
+    return state if event == LOGIN_RETURNED else INVALID  # An accepted login has moved on.
+
+
+cdef inline bint is_held(State state) noexcept nogil:
+    """Whether another thread must act before the reader may cut a frame or end the input."""
+    return state == GREETING or CHECKING_LOGIN <= state <= AWAITING_BOTH
