@@ -5,14 +5,12 @@ from typing import Literal
 
 from bucketwheel.server import forks
 from bucketwheel.server.admin.backend import AdminBackend
-from bucketwheel.server.cluster.admin.backend import ClusterBackend
+from bucketwheel.server.cluster.admin.backend import ClusterBackend, send_anywhere
 from bucketwheel.server.cluster.admin.handlers import Answers
-from bucketwheel.server.cluster.admin.sending import send_anywhere
 from bucketwheel.server.cluster.jobs.service import ClusterJobs
-from bucketwheel.server.cluster.members import Role
+from bucketwheel.server.cluster.members import Role, role_in_etcd
 from bucketwheel.server.cluster.node import Node
 from bucketwheel.server.cluster.ownership.manager import ClusterOwnership
-from bucketwheel.server.cluster.role import role_in_etcd
 from bucketwheel.server.cluster.rpc.listener import introduction, open_door
 from bucketwheel.server.cluster.rpc.peers import Peers
 from bucketwheel.server.jobs.catalogue import Catalogue

@@ -6,6 +6,7 @@ config file (max_buffered) and a keyword of Server. A Settings object that exist
 
 # ruff: noqa: RUF009 (setting() returns a dataclass field)
 
+import socket
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
@@ -260,3 +261,7 @@ DECLARATIONS: Mapping[str, Declaration] = {
     each.name: each.metadata["declaration"] for each in fields(Settings)
 }
 CHANGEABLE = tuple(name for name, each in DECLARATIONS.items() if each.is_changeable)
+
+
+def own_name(settings: Settings) -> str:
+    return settings.node_name or socket.gethostname()

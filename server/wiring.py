@@ -61,8 +61,7 @@ class Wiring:
             return nullcontext()
         # Only now, since aiohttp is slow to import.
         from bucketwheel.server.admin.http import serving
-        from bucketwheel.server.admin.jobs import JobRoutes
-        from bucketwheel.server.admin.routes import Routes
+        from bucketwheel.server.admin.routes import JobRoutes, Routes
 
         backend = self._admin_backend()
         table = Routes(backend).table() + JobRoutes(jobs, self._runtime.loop_calls).table()

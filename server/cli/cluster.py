@@ -7,8 +7,7 @@ import sys
 from bucketwheel.clients.admin import Json
 from bucketwheel.server.cli.figures import counted, duration, print_table
 from bucketwheel.server.cli.remote import NEARBY, Switch, Target, reaching
-from bucketwheel.server.cli.sources import load_settings, setting_flags
-from bucketwheel.server.cli.terminal import short_errors
+from bucketwheel.server.cli.sources import load_settings, setting_flags, short_errors
 from bucketwheel.server.errors import SettingError, StartupError
 from bucketwheel.server.logs import printable
 from bucketwheel.server.settings import DECLARATIONS, Settings

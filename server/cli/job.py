@@ -1,7 +1,9 @@
 """bucketwheel job: submit jobs to a running server, watch them and steer them."""
 
 import json as jsonlib
+import re
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,7 +13,6 @@ from cyclopts import App, Parameter
 
 from bucketwheel.clients.admin import AdminClient, AdminError, Json
 from bucketwheel.server.cli import job_views
-from bucketwheel.server.cli.id_files import read_ids
 from bucketwheel.server.cli.remote import NEARBY, Switch, Target, reaching
 
 job = App(name="job", help="Submit jobs to a running server, watch them and steer them.")
@@ -184,3 +185,55 @@ def _parse(parameters: tuple[str, ...]) -> dict[str, str]:
             raise AdminError(f"{name} is given twice. Remove one of them.")
         parsed[name] = value
     return parsed
+
+
+QUOTED = re.compile(r'"((?:[^"]|"")*)"')  # A row of one cell, as CSV writes it.
+SEPARATOR = re.compile(r"[,;|\t]")
+HEADER = re.compile(
+    r"(?:(?:device|meter)[ _-]?)?(?:id|name|imei|serial(?:[ _-]?number)?)s?|devices?", re.IGNORECASE
+)
+
+
+def read_ids(path: Path, first_unknown: Callable[[list[str]], str | None]) -> list[str]:
+    """Read the file that --ids names. One that is no list of ids raises AdminError.
+
+    The server accepts ids that it does not know, so a spreadsheet's rows would pass for devices.
+    A line that looks like a CSV's row or header is therefore refused, unless it is a known id.
+    """
+    ids: list[str] = []
+    doubts: dict[str, str] = {}  # By id: what is wrong if the server does not know it.
+    for number, line in enumerate(_lines(path), 1):
+        quoted = QUOTED.fullmatch(line)
+        if not (id := quoted[1].replace('""', '"').strip() if quoted else line):
+            continue
+        where = f"Line {number} of {path}"
+        if not id.replace("\t", "").isprintable():
+            raise AdminError(
+                f"{where} is not one id: {id!r:.80}. Save it as UTF-8 text, with one id to a line."
+            )
+        if not quoted and (separator := SEPARATOR.search(id)):
+            doubts.setdefault(
+                id,
+                f"{where} looks like CSV, with columns split by {separator[0]!r}: {id!r:.80}. "
+                "Keep only the column of ids, with no header. If that is one id, put it in "
+                "double quotes.",
+            )
+        elif not ids and HEADER.fullmatch(id):
+            doubts[id] = (
+                f"{where} looks like a CSV's header: {id!r}. Remove it. If it is an id, move it "
+                "below another."
+            )
+        ids.append(id)
+    if doubts and (unknown := first_unknown(list(doubts))):
+        raise AdminError(doubts[unknown])
+    return ids
+
+
+def _lines(path: Path) -> list[str]:
+    try:
+        text = path.expanduser().read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise AdminError(f"Cannot read the ids in {path}: {error.strerror}.") from None
+    except UnicodeError:
+        raise AdminError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    return [line.strip() for line in text.split("\n")]

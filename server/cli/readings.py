@@ -1,4 +1,4 @@
-"""bucketwheel readings: print what the collector has stored, one reading on each line."""
+"""bucketwheel readings and token: the commands that belong to the collector."""
 
 import base64
 import io
@@ -13,11 +13,18 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from bucketwheel.server.cli.folders import readings_folder
-from bucketwheel.server.cli.sources import given_settings, setting_flags
-from bucketwheel.server.cli.terminal import short_errors
+from bucketwheel.clients.tokens import device_token, read_secret
+from bucketwheel.server.cli.sources import (
+    given_settings,
+    load_settings,
+    readings_folder,
+    setting_flags,
+    short_errors,
+)
 from bucketwheel.server.collector import DATABASE_FILE
+from bucketwheel.server.collector.admission import ID_RULE, is_device_id
 from bucketwheel.server.collector.database import Reader, Reading
+from bucketwheel.server.errors import StartupError
 from bucketwheel.server.logs import printable
 
 POLL_SECONDS = 0.1
@@ -83,3 +90,32 @@ def _as_json(reading: Reading) -> str:
         fields |= {"payload": None, "payload_base64": base64.b64encode(reading.payload).decode()}
     # Unlike msgspec, this escapes all but printable ASCII, so the C1 controls too.
     return jsonlib.dumps(fields)
+
+
+@setting_flags(["device_secret_file"])
+def token(
+    id: str,
+    /,
+    *,
+    config: Annotated[Path | None, Parameter(metavar="FILE.toml")] = None,
+    **flags: str,
+) -> None:
+    """Print a device's token for the collector.
+
+    Parameters
+    ----------
+    id
+        The device's id, exactly as it gives it in HELLO.
+    config
+        The server's TOML file of settings.
+    """
+    with short_errors():
+        secret_file = load_settings(flags, config).device_secret_file
+        if secret_file is None:
+            raise StartupError("Give --device-secret-file, the same file as the collector's.")
+        if not is_device_id(id):
+            raise StartupError(f"The collector would refuse {id!r}: {ID_RULE}.")
+        try:
+            print(device_token(read_secret(secret_file), id))
+        except ValueError as error:
+            raise StartupError(str(error)) from None

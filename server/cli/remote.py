@@ -13,8 +13,7 @@ from cyclopts import Parameter
 
 from bucketwheel.clients.admin import AdminClient, AdminError, NoServer
 from bucketwheel.clients.admin_files import TOKEN_FILE, read_token
-from bucketwheel.server.cli.folders import server_folder
-from bucketwheel.server.cli.sources import TOKEN_VARIABLE, given_settings
+from bucketwheel.server.cli.sources import TOKEN_VARIABLE, given_settings, server_folder
 from bucketwheel.server.errors import StartupError
 from bucketwheel.server.logs import printable
 

@@ -7,18 +7,23 @@ import inspect
 import os
 import re
 import shlex
+import sys
 import tomllib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 from cyclopts import Group, Parameter
 
-from bucketwheel.server.cluster.role import own_name
-from bucketwheel.server.errors import SettingError, did_you_mean, nearest
-from bucketwheel.server.settings import DECLARATIONS, Settings
+from bucketwheel.clients.admin import AdminClient, AdminError, NoServer, Refused
+from bucketwheel.server.collector import DATABASE_FILE
+from bucketwheel.server.errors import SettingError, StartupError, did_you_mean, nearest
+from bucketwheel.server.settings import DECLARATIONS, Settings, own_name
 
 PREFIX = "BUCKETWHEEL_"
+PROBE_SECONDS = 1.0
+
 CONFIG_VARIABLE = f"{PREFIX}CONFIG"
 TOKEN_VARIABLE = f"{PREFIX}ADMIN_TOKEN"  # For the commands that take --admin; not a setting.
 # What Kubernetes sets in every pod for a Service named bucketwheel or bucketwheel-*, as NAME=VALUE.
@@ -159,3 +164,58 @@ def _from_file(path: Path) -> dict[str, object]:
             raise SettingError(f"{path} sets {name} twice. Remove one of them.")
         values[name] = DECLARATIONS[name].parse(value, f"{key} in {path}")
     return values
+
+
+def server_folder(given: Mapping[str, Any]) -> Path:
+    """That of any server that runs, since each node answers for its cluster."""
+    candidates = _candidates(given)
+    silent = []
+    for folder in candidates if len(candidates) > 1 else ():
+        try:
+            # Even a refusal shows that it is not frozen, and this one asks no other node.
+            AdminClient(folder, timeout=PROBE_SECONDS).request("GET", "/")
+        except NoServer:
+            continue
+        except Refused:
+            pass
+        except AdminError:
+            silent.append(folder)
+            continue
+        return folder
+    return (silent or candidates)[0]
+
+
+def readings_folder(given: Mapping[str, Any]) -> Path:
+    """Each node stores its own readings. Raises StartupError rather than guess between them."""
+    candidates = _candidates(given)
+    found = [folder for folder in candidates if (folder / DATABASE_FILE).exists()]
+    if len(found) > 1:
+        choices = ", ".join(map(folder_flag, found))
+        raise StartupError(f"Several servers keep readings here. Choose one with: {choices}.")
+    return (found or candidates)[0]
+
+
+def _candidates(given: Mapping[str, Any]) -> list[Path]:
+    """At least one, the likeliest first."""
+    settings = with_defaults(given)
+    assert settings.data_dir is not None
+    if "data_dir" in given:
+        return [settings.data_dir]
+    nodes = sorted(each for each in NODES_DIR.glob("*") if each.is_dir())
+    if (name := settings.node_name) is None:
+        return (nodes or [settings.data_dir]) if settings.etcd else [DEFAULT_DATA_DIR, *nodes]
+    if NODES_DIR / name in nodes:
+        return [NODES_DIR / name]
+    if nodes:
+        names = ", ".join(each.name for each in nodes)
+        raise StartupError(f"No node named {name} was started in this folder. These were: {names}.")
+    return [settings.data_dir]  # Without --etcd, a name does not move the folder.
+
+
+@contextmanager
+def short_errors() -> Iterator[None]:
+    """End the command with a StartupError's message. Any other error keeps its traceback."""
+    try:
+        yield
+    except StartupError as error:
+        sys.exit(f"bucketwheel: {error}")

@@ -1,11 +1,13 @@
 """Who a node is: its role in the cluster, and the record that it shows the others."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import msgspec
 
 from bucketwheel.server.cluster.store.base import Connect, Entry
+from bucketwheel.server.settings import Settings, own_name
 
 State = Literal["starting", "running", "draining"]
 
@@ -38,3 +40,10 @@ class Role:
     connect: Connect
     server: str  # The name that the workers of one supervisor share. Otherwise its own.
     seat: int | None = None  # A worker's, in its supervisor's rota.
+
+
+def role_in_etcd(settings: Settings) -> Role:
+    from bucketwheel.server.cluster.store import etcd  # Only now: aiohttp is slow to import.
+
+    name = own_name(settings)
+    return Role(name, partial(etcd.connect, settings), server=name)

@@ -6,8 +6,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
-from bucketwheel.server.database import checked_version, explained, open_durable
-from bucketwheel.server.database_files import file_id
+from bucketwheel.server.database import checked_version, explained, file_id, open_durable
 from bucketwheel.server.errors import StartupError
 
 PAGE_ROWS = 4096

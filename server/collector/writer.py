@@ -18,8 +18,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from bucketwheel.server.collector.database import open_for_writing
-from bucketwheel.server.database import write_lock
-from bucketwheel.server.database_files import DatabaseFiles
+from bucketwheel.server.database import DatabaseFiles, write_lock
 
 # A commit takes no further handler's lines once it has this many. With one more batch on top,
 # that stays well inside SQLite's 32,766 parameters to a statement.

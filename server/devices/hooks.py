@@ -12,9 +12,8 @@ from bucketwheel.fastcore.turn import Request, current_turn
 from bucketwheel.server.devices.connection import CloseReason, Connection
 from bucketwheel.server.devices.device import Device, checked_id
 from bucketwheel.server.devices.handlers import Accept, Handlers, Reject
-from bucketwheel.server.devices.login import Login
+from bucketwheel.server.devices.login import Login, RepeatedLogins
 from bucketwheel.server.devices.registry import Registry
-from bucketwheel.server.devices.repeated_logins import RepeatedLogins
 from bucketwheel.server.errors import Superseded
 from bucketwheel.server.logs import excerpt, log
 from bucketwheel.server.statistics import Counts

@@ -4,8 +4,10 @@ A lone server completes it at once. A node of a cluster takes the steps apart: i
 once its claim is recorded, and lets its frames in once the device is free. None of them blocks.
 """
 
+import threading
 from collections.abc import Callable
 
+from bucketwheel.fastcore.intake import Intake
 from bucketwheel.fastcore.turn import Request
 from bucketwheel.server.devices.connection import CloseReason, Connection
 from bucketwheel.server.devices.device import Device
@@ -13,6 +15,7 @@ from bucketwheel.server.devices.handlers import Accept
 from bucketwheel.server.devices.registry import Registry
 
 KERNEL_TICK_SECONDS = 0.01  # At most. It may overstate a silence by one.
+EARLIER_LOGIN_SECONDS = 0.5  # Without one of them returning, after which a login goes ahead.
 
 
 class Login:
@@ -80,3 +83,34 @@ class Login:
 
         self._registry.note_login_settled(self.connection)
         self.connection._intake.lobby.post_call(fail, channel)
+
+
+class RepeatedLogins:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()  # Guards the next.
+        # By the hash of their bytes, and then by their number.
+        self._waiters: dict[int | None, dict[int, threading.Event]] = {}
+
+    def wait_for_earlier(self, intake: Intake) -> None:
+        if not intake.same_logins_ahead():
+            return
+        woken = threading.Event()
+        with self._lock:
+            self._waiters.setdefault(intake.last_login_hash, {})[intake.login_number] = woken
+        while ahead := intake.same_logins_ahead():
+            if not woken.wait(EARLIER_LOGIN_SECONDS) and intake.same_logins_ahead() == ahead:
+                return
+            woken.clear()
+
+    def end(self, intake: Intake) -> None:
+        """The login hook has returned, whatever it said."""
+        same_bytes, number = intake.last_login_hash, intake.login_number
+        intake.end_login()  # From here on the reader may give it another login.
+        with self._lock:
+            if (waiters := self._waiters.get(same_bytes)) is None:
+                return
+            waiters.pop(number, None)
+            if not waiters:
+                del self._waiters[same_bytes]
+            elif following := min((each for each in waiters if each > number), default=None):
+                waiters[following].set()

@@ -16,8 +16,7 @@ from bucketwheel.server.jobs.errors import Unavailable
 from bucketwheel.server.jobs.messages import COMBINE, Obstacle, Traits
 from bucketwheel.server.jobs.model import OPEN, Job, JobState, Partition, State
 from bucketwheel.server.jobs.outcomes import Outcome, summary
-from bucketwheel.server.jobs.placement import ANYWHERE, Place, Places, dispatched
-from bucketwheel.server.jobs.sites import Atlas, Site
+from bucketwheel.server.jobs.placement import ANYWHERE, Atlas, Place, Places, Site, dispatched
 from bucketwheel.server.jobs.store import PAGE, Store
 from bucketwheel.server.jobs.templates import Key
 from bucketwheel.server.logs import log

@@ -13,12 +13,12 @@ from bucketwheel.server.errors import StartupError
 from bucketwheel.server.jobs import requests
 from bucketwheel.server.jobs.errors import STOPPING, Deposed, Unavailable
 from bucketwheel.server.jobs.model import Lives
+from bucketwheel.server.jobs.placement import Atlas, Site
 from bucketwheel.server.jobs.request_handler import Desk
 from bucketwheel.server.jobs.requests import Request
 from bucketwheel.server.jobs.runner import Runner, Surroundings
 from bucketwheel.server.jobs.scheduler import JOIN_SECONDS, Scheduler
 from bucketwheel.server.jobs.service import Jobs
-from bucketwheel.server.jobs.sites import Atlas, Site
 from bucketwheel.server.jobs.store import Store
 
 

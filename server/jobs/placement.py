@@ -4,18 +4,23 @@ A place is one job thread at one site. A template's key belongs to the place tha
 Unlike a hash, that never puts a new key behind a slow one, and no key moves when a node joins.
 """
 
+import time
 from bisect import bisect_right
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cache
 from hashlib import blake2b
 from itertools import accumulate
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+from bucketwheel.server.jobs.messages import Order
 from bucketwheel.server.jobs.templates import Key
 
 KEYS_REMEMBERED = 100_000  # Past this, the key that ran longest ago may move.
 
 T = TypeVar("T")
+REST_SECONDS = 0.25
 
 
 class Place(NamedTuple):
@@ -95,3 +100,45 @@ class Homes(OrderedDict[int, T]):
         self.move_to_end(digest)
         if len(self) > KEYS_REMEMBERED:
             self.popitem(last=False)
+
+
+@dataclass(eq=False)
+class Site:
+    id: int
+    name: str
+    threads: int
+    send: Callable[[Order], object]  # Never blocks.
+    has_greeted: bool = False
+    is_closing: bool = False
+    is_silent: bool = False  # Calls to it are failing,
+    is_lost: bool = False  # and have been for as long as a lease.
+    rests_until: float = 0
+    load: int = 0  # Offers that have not ended.
+    last_token: int = 0
+
+    def __post_init__(self) -> None:
+        self.place = cache(lambda thread: Place(self.id, thread))  # One each, for all its keys.
+
+    @property
+    def is_open(self) -> bool:
+        """Whether work may wait for it."""
+        return not (self.is_closing or self.is_lost)
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether it may be offered any now."""
+        return self.has_greeted and not self.is_silent and time.monotonic() >= self.rests_until
+
+    def rest(self) -> None:
+        self.rests_until = time.monotonic() + REST_SECONDS
+
+
+@dataclass
+class Atlas:
+    """All that decides where a partition goes."""
+
+    locate: Callable[[str], int | None]  # The site that a device is at, if it may be online.
+    dispatch: Dispatch | None
+    digest: Callable[[tuple[str, Key]], int] = hash  # Of a template's name and a key.
+    sites: dict[int, Site] = field(default_factory=dict)
+    homes: Homes[Place] = field(default_factory=Homes)

@@ -24,7 +24,7 @@ from bucketwheel.server.jobs.errors import Deposed, Unavailable
 from bucketwheel.server.jobs.messages import Forget, Obstacle, Open, Report
 from bucketwheel.server.jobs.model import JobState
 from bucketwheel.server.jobs.outcomes import Outcome
-from bucketwheel.server.jobs.sites import Atlas, Site
+from bucketwheel.server.jobs.placement import Atlas, Site
 from bucketwheel.server.jobs.store import Store
 from bucketwheel.server.logs import log
 

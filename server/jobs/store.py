@@ -16,8 +16,7 @@ from typing import Any
 
 import msgspec
 
-from bucketwheel.server.database import open_durable
-from bucketwheel.server.database_files import DatabaseFiles, FileMoved
+from bucketwheel.server.database import DatabaseFiles, FileMoved, open_durable
 from bucketwheel.server.jobs.batches import batches
 from bucketwheel.server.jobs.errors import Unavailable
 from bucketwheel.server.jobs.model import Job, JobState, Partition, State

@@ -24,12 +24,11 @@ from bucketwheel.server.cluster.rpc.calls import Call, CallError
 from bucketwheel.server.cluster.rpc.peers import Peers
 from bucketwheel.server.devices.connection import Connection
 from bucketwheel.server.devices.connections import Connections
-from bucketwheel.server.devices.login import Login
-from bucketwheel.server.devices.repeated_logins import EARLIER_LOGIN_SECONDS
+from bucketwheel.server.devices.login import EARLIER_LOGIN_SECONDS, Login
 from bucketwheel.server.loop_calls import Inbox, cross
 from bucketwheel.server.ownership import EngineParts
 from bucketwheel.server.runtime import Runtime
-from bucketwheel.server.supervisor.pending_logins import Newcomers
+from bucketwheel.server.supervisor.accept_policy import Newcomers
 
 NEVER_NS = 2**63 - 1
 ANSWER_SECONDS = 1.0  # Then that worker is passed over, until it has answered.

@@ -12,14 +12,14 @@ from collections.abc import Callable, Coroutine
 from contextlib import nullcontext
 from typing import Any
 
-from bucketwheel.server.cluster.role import own_name, role_in_etcd
+from bucketwheel.server.cluster.members import role_in_etcd
 from bucketwheel.server.errors import StartupError
 from bucketwheel.server.log_queue import FLUSH_SECONDS
 from bucketwheel.server.logs import log
 from bucketwheel.server.process import systemd
 from bucketwheel.server.process.log_formats import STOPPING, say
 from bucketwheel.server.server import LAST_WORDS_SECONDS
-from bucketwheel.server.settings import DECLARATIONS, Settings
+from bucketwheel.server.settings import DECLARATIONS, Settings, own_name
 from bucketwheel.server.signals import STOP_SIGNALS
 from bucketwheel.server.supervisor.accept_balancer import Phase
 from bucketwheel.server.supervisor.child import Child

@@ -12,10 +12,9 @@ from bucketwheel.server.cluster_wiring import ClusterWiring
 from bucketwheel.server.ownership import Ownership
 from bucketwheel.server.runtime import Runtime
 from bucketwheel.server.supervisor.accept_balancer import Seat
-from bucketwheel.server.supervisor.accept_policy import BalancedAccepting
+from bucketwheel.server.supervisor.accept_policy import BalancedAccepting, Newcomers
 from bucketwheel.server.supervisor.admin import WorkerBackend
 from bucketwheel.server.supervisor.login_order import OrderedOwnership
-from bucketwheel.server.supervisor.pending_logins import Newcomers
 from bucketwheel.server.supervisor.shared_settings import SharedSettings
 
 

@@ -21,8 +21,7 @@ import msgspec
 
 from bucketwheel.server import forks
 from bucketwheel.server.admin.listeners import Door
-from bucketwheel.server.cluster.members import Role
-from bucketwheel.server.cluster.role import role_in_etcd
+from bucketwheel.server.cluster.members import Role, role_in_etcd
 from bucketwheel.server.cluster.store import unix
 from bucketwheel.server.errors import StartupError
 from bucketwheel.server.logs import log, printable_traceback

@@ -7,8 +7,9 @@ the store, the remedy is that of a change of leader: read it again, and ask what
 import asyncio
 import itertools
 import threading
+import time
 from collections.abc import Callable, Set
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -24,19 +25,18 @@ from bucketwheel.server.cluster.jobs.channel import (
     Reign,
     Reports,
 )
-from bucketwheel.server.cluster.jobs.uptime import Uptime
 from bucketwheel.server.cluster.members import Member
+from bucketwheel.server.cluster.node import Node
 from bucketwheel.server.cluster.rpc.calls import Call, CallError
 from bucketwheel.server.cluster.rpc.peers import Peers
-from bucketwheel.server.cluster.store.base import CoordinationError
+from bucketwheel.server.cluster.store.base import CoordinationError, LeaseGone, Put, Swap
 from bucketwheel.server.errors import RequestError, StartupError
 from bucketwheel.server.jobs.errors import STATUSES, Deposed, JobError
 from bucketwheel.server.jobs.messages import Order
-from bucketwheel.server.jobs.placement import Dispatch, lasting_digest
+from bucketwheel.server.jobs.placement import Atlas, Dispatch, Site, lasting_digest
 from bucketwheel.server.jobs.request_handler import Desk
 from bucketwheel.server.jobs.requests import Draft, Request, answer_without_jobs
 from bucketwheel.server.jobs.scheduler import JOIN_SECONDS, Scheduler
-from bucketwheel.server.jobs.sites import Atlas, Site
 from bucketwheel.server.jobs.store import Store
 from bucketwheel.server.logs import log
 from bucketwheel.server.loop_calls import result_of
@@ -44,6 +44,7 @@ from bucketwheel.server.loop_calls import result_of
 TICK_SECONDS = 0.25  # Doubt comes with time, and nothing announces it.
 HEARTBEATS = 8  # In the time of one lease.
 IN_DOUBT = 504
+PREFIX = "jobs/up-since/"
 
 
 class Asking(Struct, array_like=True):
@@ -230,3 +231,31 @@ class Office:
             raise RequestError(str(error), STATUSES[type(error)]) from None
         except Deposed:
             raise RequestError(f"node {self._node.name} stopped leading", IN_DOUBT) from None
+
+
+class Uptime:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        node.lease.observers.append(self)
+        self.lease_replaced()
+
+    async def since(self) -> float:
+        """In Unix seconds. Raises CoordinationError."""
+        if not (lease := self._node.lease.id):
+            raise LeaseGone("the lease has ended")
+        entries = await self._node.coordinator.read(PREFIX)
+        since = min((float(each.value) for each in entries), default=time.time())
+        ours = Put(f"{PREFIX}{lease}", repr(since).encode(), lease)
+        if all(each.key != ours.key for each in entries):
+            await self._node.coordinator.swap([Swap({}, [ours])])
+        return since
+
+    def lease_replaced(self) -> None:
+        self._node.spawn(self._copy())
+
+    def lease_renewed(self) -> None:
+        pass
+
+    async def _copy(self) -> None:
+        with suppress(CoordinationError):  # The others have it too, and a leader looks again.
+            await self.since()

@@ -6,6 +6,7 @@ here has changed; while one batch is being written, the next gathers.
 
 import asyncio
 from collections.abc import Callable, Coroutine, Iterable
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
@@ -14,9 +15,8 @@ from bucketwheel.server.clock import now
 from bucketwheel.server.cluster.node import Node
 from bucketwheel.server.cluster.ownership.claims import Context, Holding
 from bucketwheel.server.cluster.ownership.gate import Gates
-from bucketwheel.server.cluster.ownership.sweeper import sweep
 from bucketwheel.server.cluster.records import NOBODY
-from bucketwheel.server.cluster.store.base import CoordinationError, Swap
+from bucketwheel.server.cluster.store.base import CoordinationError, Delete, Swap
 from bucketwheel.server.devices.connection import Connection
 from bucketwheel.server.devices.device import Device
 from bucketwheel.server.devices.login import Login
@@ -28,6 +28,9 @@ from bucketwheel.server.runtime import Runtime
 ADVANCED_AT_ONCE = 500  # Between these, the loop gets to renew the lease.
 WRITTEN_AT_ONCE = 1000
 RETRY_SECONDS = 0.25
+KEEP_SECONDS = 3600.0
+PERIOD_SECONDS = 300.0
+LOOKED_AT_ONCE = 2000
 
 
 class ClusterOwnership(Ownership):
@@ -195,3 +198,24 @@ def _take(ids: dict[str, None], most: int) -> list[str]:
     for id in taken:
         del ids[id]
     return taken
+
+
+async def sweep(node: Node) -> None:
+    ended: dict[int, float] = {}  # When each lease was first seen to be gone.
+    while True:
+        await asyncio.sleep(PERIOD_SECONDS)
+        known, ended = ended, {}
+        ids = list(node.devices.rows)
+        for start in range(0, len(ids), LOOKED_AT_ONCE):
+            swaps = []
+            for id in ids[start : start + LOOKED_AT_ONCE]:
+                record = node.devices.rows.get(id)
+                if record and not any(node.may_be_working(each.lease) for each in record.tickets):
+                    lease = record.tickets[-1].lease
+                    if now() - ended.setdefault(lease, known.get(lease, now())) > KEEP_SECONDS:
+                        key = node.devices.key(id)
+                        swaps.append(Swap({key: record.modified}, [Delete(key)]))
+            if swaps and node.term:
+                with suppress(CoordinationError):
+                    await node.coordinator.swap(swaps)
+            await asyncio.sleep(0)

@@ -28,8 +28,7 @@ from bucketwheel.server.cluster.rpc.calls import (
 from bucketwheel.server.cluster.rpc.client import Dialled, Outcome, mismatch
 from bucketwheel.server.cluster.rpc.connection import BREAKS
 from bucketwheel.server.cluster.rpc.listener import NodeDoor
-from bucketwheel.server.cluster.rpc.secret import Secret
-from bucketwheel.server.cluster.rpc.server import NOT_TAKEN, OK, Answering
+from bucketwheel.server.cluster.rpc.server import NOT_TAKEN, OK, Answering, Secret
 from bucketwheel.server.cluster.store.base import CoordinationError
 from bucketwheel.server.errors import StartupError
 from bucketwheel.server.logs import log

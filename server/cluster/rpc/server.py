@@ -6,6 +6,7 @@ A call that has begun runs to its end, even if the caller gives up.
 """
 
 import asyncio
+import secrets
 import ssl
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -17,10 +18,13 @@ from bucketwheel.server.cluster.node import Node
 from bucketwheel.server.cluster.rpc.calls import Call, decode, encode
 from bucketwheel.server.cluster.rpc.connection import BREAKS, Line, Stranger
 from bucketwheel.server.cluster.rpc.listener import BACKLOG, NodeDoor
-from bucketwheel.server.cluster.rpc.secret import Secret
+from bucketwheel.server.cluster.store.base import CoordinationError, Put, Swap
 from bucketwheel.server.errors import RequestError
 from bucketwheel.server.logs import log
 
+KEY = "secret"
+SECRET_BYTES = 32
+RETRY_SECONDS = 0.5
 OK = 200
 NOT_TAKEN = 0
 
@@ -28,6 +32,41 @@ MAX_CALLS = 16_384  # Under way at once. More are not taken.
 MAX_UNPROVEN = 256  # Connections yet to prove themselves. One more closes the oldest.
 PROOF_SECONDS = 10.0
 REFRESH_SECONDS = 1.0
+
+
+class Secret:
+    """For the node's loop."""
+
+    def __init__(self, node: Node) -> None:
+        self.value = secrets.token_hex(SECRET_BYTES).encode()
+        self._node = node
+        self._may_differ = asyncio.Event()
+
+    async def agree(self) -> None:
+        """Raises CoordinationError."""
+        store = self._node.coordinator
+        while not (found := [each for each in await store.read(KEY) if each.key == KEY]):
+            await store.swap([Swap({KEY: 0}, [Put(KEY, self.value)])])
+        self.value = found[0].value
+
+    async def keep(self) -> None:
+        """Agree again with each new lease, since the store may be a new one too."""
+        self._node.lease.observers.append(self)
+        while True:
+            await self._may_differ.wait()
+            self._may_differ.clear()
+            try:
+                await self.agree()
+            except CoordinationError:
+                self._may_differ.set()
+                await asyncio.sleep(RETRY_SECONDS)
+
+    def lease_replaced(self) -> None:
+        self._may_differ.set()
+
+    def lease_renewed(self) -> None:
+        pass
+
 
 Function = Callable[[Any], Awaitable[Any]]
 

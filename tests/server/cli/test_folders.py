@@ -4,9 +4,8 @@ from pathlib import Path
 import pytest
 
 from bucketwheel.server import StartupError
-from bucketwheel.server.cli import folders
-from bucketwheel.server.cli.folders import readings_folder, server_folder
-from bucketwheel.server.cli.sources import load_settings
+from bucketwheel.server.cli import sources
+from bucketwheel.server.cli.sources import load_settings, readings_folder, server_folder
 from bucketwheel.server.collector import collector
 
 ROOT = Path("bucketwheel-data")
@@ -38,9 +37,9 @@ def test_a_running_node_is_preferred_to_one_that_is_stopped_or_frozen(serve, mon
     with socket.socket(socket.AF_UNIX) as frozen:
         frozen.bind(str(B / "admin.sock"))
         frozen.listen()
-        monkeypatch.setattr(folders, "PROBE_SECONDS", 0.01)
+        monkeypatch.setattr(sources, "PROBE_SECONDS", 0.01)
         assert server_folder({}) == B
-        monkeypatch.setattr(folders, "PROBE_SECONDS", 15)
+        monkeypatch.setattr(sources, "PROBE_SECONDS", 15)
     serve(collector(C.absolute()), data_dir=C.absolute())
     assert server_folder({}) == C
     assert server_folder({"node_name": "a"}) == A

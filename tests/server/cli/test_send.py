@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from bucketwheel.clients.admin import AdminClient, Refused
+from bucketwheel.server.cli.devices import send
 from bucketwheel.server.cli.remote import Target
-from bucketwheel.server.cli.send import send
 from support.apps import app_with_login, echo
 from support.process import run
 from support.waiting import PATIENCE

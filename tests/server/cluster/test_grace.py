@@ -13,7 +13,7 @@ import pytest
 from bucketwheel.server import LockLost
 from bucketwheel.server.cluster.grace import grace_key
 from bucketwheel.server.cluster.store.base import Delete, Put, Swap
-from bucketwheel.server.cluster.store.etcd import releases
+from bucketwheel.server.cluster.store.etcd import joining
 from support.coordinating import change, put, values
 from support.etcd import has_lease_faults
 from support.jobs import counts, ended, fleet_app, numbered
@@ -224,7 +224,7 @@ def test_a_node_of_a_release_with_no_grace_period_shares_the_keys(cluster, add):
     ],
 )
 def test_which_releases_of_etcd_need_it(faulty, fixed):
-    assert releases.has_lease_faults(faulty) and not releases.has_lease_faults(fixed)
+    assert joining.has_lease_faults(faulty) and not joining.has_lease_faults(fixed)
 
 
 @pytest.mark.slow

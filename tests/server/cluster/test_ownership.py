@@ -5,7 +5,7 @@ import time
 import pytest
 
 from bucketwheel.server import Accept, App, Stage, Superseded
-from bucketwheel.server.cluster.ownership import claims, sweeper
+from bucketwheel.server.cluster.ownership import claims, manager
 from bucketwheel.server.cluster.records import Record, Ticket, encode_record
 from bucketwheel.server.cluster.store.base import Put, Swap
 from support.apps import app_with_login, note_disconnects, note_errors, one_way
@@ -537,8 +537,8 @@ def test_forgotten_devices_leave_nothing_behind(cluster):
 
 
 def test_the_leader_sweeps_up_after_a_node_that_has_gone(fleet_of, monkeypatch):
-    monkeypatch.setattr(sweeper, "PERIOD_SECONDS", 0.01)
-    monkeypatch.setattr(sweeper, "KEEP_SECONDS", 0)
+    monkeypatch.setattr(manager, "PERIOD_SECONDS", 0.01)
+    monkeypatch.setattr(manager, "KEEP_SECONDS", 0)
     _, a, b = fleet_of()
     a.log_in("gone")
     b.log_in("here")

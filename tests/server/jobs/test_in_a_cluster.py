@@ -12,7 +12,7 @@ from bucketwheel.server.cluster.rpc.calls import NoAnswer, NotDelivered
 from bucketwheel.server.cluster.rpc.peers import Peers
 from bucketwheel.server.errors import RequestError
 from bucketwheel.server.jobs import active_job as run_module
-from bucketwheel.server.jobs import messages, requests, sites
+from bucketwheel.server.jobs import messages, placement, requests
 from bucketwheel.server.jobs.errors import BadJob, NoSuchJob, WrongState
 from support.apps import echo_app
 from support.jobs import column, counts, ended, fleet_app, numbered, reaches, run
@@ -22,7 +22,7 @@ from support.waiting import PATIENCE, eventually, stays
 @pytest.fixture(autouse=True)
 def quick_retries(monkeypatch):
     monkeypatch.setattr(run_module, "RETRY_PAUSE_SECONDS", 0)
-    monkeypatch.setattr(sites, "REST_SECONDS", 0.01)
+    monkeypatch.setattr(placement, "REST_SECONDS", 0.01)
     monkeypatch.setattr(leader, "TICK_SECONDS", 0.02)
 
 

@@ -3,23 +3,133 @@
 import asyncio
 from collections import deque
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import suppress
+from contextlib import aclosing, suppress
 
-from bucketwheel.server.cluster.store.base import Entry, LeaseGone, Swap, Update, check_limits
+from msgspec.structs import replace
+
+from bucketwheel.server.cluster.store.base import (
+    CoordinationError,
+    Entry,
+    LeaseGone,
+    Refused,
+    Swap,
+    Unreachable,
+    Update,
+    check_limits,
+)
 from bucketwheel.server.cluster.store.etcd.failover import Failover, Turns
+from bucketwheel.server.cluster.store.etcd.faults import Compacted, LoginNeeded
 from bucketwheel.server.cluster.store.etcd.keys import Keys
 from bucketwheel.server.cluster.store.etcd.member import Member
 from bucketwheel.server.cluster.store.etcd.messages import (
     Answer,
+    Events,
     Grant,
     Lease,
     LeaseId,
     Outcomes,
+    Page,
+    Range,
+    Watch,
+    WatchRange,
 )
-from bucketwheel.server.cluster.store.etcd.reading import Reader
+from bucketwheel.server.logs import log
 
+# etcd limits a page only by its keys, so each is sized by the keys of the one before.
+FIRST_PAGE_KEYS = 64
+PAGE_KEYS = 10_000
+PAGE_BYTES = 2**21
+READ_TRIES = 3  # Compaction can take the revision away between two pages.
+READS_AT_ONCE = 16
+PAUSE_SECONDS = 0.05  # Before a watch starts again. It doubles while that does not help,
+MOST_PAUSE_SECONDS = 1.0  # up to this.
 BATCHES_AT_ONCE = 32
 BATCHES_AT_ONCE_PER_CALL = 4  # So a small swap is not held up by a large one.
+
+
+class Reader:
+    def __init__(self, etcd: Failover, keys: Keys) -> None:
+        self._etcd = etcd
+        self._keys = keys
+        self._turns = Turns(READS_AT_ONCE, etcd.patience.call)
+
+    async def snapshot(self, prefix: str) -> tuple[int, list[Entry]]:
+        """Return a revision, and the keys as they were then."""
+        for _ in range(READ_TRIES):
+            with suppress(Compacted):
+                return await self._pages(self._keys.under(prefix))
+        raise Unreachable("etcd compacts its history faster than the keys can be read")
+
+    async def watch(self, prefix: str) -> AsyncGenerator[Update, None]:
+        revision = None  # Of the caller's copy.
+        pause = PAUSE_SECONDS
+        while True:
+            try:
+                if revision is None:
+                    revision, entries = await self.snapshot(prefix)
+                    yield Update(revision, [(each.key, each) for each in entries], True)
+                    entries.clear()
+                elif (await self._etcd.find()).header.revision < revision:
+                    log.error("etcd has gone back to an earlier revision, so epochs may repeat")
+                    raise Compacted
+                async with aclosing(self._changes(prefix, revision)) as updates:
+                    async for update in updates:
+                        revision, pause = update.revision, PAUSE_SECONDS
+                        if update.changes:
+                            yield update
+            except Compacted:
+                revision = None
+            except LoginNeeded:
+                pass  # A stream cannot log in, but find() does.
+            except Refused as error:
+                log.error("cannot watch etcd: %s", error)
+            except CoordinationError as error:
+                log.debug("a watch was broken off: %s", error)
+            await asyncio.sleep(pause)
+            pause = min(pause * 2, MOST_PAUSE_SECONDS)
+
+    async def _pages(self, keys: Range) -> tuple[int, list[Entry]]:
+        entries: list[Entry] = []
+        request = replace(keys, limit=FIRST_PAGE_KEYS)
+        while True:
+            page = await self._page(request)
+            revision = request.revision or page.header.revision
+            entries += map(self._keys.entry, page.kvs)
+            if not page.more:
+                return revision, entries
+            size = sum(len(each.key) + len(each.value) for each in page.kvs)
+            limit = min(PAGE_BYTES * len(page.kvs) // size + 1, PAGE_KEYS)
+            request = Range(page.kvs[-1].key + b"\0", keys.range_end, limit, revision)
+
+    async def _page(self, request: Range) -> Page:
+        async with self._turns.take():
+            return await self._etcd.ask(
+                lambda member: member.call("kv/range", request, Page),
+                is_heavy=request.limit > FIRST_PAGE_KEYS,
+            )
+
+    async def _changes(self, prefix: str, revision: int) -> AsyncGenerator[Update, None]:
+        """Yield what follows that revision, and with no changes, word that etcd has got further."""
+        keys = self._keys.under(prefix)
+        # Not from the next revision: etcd 3.4 lets a watch start at the very one that it compacted
+        # to, and leaves out that one's deletions.
+        request = Watch(WatchRange(keys.key, keys.range_end, revision, progress_notify=True))
+        async with aclosing(self._etcd.stream("watch", request, Events)) as answers:
+            async for answer in answers:
+                if answer.compact_revision:
+                    raise Compacted
+                if answer.canceled:
+                    raise self._etcd.current.fault(answer.cancel_reason)
+                changes: list[tuple[str, Entry | None]] = []
+                for event in answer.events:
+                    if event.kv.mod_revision > revision:
+                        entry = self._keys.entry(event.kv)
+                        changes.append((entry.key, None if event.type == "DELETE" else entry))
+                if changes:  # While it catches up, the header is ahead of the events.
+                    revision = answer.events[-1].kv.mod_revision
+                elif not answer.events and not answer.created:
+                    revision = max(revision, answer.header.revision)
+                yield Update(revision, changes)
 
 
 class Etcd:

@@ -1,9 +1,10 @@
 """Connecting to etcd, and telling a fault that someone must mend from one that will pass."""
 
 import asyncio
+import re
 import socket
 import ssl
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from urllib.parse import urlsplit
 
@@ -28,7 +29,6 @@ from bucketwheel.server.cluster.store.etcd.messages import (
     PutKey,
     Transaction,
 )
-from bucketwheel.server.cluster.store.etcd.releases import any_has_lease_faults
 from bucketwheel.server.errors import StartupError
 from bucketwheel.server.logs import log
 from bucketwheel.server.net.tls import describe
@@ -126,3 +126,29 @@ def _tls_fault(url: str, context: ssl.SSLContext) -> str | None:
     except OSError:
         pass
     return None
+
+
+FIRST_FIXED = {(3, 4): 38, (3, 5): 23, (3, 6): 5}  # For each series, by etcd's changelogs.
+
+
+def has_lease_faults(release: str) -> bool:
+    """True also for one that is not known."""
+    if not (numbers := re.match(r"(\d+)\.(\d+)\.(\d+)", release)):
+        return True
+    major, minor, patch = map(int, numbers.groups())
+    if (major, minor) in FIRST_FIXED:
+        return patch < FIRST_FIXED[major, minor]
+    return (major, minor) < min(FIRST_FIXED)
+
+
+async def any_has_lease_faults(members: Sequence[Member], seconds: float) -> bool:
+    """Any member may come to lead, so one that does not answer in time counts as having them."""
+
+    async def release_of(member: Member) -> str:
+        try:
+            async with asyncio.timeout(seconds):
+                return await member.release()
+        except (TimeoutError, CoordinationError):
+            return ""
+
+    return any(map(has_lease_faults, await asyncio.gather(*map(release_of, members))))
