@@ -159,7 +159,8 @@ class Threads:
         try:
             work(*args)
         finally:
-            self._ending.append(threading.current_thread())
+            with self._lock:
+                self._ending.append(threading.current_thread())
             self._end(counted)
 
     def _run_bare(self, work: Work) -> None:

@@ -66,7 +66,7 @@ def visit(server, choose):
 def meddle(server, choose, connections, devices):
     time.sleep(0.001)
     if connections and devices:
-        connection, device = choose.choice(list(connections)), choose.choice(list(devices))
+        connection, device = choose.choice(connections.copy()), choose.choice(devices.copy())
         choose.choice(
             [
                 connection.close,

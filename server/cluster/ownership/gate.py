@@ -101,7 +101,7 @@ class Gates:
             return
         # A reply that waits for an id that the other node holds must not keep this one from it.
         device._mailbox.hurry(True)
-        for connection in tuple(device._connections):
+        for connection in device._connections.copy():  # With no GIL, only copy() is atomic.
             connection._channel.look_again()
         try:
             self._registry.post_call(device, partial(self._shut_as_turn, device, then))
