@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 NATIVE := $(wildcard fastcore/*.pyx fastcore/*.pxd fastcore/*.h loadtest/*.pyx loadtest/*.pxd loadtest/*.h)
-NATIVE += $(wildcard loadtest/benchmarks/*.pyx)
+NATIVE += $(wildcard fastcore/framers/*.pyx fastcore/framers/*.pxd loadtest/benchmarks/*.pyx)
 
 .PHONY: run locust cluster-demo build test test-slow test-free-threaded test-install sanitize test-poll lint clean soak
 
@@ -32,7 +32,8 @@ variant = CFLAGS="$(2)" LDFLAGS="$(2)" $(BIN)/python setup.py --quiet build \
 	--build-lib build/$(1)/lib --build-temp build/$(1)/temp
 
 # Where a node's thread meets the workers.
-NODE_TESTS := $(addprefix tests/server/cluster/test_,ownership.py login_order.py churn.py locks.py)
+NODE_TESTS := $(addprefix tests/server/cluster/test_,ownership.py churn.py locks.py)
+NODE_TESTS += tests/server/supervisor/test_login_order.py
 
 .PHONY: sanitize-threads sanitize-address
 sanitize: sanitize-threads sanitize-address
@@ -85,8 +86,8 @@ build/fuzz/.built: $(VENV)/.built Makefile
 	for module in $(FUZZED); do \
 		$(CC) -fPIC -O1 -g1 -fsanitize=address -fsanitize-coverage=trace-cmp -c \
 			-I$$($(BIN)/python -c "import sysconfig; print(sysconfig.get_path('include'))") \
-			build/cython/.src/bucketwheel/fastcore/$$module.c -o build/fuzz/module.o && \
-		$(CC) -shared build/fuzz/*.o -o build/fuzz/lib/bucketwheel/fastcore/$$module.*.so \
+			build/cython/.src/bucketwheel/fastcore/framers/$$module.c -o build/fuzz/module.o && \
+		$(CC) -shared build/fuzz/*.o -o build/fuzz/lib/bucketwheel/fastcore/framers/$$module.*.so \
 		|| exit 1; done
 	@touch $@
 
@@ -130,7 +131,7 @@ lint: build $(VENV)/.extra-lint $(VENV)/.extra-locust $(VENV)/.extra-charts
 	$(BIN)/lint-imports --no-cache
 
 clean:
-	rm -rf $(VENV) build dist fastcore/*.so loadtest/*.so loadtest/*/*.so .src/*.egg-info
+	rm -rf $(VENV) build dist fastcore/*.so fastcore/*/*.so loadtest/*.so loadtest/*/*.so .src/*.egg-info
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

@@ -134,7 +134,7 @@ def _allow_descriptors(devices: int) -> None:
     try:
         allow_connections(devices)
     except ValueError as error:
-        _fail(f"--devices: {error}", BAD_USAGE)
+        _fail(f"--devices is too high: {error}", BAD_USAGE)
 
 
 async def _run(fleet: Fleet, tally: Tally) -> int | None:

@@ -15,11 +15,11 @@ from dataclasses import dataclass, field
 
 import trio
 
-from bucketwheel.clients.alarms import Alarms
 from bucketwheel.clients.commands import Commands
 from bucketwheel.clients.errors import ClientError, quote
 from bucketwheel.clients.options import Backoff, Login
 from bucketwheel.clients.tally import Tally
+from bucketwheel.clients.timers import Alarms
 from bucketwheel.clients.tokens import device_token
 from bucketwheel.clients.trio_client import TrioClient
 

@@ -11,7 +11,7 @@ from contextlib import suppress
 from bucketwheel.clients.errors import quote
 from bucketwheel.clients.options import Options
 from bucketwheel.fastcore import Framer, FrameStream, FramingError, Raw
-from bucketwheel.fastcore.framing import NativeFramer
+from bucketwheel.fastcore.framers.framing import NativeFramer
 
 
 class Wire:

@@ -1,6 +1,6 @@
-class Turnstile:
-    def __init__(self, fd: int, patience: float) -> None: ...
+class AcceptLock:
+    def __init__(self, fd: int, timeouts: float) -> None: ...
 
 def accept_batch(
-    listener: int, most: int, turnstile: Turnstile | None
+    listener: int, most: int, accept_lock: AcceptLock | None
 ) -> list[tuple[int, tuple[str, int], int]]: ...

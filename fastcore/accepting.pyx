@@ -38,7 +38,7 @@ cdef struct Accepted:
     int64_t at
 
 
-cdef class Turnstile:
+cdef class AcceptLock:
     """Processes that share a listener accept one at a time, so that their times give its order.
 
     It is a lock on a file that they all have, and so ends with its holder. One that is frozen is
@@ -46,15 +46,15 @@ cdef class Turnstile:
     """
 
     cdef int fd
-    cdef int64_t patience
+    cdef int64_t timeouts
     cdef bint is_stuck
 
-    def __init__(self, int fd, patience):
+    def __init__(self, int fd, timeouts):
         self.fd = fd
-        self.patience = duration(patience)
+        self.timeouts = duration(timeouts)
 
     cdef void enter(self) noexcept nogil:
-        cdef int64_t deadline = 0 if self.is_stuck else now() + self.patience
+        cdef int64_t deadline = 0 if self.is_stuck else now() + self.timeouts
         while lockf(self.fd, F_TLOCK, 0):
             if now() >= deadline:
                 self.is_stuck = True
@@ -66,7 +66,7 @@ cdef class Turnstile:
         lockf(self.fd, F_ULOCK, 0)
 
 
-def accept_batch(int listener, Py_ssize_t most, Turnstile turnstile):
+def accept_batch(int listener, Py_ssize_t most, AcceptLock accept_lock):
     """Return up to `most` of (descriptor, (host, port), when); the caller owns the descriptors.
 
     Raises OSError only if it accepted none, so that none is lost.
@@ -75,8 +75,8 @@ def accept_batch(int listener, Py_ssize_t most, Turnstile turnstile):
     cdef sockaddr_storage peer
     cdef int count = 0, error = 0
     with nogil:
-        if turnstile is not None:
-            turnstile.enter()
+        if accept_lock is not None:
+            accept_lock.enter()
         while count < min(most, BATCH):
             batch[count].fd = accept(listener, &peer)
             if batch[count].fd >= 0:
@@ -86,8 +86,8 @@ def accept_batch(int listener, Py_ssize_t most, Turnstile turnstile):
             elif errno != ECONNABORTED and errno != EPROTO:  # Those end one peer only.
                 error = 0 if would_block() else errno
                 break
-        if turnstile is not None:
-            turnstile.leave()
+        if accept_lock is not None:
+            accept_lock.leave()
     if error and not count:
         raise OSError(error, os.strerror(error))
     return [(batch[index].fd, (batch[index].host.decode(), int(batch[index].port.decode())),

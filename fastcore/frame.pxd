@@ -34,10 +34,10 @@ cdef struct Slab:
 
 
 cdef struct Frame:
-    Link on_channel
+    Link on_outbound
     Frame* next_in_mailbox
     Slab* slab  # NULL if it has a block of its own.
-    void* channel  # Borrowed: a channel is not released while it has frames.
+    void* outbound  # Borrowed: a channel is not released while it has frames.
     void* payload  # An owned reference or NULL: a FAULT's exception, a CALL's (function, channel).
     char* reply  # Only while it waits for an earlier frame's.
     Py_ssize_t reply_size
@@ -72,25 +72,25 @@ cdef inline Py_ssize_t frame_cost(Frame* frame) noexcept nogil:
     return sizeof(Frame) + frame.size
 
 
-cdef inline Frame* new_frame(Kind kind, void* channel, const char* data, Py_ssize_t size,
+cdef inline Frame* new_frame(Kind kind, void* outbound, const char* data, Py_ssize_t size,
                              int64_t arrived_at, Py_ssize_t extra) noexcept nogil:
-    return fill(<Frame*>allocate(sizeof(Frame) + size + extra), NULL, kind, channel, data, size,
+    return fill(<Frame*>allocate(sizeof(Frame) + size + extra), NULL, kind, outbound, data, size,
                 arrived_at)
 
 
-cdef inline Frame* new_message(Slab** slab, Py_ssize_t expected, void* channel, const char* data,
+cdef inline Frame* new_message(Slab** slab, Py_ssize_t expected, void* outbound, const char* data,
                                Py_ssize_t size, int64_t arrived_at) noexcept nogil:
     """One of about `expected` to come. None may be posted until the last use of the slab."""
     cdef Py_ssize_t needed = (sizeof(Frame) + size + 7) & ~7
     if slab[0] == NULL or slab[0].used + needed > slab[0].size:
         expected = min(expected, SLAB_BYTES // needed)
         if expected < 2:
-            return new_frame(MESSAGE, channel, data, size, arrived_at, 0)
+            return new_frame(MESSAGE, outbound, data, size, arrived_at, 0)
         slab[0] = <Slab*>allocate(sizeof(Slab) + expected * needed)
         slab[0][0] = Slab(0, 0, expected * needed)
     slab[0].frames += 1
     slab[0].used += needed
-    return fill(<Frame*>(<char*>(slab[0] + 1) + slab[0].used - needed), slab[0], MESSAGE, channel,
+    return fill(<Frame*>(<char*>(slab[0] + 1) + slab[0].used - needed), slab[0], MESSAGE, outbound,
                 data, size, arrived_at)
 
 
@@ -104,14 +104,14 @@ cdef inline void free_frame(Frame* frame) noexcept nogil:
             free(frame.slab)
 
 
-cdef inline Frame* fill(Frame* frame, Slab* slab, Kind kind, void* channel, const char* data,
+cdef inline Frame* fill(Frame* frame, Slab* slab, Kind kind, void* outbound, const char* data,
                         Py_ssize_t size, int64_t arrived_at) noexcept nogil:
     frame.slab = slab
-    link_init(&frame.on_channel, frame)
+    link_init(&frame.on_outbound, frame)
     frame.next_in_mailbox = NULL
     frame.payload = NULL
     frame.reply = NULL
-    frame.channel = channel
+    frame.outbound = outbound
     frame.reply_size = 0
     frame.size = size
     frame.arrived_at = arrived_at

@@ -1,6 +1,6 @@
 from libc.stdint cimport int64_t
 
-from bucketwheel.fastcore.doorbell cimport Doorbell
+from bucketwheel.fastcore.wakeup_queue cimport WakeupQueue
 from bucketwheel.fastcore.histogram cimport Histogram
 from bucketwheel.fastcore.links cimport Link
 from bucketwheel.fastcore.native cimport Atomic, Mutex
@@ -14,9 +14,9 @@ cdef enum:
 cdef class Hub:
     cdef readonly Table table
     cdef WakePolicy waking
-    cdef Doorbell reader_bell  # Intakes that the reader should look at.
-    cdef Link lap_marker  # In the reader's bell while it catches up.
-    cdef readonly Doorbell loop_bell  # Intakes that have closed, or have discarded bytes.
+    cdef WakeupQueue reader_wakeups  # Intakes that the reader should look at.
+    cdef Link pass_marker  # In the reader's bell while it catches up.
+    cdef readonly WakeupQueue loop_wakeups  # Intakes that have closed, or have discarded bytes.
     cdef Atomic halts_at  # From then on nothing is read, and no call starts unasked.
 
     cdef Mutex mutex  # Guards the next three.
@@ -29,8 +29,8 @@ cdef class Hub:
     cdef void* being_flushed
 
     # The reader's alone. While the budget is spent, one intake at a time may finish a large frame.
-    cdef void* favoured
-    cdef Link wanting_favour  # Intakes, longest waiting first.
+    cdef void* grant_holder
+    cdef Link grant_queue  # Intakes, longest waiting first.
 
     cdef int64_t max_buffered
     cdef int64_t drain_timeout

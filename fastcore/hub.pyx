@@ -16,10 +16,10 @@ cdef class Hub:
     def __cinit__(self):
         store(&self.halts_at, NEVER)
         mutex_init(&self.mutex, NULL)
-        link_init(&self.lap_marker, NULL)
+        link_init(&self.pass_marker, NULL)
         link_init(&self.logins, NULL)
         link_init(&self.grown, NULL)
-        link_init(&self.wanting_favour, NULL)
+        link_init(&self.grant_queue, NULL)
         mutex_init(&self.unflushed_mutex, NULL)
         link_init(&self.unflushed, NULL)
 
@@ -34,8 +34,8 @@ cdef class Hub:
         self.drain_timeout = duration(drain_timeout)
         self.replies_in_order = replies_in_order
         self.waking = WakePolicy(self.table)
-        self.reader_bell = Doorbell()
-        self.loop_bell = Doorbell()
+        self.reader_wakeups = WakeupQueue()
+        self.loop_wakeups = WakeupQueue()
 
     cdef bint over_budget(self) noexcept nogil:
         return peek(&self.buffered.value) >= self.max_buffered
@@ -77,8 +77,8 @@ cdef class Hub:
 
     def close(self):
         self.table.close()
-        self.reader_bell.close()
-        self.loop_bell.close()
+        self.reader_wakeups.close()
+        self.loop_wakeups.close()
 
 
 cdef tuple read(Histogram* histogram):

@@ -9,7 +9,7 @@ from bucketwheel.fastcore.waking cimport Sleeper
 cdef class Mailbox:
     cdef Hub hub
     cdef public object device  # None for a lobby, where a connection waits for its login.
-    cdef public object question  # Called with each frame while an answer is expected, or None.
+    cdef public object pending_command  # Called with each frame while an answer is expected, or None.
     cdef Entry entry  # In the table, in a list of parked mailboxes, or in neither during a turn.
     cdef Atomic guarded  # Each call needs the gatekeeper's leave.
     cdef Atomic hurried  # Another node waits for its frames, so early replies do not park it.
@@ -28,7 +28,7 @@ cdef class Mailbox:
     # These belong to whoever fetched the id.
     cdef Frame* taken  # Older than every arrival.
     cdef Py_ssize_t popped
-    cdef bint may_greet
+    cdef bint has_login_slot
     cdef list buffers  # Of a pipeline's stages, while it has items in them.
     cdef Frame* in_flight  # The oldest of those items' frames.
 

@@ -45,10 +45,10 @@ cdef class Mailbox:
         if was_idle:
             self.hub.table.put(&self.entry)
 
-    def post_call(self, function, channel):
+    def post_call(self, function, outbound):
         """Have function() run as a turn, after the frames now waiting, on behalf of a channel."""
-        payload = function, channel
-        cdef Frame* frame = new_frame(CALL, <void*>channel, NULL, 0, now(), 0)
+        payload = function, outbound
+        cdef Frame* frame = new_frame(CALL, <void*>outbound, NULL, 0, now(), 0)
         Py_INCREF(payload)
         frame.payload = <void*>payload
         self.post(chain_of(frame))

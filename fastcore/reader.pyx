@@ -18,8 +18,8 @@ import os
 from libc.errno cimport errno
 from posix.unistd cimport usleep
 
-from bucketwheel.fastcore.channel cimport DEAD, SHUT
-from bucketwheel.fastcore.intake cimport NO_FAVOUR, make_due, waits_to_close
+from bucketwheel.fastcore.outbound cimport DEAD, SHUT
+from bucketwheel.fastcore.inbound cimport NOT_WANTED, make_due, waits_to_close
 from bucketwheel.fastcore.links cimport is_linked, link_init, link_last, link_remove, pop_first
 from bucketwheel.fastcore.native cimport (
     MILLISECOND, NEVER, exchange, fetch_add, load, now, store, tally
@@ -33,37 +33,37 @@ from bucketwheel.fastcore.waking cimport Sleeper
 cdef int64_t SOON = 25 * MILLISECOND
 # Both the bell and the poller serve in turn. So after one lap of a marker through the bell, new
 # sockets are watched. The second may end just ahead of them, and the third ends behind them all.
-cdef int64_t LAPS_TO_CATCH_UP = 3
+cdef int64_t PASSES_TO_CATCH_UP = 3
 
 
 cdef class Reader:
-    def __init__(self, Hub hub not None, Patience patience not None):
+    def __init__(self, Hub hub not None, Timeouts timeouts not None):
         self.hub = hub
-        self.patience = patience
+        self.timeouts = timeouts
         self.resting = Sleepers()
         link_init(&self.everyone, NULL)
         link_init(&self.due, NULL)
         if not (poller_open(&self.poller)
-                and poller_set(&self.poller, &self.bell, hub.reader_bell.fd, READABLE)):
+                and poller_set(&self.poller, &self.wakeups, hub.reader_wakeups.fd, READABLE)):
             raise OSError(errno, os.strerror(errno))
 
-    def add(self, Intake intake not None):
+    def add(self, Inbound inbound not None):
         """Hand over a connection. The caller keeps it alive until it is reported closed."""
-        intake.channel.attach_reader()
+        inbound.outbound.attach_reader()
 
     def catch_up(self):
         """Ring the loop's bell once each socket that has input now, and room, has had a read."""
-        store(&self.laps_left, LAPS_TO_CATCH_UP)
-        self.hub.reader_bell.ring(&self.hub.lap_marker)
+        store(&self.passes_left, PASSES_TO_CATCH_UP)
+        self.hub.reader_wakeups.notify(&self.hub.pass_marker)
 
     @property
     def has_caught_up(self):
-        return not load(&self.laps_left)
+        return not load(&self.passes_left)
 
     def stop(self):
         """Have run() close what is still open, as it is, and return."""
         store(&self.stopping, True)
-        self.hub.reader_bell.ring(NULL)
+        self.hub.reader_wakeups.notify(NULL)
         self.resting.wake_one()
 
     def run(self):
@@ -81,12 +81,12 @@ cdef class Reader:
                 self.give_back()
                 self.rest()
             while not self.borrow():
-                self.hub.reader_bell.ring(NULL)
+                self.hub.reader_wakeups.notify(NULL)
                 usleep(100)
-            while self.answer_bell():
+            while self.take_wakeups():
                 pass
             while is_linked(&self.everyone):
-                self.close(<Intake>self.everyone.next.member)
+                self.close(<Inbound>self.everyone.next.member)
             poller_close(&self.poller)
 
     cdef bint borrow(self) noexcept nogil:
@@ -105,15 +105,15 @@ cdef class Reader:
         else:
             self.serve_round()
         tally(&self.rounds, 1)
-        if self.has_lapped:
-            self.end_lap()
+        if self.has_passed:
+            self.end_pass()
 
-    cdef void end_lap(self) noexcept nogil:
-        self.has_lapped = False
-        if fetch_add(&self.laps_left, -1) > 1:
-            self.hub.reader_bell.ring(&self.hub.lap_marker)
+    cdef void end_pass(self) noexcept nogil:
+        self.has_passed = False
+        if fetch_add(&self.passes_left, -1) > 1:
+            self.hub.reader_wakeups.notify(&self.hub.pass_marker)
         else:
-            self.hub.loop_bell.ring(NULL)
+            self.hub.loop_wakeups.notify(NULL)
 
     cdef void rest(self) noexcept nogil:
         cdef Sleeper* sleeper = self.resting.join(NULL)
@@ -127,110 +127,110 @@ cdef class Reader:
         self.clock = now()
         for index in range(count):
             if events[index].owner == NULL:
-                self.answer_bell()
+                self.take_wakeups()
             else:
-                (<Intake>events[index].owner).ready = events[index].ready
-                make_due(<Intake>events[index].owner, &self.due)
+                (<Inbound>events[index].owner).ready = events[index].ready
+                make_due(<Inbound>events[index].owner, &self.due)
         if self.clock >= self.next_sweep:
-            self.next_sweep = self.patience.sweep(&self.everyone, &self.due, self.clock)
+            self.next_sweep = self.timeouts.sweep(&self.everyone, &self.due, self.clock)
 
-    cdef int answer_bell(self) noexcept nogil:
+    cdef int take_wakeups(self) noexcept nogil:
         cdef void* callers[MAX_EVENTS]
-        cdef int index, count = self.hub.reader_bell.answer(callers, MAX_EVENTS)
+        cdef int index, count = self.hub.reader_wakeups.drain(callers, MAX_EVENTS)
         for index in range(count):
             if callers[index] == NULL:
-                self.has_lapped = True
+                self.has_passed = True
                 continue
-            if not is_linked(&(<Intake>callers[index]).everyone):
-                link_last(&self.everyone, &(<Intake>callers[index]).everyone)
+            if not is_linked(&(<Inbound>callers[index]).everyone):
+                link_last(&self.everyone, &(<Inbound>callers[index]).everyone)
                 # Not from the accept, since it may have waited for a thread.
-                (<Intake>callers[index]).opened_at = (<Intake>callers[index]).heard_at = self.clock
-                (<Intake>callers[index]).read_at = self.clock
-            make_due(<Intake>callers[index], &self.due)
+                (<Inbound>callers[index]).opened_at = (<Inbound>callers[index]).heard_at = self.clock
+                (<Inbound>callers[index]).read_at = self.clock
+            make_due(<Inbound>callers[index], &self.due)
         return count
 
     cdef bint round_needs_gil(self) noexcept nogil:
         cdef Link* link = self.due.next
-        while link != &self.due and not (<Intake>link.member).needs_gil:
+        while link != &self.due and not (<Inbound>link.member).needs_gil:
             link = link.next
         return link != &self.due
 
     cdef void serve_round(self) noexcept nogil:
         while is_linked(&self.due):
-            self.serve(<Intake>pop_first(&self.due))
+            self.serve(<Inbound>pop_first(&self.due))
 
-    cdef void serve(self, Intake intake) noexcept nogil:
-        cdef int ready = intake.ready, interest = 0
-        intake.ready = 0
-        intake.clock = self.clock
-        if intake.status.pending or intake.status.blocked_since:
-            intake.busy_at = self.clock
+    cdef void serve(self, Inbound inbound) noexcept nogil:
+        cdef int ready = inbound.ready, interest = 0
+        inbound.ready = 0
+        inbound.clock = self.clock
+        if inbound.status.pending or inbound.status.blocked_since:
+            inbound.busy_at = self.clock
         if ready & WRITABLE:
-            intake.channel.flush()
-        if not intake.ended:
-            intake.advance(ready & READABLE, self.scratch)
-        if intake.ended:
-            intake.status = intake.channel.finish()
-        if intake.status.wants_sealing:
+            inbound.outbound.flush()
+        if not inbound.ended:
+            inbound.advance(ready & READABLE, self.scratch)
+        if inbound.ended:
+            inbound.status = inbound.outbound.finish()
+        if inbound.status.wants_encryption:
             with gil:
-                intake.channel.seal(intake.stream_filter)
-                intake.heed_failure()
-            intake.status = intake.channel.look()
-        if (intake.status.must_close_socket and intake.channel.fd >= 0
-                and intake.read_ahead(self.scratch)):
-            self.close_socket(intake)
-            self.hub.loop_bell.ring(&intake.progress_report.link)
-            self.hub.reader_bell.ring(&intake.channel.reader_call)  # For what has just been read.
+                inbound.outbound.encrypt(inbound.stream_filter)
+                inbound.check_filter_failure()
+            inbound.status = inbound.outbound.look()
+        if (inbound.status.must_close_socket and inbound.outbound.fd >= 0
+                and inbound.read_ahead(self.scratch)):
+            self.close_socket(inbound)
+            self.hub.loop_wakeups.notify(&inbound.progress_report.link)
+            self.hub.reader_wakeups.notify(&inbound.outbound.reader_call)  # For what has just been read.
             return
 
-        if not intake.ended:
+        if not inbound.ended:
             # Most pauses end before the peer sends again, so stop watching only once it has.
-            interest = (READABLE if not intake.paused else
-                        0 if ready & READABLE else intake.watch.interest & READABLE)
-        elif not intake.status.pending and intake.status.output >= SHUT:
-            if (intake.peer_is_done or intake.is_shutting or intake.status.output == DEAD
-                    or not self.linger(intake)):
-                self.close(intake)
+            interest = (READABLE if not inbound.paused else
+                        0 if ready & READABLE else inbound.watch.interest & READABLE)
+        elif not inbound.status.pending and inbound.status.output >= SHUT:
+            if (inbound.peer_is_done or inbound.is_shutting or inbound.status.output == DEAD
+                    or not self.linger(inbound)):
+                self.close(inbound)
                 return
             interest = READABLE
-        if intake.status.blocked_since:
+        if inbound.status.blocked_since:
             interest |= WRITABLE
-        if waits_to_close(intake) or intake.favour != NO_FAVOUR or intake.status.blocked_since:
+        if waits_to_close(inbound) or inbound.grant != NOT_WANTED or inbound.status.blocked_since:
             self.next_sweep = min(self.next_sweep, self.clock + SOON)
-        if intake.channel.fd >= 0 and not poller_set(
-            &self.poller, &intake.watch, intake.channel.fd, interest
+        if inbound.outbound.fd >= 0 and not poller_set(
+            &self.poller, &inbound.watch, inbound.outbound.fd, interest
         ):
-            intake.channel.give_up(b"poll-failed")
+            inbound.outbound.give_up(b"poll-failed")
 
-    cdef bint linger(self, Intake intake) noexcept nogil:
+    cdef bint linger(self, Inbound inbound) noexcept nogil:
         """Discard what the peer still sends. Returns whether to go on."""
-        if not intake.lingering_since:
-            intake.lingering_since = intake.heard_at = self.clock
-        cdef Py_ssize_t size = recv(intake.channel.fd, self.scratch, READ_BYTES, 0)
+        if not inbound.lingering_since:
+            inbound.lingering_since = inbound.heard_at = self.clock
+        cdef Py_ssize_t size = recv(inbound.outbound.fd, self.scratch, READ_BYTES, 0)
         if size > 0:
-            intake.discard(self.scratch, size)
-            intake.heard_at = self.clock
+            inbound.discard(self.scratch, size)
+            inbound.heard_at = self.clock
         elif size == 0 or not would_block():
             return False
-        return not self.patience.has_lingered(intake)
+        return not self.timeouts.has_lingered(inbound)
 
-    cdef void close_socket(self, Intake intake) noexcept nogil:
+    cdef void close_socket(self, Inbound inbound) noexcept nogil:
         cdef Py_ssize_t size
-        if intake.stream_filter is not None and unread(intake.channel.fd):
-            size = recv(intake.channel.fd, self.scratch, READ_BYTES, 0)
-            intake.discard(self.scratch, max(size, 0))
-        intake.throw_away(intake.withheld + unread(intake.channel.fd))
-        poller_set(&self.poller, &intake.watch, intake.channel.fd, 0)
-        intake.channel.close_socket()
+        if inbound.stream_filter is not None and unread(inbound.outbound.fd):
+            size = recv(inbound.outbound.fd, self.scratch, READ_BYTES, 0)
+            inbound.discard(self.scratch, max(size, 0))
+        inbound.throw_away(inbound.withheld + unread(inbound.outbound.fd))
+        poller_set(&self.poller, &inbound.watch, inbound.outbound.fd, 0)
+        inbound.outbound.close_socket()
 
-    cdef void close(self, Intake intake) noexcept nogil:
-        if intake.channel.fd >= 0:
-            self.close_socket(intake)
-        intake.throw_away(intake.input.size)
-        intake.set_paused(False)
-        intake.give_up_favour()
-        link_remove(&intake.everyone)
-        link_remove(&intake.due)
-        intake.channel.close()
+    cdef void close(self, Inbound inbound) noexcept nogil:
+        if inbound.outbound.fd >= 0:
+            self.close_socket(inbound)
+        inbound.throw_away(inbound.input.size)
+        inbound.set_paused(False)
+        inbound.release_grant()
+        link_remove(&inbound.everyone)
+        link_remove(&inbound.due)
+        inbound.outbound.close()
         # The loop may free the intake from here on.
-        self.hub.loop_bell.ring(&intake.close_report.link)
+        self.hub.loop_wakeups.notify(&inbound.close_report.link)

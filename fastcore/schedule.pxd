@@ -1,4 +1,4 @@
-from bucketwheel.fastcore.turn cimport Manner, Runner, Turn
+from bucketwheel.fastcore.turn cimport TurnOptions, Runner, Turn
 
 
 cdef class Schedule:
@@ -8,11 +8,11 @@ cdef class Schedule:
 
     cdef object lock  # A Python lock, since strategies run under it. Guards all that follows.
     cdef object ready
-    cdef object lobbies
-    cdef bint lobby_is_next, closed
+    cdef object waiting_logins
+    cdef bint login_is_next, closed
     cdef dict watched  # Mailbox -> (its turn, the ready set that holds it).
 
-    cdef Turn take(self, void* issuer, Manner manner)
+    cdef Turn take(self, void* issuer, TurnOptions options)
     cdef Turn choose(self, object ready, object inbox)
     cdef int add(self, object ready, Turn turn, double time) except -1
     cdef Turn pick(self, object ready, double time)

@@ -21,31 +21,31 @@ cdef class Schedule:
         self.watches_growth = watches_growth
         self.lock = threading.Lock()
         self.ready = new_ready_set()
-        self.lobbies = deque()
+        self.waiting_logins = deque()
         self.watched = {}
 
-    cdef Turn take(self, void* issuer, Manner manner):
+    cdef Turn take(self, void* issuer, TurnOptions options):
         cdef Turn turn
         cdef double time
-        manner.one_call |= self.one_call
+        options.one_call |= self.one_call
         with self.lock:
             time = now() / 1e9
             while not self.closed:
                 # Counted before it leaves the table, or a worker could see no work in between.
                 fetch_add(&self.runner.hub.table.held, 1)
-                turn = self.runner.issue(issuer, manner)
+                turn = self.runner.issue(issuer, options)
                 if turn is None:
                     fetch_add(&self.runner.hub.table.held, -1)
                     break
                 if turn.device is None:
-                    self.lobbies.append(turn)
+                    self.waiting_logins.append(turn)
                 else:
                     self.add(self.ready, turn, time)
-            if self.closed or not (self.lobbies or self.ready):
+            if self.closed or not (self.waiting_logins or self.ready):
                 return None
-            self.lobby_is_next = bool(self.lobbies) and not (self.lobby_is_next and self.ready)
+            self.login_is_next = bool(self.waiting_logins) and not (self.login_is_next and self.ready)
             fetch_add(&self.runner.hub.table.held, -1)
-            return self.lobbies.popleft() if self.lobby_is_next else self.pick(self.ready, time)
+            return self.waiting_logins.popleft() if self.login_is_next else self.pick(self.ready, time)
 
     cdef Turn choose(self, object ready, object inbox):
         """Among the turns of one thread that owns several devices, which has its own ready set."""
@@ -85,7 +85,7 @@ cdef class Schedule:
         with self.lock:
             if not self.closed:
                 self.closed = True
-                fetch_add(&self.runner.hub.table.held, -len(self.ready) - len(self.lobbies))
+                fetch_add(&self.runner.hub.table.held, -len(self.ready) - len(self.waiting_logins))
                 while self.watched:
                     (<Mailbox>self.watched.popitem()[0]).watch(False)
         return 0

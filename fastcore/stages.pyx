@@ -12,7 +12,7 @@ from collections import deque
 cimport cython
 from libc.stdint cimport int64_t
 
-from bucketwheel.fastcore.channel cimport Channel
+from bucketwheel.fastcore.outbound cimport Outbound
 from bucketwheel.fastcore.frame cimport MESSAGE, Frame, frame_data
 from bucketwheel.fastcore.native cimport MILLISECOND, lock, now, peek, unlock
 from bucketwheel.fastcore.turn cimport Runner, Turn, one_result_each
@@ -128,7 +128,7 @@ cdef class StagedTurn(Turn):
 
         cdef bint may_start = buffers_are_empty or self.may_add(first)
         cdef Py_ssize_t stage = -1
-        if not buffers_are_empty and peek(&self.channel.backed_up):
+        if not buffers_are_empty and peek(&self.outbound.backed_up):
             # Early replies are piling up behind the oldest item, so that goes first.
             stage = self.stage_of_oldest()
         elif isinstance(self.stage, int) and 0 <= self.stage < len(self.steps):
@@ -195,7 +195,7 @@ cdef class StagedTurn(Turn):
         cdef Item item = items[0]
         cdef bint is_last = stage == len(self.steps) - 1
         cdef Py_ssize_t passed = 0
-        self.switch_to(<Channel>item.frame.channel)
+        self.switch_to(<Outbound>item.frame.outbound)
         failure = None
         cdef int64_t started_at = now()
         try:
@@ -212,7 +212,7 @@ cdef class StagedTurn(Turn):
 
         for item, result in zip(items, results):
             if is_last or result is None or isinstance(result, Reply):
-                self.switch_to(<Channel>item.frame.channel)
+                self.switch_to(<Outbound>item.frame.outbound)
                 if failure is not None:
                     self.fail(item.frame, failure)
                 else:

@@ -1,6 +1,6 @@
 from libc.stdint cimport int64_t
 
-from bucketwheel.fastcore.channel cimport Channel
+from bucketwheel.fastcore.outbound cimport Outbound
 from bucketwheel.fastcore.frame cimport Frame
 from bucketwheel.fastcore.histogram cimport Run
 from bucketwheel.fastcore.hub cimport Hub
@@ -10,7 +10,7 @@ from bucketwheel.fastcore.native cimport Atomic, Mutex
 
 
 # How a paradigm and a strategy want their turns cut.
-cdef struct Manner:
+cdef struct TurnOptions:
     bint one_call
     bint one_connection
     bint overlap
@@ -28,32 +28,32 @@ cdef class Turn
 
 cdef class Runner:
     cdef Hub hub
-    cdef object handler, on_login, on_failure, gatekeeper
+    cdef object handler, on_login, on_failure, check_frame
     cdef Py_ssize_t batch  # 0 if the handler takes one frame rather than a list.
     cdef readonly bint ordered
 
     cdef Mutex mutex  # Guards what follows, and each turn's phase and link.
     cdef void* issuer  # Who may issue turns now, or NULL.
     cdef Link issued, running  # Turns.
-    cdef Py_ssize_t greetings, max_greetings  # Turns of lobbies.
-    cdef Link lobbies  # Mailboxes that wait for one of those to end.
+    cdef Py_ssize_t login_turns, max_login_turns  # Turns of lobbies.
+    cdef Link waiting_logins  # Mailboxes that wait for one of those to end.
 
-    cdef Turn issue(self, void* issuer, Manner manner)
+    cdef Turn issue(self, void* issuer, TurnOptions options)
     cdef Turn blank_turn(self)
     cdef void set_issuer(self, void* issuer) noexcept
     cdef void revoke_at_desks(self, void* connection) noexcept
-    cdef bint let_greet(self, Mailbox lobby) noexcept
-    cdef void end_greeting(self) noexcept
+    cdef bint acquire_login_slot(self, Mailbox login_mailbox) noexcept
+    cdef void release_login_slot(self) noexcept
     cdef bint is_busy(self) noexcept nogil
 
 
 cdef class Turn:
     cdef Runner runner
     cdef Mailbox mailbox
-    cdef Manner manner
+    cdef TurnOptions options
     cdef readonly object device  # None for a connection that has none yet, as in a login.
     cdef public object stage  # A strategy's choice among a pipeline's stages, or None.
-    cdef Channel channel  # The one that carried the present frame.
+    cdef Outbound outbound  # The one that carried the present frame.
     cdef object refusal  # What the gatekeeper has the present frame fail with, or None.
     cdef Phase phase
     cdef Link link
@@ -67,7 +67,7 @@ cdef class Turn:
     cdef void end(self, Py_ssize_t frames, Py_ssize_t calls) noexcept
     cdef Py_ssize_t call(self) except -2
     cdef bint may_run(self, Frame* frame) except -1
-    cdef bint passes_gate(self, Frame* frame) except -1
+    cdef bint passes_check(self, Frame* frame) except -1
     cdef bint may_add(self, Frame* frame) noexcept
     cdef Frame* pop(self) noexcept
     cdef int run_message(self, Frame* frame) except -1
@@ -77,7 +77,7 @@ cdef class Turn:
     cdef int fail(self, Frame* frame, object error) except -1
     cdef int call_hook(self, object hook, Frame* frame, object error) except -1
     cdef void release_mailbox(self) noexcept
-    cdef void switch_to(self, Channel channel) noexcept
+    cdef void switch_to(self, Outbound outbound) noexcept
     cdef void flush(self) noexcept
 
 

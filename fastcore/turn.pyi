@@ -14,7 +14,7 @@ class Runner:
         ordered: bool,
         on_login: Callable[[Request], None],
         on_failure: Callable[[Request, BaseException], None],
-        gatekeeper: Callable[[Mailbox, Any, float, bool], bool | Exception],
+        check_frame: Callable[[Mailbox, Any, float, bool], bool | Exception],
     ) -> None: ...
     @property
     def ordered(self) -> bool: ...

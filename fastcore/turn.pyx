@@ -19,7 +19,7 @@ from bucketwheel.fastcore.native cimport (
 )
 from bucketwheel.fastcore.table cimport Entry
 
-from bucketwheel.fastcore.framing import FramingError
+from bucketwheel.fastcore.framers.framing import FramingError
 
 cdef extern from *:
     "static _Thread_local void *this_threads_turn;"
@@ -40,37 +40,37 @@ cdef class Runner:
     """
 
     def __cinit__(self, Hub hub not None, *, handler, batch, ordered, on_login, on_failure,
-                  gatekeeper):
+                  check_frame):
         self.hub = hub
         self.handler = handler
         self.batch = batch or 0
         self.ordered = ordered
         self.on_login = on_login
         self.on_failure = on_failure
-        self.gatekeeper = gatekeeper
+        self.check_frame = check_frame
         mutex_init(&self.mutex, NULL)
         link_init(&self.issued, NULL)
         link_init(&self.running, NULL)
-        link_init(&self.lobbies, NULL)
+        link_init(&self.waiting_logins, NULL)
 
     def __dealloc__(self):
         mutex_destroy(&self.mutex)
 
-    cdef Turn issue(self, void* issuer, Manner manner):
+    cdef Turn issue(self, void* issuer, TurnOptions options):
         """Fetch the next id from the table and make its turn. None if there is none to be had."""
         cdef Entry* entry = self.hub.table.take()
         while entry != NULL and (<Mailbox>entry.link.member).device is None and not (
-            self.let_greet(<Mailbox>entry.link.member)
+            self.acquire_login_slot(<Mailbox>entry.link.member)
         ):
             entry = self.hub.table.take()
         if entry == NULL:
             return None
         cdef Turn turn = self.blank_turn()
         turn.runner = self
-        turn.manner = manner
+        turn.options = options
         turn.mailbox = <Mailbox>entry.link.member
         turn.device = turn.mailbox.device
-        turn.channel = <Channel>turn.mailbox.oldest().channel
+        turn.outbound = <Outbound>turn.mailbox.oldest().outbound
         turn.oldest_arrival = turn.mailbox.oldest().arrived_at
         turn.holds_mailbox = True
         link_init(&turn.link, <void*>turn)
@@ -103,39 +103,39 @@ cdef class Runner:
         while link != &self.issued:
             turn, link = link.member, link.next
             if load(&(<Turn>turn).is_at_desk) and (
-                <void*>(<Turn>turn).channel.connection == connection
+                <void*>(<Turn>turn).outbound.connection == connection
             ):
                 revoke(turn)
         unlock(&self.mutex)
 
     def limit_logins(self, Py_ssize_t most):
         lock(&self.mutex)
-        self.max_greetings = most
-        while self.greetings < most and is_linked(&self.lobbies):
-            self.greetings += 1
-            pass_greeting(<Mailbox>pop_first(&self.lobbies))
+        self.max_login_turns = most
+        while self.login_turns < most and is_linked(&self.waiting_logins):
+            self.login_turns += 1
+            pass_login_slot(<Mailbox>pop_first(&self.waiting_logins))
         unlock(&self.mutex)
 
-    cdef bint let_greet(self, Mailbox lobby) noexcept:
+    cdef bint acquire_login_slot(self, Mailbox login_mailbox) noexcept:
         """Count a lobby's turn in, or take over the lobby until there is room for it."""
-        if lobby.may_greet:
-            lobby.may_greet = False
+        if login_mailbox.has_login_slot:
+            login_mailbox.has_login_slot = False
             return True
         lock(&self.mutex)
-        cdef bint has_room = self.greetings < self.max_greetings
+        cdef bint has_room = self.login_turns < self.max_login_turns
         if has_room:
-            self.greetings += 1
+            self.login_turns += 1
         else:
-            link_last(&self.lobbies, &lobby.entry.link)
+            link_last(&self.waiting_logins, &login_mailbox.entry.link)
         unlock(&self.mutex)
         return has_room
 
-    cdef void end_greeting(self) noexcept:
+    cdef void release_login_slot(self) noexcept:
         lock(&self.mutex)
-        if is_linked(&self.lobbies) and self.greetings <= self.max_greetings:
-            pass_greeting(<Mailbox>pop_first(&self.lobbies))
+        if is_linked(&self.waiting_logins) and self.login_turns <= self.max_login_turns:
+            pass_login_slot(<Mailbox>pop_first(&self.waiting_logins))
         else:
-            self.greetings -= 1
+            self.login_turns -= 1
         unlock(&self.mutex)
 
     cdef bint is_busy(self) noexcept nogil:
@@ -158,16 +158,16 @@ cdef class Runner:
         return turns
 
 
-cdef inline void pass_greeting(Mailbox lobby) noexcept nogil:
-    lobby.may_greet = True  # So that a later lobby cannot take its place.
-    lobby.requeue()
+cdef inline void pass_login_slot(Mailbox login_mailbox) noexcept nogil:
+    login_mailbox.has_login_slot = True  # So that a later lobby cannot take its place.
+    login_mailbox.requeue()
 
 
 cdef inline void revoke(void* turn) noexcept nogil:
     """With the runner's lock held. It takes no reference, since the turn may be in __dealloc__."""
     link_remove(&(<Turn>turn).link)
     (<Turn>turn).phase = REVOKED
-    (<Turn>turn).mailbox.may_greet = (<Turn>turn).device is None
+    (<Turn>turn).mailbox.has_login_slot = (<Turn>turn).device is None
     (<Turn>turn).mailbox.requeue()
 
 
@@ -176,12 +176,12 @@ cdef class Request:
     """A frame in the hands of Python code, which answers it or fails it, once."""
 
     cdef Frame* frame
-    cdef Channel channel
+    cdef Outbound outbound
     cdef readonly bytes data
 
     @property
     def connection(self):
-        return self.channel.connection
+        return self.outbound.connection
 
     @property
     def arrived_at(self):
@@ -191,24 +191,24 @@ cdef class Request:
     def keep(self):
         """Return a request that outlives the hook, in place of this. Finish it, then flush it."""
         cdef Request kept = Request.__new__(Request)
-        kept.frame, kept.channel, kept.data = self.frame, self.channel, self.data
+        kept.frame, kept.outbound, kept.data = self.frame, self.outbound, self.data
         self.frame = NULL
         return kept
 
     def flush(self):
-        self.channel.flush()
+        self.outbound.flush()
 
     def answer(self, reply):
         """If this raises, the request is still open."""
         if self.frame == NULL:
             raise RuntimeError("this request is already finished")
-        self.channel.answer(self.frame, reply, False)
+        self.outbound.answer(self.frame, reply, False)
         self.frame = NULL
 
     def fail(self):
         """Harmless once the request is finished."""
         if self.frame != NULL:
-            self.channel.fail(self.frame)
+            self.outbound.fail(self.frame)
             self.frame = NULL
 
 
@@ -244,7 +244,7 @@ cdef class Turn:
     @property
     def connection(self):
         """The connection that carried the frame."""
-        return self.channel.connection
+        return self.outbound.connection
 
     @property
     def seconds(self):
@@ -272,7 +272,7 @@ cdef class Turn:
                     frames += finished
                     calls += 1
                 self.call_started_at = time
-                if (finished < 0 or self.manner.one_call or not self.holds_mailbox
+                if (finished < 0 or self.options.one_call or not self.holds_mailbox
                         or max(frames, calls) >= TURN_FRAMES or time - self.started_at > TURN_TIME
                         or self.mailbox.oldest() == NULL):
                     break
@@ -307,14 +307,14 @@ cdef class Turn:
         end_run(&hub.handler_time, &self.handlings)
         tally(&hub.frames, frames)
         tally(&self.mailbox.handled, frames)
-        hub.waking.turn_ended(self.call_started_at - self.started_at, calls, self.manner.hands_over)
-        if self.owes_flush and hub.waking.should_defer_flush(self.manner.hands_over):
-            self.channel.flush_soon()
+        hub.waking.turn_ended(self.call_started_at - self.started_at, calls, self.options.hands_over)
+        if self.owes_flush and hub.waking.should_defer_flush(self.options.hands_over):
+            self.outbound.flush_soon()
         else:
             self.flush()
         self.release_mailbox()
         if self.device is None:
-            self.runner.end_greeting()
+            self.runner.release_login_slot()
         lock(&self.runner.mutex)
         link_remove(&self.link)
         unlock(&self.runner.mutex)
@@ -333,26 +333,26 @@ cdef class Turn:
 
     cdef bint may_run(self, Frame* frame) except -1:
         """Get ready to make a call for this frame. False if the turn has to end instead."""
-        if frame.channel != <void*>self.channel:
-            if self.manner.one_connection:
+        if frame.outbound != <void*>self.outbound:
+            if self.options.one_connection:
                 return False
-            self.switch_to(<Channel>frame.channel)
-        if frame.kind != CALL and self.channel.park(frame, self.mailbox):
+            self.switch_to(<Outbound>frame.outbound)
+        if frame.kind != CALL and self.outbound.park(frame, self.mailbox):
             self.holds_mailbox = False
             return False
         if self.owes_flush:
-            self.channel.flush_soon()  # The next handler may be slow.
+            self.outbound.flush_soon()  # The next handler may be slow.
         if self.refusal is not None:
             self.refusal = None
         # In this order, since whoever ends a halt has guarded the mailboxes first.
         if self.call_started_at > load(&self.runner.hub.halts_at) or load(&self.mailbox.guarded):
-            return self.passes_gate(frame)
+            return self.passes_check(frame)
         return True
 
-    cdef bint passes_gate(self, Frame* frame) except -1:
+    cdef bint passes_check(self, Frame* frame) except -1:
         self.mailbox.settle_length()
-        verdict = self.runner.gatekeeper(
-            self.mailbox, self.channel.connection, frame.arrived_at / 1e9, frame.kind == CALL
+        verdict = self.runner.check_frame(
+            self.mailbox, self.outbound.connection, frame.arrived_at / 1e9, frame.kind == CALL
         )
         if verdict is False:
             self.holds_mailbox = False
@@ -363,8 +363,8 @@ cdef class Turn:
     cdef bint may_add(self, Frame* frame) noexcept:
         """Whether a later frame may join the one that may_run() allowed."""
         return frame != NULL and frame.kind == MESSAGE and not peek(&self.mailbox.guarded) and (
-            frame.channel == <void*>self.channel
-            or not (self.manner.one_connection or peek(&(<Channel>frame.channel).backed_up))
+            frame.outbound == <void*>self.outbound
+            or not (self.options.one_connection or peek(&(<Outbound>frame.outbound).backed_up))
         )
 
     cdef Frame* pop(self) noexcept:
@@ -373,7 +373,7 @@ cdef class Turn:
         return frame
 
     cdef int run_message(self, Frame* frame) except -1:
-        if self.manner.overlap:
+        if self.options.overlap:
             self.release_mailbox()
         try:
             reply = self.runner.handler(self.device, frame_data(frame)[:frame.size])
@@ -391,14 +391,14 @@ cdef class Turn:
         # A batch is from one connection, so that device.connection is right for all its frames.
         # But under identify many sockets may feed one device, and batches would then be tiny.
         while count < self.runner.batch and self.may_add(self.mailbox.first()) and (
-            self.mailbox.first().channel == first.channel or self.channel.uses_identify
+            self.mailbox.first().outbound == first.outbound or self.outbound.uses_identify
         ):
             following = self.pop()
             frame.next_in_mailbox = following
             frame = following
             data.append(frame_data(frame)[:frame.size])
             count += 1
-        if self.manner.overlap:
+        if self.options.overlap:
             self.release_mailbox()
 
         failure = None
@@ -409,7 +409,7 @@ cdef class Turn:
         frame = first
         for index in range(count):
             following = frame.next_in_mailbox  # Finishing a frame frees it.
-            self.switch_to(<Channel>frame.channel)
+            self.switch_to(<Outbound>frame.outbound)
             if failure is None:
                 self.answer(frame, replies[index])
             else:
@@ -436,7 +436,7 @@ cdef class Turn:
             tally(&self.runner.hub.deadline_misses, 1)
         self.owes_flush = True
         try:
-            self.channel.answer(frame, reply, True)
+            self.outbound.answer(frame, reply, True)
         except BaseException as error:
             self.fail(frame, error)
         return 0
@@ -447,7 +447,7 @@ cdef class Turn:
     cdef int call_hook(self, object hook, Frame* frame, object error) except -1:
         cdef Request request = Request.__new__(Request)
         request.frame = frame
-        request.channel = self.channel
+        request.outbound = self.outbound
         request.data = frame_data(frame)[:frame.size]
         self.flush()  # The hook may be slow.
         self.owes_flush = True
@@ -462,15 +462,15 @@ cdef class Turn:
             self.holds_mailbox = False
             self.mailbox.end_turn()
 
-    cdef void switch_to(self, Channel channel) noexcept:
-        if channel is not self.channel:
+    cdef void switch_to(self, Outbound outbound) noexcept:
+        if outbound is not self.outbound:
             self.flush()
-            self.channel = channel
+            self.outbound = outbound
 
     cdef void flush(self) noexcept:
         if self.owes_flush:
             self.owes_flush = False
-            self.channel.flush()
+            self.outbound.flush()
 
 
 cdef tuple one_result_each(object replies, Py_ssize_t count):

@@ -1,6 +1,6 @@
 from libc.stdint cimport int64_t
 
-from bucketwheel.fastcore.doorbell cimport Doorbell
+from bucketwheel.fastcore.wakeup_queue cimport WakeupQueue
 from bucketwheel.fastcore.links cimport Link
 from bucketwheel.fastcore.native cimport Atomic, Condition, Mutex
 
@@ -9,7 +9,7 @@ cdef struct Sleeper:
     Link link
     Condition condition
     bint woken
-    void* bell  # The Doorbell that wakes it, while it waits in poll instead; else NULL.
+    void* wakeups  # The Doorbell that wakes it, while it waits in poll instead; else NULL.
     Sleeper** address  # Where others can find this sleeper to wake it by name, or NULL.
 
 
@@ -21,7 +21,7 @@ cdef class Sleepers:
     cdef Atomic on_their_way  # Woken, and not yet arrived.
 
     cdef Sleeper* join(self, Sleeper** address) noexcept nogil
-    cdef bint listen_to(self, Sleeper* sleeper, Doorbell bell) noexcept nogil
+    cdef bint listen_to(self, Sleeper* sleeper, WakeupQueue wakeups) noexcept nogil
     cdef bint sleep(self, Sleeper* sleeper, int64_t deadline) noexcept nogil
     cdef bint doze(self, Sleeper* sleeper, int64_t deadline) noexcept
     cdef void arrive(self) noexcept nogil

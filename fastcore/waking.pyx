@@ -44,7 +44,7 @@ cdef class Sleepers:
             link_init(&sleeper.link, sleeper)
             condition_init(&sleeper.condition)
         sleeper.woken = False
-        sleeper.bell = NULL
+        sleeper.wakeups = NULL
         sleeper.address = address
         if address != NULL:
             address[0] = sleeper
@@ -53,10 +53,10 @@ cdef class Sleepers:
         unlock(&self.mutex)
         return sleeper
 
-    cdef bint listen_to(self, Sleeper* sleeper, Doorbell bell) noexcept nogil:
+    cdef bint listen_to(self, Sleeper* sleeper, WakeupQueue wakeups) noexcept nogil:
         """Be woken by this bell from now on. False if the wake-up has come already."""
         lock(&self.mutex)
-        sleeper.bell = <void*>bell
+        sleeper.wakeups = <void*>wakeups
         cdef bint woken = sleeper.woken
         unlock(&self.mutex)
         return not woken
@@ -117,13 +117,13 @@ cdef class Sleepers:
         link_remove(&sleeper.link)
         fetch_add(&self.on_their_way, 1)
         fetch_add(&self.count, -1)
-        cdef void* bell = sleeper.bell
+        cdef void* wakeups = sleeper.wakeups
         unlock(&self.mutex)
         # After unlocking, or it would wake only to wait for the lock.
-        if bell == NULL:
+        if wakeups == NULL:
             notify(&sleeper.condition)
         else:
-            (<Doorbell>bell).ring(NULL)
+            (<WakeupQueue>wakeups).notify(NULL)
 
 
 def prepare_for_many_threads():

@@ -10,7 +10,7 @@ While the server is idle it sleeps.
 from libc.stdint cimport int64_t
 from posix.unistd cimport usleep
 
-from bucketwheel.fastcore.channel cimport flush_waiting_channels
+from bucketwheel.fastcore.outbound cimport flush_deferred
 from bucketwheel.fastcore.hub cimport Hub
 from bucketwheel.fastcore.native cimport NEVER, Atomic, load, peek, store
 from bucketwheel.fastcore.reader cimport Reader
@@ -55,7 +55,7 @@ cdef class Watchdog:
         cdef int64_t rounds = peek(&self.reader.rounds)
         self.waking.begin_tick()
         usleep(TICK_MICROSECONDS)
-        flush_waiting_channels(self.hub)
+        flush_deferred(self.hub)
         if rounds == peek(&self.reader.rounds) and not load(&self.reader.in_use):
             self.reader.resting.wake_one()
         cdef bint is_stalled = self.waking.is_stalled()
@@ -66,6 +66,6 @@ cdef class Watchdog:
         cdef bint needed = (self.hub.table.waiting() or self.runner.is_busy()
                             or not load(&self.reader.in_use) or peek(&self.waking.computing)
                             or load(&self.stopping))
-        flush_waiting_channels(self.hub)  # Any that come after this will wake us.
+        flush_deferred(self.hub)  # Any that come after this will wake us.
         if self.waking.watchdog.sleep(sleeper, 0 if needed else NEVER):
             self.waking.watchdog.arrive()

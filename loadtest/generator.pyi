@@ -1,7 +1,7 @@
 from collections.abc import Callable, Iterable
 
 from bucketwheel.fastcore import Framer
-from bucketwheel.loadtest.tunnel import Tunnel
+from bucketwheel.loadtest.tls import Tunnel
 
 class Script:
     def __init__(self, pairs: Iterable[tuple[bytes, bytes | None]]) -> None: ...

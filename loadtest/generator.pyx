@@ -12,7 +12,7 @@ from libc.string cimport memcmp, memcpy, strerror, strlen
 from posix.unistd cimport close
 
 from bucketwheel.fastcore.buffer cimport Buffer, buffer_append, buffer_clear, buffer_consume
-from bucketwheel.fastcore.framing cimport (
+from bucketwheel.fastcore.framers.framing cimport (
     BROKEN, CLEAN_END, FRAME, MORE_MAY_COME, NEED_MORE, NOISE, Cursor, Cut, Ending, NativeFramer,
     Outcome, for_one_stream
 )

@@ -18,7 +18,7 @@ from functools import partial
 from bucketwheel.clients.descriptors import allow_connections
 from bucketwheel.fastcore import Framer, FrameStream, Lines
 from bucketwheel.loadtest.generator import Device, Generator, Script
-from bucketwheel.loadtest.tunnel import Tunnel
+from bucketwheel.loadtest.tls import Tunnel
 
 DEVICE = re.compile(rb"\{device(?::(0\d\d?))?\}")
 BUSY_SHARE = 0.85  # Of a core. Past this the generator, not the server, may set the pace.

@@ -1,7 +1,7 @@
 """Which thread runs a turn: one module for each paradigm, all behind `Paradigm`."""
 
+from bucketwheel.fastcore.dispatcher import Desk, Turns
 from bucketwheel.fastcore.turn import Turn
-from bucketwheel.fastcore.turns import Desk, Turns
 from bucketwheel.paradigms.base import Options, Paradigm
 from bucketwheel.paradigms.names import PARADIGMS
 from bucketwheel.paradigms.thread_per_connection import ThreadPerConnection

@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar
 
-from bucketwheel.fastcore.turns import Turns
+from bucketwheel.fastcore.dispatcher import Turns
 from bucketwheel.paradigms.threads import Threads
 
 

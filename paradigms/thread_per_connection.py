@@ -4,8 +4,8 @@ The thread starts with its connection and ends after that connection's last turn
 socket if that is closed early. At the limit, further connections wait in the OS queue.
 """
 
+from bucketwheel.fastcore.dispatcher import Desk, Turns
 from bucketwheel.fastcore.turn import Turn
-from bucketwheel.fastcore.turns import Desk, Turns
 from bucketwheel.paradigms.base import Options, Paradigm
 from bucketwheel.paradigms.threads import Threads
 

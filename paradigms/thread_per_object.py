@@ -6,8 +6,8 @@ shares the least loaded thread. A thread ends with its last device.
 
 import threading
 
+from bucketwheel.fastcore.dispatcher import Desk, Turns
 from bucketwheel.fastcore.turn import Turn
-from bucketwheel.fastcore.turns import Desk, Turns
 from bucketwheel.paradigms.base import Options, Paradigm
 from bucketwheel.paradigms.threads import Threads
 

@@ -6,7 +6,7 @@ replacement, runs the turn and ends. At the limit, frames wait in their mailboxe
 
 import threading
 
-from bucketwheel.fastcore.turns import Turns
+from bucketwheel.fastcore.dispatcher import Turns
 from bucketwheel.paradigms.base import Options, Paradigm
 from bucketwheel.paradigms.threads import Threads
 

@@ -26,12 +26,12 @@ class _NotWaitedFor(threading.Event):
         return True
 
 
-def _bury_stand_in() -> None:
+def _remove_dummy_thread() -> None:
     """On a bare thread, current_thread() makes a stand-in, which would seem alive for ever."""
     listed = threading._active  # type: ignore[attr-defined]
-    if stand_in := listed.pop(threading.get_ident(), None):
-        stand_in.is_alive = lambda: False
-        stand_in.join = lambda timeout=None: None
+    if dummy := listed.pop(threading.get_ident(), None):
+        dummy.is_alive = lambda: False
+        dummy.join = lambda timeout=None: None
 
 
 class Threads:
@@ -167,7 +167,7 @@ class Threads:
         try:
             work()
         finally:
-            _bury_stand_in()
+            _remove_dummy_thread()
             self._end(True)
 
     def _end(self, counted: bool) -> None:

@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
-from bucketwheel.fastcore.accepting import Turnstile, accept_batch
+from bucketwheel.fastcore.accepting import AcceptLock, accept_batch
 from bucketwheel.server.devices.connection import Connection
 from bucketwheel.server.devices.connections import Connections
 from bucketwheel.server.logs import log
@@ -51,7 +51,7 @@ class AcceptPolicy:
     def used_allowance(self, count: int) -> None:
         """It has accepted so many."""
 
-    def accepting(self) -> AbstractContextManager[Turnstile | None]:
+    def accepting(self) -> AbstractContextManager[AcceptLock | None]:
         """Entered around each batch. Yields the lock that orders accepts between processes."""
         return nullcontext()
 
@@ -129,9 +129,9 @@ class Acceptor:
         self._admit_waiting()
 
     def _accept(self, listener: socket.socket, most: int) -> int:
-        with self._policy.accepting() as turnstile:
+        with self._policy.accepting() as accept_lock:
             try:
-                accepted = accept_batch(listener.fileno(), most, turnstile)
+                accepted = accept_batch(listener.fileno(), most, accept_lock)
             except OSError as error:
                 self._pause(str(error.strerror).lower())
                 return 0

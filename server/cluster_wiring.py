@@ -6,14 +6,14 @@ from typing import Literal
 from bucketwheel.server import forks
 from bucketwheel.server.admin.backend import AdminBackend
 from bucketwheel.server.cluster.admin.backend import ClusterBackend, send_anywhere
-from bucketwheel.server.cluster.admin.handlers import Answers
+from bucketwheel.server.cluster.admin.handlers import AdminHandlers
 from bucketwheel.server.cluster.jobs.service import ClusterJobs
 from bucketwheel.server.cluster.members import Role, role_in_etcd
 from bucketwheel.server.cluster.node import Node
 from bucketwheel.server.cluster.ownership.manager import ClusterOwnership
-from bucketwheel.server.cluster.rpc.listener import introduction, open_door
+from bucketwheel.server.cluster.rpc.listener import introduction, open_node_listener
 from bucketwheel.server.cluster.rpc.peers import Peers
-from bucketwheel.server.jobs.catalogue import Catalogue
+from bucketwheel.server.jobs.catalogue import TemplateCatalogue
 from bucketwheel.server.jobs.pool import Pool
 from bucketwheel.server.jobs.service import Jobs
 from bucketwheel.server.ownership import Ownership
@@ -25,26 +25,26 @@ class ClusterWiring(Wiring):
     _jobs: ClusterJobs  # Set by jobs().
     node: Node  # These three are set by join_cluster().
     peers: Peers
-    _answers: Answers
+    _handlers: AdminHandlers
 
     def __init__(self, runtime: Runtime, role: Role | None = None) -> None:
         """Without a role, it joins the etcd that the settings name."""
         super().__init__(runtime)
         self._role = role or role_in_etcd(runtime.settings)
 
-    def jobs(self, catalogue: Catalogue, pool: Pool) -> Jobs:
+    def jobs(self, catalogue: TemplateCatalogue, pool: Pool) -> Jobs:
         self._jobs = ClusterJobs(self._runtime, catalogue, pool)
         return self._jobs
 
     def join_cluster(self, resources: ExitStack) -> None:
         runtime, settings = self._runtime, self._runtime.settings
-        door = resources.enter_context(open_door(settings))
-        resources.callback(forks.guard([door.listener]))
-        me = introduction(self._role, door, runtime.address, settings)
+        node_listener = resources.enter_context(open_node_listener(settings))
+        resources.callback(forks.guard([node_listener.listener]))
+        me = introduction(self._role, node_listener, runtime.address, settings)
         self.node = Node(
             me, self._role.connect, counts_from_one=bool(settings.etcd), on_crash=runtime.crash
         )
-        self.peers = Peers(self.node, door)
+        self.peers = Peers(self.node, node_listener)
         self._register_handlers()
         resources.enter_context(self.node.joined(lambda: runtime.is_stopping))
         self.peers.start()
@@ -57,14 +57,14 @@ class ClusterWiring(Wiring):
         self.node.announce(state)
 
     def send(self, id: str, data: bytes) -> None:
-        send_anywhere(self.peers, self._answers, id, data)
+        send_anywhere(self.peers, self._handlers, id, data)
 
     def note_abandoned_work(self) -> None:
         self.node.has_work_running = True
 
     def _register_handlers(self) -> None:
         """Before the node joins, so that it can answer as soon as the others see it."""
-        self._answers = Answers(self._runtime, self.peers)
+        self._handlers = AdminHandlers(self._runtime, self.peers)
 
     def _admin_backend(self) -> AdminBackend:
-        return ClusterBackend(self._runtime, self.peers, self._answers)
+        return ClusterBackend(self._runtime, self.peers, self._handlers)

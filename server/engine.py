@@ -9,9 +9,9 @@ from contextlib import ExitStack
 from functools import partial
 
 from bucketwheel.fastcore.hub import Hub
-from bucketwheel.fastcore.patience import Patience
 from bucketwheel.fastcore.reader import Reader
 from bucketwheel.fastcore.stages import StagedRunner, Step
+from bucketwheel.fastcore.timeouts import Timeouts
 from bucketwheel.fastcore.turn import Runner, Turn
 from bucketwheel.fastcore.watchdog import Watchdog
 from bucketwheel.server.acceptor import Acceptor, AcceptPolicy
@@ -21,7 +21,7 @@ from bucketwheel.server.devices.handlers import Handlers, Stage, name_of
 from bucketwheel.server.devices.hooks import HookRunner, run_disconnect_hook
 from bucketwheel.server.devices.registry import DeviceObserver, Registry
 from bucketwheel.server.devices.stream_filters import Filters
-from bucketwheel.server.executor import Choice, Crew
+from bucketwheel.server.executor import Executor, ExecutorConfig
 from bucketwheel.server.logs import log
 from bucketwheel.server.loop_calls import LoopCalls
 from bucketwheel.server.net.listeners import default_max_connections, set_own_keepalive
@@ -40,7 +40,7 @@ class Engine:
         self,
         app: Handlers,
         settings: Settings,
-        choice: Choice,
+        choice: ExecutorConfig,
         listeners: list[socket.socket],
         filters: Filters,
         loop_calls: LoopCalls,
@@ -64,14 +64,14 @@ class Engine:
             drain_timeout=settings.drain_timeout,
             replies_in_order=app.replies == "in-order",
         )
-        self._patience = Patience(
+        self._timeouts = Timeouts(
             self._hub,
             login_timeout=settings.login_timeout or None,
             frame_timeout=settings.frame_timeout or None,
             write_timeout=settings.write_timeout or None,
             idle_timeout=settings.idle_timeout or None,
         )
-        self._reader = Reader(self._hub, self._patience)
+        self._reader = Reader(self._hub, self._timeouts)
         self.steps = [_step(stage, settings) for stage in app.stages]
         self._runner = (StagedRunner if self.steps else Runner)(
             self._hub,
@@ -81,9 +81,9 @@ class Engine:
             # The hooks need the registry, which needs this runner, so they are made below.
             on_login=lambda request: hooks.login(request),
             on_failure=lambda request, error: hooks.failure(request, error),
-            gatekeeper=ownership.check_frame,
+            check_frame=ownership.check_frame,
         )
-        self._crew = Crew(
+        self._executor = Executor(
             choice,
             self._runner,
             self._reader,
@@ -95,7 +95,7 @@ class Engine:
             self._hub,
             settings,
             self._counts,
-            [self._crew, ownership, *observers],
+            [self._executor, ownership, *observers],
             partial(run_disconnect_hook, app, self._counts) if app.hooks.disconnect else None,
             ownership.node_name,
         )
@@ -128,8 +128,8 @@ class Engine:
         )
         for thread in self._threads:
             thread.start()
-        self._crew.start()
-        self._loop.add_reader(self._hub.loop_bell.fd, self._take_reports)
+        self._executor.start()
+        self._loop.add_reader(self._hub.loop_wakeups.fd, self._take_reports)
         self._acceptor.resume()
 
     def tick(self) -> None:
@@ -137,8 +137,8 @@ class Engine:
         self.slow_handlers.log_new()
         self.registry.socket_limit.trim_identified()
 
-    async def change(self, choice: Choice, give_up: Callable[[], bool]) -> None:
-        await self._crew.change(choice, self.registry.connections, give_up)
+    async def change(self, choice: ExecutorConfig, give_up: Callable[[], bool]) -> None:
+        await self._executor.change(choice, self.registry.connections, give_up)
         self._acceptor.resume()
 
     async def stop(self, deadline: float, give_up: Callable[[], bool]) -> bool:
@@ -154,7 +154,7 @@ class Engine:
         finally:
             self._stop_threads(wait=drained)
         if unread := [
-            str(each) for each in connections if each._channel.reason == CloseReason.WRITE_TIMEOUT
+            str(each) for each in connections if each._outbound.reason == CloseReason.WRITE_TIMEOUT
         ]:
             log.error("abandoned replies that were not being read, of %s", _first(unread))
         if lost := self._connections.lost_input - lost_before:
@@ -165,9 +165,9 @@ class Engine:
         self._draining = True
         self._acceptor.stop(self._settings.backlog)
         # A peer that never reads must not use up the time that its own frames need.
-        self._patience.shorten_write_timeout(max(deadline - time.monotonic(), 0) / 2)
+        self._timeouts.shorten_write_timeout(max(deadline - time.monotonic(), 0) / 2)
         for connection in self.registry.connections():
-            connection._channel.drain(CloseReason.SHUTDOWN)
+            connection._outbound.drain(CloseReason.SHUTDOWN)
         while self._has_connections() and time.monotonic() < deadline and not give_up():
             await asyncio.sleep(DRAIN_POLL_SECONDS)
         return not self._has_connections() or not self._report_abandoned()
@@ -177,9 +177,9 @@ class Engine:
             steps.callback(self.registry.close)
             steps.callback(self._hub.close)
             steps.callback(self._stop_reader)
-            steps.callback(self._crew.stop, wait=wait)
+            steps.callback(self._executor.stop, wait=wait)
             steps.callback(self._ownership.stop)
-            self._loop.remove_reader(self._hub.loop_bell.fd)
+            self._loop.remove_reader(self._hub.loop_wakeups.fd)
 
     def _stop_reader(self) -> None:
         while self._acceptor.waiting:
@@ -202,7 +202,7 @@ class Engine:
         return Statistics(
             **native,
             **self.registry.sizes(),
-            threads_alive=self._crew.paradigm.threads.alive,
+            threads_alive=self._executor.paradigm.threads.alive,
             errors=counts["errors"],
             discarded_frames=counts["discarded_frames"],
             accept_pauses=counts["accept_pauses"],
@@ -220,14 +220,14 @@ class Engine:
 
     def _room(self) -> int:
         taken = self.registry.socket_count + len(self._acceptor.waiting)
-        room = min(self._max_connections - taken, self._crew.room_for_connections())
+        room = min(self._max_connections - taken, self._executor.room_for_connections())
         return max(room, 0)
 
     def _admit(self, connection: Connection) -> bool:
-        if not self._crew.connection_opened(connection):
+        if not self._executor.connection_opened(connection):
             return False
         if self._draining:
-            self._loop.call_soon(connection._channel.drain, CloseReason.SHUTDOWN)
+            self._loop.call_soon(connection._outbound.drain, CloseReason.SHUTDOWN)
         return True
 
     def _on_room(self) -> None:
@@ -240,7 +240,7 @@ class Engine:
     def _report_abandoned(self) -> bool:
         """Name what is left undone. False if the only wait was for peers to finish closing."""
         connections = [*self.registry.connections(), *self._acceptor.waiting]
-        undone = {each: each._channel.pending for each in connections if each._channel.has_work}
+        undone = {each: each._outbound.pending for each in connections if each._outbound.has_work}
         running = self._runner.running_turns()
         if not (undone or running or self._hub.counters()["table_depth"]):
             return False

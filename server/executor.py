@@ -35,7 +35,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Choice:
+class ExecutorConfig:
     """What the settings ask for, with names resolved and defaults filled in."""
 
     paradigm: type[Paradigm]
@@ -62,10 +62,10 @@ class Choice:
         )
 
 
-class Crew(DeviceObserver):
+class Executor(DeviceObserver):
     def __init__(
         self,
-        choice: Choice,
+        choice: ExecutorConfig,
         runner: Runner,
         reader: Reader,
         steps: Sequence[Step],
@@ -92,7 +92,7 @@ class Crew(DeviceObserver):
 
     async def change(
         self,
-        choice: Choice,
+        choice: ExecutorConfig,
         connections: Callable[[], list[Connection]],
         give_up: Callable[[], bool],
     ) -> None:
@@ -137,7 +137,7 @@ class Crew(DeviceObserver):
     def device_forgotten(self, device: Device) -> None:
         self._guarded(partial(self.paradigm.device_forgotten, device), None)
 
-    def _new_paradigm(self, choice: Choice) -> Paradigm:
+    def _new_paradigm(self, choice: ExecutorConfig) -> Paradigm:
         kind = choice.paradigm
         turns = Turns(
             self._runner,
@@ -149,7 +149,7 @@ class Crew(DeviceObserver):
         with _making(f"paradigm {names.paradigms.name_of(kind)}"):
             return kind(turns, Threads(choice.threads, self._on_room), choice.options)
 
-    def _new_schedule(self, choice: Choice) -> Schedule | None:
+    def _new_schedule(self, choice: ExecutorConfig) -> Schedule | None:
         kind, tuning = choice.strategy, Tuning(choice.ageing, self._steps)
         if kind is RoundRobin:
             return None  # The table's own order.

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from bucketwheel.server.errors import LockLost
 
 if TYPE_CHECKING:
-    from bucketwheel.server.cluster.lock_queues import LockQueues, Taker
+    from bucketwheel.server.cluster.lock_queues import LockQueues, LockWaiter
     from bucketwheel.server.cluster.node import Node
 
 MAX_NAME_LENGTH = 1024
@@ -22,10 +22,10 @@ MAX_NAME_LENGTH = 1024
 
 class _Held(threading.local):
     def __init__(self) -> None:
-        self.takers: dict[str, tuple[LockQueues, Taker]] = {}
+        self.waiters: dict[str, tuple[LockQueues, LockWaiter]] = {}
 
 
-class Locksmith:
+class LockProvider:
     """One server's way to its locks."""
 
     def __init__(self, node: "Node | None", folder: Path | None) -> None:
@@ -50,7 +50,7 @@ class Locksmith:
             return self._queues
 
 
-_without_a_server = Locksmith(None, None)  # For a test that calls a handler directly.
+_without_a_server = LockProvider(None, None)  # For a test that calls a handler directly.
 atexit.register(_without_a_server.close)
 
 
@@ -58,34 +58,34 @@ class Locks:
     """One app's."""
 
     def __init__(self) -> None:
-        self._locksmiths: list[Locksmith] = []
+        self._providers: list[LockProvider] = []
         self._between_servers = _without_a_server
         self._held = _Held()
 
     @contextmanager
     def served_by(self, node: "Node | None", folder: Path | None) -> Iterator[None]:
-        locksmith = Locksmith(node, folder)
-        self._locksmiths.append(locksmith)
+        provider = LockProvider(node, folder)
+        self._providers.append(provider)
         if node is not None:  # A thread that outlives it must not get a lock that excludes nobody.
-            self._between_servers = locksmith
+            self._between_servers = provider
         try:
             yield
         finally:
-            self._locksmiths.remove(locksmith)
-            locksmith.close()
+            self._providers.remove(provider)
+            provider.close()
 
     def acquire(self, name: str, permits: int, timeout: float | None) -> int:
-        if name in self._held.takers:
+        if name in self._held.waiters:
             raise RuntimeError(f"this thread already holds {name!r}, and would wait for itself")
-        queues = next(iter(self._locksmiths), self._between_servers).queues
-        taker = queues.acquire(name, permits, timeout)
-        self._held.takers[name] = queues, taker
-        return taker.token
+        queues = next(iter(self._providers), self._between_servers).queues
+        waiter = queues.acquire(name, permits, timeout)
+        self._held.waiters[name] = queues, waiter
+        return waiter.token
 
     def release(self, name: str) -> None:
-        queues, taker = self._held.takers.pop(name)
-        if not queues.release(taker):
-            raise LockLost(f"the lease ran out while {name!r} was held, with token {taker.token}")
+        queues, waiter = self._held.waiters.pop(name)
+        if not queues.release(waiter):
+            raise LockLost(f"the lease ran out while {name!r} was held, with token {waiter.token}")
 
 
 class Lock:

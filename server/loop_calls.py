@@ -21,33 +21,33 @@ T = TypeVar("T")
 class LoopCalls:
     def __init__(self) -> None:
         self._calls: deque[Callable[[], object]] = deque()
-        self._button: socket.socket | None = None
+        self._sender: socket.socket | None = None
         self._tasks: set[asyncio.Task[None]] = set()
 
     @contextmanager
     def serving(self) -> Iterator[None]:
         """On the loop's thread. Calls made outside this block are dropped."""
         loop = asyncio.get_running_loop()
-        bell, button = socket.socketpair()
-        with bell, button:
-            button.setblocking(False)
-            loop.add_reader(bell.fileno(), self._answer, bell)
-            self._button = button
+        receiver, sender = socket.socketpair()
+        with receiver, sender:
+            sender.setblocking(False)
+            loop.add_reader(receiver.fileno(), self._on_readable, receiver)
+            self._sender = sender
             try:
                 yield
             finally:
-                self._button = None
-                loop.remove_reader(bell.fileno())
+                self._sender = None
+                loop.remove_reader(receiver.fileno())
                 self._run_calls()
 
     def call(self, function: Callable[[], object]) -> bool:
         """Never blocks. False if the loop is not serving."""
-        if (button := self._button) is None:
+        if (sender := self._sender) is None:
             return False
         self._calls.append(function)
         with suppress(OSError):  # Full, so it is ringing already; or closed just now.
-            button.send(b"!")
-        return self._button is not None
+            sender.send(b"!")
+        return self._sender is not None
 
     def run(self, function: Callable[[], Coroutine[Any, Any, T]], stopped: Exception) -> T:
         """Block until function() has run as a task. Raises `stopped` if the loop stops first."""
@@ -73,8 +73,8 @@ class LoopCalls:
             raise stopped
         return outcome.result()
 
-    def _answer(self, bell: socket.socket) -> None:
-        bell.recv(4096)
+    def _on_readable(self, receiver: socket.socket) -> None:
+        receiver.recv(4096)
         self._run_calls()
 
     def _run_calls(self) -> None:

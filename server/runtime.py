@@ -11,7 +11,7 @@ from bucketwheel.paradigms import names
 from bucketwheel.server.devices.handlers import Handlers
 from bucketwheel.server.engine import Engine
 from bucketwheel.server.errors import SettingError, did_you_mean
-from bucketwheel.server.executor import Choice
+from bucketwheel.server.executor import ExecutorConfig
 from bucketwheel.server.logs import log
 from bucketwheel.server.loop_calls import LoopCalls
 from bucketwheel.server.settings import CHANGEABLE, Settings
@@ -21,7 +21,7 @@ class Runtime:
     def __init__(self, app: Handlers, settings: Settings) -> None:
         self.app = app
         self.settings = settings
-        self.choice = Choice.of(settings)
+        self.choice = ExecutorConfig.of(settings)
         self.address = ""  # Where devices connect, once the port is bound.
         self.engine: Engine | None = None  # Until the app's lifespan has begun.
         self.loop_calls = LoopCalls()
@@ -69,7 +69,7 @@ class Runtime:
         if not self.is_stopping:
             self.request_stop()
 
-    def checked(self, changes: Mapping[str, Any]) -> tuple[Settings, Choice]:
+    def checked(self, changes: Mapping[str, Any]) -> tuple[Settings, ExecutorConfig]:
         """What would be in force after these changes. Raises SettingError."""
         for name in changes:
             if name not in CHANGEABLE:
@@ -78,7 +78,7 @@ class Runtime:
                     f"These can: {', '.join(CHANGEABLE)}."
                 )
         settings = self.settings.updated(changes)
-        return settings, Choice.of(settings)
+        return settings, ExecutorConfig.of(settings)
 
     def change_before_start(self, changes: Mapping[str, Any]) -> None:
         self.settings, self.choice = self.checked(changes)

@@ -28,13 +28,13 @@ import uvloop
 from bucketwheel.clients.descriptors import raise_descriptor_limit
 from bucketwheel.fastcore.turn import current_turn
 from bucketwheel.server import forks
-from bucketwheel.server.admin.listeners import Door
+from bucketwheel.server.admin.listeners import AdminListener
 from bucketwheel.server.app import App
 from bucketwheel.server.devices.device import Device
 from bucketwheel.server.devices.stream_filters import Filters
 from bucketwheel.server.engine import DRAIN_POLL_SECONDS, Engine
 from bucketwheel.server.errors import SettingError, StartupError
-from bucketwheel.server.jobs.catalogue import Catalogue
+from bucketwheel.server.jobs.catalogue import TemplateCatalogue
 from bucketwheel.server.jobs.polling import Poller
 from bucketwheel.server.jobs.pool import Pool
 from bucketwheel.server.jobs.service import Jobs
@@ -49,7 +49,7 @@ from bucketwheel.server.wiring import Wiring
 
 TICK_SECONDS = 0.25
 # Abandoned handlers may hold what the lifespan wants to close, so it is not waited for long.
-LAST_WORDS_SECONDS = 2.0
+HURRIED_CLOSE_SECONDS = 2.0
 LEAST_CLOSING_SECONDS = 5.0  # So that a short drain time-out does not cut an ordinary close short.
 JOBS_SHARE_OF_DRAIN = 0.8  # So that a stuck job leaves time for the frames that have arrived.
 
@@ -59,7 +59,7 @@ class Server:
     port: int
     jobs: Jobs
     admin_url: str | None = None  # And this, given admin_port.
-    _doors: Sequence[Door]
+    _admin_listeners: Sequence[AdminListener]
 
     def __init__(
         self,
@@ -178,7 +178,7 @@ class Server:
         """Block until it has stopped. False if it failed or abandoned anything, which it logs."""
         while self._thread.is_alive() and time.monotonic() < self._closing_deadline:
             if self.is_hurried:
-                self._close_within(LAST_WORDS_SECONDS)
+                self._close_within(HURRIED_CLOSE_SECONDS)
             self._thread.join(TICK_SECONDS)  # In slices, so that signal handlers get to run.
         if self._thread.is_alive():
             if self._stopped_cleanly is None:
@@ -238,14 +238,16 @@ class Server:
         with ExitStack() as resources:
             raise_descriptor_limit()
             folder = self.settings.data_dir
-            self._doors = self.wiring.open_folder(resources)
-            self.admin_url = self._doors[-1].url if self._doors else None
-            catalogue = Catalogue(self.app.jobs, self.app.job_dispatch, self.app.has_lasting_ids)
+            self._admin_listeners = self.wiring.open_folder(resources)
+            self.admin_url = self._admin_listeners[-1].url if self._admin_listeners else None
+            catalogue = TemplateCatalogue(
+                self.app.jobs, self.app.job_dispatch, self.app.has_lasting_ids
+            )
             self.jobs = self.wiring.jobs(catalogue, self._pool)
             resources.enter_context(self.jobs.opened(folder))
             filters = Filters(self.settings)
             listeners = resources.enter_context(listen(self.settings, self._sockets))
-            admin_listeners = [door.listener for door in self._doors]
+            admin_listeners = [admin_listener.listener for admin_listener in self._admin_listeners]
             resources.callback(forks.guard(listeners + admin_listeners, spared=self._sockets))
             self.host, self.port = listeners[0].getsockname()[:2]
             self._runtime.address = format_address(self.host, self.port)
@@ -259,7 +261,7 @@ class Server:
             is_drained = False
             with self._failing_safely():
                 is_drained = self._run_loop(self._run(listeners, filters))
-            self._close_within(self.closing_seconds if is_drained else LAST_WORDS_SECONDS)
+            self._close_within(self.closing_seconds if is_drained else HURRIED_CLOSE_SECONDS)
             if not is_drained:
                 self.wiring.note_abandoned_work()
             return is_drained
@@ -305,7 +307,7 @@ class Server:
                 with self._failing_safely():
                     self.jobs.start(self._engine.registry)
                     await admin_api.enter_async_context(
-                        self.wiring.admin_api(self._doors, self.jobs)
+                        self.wiring.admin_api(self._admin_listeners, self.jobs)
                     )
                     await self._run_engine(filters)
                 return await self._drain()

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Literal
 
 from bucketwheel.server import data_dir
 from bucketwheel.server.acceptor import AcceptPolicy
-from bucketwheel.server.admin.listeners import Door, open_doors
-from bucketwheel.server.jobs.catalogue import Catalogue
+from bucketwheel.server.admin.listeners import AdminListener, open_admin_listeners
+from bucketwheel.server.jobs.catalogue import TemplateCatalogue
 from bucketwheel.server.jobs.pool import Pool
 from bucketwheel.server.jobs.service import Jobs
 from bucketwheel.server.ownership import Ownership
@@ -29,15 +29,17 @@ class Wiring:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
 
-    def open_folder(self, resources: ExitStack) -> Sequence[Door]:
+    def open_folder(self, resources: ExitStack) -> Sequence[AdminListener]:
         """Lock the data folder, if there is one. Returns the admin API's listeners."""
         settings = self._runtime.settings
         if (folder := settings.data_dir) is None:
             return []
         resources.enter_context(data_dir.claim(folder))
-        return resources.enter_context(open_doors(folder, settings.admin_host, settings.admin_port))
+        return resources.enter_context(
+            open_admin_listeners(folder, settings.admin_host, settings.admin_port)
+        )
 
-    def jobs(self, catalogue: Catalogue, pool: Pool) -> Jobs:
+    def jobs(self, catalogue: TemplateCatalogue, pool: Pool) -> Jobs:
         if not catalogue.templates:
             return Jobs(self._runtime, catalogue, pool)
         from bucketwheel.server.jobs.alone import JobsAlone  # Only an app with jobs pays for it.
@@ -56,8 +58,10 @@ class Wiring:
     def accept_policy(self, *, is_port_inherited: bool) -> AcceptPolicy:
         return AcceptPolicy(is_port_inherited=is_port_inherited)
 
-    def admin_api(self, doors: Sequence[Door], jobs: Jobs) -> AbstractAsyncContextManager[None]:
-        if not doors:
+    def admin_api(
+        self, admin_listeners: Sequence[AdminListener], jobs: Jobs
+    ) -> AbstractAsyncContextManager[None]:
+        if not admin_listeners:
             return nullcontext()
         # Only now, since aiohttp is slow to import.
         from bucketwheel.server.admin.http import serving
@@ -65,7 +69,7 @@ class Wiring:
 
         backend = self._admin_backend()
         table = Routes(backend).table() + JobRoutes(jobs, self._runtime.loop_calls).table()
-        return serving(doors, table, backend.is_relieved)
+        return serving(admin_listeners, table, backend.is_relieved)
 
     def announce(self, state: Literal["running", "draining"]) -> None:
         """Tell the other nodes, if there are any."""

@@ -15,7 +15,7 @@ from pathlib import Path
 from bucketwheel.clients.descriptors import allow_connections
 from bucketwheel.loadtest.launch import launch
 from bucketwheel.server.collector import DATABASE_FILE
-from bucketwheel.server.collector.database import Reader
+from bucketwheel.server.collector.database import ReadingsReader
 from bucketwheel.server.collector.writer import Writer
 
 LINE = b"temperature=21.5 humidity=40 battery=3.71\n"
@@ -56,7 +56,7 @@ def lines_a_second(paradigm: str, devices: int, window: int) -> float:
                 count = _read_acknowledgements(key.data)
                 acknowledged += count
                 key.data.sendall(LINE * count)
-        with closing(Reader(folder / DATABASE_FILE)) as reader:
+        with closing(ReadingsReader(folder / DATABASE_FILE)) as reader:
             if (stored := sum(1 for _ in reader.unread())) < acknowledged:
                 raise RuntimeError(f"{acknowledged:,} lines were acknowledged, {stored:,} stored")
     return acknowledged / elapsed

@@ -17,7 +17,7 @@ from bucketwheel.loadtest.benchmarks.trials import Trial
 from bucketwheel.loadtest.generator import Device, Generator, Script
 from bucketwheel.loadtest.launch import Launched
 from bucketwheel.loadtest.load import BUSY_SHARE
-from bucketwheel.loadtest.tunnel import Tunnel
+from bucketwheel.loadtest.tls import Tunnel
 
 PATIENCE_SECONDS = 30
 

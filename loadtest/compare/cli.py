@@ -21,12 +21,12 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeElapsedCo
 from bucketwheel.clients.cli import BAD_USAGE, FAILED, Whole
 from bucketwheel.clients.descriptors import allow_connections
 from bucketwheel.clients.errors import quote
-from bucketwheel.loadtest.compare import contest
 from bucketwheel.loadtest.compare.drivers import Driver, Locust, Native
 from bucketwheel.loadtest.compare.frames import after_login, fitted, parse, read
+from bucketwheel.loadtest.compare.recommendation import judge
 from bucketwheel.loadtest.compare.report import Report
 from bucketwheel.loadtest.compare.results import CannotCompare
-from bucketwheel.loadtest.compare.verdict import judge
+from bucketwheel.loadtest.compare.rounds import Announce, hold, rehearsed
 from bucketwheel.loadtest.extras import MissingExtra, require
 from bucketwheel.loadtest.launch import LaunchError
 from bucketwheel.loadtest.load import DEVICE, Load, for_device
@@ -129,12 +129,12 @@ def compare(
         if locustfile:
             driver, described = Locust(locustfile, devices, seconds), f"the users of {locustfile}"
         else:
-            driver = Native(contest.rehearsed(app, _fitted_to(app, load)))
+            driver = Native(rehearsed(app, _fitted_to(app, load)))
             what = f"the frames of {frames}" if frames else quote(load.frames[0])
             described = f"each sends {what} and waits for each reply"
         _say(f"Comparing {app or 'the collector'} with {counted(devices, 'device')}: {described}.")
         with _progress() as announce:
-            contenders = contest.hold(
+            contenders = hold(
                 app,
                 driver,
                 rounds=rounds,
@@ -256,7 +256,7 @@ def _ending_cleanly() -> Iterator[None]:
 
 
 @contextmanager
-def _progress() -> Iterator[contest.Announce]:
+def _progress() -> Iterator[Announce]:
     console = Console(stderr=True, markup=False, highlight=False)
     columns = BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
     # Seldom redrawn, since it shares a process with the load generator.

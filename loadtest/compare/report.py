@@ -7,8 +7,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from bucketwheel.loadtest.compare.recommendation import Verdict, is_generator_bound
 from bucketwheel.loadtest.compare.results import Contender
-from bucketwheel.loadtest.compare.verdict import Verdict, is_generator_bound
 from bucketwheel.server.cli.figures import duration, rate, size
 from bucketwheel.server.logs import printable
 

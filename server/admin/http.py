@@ -16,7 +16,7 @@ from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler, Middleware
 
 from bucketwheel.server.admin.backend import IsRelieved
-from bucketwheel.server.admin.listeners import Door
+from bucketwheel.server.admin.listeners import AdminListener
 from bucketwheel.server.devices.device import MAX_ID_LENGTH
 from bucketwheel.server.errors import RequestError
 from bucketwheel.server.logs import log
@@ -29,7 +29,7 @@ MAX_REQUESTS_OF_A_ROUTE = 192  # So that waiting commands leave room for /health
 MAX_LINE_BYTES = 16 * MAX_ID_LENGTH  # A character can take 12 bytes in a URL.
 LAST_ANSWERS_SECONDS = 0.25  # For requests that are under way when the server has drained.
 # At doors that workers share, since there a client has no reason to expect a stop:
-FIRST_WORDS_SECONDS = 0.25  # For a connection that was just accepted to make its request,
+FIRST_BYTES_SECONDS = 0.25  # For a connection that was just accepted to make its request,
 SHARED_LAST_ANSWERS_SECONDS = 2.0  # and for that to be answered.
 POLL_SECONDS = 0.02
 
@@ -38,31 +38,33 @@ DISPENSABLE = web.AppKey("dispensable", set[asyncio.Task[Any]])
 
 @asynccontextmanager
 async def serving(
-    doors: Sequence[Door], routes: Sequence[web.RouteDef], is_relieved: IsRelieved | None = None
+    admin_listeners: Sequence[AdminListener],
+    routes: Sequence[web.RouteDef],
+    is_relieved: IsRelieved | None = None,
 ) -> AsyncIterator[None]:
-    patience = SHARED_LAST_ANSWERS_SECONDS if is_relieved else LAST_ANSWERS_SECONDS
+    max_wait = SHARED_LAST_ANSWERS_SECONDS if is_relieved else LAST_ANSWERS_SECONDS
     async with AsyncExitStack() as running:
-        entrances = []
-        for door in doors:
-            guards = [] if door.token is None else [_bearers_of(door.token)]
-            requests = _Requests(patience)
+        listeners = []
+        for admin_listener in admin_listeners:
+            guards = [] if admin_listener.token is None else [_bearers_of(admin_listener.token)]
+            requests = _Requests(max_wait)
             app = web.Application(middlewares=[*guards, _errors_as_json, requests.admit])
             app.add_routes(routes)
             app[DISPENSABLE] = set()
             app.on_shutdown.append(_hang_up_on_the_dispensable)
             app.on_shutdown.append(requests.set_deadlines)
-            runner = web.AppRunner(app, shutdown_timeout=patience)
+            runner = web.AppRunner(app, shutdown_timeout=max_wait)
             await runner.setup()
             running.push_async_callback(runner.cleanup)
             assert runner.server is not None
-            entrances.append(_Entrance(door.listener, runner.server, requests))
+            listeners.append(_HttpListener(admin_listener.listener, runner.server, requests))
         if is_relieved:
-            running.push_async_callback(_hear_out, entrances)
-        for entrance in entrances:
-            await entrance.open()
-            running.callback(entrance.close)
+            running.push_async_callback(_finish_requests, listeners)
+        for listener in listeners:
+            await listener.open()
+            running.callback(listener.close)
         if is_relieved:
-            running.callback(asyncio.create_task(_make_way(entrances, is_relieved)).cancel)
+            running.callback(asyncio.create_task(_make_way(listeners, is_relieved)).cancel)
         yield
 
 
@@ -143,7 +145,7 @@ class _Requests:
             self._deadlines.remove(deadline)
 
 
-class _Entrance:
+class _HttpListener:
     def __init__(self, listener: socket.socket, http: web.Server, requests: _Requests) -> None:
         self.http = http
         self._requests = requests
@@ -174,22 +176,22 @@ class _Entrance:
         )
 
 
-async def _make_way(entrances: Sequence[_Entrance], is_relieved: IsRelieved) -> None:
+async def _make_way(listeners: Sequence[_HttpListener], is_relieved: IsRelieved) -> None:
     """A worker that drains leaves the doors to the others, unless they are all draining too."""
     while True:
         may_close = await is_relieved()
-        for entrance in entrances:
+        for listener in listeners:
             if may_close:
-                entrance.close()
+                listener.close()
             else:
-                await entrance.open()
+                await listener.open()
         await asyncio.sleep(5 * POLL_SECONDS)
 
 
-async def _hear_out(entrances: Sequence[_Entrance]) -> None:
-    for _ in range(round(FIRST_WORDS_SECONDS / POLL_SECONDS)):
+async def _finish_requests(listeners: Sequence[_HttpListener]) -> None:
+    for _ in range(round(FIRST_BYTES_SECONDS / POLL_SECONDS)):
         await asyncio.sleep(POLL_SECONDS)
-        if not any(entrance.http.connections for entrance in entrances):
+        if not any(listener.http.connections for listener in listeners):
             return
 
 

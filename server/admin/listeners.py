@@ -26,23 +26,25 @@ TOKEN_BYTES = 32
 
 
 @dataclass(frozen=True)
-class Door:
+class AdminListener:
     listener: socket.socket
     token: str | None = None  # What a request must bear. The Unix socket's mode stands for it.
     url: str | None = None
 
 
 @contextmanager
-def open_doors(data_dir: Path, host: str, port: int | None) -> Iterator[list[Door]]:
+def open_admin_listeners(
+    data_dir: Path, host: str, port: int | None
+) -> Iterator[list[AdminListener]]:
     """The Unix socket, and then the port if there is one. Raises StartupError."""
     with ExitStack() as opened:
-        doors = [Door(opened.enter_context(_unix_socket(data_dir)))]
+        admin_listeners = [AdminListener(opened.enter_context(_unix_socket(data_dir)))]
         if port is not None:
             token = _token(data_dir / TOKEN_FILE)
             listener = opened.enter_context(_tcp_socket(host, port))
             url = f"http://{format_address(*listener.getsockname()[:2])}"
-            doors.append(Door(listener, token, url))
-        yield doors
+            admin_listeners.append(AdminListener(listener, token, url))
+        yield admin_listeners
 
 
 @contextmanager

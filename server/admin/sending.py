@@ -71,11 +71,11 @@ async def _ask(device: Device, data: bytes, prefix: bytes, timeout: float) -> by
     deadline = time.monotonic() + timeout
     while True:
         try:
-            with commands.asked(device, data, match, takes=bool(prefix)) as question:
+            with commands.asked(device, data, match, takes=bool(prefix)) as pending_command:
                 # Not wrap_future: its call_soon_threadsafe can stick on free-threaded Python.
-                while not question.outcome.done() and time.monotonic() < deadline:
+                while not pending_command.outcome.done() and time.monotonic() < deadline:
                     await asyncio.sleep(POLL_SECONDS)
-                return question.result_after(timeout)
+                return pending_command.result_after(timeout)
         except commands.Busy:
             if time.monotonic() >= deadline:
                 raise

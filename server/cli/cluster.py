@@ -37,14 +37,14 @@ def cluster(*, json: Switch = False, target: Target = NEARBY, **flags: str) -> N
 
 
 async def _ask_etcd(settings: Settings) -> Json:
-    from bucketwheel.server.cluster.status import read_roster
+    from bucketwheel.server.cluster.status import read_cluster_status
     from bucketwheel.server.cluster.store import etcd  # Only now: aiohttp is slow to import.
-    from bucketwheel.server.cluster.store.base import CoordinationError
+    from bucketwheel.server.cluster.store.base import StoreError
 
     try:
         async with etcd.connect(settings) as store:
-            return await read_roster(store) | {"node": None}
-    except CoordinationError as error:
+            return await read_cluster_status(store) | {"node": None}
+    except StoreError as error:
         raise StartupError(f"Cannot read the cluster: {str(error).rstrip('.')}.") from None
 
 

@@ -23,7 +23,7 @@ from bucketwheel.server.cli.sources import (
 )
 from bucketwheel.server.collector import DATABASE_FILE
 from bucketwheel.server.collector.admission import ID_RULE, is_device_id
-from bucketwheel.server.collector.database import Reader, Reading
+from bucketwheel.server.collector.database import Reading, ReadingsReader
 from bucketwheel.server.errors import StartupError
 from bucketwheel.server.logs import printable
 
@@ -60,7 +60,7 @@ def readings(
 
     with short_errors():
         data_dir = readings_folder(given_settings(flags, config))
-        with closing(Reader(data_dir / DATABASE_FILE, id)) as reader:
+        with closing(ReadingsReader(data_dir / DATABASE_FILE, id)) as reader:
             found = False
             while True:
                 for reading in reader.unread():

@@ -112,8 +112,8 @@ class _Start:
                 return bind(self.settings.updated({"port": spare}))
         return bind(self.settings)
 
-    def welcome(self, listening: Listening) -> None:
-        say(welcome(self.app, self.settings, listening, self.takes_any_port), self.settings)
+    def banner(self, listening: Listening) -> None:
+        say(banner(self.app, self.settings, listening, self.takes_any_port), self.settings)
 
 
 def _start_alone(start: _Start) -> Server:
@@ -132,7 +132,7 @@ def _start_alone(start: _Start) -> Server:
     server = start.on_free_port(started)
     queue_root_handlers()  # Those that the lifespan has added.
     systemd.notify("READY=1")
-    start.welcome(
+    start.banner(
         Listening(server.host, server.port, server.admin_url, server.paradigm_name, server.threads)
     )
     return server
@@ -140,23 +140,23 @@ def _start_alone(start: _Start) -> Server:
 
 def _supervise(start: _Start) -> bool:
     # Only now, so that a single process starts no slower.
-    from bucketwheel.server.supervisor.resources import make_databases, open_premises
+    from bucketwheel.server.supervisor.resources import make_databases, open_shared_resources
     from bucketwheel.server.supervisor.supervisor import Supervisor, hold_signals
 
     log_to_stderr(start.settings)
     hold_signals()
     with ExitStack() as opened:
-        premises = start.on_free_port(
-            lambda settings: opened.enter_context(open_premises(settings, start.sockets))
+        resources = start.on_free_port(
+            lambda settings: opened.enter_context(open_shared_resources(settings, start.sockets))
         )
         if start.app is None:
             make_databases(start.settings)
-        host, port = premises.listeners[0].getsockname()[:2]
-        admin_url = premises.doors[-1].url
+        host, port = resources.listeners[0].getsockname()[:2]
+        admin_url = resources.admin_listeners[-1].url
 
         async def run() -> bool:
-            return await Supervisor(start.app, start.settings, premises).run(
-                lambda ready: start.welcome(
+            return await Supervisor(start.app, start.settings, resources).run(
+                lambda ready: start.banner(
                     Listening(host, port, admin_url, ready.paradigm_name, ready.threads)
                 )
             )
@@ -194,7 +194,7 @@ def _start_with_signals(server: Server, signals: list[signal.Signals]) -> None:
 LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
-def welcome(app: str | None, settings: Settings, server: Listening, chose_port: bool) -> str:
+def banner(app: str | None, settings: Settings, server: Listening, chose_port: bool) -> str:
     data_dir = settings.data_dir
     assert data_dir is not None
     host = LOOPBACK_FOR.get(server.host, server.host)

@@ -15,8 +15,8 @@ from collections.abc import Callable
 from typing import Any
 
 from bucketwheel.server.cluster.members import Member, decode_member
-from bucketwheel.server.cluster.store.base import Coordinator, Delete, Entry, Swap
-from bucketwheel.server.cluster.watch_cache import LIVE, Mirror, Table
+from bucketwheel.server.cluster.store.base import Delete, Entry, KeyValueStore, Transaction
+from bucketwheel.server.cluster.watch_cache import LIVE, CachedFolder, WatchCache
 from bucketwheel.server.logs import log
 
 FOLDER = "leases"
@@ -26,29 +26,29 @@ def grace_key(lease: int) -> str:
     return f"{LIVE}{FOLDER}/{lease}"
 
 
-async def give_up_lease(coordinator: Coordinator, lease: int) -> None:
+async def give_up_lease(store: KeyValueStore, lease: int) -> None:
     """End it with no grace period. Nothing may be running under it. Raises CoordinationError."""
-    await coordinator.swap([Swap({}, [Delete(grace_key(lease))])])
-    await coordinator.revoke(lease)
+    await store.transact([Transaction({}, [Delete(grace_key(lease))])])
+    await store.revoke(lease)
 
 
 class Grace:
     def __init__(
         self,
-        mirror: Mirror,
-        nodes: Table[Member],
-        offices: Table[tuple[int, int]],
-        locks: Table[Entry],
-        delete_later: Callable[[Table[Any], str, float], object],
+        cache: WatchCache,
+        nodes: CachedFolder[Member],
+        leader_keys: CachedFolder[tuple[int, int]],
+        locks: CachedFolder[Entry],
+        delete_later: Callable[[CachedFolder[Any], str, float], object],
     ) -> None:
         """`delete_later` takes a table, a row's name and a delay in seconds."""
-        self.leases = mirror.table(FOLDER, decode_member)
+        self.leases = cache.table(FOLDER, decode_member)
         self.ended: dict[int, Member] = {}  # The leases in their grace period.
         self.lock_rows: dict[str, Entry] = {}  # Theirs, which the store has deleted.
         self._leaders: set[int] = set()  # Those of them that led.
         self._unseen: set[int] = set()  # Those that ended while the mirror was not following.
-        self._mirror = mirror
-        self._nodes, self._offices, self._locks = nodes, offices, locks
+        self._cache = cache
+        self._nodes, self._leader_keys, self._locks = nodes, leader_keys, locks
         self._delete_later = delete_later
 
     @property
@@ -69,7 +69,7 @@ class Grace:
         self.ended = {m.lease: m for m in self.leases.rows.values() if m.lease not in live}
         for lease in self.ended.keys() - before.keys():
             self._begin(self.ended[lease])
-        self._leaders.update(lease for lease, _ in self._offices.removed.values())
+        self._leaders.update(lease for lease, _ in self._leader_keys.removed.values())
         self._leaders.intersection_update(self.ended)
         self._unseen.intersection_update(self.ended)
         rows = self.lock_rows | self._locks.removed
@@ -82,7 +82,7 @@ class Grace:
             member.name,
             member.lease_seconds,
         )
-        if self._mirror.has_skipped:
+        if self._cache.has_skipped:
             self._unseen.add(member.lease)
         self._delete_later(self.leases, str(member.lease), member.lease_seconds)
 

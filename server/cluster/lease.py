@@ -20,21 +20,21 @@ from bucketwheel.server.clock import now
 from bucketwheel.server.cluster.grace import give_up_lease, grace_key
 from bucketwheel.server.cluster.members import Member, decode_member
 from bucketwheel.server.cluster.store.base import (
-    CoordinationError,
-    Coordinator,
     Delete,
+    KeyValueStore,
     LeaseGone,
     Put,
-    Swap,
+    StoreError,
+    Transaction,
     Unreachable,
 )
-from bucketwheel.server.cluster.watch_cache import Mirror, Table
+from bucketwheel.server.cluster.watch_cache import CachedFolder, WatchCache
 from bucketwheel.server.errors import StartupError
 from bucketwheel.server.logs import log
 
 FORMAT_KEY = "format"
 FORMAT_VERSION = 1
-SURE_SHARE = 0.9  # Of the lease. The rest is for clocks that run at different rates.
+VALID_SHARE = 0.9  # Of the lease. The rest is for clocks that run at different rates.
 RENEWALS = 8  # In the time of one lease.
 RETRY_SECONDS = 0.1
 
@@ -49,22 +49,22 @@ class Observer(Protocol):
         """Nothing held under the old one is ours. The mirror is newer than its end."""
 
     def lease_renewed(self) -> None:
-        """`sure_until` has changed."""
+        """`valid_until` has changed."""
 
 
-class NameTaken(CoordinationError):
+class NameTaken(StoreError):
     def __init__(self, name: str) -> None:
         super().__init__(f"another node is named {name}. Give each its own --node-name")
 
 
 class Lease:
-    coordinator: Coordinator  # Set by begin().
+    store: KeyValueStore  # Set by begin().
 
     def __init__(
         self,
         me: Member,
-        mirror: Mirror,
-        nodes: Table[Member],
+        cache: WatchCache,
+        nodes: CachedFolder[Member],
         on_store_wiped: Callable[[], None],
         *,
         counts_from_one: bool,
@@ -72,22 +72,22 @@ class Lease:
         self.me = me
         self.id = 0
         self.origin = 0  # Added to the store's revisions, to make epochs and tokens.
-        self.sure_until = 0.0  # Any thread may read it.
+        self.valid_until = 0.0  # Any thread may read it.
         self.observers: list[Observer] = []
         self._counts_from_one = counts_from_one
-        self._mirror = mirror
+        self._cache = cache
         self._on_store_wiped = on_store_wiped
         self._nodes = nodes
         self._has_vanished = asyncio.Event()
         nodes.listeners.append(lambda _: self._notice_removal())
 
     @property
-    def is_sure(self) -> bool:
-        return now() < self.sure_until
+    def is_valid(self) -> bool:
+        return now() < self.valid_until
 
-    async def begin(self, coordinator: Coordinator, give_up: Callable[[], bool]) -> None:
+    async def begin(self, store: KeyValueStore, give_up: Callable[[], bool]) -> None:
         """Join for the first time. An earlier life of this node may have to run out first."""
-        self.coordinator = coordinator
+        self.store = store
         started = now()
         has_warned = False
         while True:
@@ -108,24 +108,24 @@ class Lease:
             with suppress(TimeoutError):
                 async with asyncio.timeout(pause):
                     await self._has_vanished.wait()
-            lease, sure_until = self.id, self.sure_until
+            lease, valid_until = self.id, self.valid_until
             try:
                 await self._renew_or_join()
                 pause = period
-                if self.is_sure and (self.id != lease or now() >= sure_until):
+                if self.is_valid and (self.id != lease or now() >= valid_until):
                     log.info("sure of the lease again, so reading and handling go on")
-            except CoordinationError as error:
-                if not self.is_sure:
+            except StoreError as error:
+                if not self.is_valid:
                     log.error("in doubt of the lease, so nothing is read or handled: %s", error)
                 self._has_vanished.clear()
-                pause = RETRY_SECONDS if self.is_sure else period
+                pause = RETRY_SECONDS if self.is_valid else period
 
     async def end(self) -> None:
         """Let the others have everything now, rather than when the lease runs out."""
         lease, self.id = self.id, 0
-        self._vouch(0)
+        self._set_valid_until(0)
         if lease:
-            await give_up_lease(self.coordinator, lease)
+            await give_up_lease(self.store, lease)
 
     def record(self) -> Put:
         return self._record(self.id)
@@ -142,37 +142,37 @@ class Lease:
             except LeaseGone:
                 self._lose()
         if self.id:
-            self._vouch(asked_at + self.me.lease_seconds * SURE_SHARE)
+            self._set_valid_until(asked_at + self.me.lease_seconds * VALID_SHARE)
         else:
             self._has_vanished.clear()
             await self._join()
 
     async def _renew(self, lease: int) -> None:
-        await self.coordinator.renew(lease)
-        if self.coordinator.may_end_leases_early:  # It may also renew a lease that has ended.
-            listed = await self.coordinator.read(self._nodes.key(self.me.name))
+        await self.store.renew(lease)
+        if self.store.may_end_leases_early:  # It may also renew a lease that has ended.
+            listed = await self.store.read(self._nodes.key(self.me.name))
             if all(decode_member(entry).lease != lease for entry in listed):
                 raise LeaseGone("the lease has ended")
 
     async def _join(self) -> None:
         await self._check_format()
-        if await self.coordinator.read(self._nodes.key(f"{self.me.name}/")):
+        if await self.store.read(self._nodes.key(f"{self.me.name}/")):
             raise NameTaken(self.me.name)  # By a supervisor, whose workers these are.
         asked_at = now()
-        lease = await self.coordinator.grant(self.me.lease_seconds)
+        lease = await self.store.grant(self.me.lease_seconds)
         record = self._record(lease)
         changes: list[Put | Delete] = [record]
-        if self.coordinator.may_end_leases_early:
+        if self.store.may_end_leases_early:
             changes.append(Put(grace_key(lease), record.value))
         try:
-            (revision,) = await self.coordinator.swap([Swap({record.key: 0}, changes)])
+            (revision,) = await self.store.transact([Transaction({record.key: 0}, changes)])
             if revision is None:
                 raise NameTaken(self.me.name)
             async with asyncio.timeout(self.me.lease_seconds * 10):
-                await self._mirror.reach(revision)
-        except (CoordinationError, TimeoutError) as error:
-            with suppress(CoordinationError):
-                await give_up_lease(self.coordinator, lease)
+                await self._cache.reach(revision)
+        except (StoreError, TimeoutError) as error:
+            with suppress(StoreError):
+                await give_up_lease(self.store, lease)
             if isinstance(error, TimeoutError):
                 raise Unreachable("the cluster's keys could not be read in time") from None
             raise
@@ -181,12 +181,12 @@ class Lease:
             observer.lease_replaced()
         self._notice_removal()
         if self.id:
-            self._vouch(asked_at + self.me.lease_seconds * SURE_SHARE)
+            self._set_valid_until(asked_at + self.me.lease_seconds * VALID_SHARE)
 
     async def _check_format(self) -> None:
         ours = Put(FORMAT_KEY, msgspec.json.encode(Format(FORMAT_VERSION, self._new_origin())))
-        await self.coordinator.swap([Swap({FORMAT_KEY: 0}, [ours])])
-        entry, *_ = await self.coordinator.read(FORMAT_KEY)
+        await self.store.transact([Transaction({FORMAT_KEY: 0}, [ours])])
+        entry, *_ = await self.store.read(FORMAT_KEY)
         found = msgspec.json.decode(entry.value, type=Format)
         if found.version > FORMAT_VERSION:
             raise StartupError(
@@ -202,7 +202,7 @@ class Lease:
         """For a store that is new: above every epoch and token that was given out before it."""
         if not self._counts_from_one:
             return 0
-        return max(time.time_ns() // 1000, self.origin + self._mirror.revision)
+        return max(time.time_ns() // 1000, self.origin + self._cache.revision)
 
     def _notice_removal(self) -> None:
         listed = self._nodes.rows.get(self.me.name)
@@ -213,10 +213,10 @@ class Lease:
         if self.id:
             log.error("the lease has ended: other nodes may have taken this one's devices")
         self.id = 0
-        self._vouch(0)
+        self._set_valid_until(0)
         self._has_vanished.set()
 
-    def _vouch(self, until: float) -> None:
-        self.sure_until = until
+    def _set_valid_until(self, until: float) -> None:
+        self.valid_until = until
         for observer in self.observers:
             observer.lease_renewed()

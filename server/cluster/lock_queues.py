@@ -21,10 +21,10 @@ from bucketwheel.server.cluster.members import Member
 from bucketwheel.server.cluster.node import Node
 from bucketwheel.server.cluster.store import memory
 from bucketwheel.server.cluster.store.base import (
-    CoordinationError,
     Entry,
     Put,
-    Swap,
+    StoreError,
+    Transaction,
     Unreachable,
 )
 
@@ -35,7 +35,7 @@ RELEASE_SECONDS = 1.0  # Then the handler goes on, and the key is deleted when i
 
 
 @dataclass(eq=False)
-class Taker:
+class LockWaiter:
     name: str
     permits: int
     lease: int = 0  # That its key is under.
@@ -59,24 +59,26 @@ class LockQueues:
         self._node = node
         self._serials = itertools.count(1)
         self._queues: defaultdict[str, dict[str, Entry]] = defaultdict(dict)  # Oldest first.
-        self._takers: dict[str, Taker] = {}  # Ours, by row.
+        self._waiters: dict[str, LockWaiter] = {}  # Ours, by row.
         # One of our keys at a time joins a queue, so that none overtakes and no two share a token.
         self._joining: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         node.calls.call(self._listen)
 
-    def acquire(self, name: str, permits: int, timeout: float | None) -> Taker:
+    def acquire(self, name: str, permits: int, timeout: float | None) -> LockWaiter:
         try:
             return self._node.run(partial(self._acquire, name, permits, timeout))
         except TimeoutError:
-            cause = "" if self._node.lease.is_sure else ", since this node is in doubt of its lease"
+            cause = (
+                "" if self._node.lease.is_valid else ", since this node is in doubt of its lease"
+            )
             raise TimeoutError(f"did not get the lock {name!r} in {timeout:g} s{cause}") from None
         except Unreachable as error:
             raise ConnectionError(f"cannot take the lock {name!r}: {error}") from None
 
-    def release(self, taker: Taker) -> bool:
+    def release(self, waiter: LockWaiter) -> bool:
         """Returns whether it has surely been held all the time."""
         try:
-            return self._node.run(partial(self._release, taker))
+            return self._node.run(partial(self._release, waiter))
         except Unreachable:
             return False
 
@@ -91,65 +93,67 @@ class LockQueues:
         """A grace period may have ended."""
         self._rows_changed([row for queue in self._queues.values() for row in queue])
 
-    async def _acquire(self, name: str, permits: int, timeout: float | None) -> Taker:
+    async def _acquire(self, name: str, permits: int, timeout: float | None) -> LockWaiter:
         """Raises TimeoutError. Even with a time-out of 0, it takes the time to ask once."""
-        taker = Taker(name, permits)
+        waiter = LockWaiter(name, permits)
         clock = asyncio.get_running_loop().time
         deadline = None if timeout is None else clock() + timeout
         try:
             async with asyncio.timeout(None if timeout is None else max(timeout, ASK_SECONDS)):
-                while not await self._try(taker):
+                while not await self._try(waiter):
                     if deadline is not None and clock() >= deadline:
                         raise TimeoutError
                     async with asyncio.timeout_at(deadline):
-                        await taker.has_news.wait()
+                        await waiter.has_news.wait()
         except BaseException:
-            self._withdraw(taker)
+            self._withdraw(waiter)
             raise
-        return taker
+        return waiter
 
-    async def _release(self, taker: Taker) -> bool:
+    async def _release(self, waiter: LockWaiter) -> bool:
         lease = self._node.lease
-        was_held = lease.is_sure and lease.id == taker.lease and taker.row in self._node.locks.rows
-        if (deleting := self._withdraw(taker)) and was_held:
+        was_held = (
+            lease.is_valid and lease.id == waiter.lease and waiter.row in self._node.locks.rows
+        )
+        if (deleting := self._withdraw(waiter)) and was_held:
             await asyncio.wait([deleting], timeout=RELEASE_SECONDS)
         return was_held
 
     def lease_replaced(self) -> None:
-        self._wake(self._takers)
+        self._wake(self._waiters)
 
     def lease_renewed(self) -> None:
-        self._wake(row for row, taker in self._takers.items() if taker.is_in_doubt)
+        self._wake(row for row, waiter in self._waiters.items() if waiter.is_in_doubt)
 
-    async def _try(self, taker: Taker) -> bool:
+    async def _try(self, waiter: LockWaiter) -> bool:
         node = self._node
-        taker.has_news.clear()
-        if taker.row not in node.locks.rows or taker.lease != node.lease.id:
-            async with self._joining.setdefault(taker.name, asyncio.Lock()):
-                await self._join(taker)
-        taker.is_in_doubt = not node.lease.is_sure
-        if taker.is_in_doubt or taker.lease != node.lease.id:
+        waiter.has_news.clear()
+        if waiter.row not in node.locks.rows or waiter.lease != node.lease.id:
+            async with self._joining.setdefault(waiter.name, asyncio.Lock()):
+                await self._join(waiter)
+        waiter.is_in_doubt = not node.lease.is_valid
+        if waiter.is_in_doubt or waiter.lease != node.lease.id:
             return False
-        if node.grace.may_hold_any_lock or taker.row not in self._holders(taker.name):
+        if node.grace.may_hold_any_lock or waiter.row not in self._holders(waiter.name):
             return False
-        taker.token = node.lease.origin + node.locks.rows[taker.row].created
+        waiter.token = node.lease.origin + node.locks.rows[waiter.row].created
         return True
 
-    async def _join(self, taker: Taker) -> None:
+    async def _join(self, waiter: LockWaiter) -> None:
         node = self._node
-        self._withdraw(taker)
-        taker.lease = node.lease.id
-        taker.row = f"{taker.name}/{taker.lease}-{next(self._serials)}"
-        self._takers[taker.row] = taker
-        if not node.lease.is_sure:
+        self._withdraw(waiter)
+        waiter.lease = node.lease.id
+        waiter.row = f"{waiter.name}/{waiter.lease}-{next(self._serials)}"
+        self._waiters[waiter.row] = waiter
+        if not node.lease.is_valid:
             return
-        put = Put(node.locks.key(taker.row), b"%d" % taker.permits, taker.lease)
+        put = Put(node.locks.key(waiter.row), b"%d" % waiter.permits, waiter.lease)
         try:
-            (revision,) = await node.coordinator.swap([Swap({}, [put])])
-        except CoordinationError:
-            asyncio.get_running_loop().call_later(RETRY_SECONDS, taker.has_news.set)
+            (revision,) = await node.store.transact([Transaction({}, [put])])
+        except StoreError:
+            asyncio.get_running_loop().call_later(RETRY_SECONDS, waiter.has_news.set)
         else:
-            await node.mirror.reach(revision or 0)
+            await node.cache.reach(revision or 0)
 
     def _holders(self, name: str) -> list[str]:
         """Where takers disagree on the number of permits, the smallest counts."""
@@ -166,14 +170,14 @@ class LockQueues:
 
     def _is_abandoned(self, row: str) -> bool:
         is_ours = lease_of(row) == self._node.lease.id
-        return is_ours and row not in self._takers
+        return is_ours and row not in self._waiters
 
-    def _withdraw(self, taker: Taker) -> asyncio.Task[None] | None:
-        self._takers.pop(taker.row, None)
-        if taker.row not in self._node.locks.rows:
+    def _withdraw(self, waiter: LockWaiter) -> asyncio.Task[None] | None:
+        self._waiters.pop(waiter.row, None)
+        if waiter.row not in self._node.locks.rows:
             return None  # If it is still on its way, it is deleted when it shows.
-        self._wake(self._holders(taker.name))
-        return self._node.delete_row(self._node.locks, taker.row)
+        self._wake(self._holders(waiter.name))
+        return self._node.delete_row(self._node.locks, waiter.row)
 
     def _rows_changed(self, rows: Iterable[str]) -> None:
         entries = ChainMap(self._node.locks.rows, self._node.grace.lock_rows)
@@ -194,5 +198,5 @@ class LockQueues:
 
     def _wake(self, rows: Iterable[str]) -> None:
         for row in rows:
-            if taker := self._takers.get(row):
-                taker.has_news.set()
+            if waiter := self._waiters.get(row):
+                waiter.has_news.set()

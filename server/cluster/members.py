@@ -15,7 +15,7 @@ State = Literal["starting", "running", "draining"]
 class Member(msgspec.Struct, frozen=True, kw_only=True):
     name: str
     server: str  # The name that the workers of one supervisor share. Otherwise its own.
-    seat: int | None = None  # A worker's, in its supervisor's rota.
+    slot: int | None = msgspec.field(default=None, name="seat")  # As in Role.
     state: State = "starting"
     address: str = ""  # Where devices reach it.
     url: str = ""  # Where other nodes do.
@@ -39,7 +39,7 @@ class Role:
     name: str
     connect: Connect
     server: str  # The name that the workers of one supervisor share. Otherwise its own.
-    seat: int | None = None  # A worker's, in its supervisor's rota.
+    slot: int | None = None  # A worker's, in its supervisor's rota.
 
 
 def role_in_etcd(settings: Settings) -> Role:

@@ -21,14 +21,14 @@ from bucketwheel.server.cluster.members import Member, State, decode_member
 from bucketwheel.server.cluster.records import NOBODY, decode_record
 from bucketwheel.server.cluster.store.base import (
     Connect,
-    CoordinationError,
-    Coordinator,
     Delete,
+    KeyValueStore,
     Put,
-    Swap,
+    StoreError,
+    Transaction,
     Unreachable,
 )
-from bucketwheel.server.cluster.watch_cache import Mirror, Table
+from bucketwheel.server.cluster.watch_cache import CachedFolder, WatchCache
 from bucketwheel.server.errors import StartupError
 from bucketwheel.server.logs import log
 from bucketwheel.server.loop_calls import LoopCalls
@@ -41,7 +41,7 @@ T = TypeVar("T")
 
 
 class Node:
-    coordinator: Coordinator  # For the node's loop alone.
+    store: KeyValueStore  # For the node's loop alone.
 
     def __init__(
         self,
@@ -54,20 +54,22 @@ class Node:
         """`counts_from_one` says that the store's revisions start again if it is wiped."""
         self.name = me.name
         self.calls = LoopCalls()
-        self.mirror = Mirror(on_update=lambda: self.grace.review())
-        self.nodes = self.mirror.table("nodes", decode_member)
-        self.offices = self.mirror.table("offices", lambda each: (int(each.value), each.modified))
-        self.devices = self.mirror.table("devices", decode_record)
-        self.locks = self.mirror.table("locks", lambda entry: entry)
-        self.grace = Grace(self.mirror, self.nodes, self.offices, self.locks, self.delete_row)
+        self.cache = WatchCache(on_update=lambda: self.grace.review())
+        self.nodes = self.cache.table("nodes", decode_member)
+        self.leader_keys = self.cache.table(
+            "offices", lambda each: (int(each.value), each.modified)
+        )
+        self.devices = self.cache.table("devices", decode_record)
+        self.locks = self.cache.table("locks", lambda entry: entry)
+        self.grace = Grace(self.cache, self.nodes, self.leader_keys, self.locks, self.delete_row)
         self.members: Mapping[int, Member] = {}  # By lease. Replaced whole, never changed.
         self.has_work_running = False  # Then it leaves its lease to run out.
         self._on_crash = on_crash
         self.nodes.listeners.append(lambda _: self._list_members())
-        for table in self.offices, self.grace.leases:
+        for table in self.leader_keys, self.grace.leases:
             table.listeners.append(lambda _: self._has_news.set())
         self.lease = Lease(
-            me, self.mirror, self.nodes, self._follow_afresh, counts_from_one=counts_from_one
+            me, self.cache, self.nodes, self._follow_afresh, counts_from_one=counts_from_one
         )
         self.lease.observers.append(self)
         self._connect = connect
@@ -77,22 +79,22 @@ class Node:
 
     @property
     def has_valid_lease(self) -> bool:
-        return self.lease.is_sure
+        return self.lease.is_valid
 
     @property
     def leader(self) -> Member | None:
-        lease, _ = self.offices.rows.get(LEADER, (0, 0))
+        lease, _ = self.leader_keys.rows.get(LEADER, (0, 0))
         return self.members.get(lease)
 
     @property
     def term(self) -> int | None:
         """While this node leads, and is sure of it: the revision of the leader's key.
 
-        A swap that expects `offices.key(LEADER)` at that revision fails once another leads.
+        A transaction that expects `offices.key(LEADER)` at that revision fails once another leads.
         """
-        lease, revision = self.offices.rows.get(LEADER, (0, 0))
+        lease, revision = self.leader_keys.rows.get(LEADER, (0, 0))
         is_ours = lease == self.lease.id and not self.grace.holds_leadership
-        return revision if is_ours and self.lease.is_sure else None
+        return revision if is_ours and self.lease.is_valid else None
 
     def may_be_working(self, lease: int) -> bool:
         """Whether a node may still act under that lease, so what it holds may not be taken."""
@@ -112,7 +114,7 @@ class Node:
         """On the node's loop: return once holder_of(id) is no older than this call."""
         while True:
             as_seen = {self.devices.key(id): self.devices.rows.get(id, NOBODY).modified}
-            if await self.coordinator.swap([Swap(as_seen, [])]) != [None]:
+            if await self.store.transact([Transaction(as_seen, [])]) != [None]:
                 return
             await asyncio.sleep(CATCH_UP_SECONDS)
 
@@ -139,14 +141,16 @@ class Node:
         task.add_done_callback(self._task_ended)
         return task
 
-    def delete_row(self, table: Table[Any], row: str, delay: float = 0) -> asyncio.Task[None]:
+    def delete_row(
+        self, table: CachedFolder[Any], row: str, delay: float = 0
+    ) -> asyncio.Task[None]:
         """On the node's loop: after the delay in seconds, keep trying until its key is gone."""
 
         async def delete() -> None:
             await asyncio.sleep(delay)
             while row in table.rows:
-                with suppress(CoordinationError):
-                    await self.coordinator.swap([Swap({}, [Delete(table.key(row))])])
+                with suppress(StoreError):
+                    await self.store.transact([Transaction({}, [Delete(table.key(row))])])
                     return
                 await asyncio.sleep(RETRY_SECONDS)
 
@@ -160,7 +164,7 @@ class Node:
         def run() -> None:
             try:
                 uvloop.run(self._live(joined, give_up))
-            except CoordinationError as error:
+            except StoreError as error:
                 joined.set_exception(StartupError(f"Cannot join the cluster: {error}."))
             except BaseException as error:
                 if joined.done():
@@ -178,17 +182,17 @@ class Node:
 
     async def _live(self, joined: Future[None], give_up: Callable[[], bool]) -> None:
         async with AsyncExitStack() as held:
-            self.coordinator = await self._reach(held, give_up)
+            self.store = await self._reach(held, give_up)
             held.enter_context(self.calls.serving())
             held.push_async_callback(self._leave)
-            self._following = self.spawn(self.mirror.follow(self.coordinator))
-            await self.lease.begin(self.coordinator, give_up)
+            self._following = self.spawn(self.cache.follow(self.store))
+            await self.lease.begin(self.store, give_up)
             self.spawn(self.lease.keep())
             self.spawn(self._keep_records())
             joined.set_result(None)
             await self._leaving.wait()
 
-    async def _reach(self, held: AsyncExitStack, give_up: Callable[[], bool]) -> Coordinator:
+    async def _reach(self, held: AsyncExitStack, give_up: Callable[[], bool]) -> KeyValueStore:
         deadline = time.monotonic() + self.lease.me.lease_seconds
         while True:
             try:
@@ -202,15 +206,15 @@ class Node:
     def _follow_afresh(self) -> None:
         """The watch cannot tell a wiped store that has passed its revision from the one before."""
         self._following.cancel()
-        self.mirror.restart()
-        self._following = self.spawn(self.mirror.follow(self.coordinator))
+        self.cache.restart()
+        self._following = self.spawn(self.cache.follow(self.store))
 
     async def _leave(self) -> None:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         if not self.has_work_running:
-            with suppress(CoordinationError, TimeoutError):
+            with suppress(StoreError, TimeoutError):
                 async with asyncio.timeout(LEAVE_SECONDS):
                     await self.lease.end()
 
@@ -227,28 +231,30 @@ class Node:
     async def _keep_records(self) -> None:
         while True:
             self._has_news.clear()
-            if not (swaps := self._corrections()):
+            if not (transactions := self._corrections()):
                 await self._has_news.wait()
                 continue
-            with suppress(CoordinationError):
-                await self.coordinator.swap(swaps)
+            with suppress(StoreError):
+                await self.store.transact(transactions)
             with suppress(TimeoutError):
                 async with asyncio.timeout(RETRY_SECONDS):
                     await self._has_news.wait()
 
-    def _corrections(self) -> list[Swap]:
+    def _corrections(self) -> list[Transaction]:
         """What is needed for the store to show our state, and for the cluster to have a leader."""
         if (listed := self.members.get(self.lease.id)) is None:
             return []
-        swaps = []
+        transactions = []
         state = self.lease.me.state
         if listed.state != state:
             record = self.lease.record()
-            swaps.append(Swap({record.key: listed.revision}, [record]))
-        key = self.offices.key(LEADER)
-        lease, revision = self.offices.rows.get(LEADER, (0, 0))
+            transactions.append(Transaction({record.key: listed.revision}, [record]))
+        key = self.leader_keys.key(LEADER)
+        lease, revision = self.leader_keys.rows.get(LEADER, (0, 0))
         if state == "running" and not lease and not self.grace.holds_leadership:
-            swaps.append(Swap({key: 0}, [Put(key, b"%d" % listed.lease, listed.lease)]))
+            transactions.append(
+                Transaction({key: 0}, [Put(key, b"%d" % listed.lease, listed.lease)])
+            )
         elif state != "running" and lease == listed.lease:
-            swaps.append(Swap({key: revision}, [Delete(key)]))
-        return swaps
+            transactions.append(Transaction({key: revision}, [Delete(key)]))
+        return transactions

@@ -19,7 +19,7 @@ class Ticket(Struct, frozen=True, array_like=True, gc=False):
     revision: int = 0  # Of the claim, which is written as 0, since the writer cannot know it yet.
 
 
-class Record(Struct, frozen=True, array_like=True, gc=False):
+class ClaimRecord(Struct, frozen=True, array_like=True, gc=False):
     tickets: tuple[Ticket, ...] = ()  # Oldest first.
     login: int = 0  # The revision of the newest login's claim, or NEW_LOGIN in that very write.
     accepted_at: int = 0  # That login's place in its port's queue, if it came to a worker.
@@ -31,16 +31,16 @@ class Record(Struct, frozen=True, array_like=True, gc=False):
         return self.tickets[-1].revision if self.tickets else 0
 
 
-NOBODY = Record()
+NOBODY = ClaimRecord()
 NEW_LOGIN = -1
 
-_decoder = msgspec.json.Decoder(Record)
+_decoder = msgspec.json.Decoder(ClaimRecord)
 
 
-def decode_record(entry: Entry) -> Record:
+def decode_record(entry: Entry) -> ClaimRecord:
     stored = _decoder.decode(entry.value)
     *older, last = stored.tickets
-    return Record(
+    return ClaimRecord(
         (*older, Ticket(last.lease, last.serial, last.revision or entry.modified)),
         entry.modified if stored.login == NEW_LOGIN else stored.login,
         stored.accepted_at,
@@ -48,5 +48,5 @@ def decode_record(entry: Entry) -> Record:
     )
 
 
-def encode_record(record: Record) -> bytes:
+def encode_record(record: ClaimRecord) -> bytes:
     return msgspec.json.encode([record.tickets, record.login, record.accepted_at])

@@ -8,15 +8,15 @@ from typing import Any
 
 from bucketwheel.server.cluster.members import Member, decode_member
 from bucketwheel.server.cluster.node import LEADER
-from bucketwheel.server.cluster.records import Record, decode_record
-from bucketwheel.server.cluster.store.base import Coordinator
+from bucketwheel.server.cluster.records import ClaimRecord, decode_record
+from bucketwheel.server.cluster.store.base import KeyValueStore
 from bucketwheel.server.cluster.watch_cache import LIVE
 
 COUNTED = 20_000  # Records between pauses: a few milliseconds of work.
 
 
-async def roster(
-    members: Iterable[Member], leader: Member | None, records: Sequence[Record]
+async def cluster_status(
+    members: Iterable[Member], leader: Member | None, records: Sequence[ClaimRecord]
 ) -> dict[str, Any]:
     """What only a node can tell about itself is None."""
     held: Counter[int] = Counter()
@@ -43,10 +43,10 @@ async def roster(
     return {"leader": leader and leader.name, "nodes": nodes}
 
 
-async def read_roster(store: Coordinator) -> dict[str, Any]:
+async def read_cluster_status(store: KeyValueStore) -> dict[str, Any]:
     """For one who is no member. Raises CoordinationError."""
     members = {each.lease: each for each in map(decode_member, await store.read(f"{LIVE}nodes/"))}
-    office = await store.read(f"{LIVE}offices/{LEADER}")
+    leader_key = await store.read(f"{LIVE}offices/{LEADER}")
     records = list(map(decode_record, await store.read(f"{LIVE}devices/")))
-    leader = members.get(int(office[0].value)) if office else None
-    return await roster(members.values(), leader, records)
+    leader = members.get(int(leader_key[0].value)) if leader_key else None
+    return await cluster_status(members.values(), leader, records)

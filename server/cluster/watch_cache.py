@@ -13,7 +13,7 @@ from typing import Any, Generic, TypeVar
 from urllib.parse import quote, unquote
 
 from bucketwheel.server.clock import now
-from bucketwheel.server.cluster.store.base import Coordinator, Entry, Update
+from bucketwheel.server.cluster.store.base import Entry, KeyValueStore, Update
 
 LIVE = "live/"
 HISTORY_STEP_SECONDS = 0.01
@@ -22,7 +22,7 @@ HISTORY_STEPS = 50_000
 T = TypeVar("T")
 
 
-class Table(Generic[T]):
+class CachedFolder(Generic[T]):
     """The keys in one folder, decoded, by name. A name may be any text."""
 
     def __init__(self, folder: str, decode: Callable[[Entry], T]) -> None:
@@ -37,24 +37,24 @@ class Table(Generic[T]):
         return self._prefix + quote(name, safe="/:@", errors="surrogatepass")
 
 
-class Mirror:
+class WatchCache:
     def __init__(self, on_update: Callable[[], None]) -> None:
         """on_update runs after each update, before the tables' listeners."""
         self.revision = 0
         self.has_skipped = False  # The last update was a snapshot, so changes may have been missed.
         self._on_update = on_update
-        self._tables: dict[str, Table[Any]] = {}
+        self._tables: dict[str, CachedFolder[Any]] = {}
         self._moved = asyncio.Event()
         self._history: list[tuple[float, int]] = []  # When it showed which revision.
         self._restarts = 0
 
-    def table(self, folder: str, decode: Callable[[Entry], T]) -> Table[T]:
+    def table(self, folder: str, decode: Callable[[Entry], T]) -> CachedFolder[T]:
         """Before follow()."""
-        table = self._tables[folder] = Table(folder, decode)
+        table = self._tables[folder] = CachedFolder(folder, decode)
         return table
 
-    async def follow(self, coordinator: Coordinator) -> None:
-        async with aclosing(coordinator.watch(LIVE)) as updates:
+    async def follow(self, store: KeyValueStore) -> None:
+        async with aclosing(store.watch(LIVE)) as updates:
             async for update in updates:
                 self._apply(update)
 
@@ -83,7 +83,7 @@ class Mirror:
             del history[: HISTORY_STEPS // 2]
 
     def _apply(self, update: Update) -> None:
-        changes: dict[Table[Any], dict[str, Entry | None]] = {
+        changes: dict[CachedFolder[Any], dict[str, Entry | None]] = {
             table: dict.fromkeys(table.rows if update.is_snapshot else ())
             for table in self._tables.values()
         }

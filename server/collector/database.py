@@ -53,7 +53,7 @@ class Reading(NamedTuple):
     payload: str | bytes
 
 
-class Reader:
+class ReadingsReader:
     """Reads a bounded page at a time, with no transaction open between pages.
 
     So a consumer that stalls, such as a pager, neither fills memory nor keeps SQLite's log from

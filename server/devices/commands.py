@@ -25,7 +25,7 @@ class Recipient(Protocol):
     id: str
     _mailbox: Mailbox
     _connections: dict[Connection, None]
-    _seat: Connection | None
+    _login_connection: Connection | None
     _latest: Connection
 
 
@@ -57,7 +57,7 @@ def counted_here(function: Callable[[], Any]) -> Iterator[Callable[[], Any]]:
         sent_commands.count += sent
 
 
-class Question:
+class PendingCommand:
     def __init__(self, id: str, connection: Connection, match: Match | None, takes: bool) -> None:
         self.connection = connection
         self.outcome: Future[bytes] = Future()
@@ -98,50 +98,54 @@ class Question:
 
 @contextmanager
 def asked(
-    device: Recipient, data: bytes, match: Match | None, *, takes: bool = True, patience: float = 0
-) -> Iterator[Question]:
+    device: Recipient, data: bytes, match: Match | None, *, takes: bool = True, max_wait: float = 0
+) -> Iterator[PendingCommand]:
     """Send data, and keep a question open during the block. Raises Busy or ConnectionError.
 
-    Waits up to `patience` for an earlier one to close. Unless it `takes` its answer, that frame
+    Waits up to `max_wait` for an earlier one to close. Unless it `takes` its answer, that frame
     goes on to the handler too.
     """
     mailbox = device._mailbox
     with _changed:
-        if not _changed.wait_for(lambda: mailbox.question is None, patience):
+        if not _changed.wait_for(lambda: mailbox.pending_command is None, max_wait):
             raise Busy(f"{device.id!r} had another ask open all the time; nothing was sent")
-        connection = device._seat or device._latest
-        question = mailbox.question = Question(device.id, connection, match, takes)
-        connection._add_question(question)
-    channel = connection._channel
-    channel.expect_answers(1)
+        connection = device._login_connection or device._latest
+        pending_command = mailbox.pending_command = PendingCommand(
+            device.id, connection, match, takes
+        )
+        connection._add_pending_command(pending_command)
+    outbound = connection._outbound
+    outbound.expect_answers(1)
     try:
         try:
             # The reader ends the input and then looks for questions. We do the reverse, so one
             # of us sees the other.
-            if not (channel.can_receive and device._connections):
+            if not (outbound.can_receive and device._connections):
                 raise ConnectionError("it is offline")
-            channel.send(data)
+            outbound.send(data)
         except ConnectionError as error:
             raise NotSent(f"cannot send to {device.id!r}: {error}", device.id) from None
         sent_commands.count += 1
-        yield question
+        yield pending_command
     finally:
-        channel.expect_answers(-1)
+        outbound.expect_answers(-1)
         with _changed:
-            mailbox.question = None
-            connection._remove_question(question)
+            mailbox.pending_command = None
+            connection._remove_pending_command(pending_command)
             _changed.notify_all()
 
 
 def ask(device: Recipient, data: bytes, match: Match | None, timeout: float) -> bytes:
     deadline = time.monotonic() + timeout
-    with asked(device, data, match, patience=timeout) as question:
+    with asked(device, data, match, max_wait=timeout) as pending_command:
         with suppress(TimeoutError):
-            question.outcome.exception(max(0, deadline - time.monotonic()))
-        return question.result_after(timeout)
+            pending_command.outcome.exception(max(0, deadline - time.monotonic()))
+        return pending_command.result_after(timeout)
 
 
 def hang_up(device: Recipient, connection: Connection) -> None:
     """The connection no longer carries the device, so an answer cannot come on it."""
-    if (question := device._mailbox.question) and question.connection is connection:
-        question.hang_up()
+    if (
+        pending_command := device._mailbox.pending_command
+    ) and pending_command.connection is connection:
+        pending_command.hang_up()

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from enum import StrEnum
 from typing import Any, Protocol
 
-from bucketwheel.fastcore.channel import Channel
-from bucketwheel.fastcore.intake import Intake
+from bucketwheel.fastcore.inbound import Inbound
+from bucketwheel.fastcore.outbound import Outbound
 from bucketwheel.server.net.listeners import format_address
 
 
@@ -39,66 +39,70 @@ class CloseReason(StrEnum):
 class Connection:
     __slots__ = (
         "__weakref__",
-        "_channel",
-        "_intake",
+        "_inbound",
         "_lost_to",
         "_on_input_end",
-        "_questions",
+        "_outbound",
+        "_pending_commands",
         "certificate",
         "id",
         "peer",
         "state",
     )
 
-    _intake: Intake  # Until it is released.
+    _inbound: Inbound  # Until it is released.
 
-    def __init__(self, channel: Channel, peer: tuple[str, int]) -> None:
+    def __init__(self, outbound: Outbound, peer: tuple[str, int]) -> None:
         self.peer = peer
         self.certificate: dict[str, Any] | None = None  # The verified one, as getpeercert() has it.
         self.id: str | None = None  # What its login accepted.
         self.state: dict[Any, Any] = {}
-        self._channel = channel
-        self._questions: tuple[_AwaitedAnswer, ...] = ()  # Replaced whole, for the reader's sake.
+        self._outbound = outbound
+        self._pending_commands: tuple[
+            _AwaitedAnswer, ...
+        ] = ()  # Replaced whole, for the reader's sake.
         self._on_input_end: Callable[[], None] | None = None
         self._lost_to: str | None = None  # The peer whose login superseded it.
 
     def send(self, data: bytes) -> None:
         """Send at once, between whole replies. Raises ConnectionError if it cannot be sent."""
-        self._channel.send(data)
+        self._outbound.send(data)
         sent_commands.count += 1
 
     def close(self) -> None:
         """Stop reading, handle what was read, flush and close."""
-        self._channel.stop_reading(CloseReason.CLOSED)
+        self._outbound.stop_reading(CloseReason.CLOSED)
 
     # For the rest of the server
 
-    def _set_intake(self, intake: Intake) -> None:
-        self._intake = intake
+    def _set_inbound(self, inbound: Inbound) -> None:
+        self._inbound = inbound
 
     def _release(self) -> None:
         """Nothing will run for it again, so break the reference cycles that keep it alive."""
-        self._channel.connection = None
-        del self._intake
+        self._outbound.connection = None
+        del self._inbound
 
     def _note_superseded_by(self, peer: str) -> None:
         self._lost_to = peer
 
-    def _add_question(self, question: _AwaitedAnswer) -> None:
-        self._questions += (question,)
+    def _add_pending_command(self, pending_command: _AwaitedAnswer) -> None:
+        self._pending_commands += (pending_command,)
 
-    def _remove_question(self, question: _AwaitedAnswer) -> None:
-        self._questions = tuple(each for each in self._questions if each is not question)
+    def _remove_pending_command(self, pending_command: _AwaitedAnswer) -> None:
+        self._pending_commands = tuple(
+            each for each in self._pending_commands if each is not pending_command
+        )
 
     def _when_input_ends(self, function: Callable[[], None]) -> None:
         """Have the reader call it, unless `can_receive` is false once this has returned."""
         self._on_input_end = function
-        self._channel.expect_answers(1)  # Only then does the reader take the GIL to tell us.
+        self._outbound.expect_answers(1)  # Only then does the reader take the GIL to tell us.
 
     def _input_ended(self) -> None:
         """On the reader: no answer can come now, though handlers may keep it open for long."""
-        for question in self._questions:
-            question.hang_up()
+        for pending_command in self._pending_commands:
+            pending_command.hang_up()
         if self._on_input_end is not None:
             self._on_input_end()
 
@@ -110,10 +114,10 @@ class Connection:
         return f"<Connection {self}>"
 
 
-class Commands(threading.local):
+class _SentCommands(threading.local):
     """How many commands this thread has sent that may have arrived."""
 
     count = 0
 
 
-sent_commands = Commands()
+sent_commands = _SentCommands()

@@ -8,10 +8,10 @@ import logging
 from collections.abc import Callable
 from functools import partial
 
-from bucketwheel.fastcore.channel import Channel
 from bucketwheel.fastcore.hub import Hub
-from bucketwheel.fastcore.intake import Intake, take_reports
+from bucketwheel.fastcore.inbound import Inbound, take_reports
 from bucketwheel.fastcore.mailbox import Mailbox
+from bucketwheel.fastcore.outbound import Outbound
 from bucketwheel.fastcore.reader import Reader
 from bucketwheel.server.clock import now
 from bucketwheel.server.devices.connection import CloseReason, Connection
@@ -67,10 +67,10 @@ class Connections:
     def create(self, fd: int, peer: tuple[str, int]) -> Connection:
         """If this raises, the descriptor is still the caller's. Otherwise start() must follow."""
         hooks = self._app.hooks
-        channel = Channel(self._hub, fd)
-        connection = channel.connection = Connection(channel, (unmapped(peer[0]), peer[1]))
-        intake = Intake(
-            channel,
+        outbound = Outbound(self._hub, fd)
+        connection = outbound.connection = Connection(outbound, (unmapped(peer[0]), peer[1]))
+        inbound = Inbound(
+            outbound,
             Mailbox(self._hub),
             self._app.login_framing or self._app.framing,
             uses_login=hooks.login is not None,
@@ -78,15 +78,15 @@ class Connections:
             identify=hooks.identify and partial(self._hooks.identify, connection),
             stream_filter=self._filters.create(connection, on_ready=self._hooks.connect),
         )
-        connection._set_intake(intake)
+        connection._set_inbound(inbound)
         return connection
 
     def start(self, connection: Connection) -> None:
-        intake = connection._intake
+        inbound = connection._inbound
         self._registry.add(connection, is_own_device=not self._app.has_lasting_ids)
-        if not intake.has_filter:  # Otherwise the filter does this, once it knows the peer.
+        if not inbound.has_filter:  # Otherwise the filter does this, once it knows the peer.
             self._hooks.connect(connection)
-        self._reader.add(intake)
+        self._reader.add(inbound)
 
     async def catch_up(self) -> None:
         """Return once the reader has been to every connection that has input now."""
@@ -99,13 +99,13 @@ class Connections:
                 await self._caught_up.wait()
 
     def take_reports(self) -> None:
-        for intake, skipped, closed in take_reports(self._hub):
-            connection: Connection = intake.channel.connection
+        for inbound, skipped, closed in take_reports(self._hub):
+            connection: Connection = inbound.outbound.connection
             try:
                 if skipped:
                     log.warning("%s: skipped %d bytes that are in no frame", connection, skipped)
                 if closed:
-                    self._on_closed(connection, intake)
+                    self._on_closed(connection, inbound)
                 else:
                     self._registry.note_read_ahead(connection)
             except Exception:  # No report comes twice, so the others must not go with this one.
@@ -114,17 +114,17 @@ class Connections:
         if self._reader.has_caught_up:  # Only after the bell is answered, or its ring may be lost.
             self._caught_up.set()
 
-    def _on_closed(self, connection: Connection, intake: Intake) -> None:
-        reason = CloseReason(intake.channel.reason)
+    def _on_closed(self, connection: Connection, inbound: Inbound) -> None:
+        reason = CloseReason(inbound.outbound.reason)
         self.closes.add(reason.value)
-        self.lost_input += intake.lost_input
+        self.lost_input += inbound.lost_input
         # The reason goes into the template, so that each has its own share of the log.
-        if intake.thrown_away:
+        if inbound.thrown_away:
             template = f"%s: closed ({reason}), discarding %d bytes of input"
-            log.warning(template, connection, intake.thrown_away)
+            log.warning(template, connection, inbound.thrown_away)
         else:
-            is_ordinary = reason in ORDINARY_CLOSES or not intake.received
+            is_ordinary = reason in ORDINARY_CLOSES or not inbound.received
             level = logging.DEBUG if is_ordinary else logging.WARNING
             log.log(level, f"%s: closed ({reason})", connection)
-        was_greeted = self._app.hooks.connect is not None and intake.finished_handshake
-        self._registry.remove(connection, reason, was_silent=not (intake.received or was_greeted))
+        was_greeted = self._app.hooks.connect is not None and inbound.finished_handshake
+        self._registry.remove(connection, reason, was_silent=not (inbound.received or was_greeted))

@@ -31,11 +31,11 @@ class Device:
         "_is_held",
         "_is_wanted_elsewhere",
         "_latest",
+        "_login_close_reason",
+        "_login_connection",
         "_mailbox",
         "_post_call",
         "_priority",
-        "_seat",
-        "_seat_lost_to",
         "_was_named_again",
         "epoch",
         "id",
@@ -64,8 +64,10 @@ class Device:
         self._counts = counts
         # The registry's lock guards changes to these.
         self._connections: dict[Connection, None] = {}  # The open ones, oldest first.
-        self._seat: Connection | None = None  # The open one that last logged in with this id.
-        self._seat_lost_to: CloseReason | None = None
+        self._login_connection: Connection | None = (
+            None  # The open one that last logged in with this id.
+        )
+        self._login_close_reason: CloseReason | None = None
         self._latest = connection
         self._was_named_again = False  # By identify, since _use_second_chance().
 
@@ -76,7 +78,7 @@ class Device:
         if turn is not None and turn.device is self and turn.connection:
             carrier: Connection = turn.connection
             return carrier
-        return self._seat or self._latest
+        return self._login_connection or self._latest
 
     @property
     def group(self) -> Hashable | None:
@@ -121,7 +123,7 @@ class Device:
         try:
             if not self._connections:  # Its last socket may still be open for other devices.
                 raise ConnectionError("it is offline")
-            (self._seat or self.connection).send(data)
+            (self._login_connection or self.connection).send(data)
         except ConnectionError as error:
             raise NotSent(f"cannot send to {self.id!r}: {error}", self.id) from None
 
@@ -178,7 +180,9 @@ class Device:
     @property
     def online(self) -> bool:
         """Whether send() can reach it."""
-        return bool(self._connections) and (self._seat or self._latest)._channel.can_send
+        return (
+            bool(self._connections) and (self._login_connection or self._latest)._outbound.can_send
+        )
 
     def close(self) -> None:
         """Stop reading from `connection`, handle what was read, flush and close it."""
@@ -199,13 +203,13 @@ class Device:
     def _detach(self, connection: Connection, reason: CloseReason) -> None:
         del self._connections[connection]
         commands.hang_up(self, connection)
-        if self._seat is connection:
-            self._seat, self._seat_lost_to = None, reason
+        if self._login_connection is connection:
+            self._login_connection, self._login_close_reason = None, reason
         if self._connections:
             self._latest = next(reversed(self._connections))
 
     def _log_in(self, connection: Connection) -> None:
-        self._seat, self._seat_lost_to = connection, None
+        self._login_connection, self._login_close_reason = connection, None
 
     def _name_again(self, connection: Connection) -> Mailbox:
         """identify has named it, and not for the first time. This needs no lock."""

@@ -16,7 +16,7 @@ TAKEOVERS = 3
 CALM_SECONDS = 120.0  # This long without a takeover ends a rivalry.
 
 
-class Rivalries:
+class DuplicateIdDetector:
     def __init__(self, counts: Counts) -> None:
         self._counts = counts
         # How many takeovers in a row, and when the last was.

@@ -33,46 +33,46 @@ class HookRunner:
 
     def connect(self, connection: Connection) -> None:
         """Have the hook run as the connection's first turn. No frame is cut until it returns."""
-        channel = connection._channel
-        channel.end_handshake()
+        outbound = connection._outbound
+        outbound.end_handshake()
         if (hook := self._hooks.connect) is None:
-            channel.end_greeting()
+            outbound.end_greeting()
             return
 
         def greet() -> None:
             try:
                 if (greeting := hook(connection)) is not None:
-                    channel.send(greeting)
+                    outbound.send(greeting)
             except BaseException as error:
-                if channel.can_send or not isinstance(error, ConnectionError):
+                if outbound.can_send or not isinstance(error, ConnectionError):
                     self._counts.add("errors")
                     log.exception("%s: the connect hook failed", connection)
-                channel.stop_sending()
-            channel.end_greeting()
+                outbound.stop_sending()
+            outbound.end_greeting()
 
-        connection._intake.lobby.post_call(greet, channel)
+        connection._inbound.login_mailbox.post_call(greet, outbound)
 
     def login(self, request: Request) -> None:
         assert self._hooks.login is not None
         connection: Connection = request.connection
-        intake = connection._intake
+        inbound = connection._inbound
         try:
             verdict = self._hooks.login(connection, request.data)
             if not isinstance(verdict, Accept | Reject | None):
                 raise TypeError(f"login must return Accept, Reject or None, not {verdict!r:.80}")
             if isinstance(verdict, Accept) and self._app.login_framing:
-                intake.prepare(self._app.framing)
+                inbound.prepare(self._app.framing)
             reply = verdict and verdict.reply
-            reply = None if reply is None else connection._channel.wire_form(reply)
+            reply = None if reply is None else connection._outbound.wire_form(reply)
         except BaseException as error:
             self.failure(request, error)
         else:
             if not isinstance(verdict, Accept):
                 request.answer(reply)
                 if verdict is not None:
-                    connection._channel.refuse(CloseReason.REJECTED)
+                    connection._outbound.refuse(CloseReason.REJECTED)
             elif self._registry.socket_limit.admit(verdict.id, connection):
-                self._repeated_logins.wait_for_earlier(intake)
+                self._repeated_logins.wait_for_earlier(inbound)
                 self._admit(Login(request.keep(), verdict, reply, self._registry, self.failure))
             else:
                 log.warning(
@@ -82,9 +82,9 @@ class HookRunner:
                     verdict.id,
                 )
                 request.answer(None)
-                connection._channel.refuse(CloseReason.DEVICE_BUSY)
+                connection._outbound.refuse(CloseReason.DEVICE_BUSY)
         finally:
-            self._repeated_logins.end(intake)
+            self._repeated_logins.end(inbound)
 
     def identify(self, connection: Connection, frame: bytes) -> Mailbox:
         """On the reader's thread, which makes what this raises a turn of the error hook."""

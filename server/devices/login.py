@@ -7,7 +7,7 @@ once its claim is recorded, and lets its frames in once the device is free. None
 import threading
 from collections.abc import Callable
 
-from bucketwheel.fastcore.intake import Intake
+from bucketwheel.fastcore.inbound import Inbound
 from bucketwheel.fastcore.turn import Request
 from bucketwheel.server.devices.connection import CloseReason, Connection
 from bucketwheel.server.devices.device import Device
@@ -31,58 +31,58 @@ class Login:
     ) -> None:
         self.id = verdict.id
         self.connection: Connection = request.connection
-        self.number = self.connection._intake.login_number
+        self.number = self.connection._inbound.login_number
         self._request = request
         self._verdict = verdict
         self._reply = reply
         self._registry = registry
         self._on_failure = on_failure
-        self.connection._channel.accept_login()
+        self.connection._outbound.accept_login()
 
     @property
     def arrived_at(self) -> float:
         """Before it is seated. A frozen process reads a login long after the device sent it."""
-        heard_at = self.connection._channel.last_heard_at + KERNEL_TICK_SECONDS
+        heard_at = self.connection._outbound.last_heard_at + KERNEL_TICK_SECONDS
         return min(self._request.arrived_at, heard_at)
 
     def complete(self) -> None:
         """In the hook's turn, which sends the reply."""
-        self.seat()
-        self.let_in()
+        self.attach()
+        self.resume_reading()
 
-    def seat(self) -> Device:
-        connection, intake, verdict = self.connection, self.connection._intake, self._verdict
+    def attach(self) -> Device:
+        connection, inbound, verdict = self.connection, self.connection._inbound, self._verdict
         # Both before the device can be found, or a command could get ahead of the reply, or get
         # the login's framing.
         self._request.answer(self._reply)
-        intake.switch_framing()
+        inbound.switch_framing()
         connection.id = self.id
         device = self._registry.log_in(self.id, connection)
         for term in ("group", "priority", "deadline"):
             if (value := getattr(verdict, term)) is not None:
                 setattr(device, term, value)
-        intake.admit(device._mailbox, self._request.data if verdict.handle else None)
+        inbound.admit(device._mailbox, self._request.data if verdict.handle else None)
         self._registry.note_login_settled(self.connection)
         return device
 
     def send_reply(self) -> None:
         self._request.flush()
 
-    def let_in(self) -> None:
-        self.connection._channel.grant_ownership()
+    def resume_reading(self) -> None:
+        self.connection._outbound.grant_ownership()
 
-    def turn_away(self, error: Exception) -> None:
+    def reject(self, error: Exception) -> None:
         """Instead of all the above: tell the error hook, and close."""
-        channel = self.connection._channel
+        outbound = self.connection._outbound
 
         def fail() -> None:
             self._on_failure(self._request, error)
             self._request.fail()
-            channel.refuse(CloseReason.SUPERSEDED)
-            channel.refuse_ownership()
+            outbound.refuse(CloseReason.SUPERSEDED)
+            outbound.refuse_ownership()
 
         self._registry.note_login_settled(self.connection)
-        self.connection._intake.lobby.post_call(fail, channel)
+        self.connection._inbound.login_mailbox.post_call(fail, outbound)
 
 
 class RepeatedLogins:
@@ -91,21 +91,21 @@ class RepeatedLogins:
         # By the hash of their bytes, and then by their number.
         self._waiters: dict[int | None, dict[int, threading.Event]] = {}
 
-    def wait_for_earlier(self, intake: Intake) -> None:
-        if not intake.same_logins_ahead():
+    def wait_for_earlier(self, inbound: Inbound) -> None:
+        if not inbound.same_logins_ahead():
             return
         woken = threading.Event()
         with self._lock:
-            self._waiters.setdefault(intake.last_login_hash, {})[intake.login_number] = woken
-        while ahead := intake.same_logins_ahead():
-            if not woken.wait(EARLIER_LOGIN_SECONDS) and intake.same_logins_ahead() == ahead:
+            self._waiters.setdefault(inbound.last_login_hash, {})[inbound.login_number] = woken
+        while ahead := inbound.same_logins_ahead():
+            if not woken.wait(EARLIER_LOGIN_SECONDS) and inbound.same_logins_ahead() == ahead:
                 return
             woken.clear()
 
-    def end(self, intake: Intake) -> None:
+    def end(self, inbound: Inbound) -> None:
         """The login hook has returned, whatever it said."""
-        same_bytes, number = intake.last_login_hash, intake.login_number
-        intake.end_login()  # From here on the reader may give it another login.
+        same_bytes, number = inbound.last_login_hash, inbound.login_number
+        inbound.end_login()  # From here on the reader may give it another login.
         with self._lock:
             if (waiters := self._waiters.get(same_bytes)) is None:
                 return

@@ -21,7 +21,7 @@ from bucketwheel.fastcore.mailbox import Mailbox
 from bucketwheel.server.devices import commands
 from bucketwheel.server.devices.connection import CloseReason, Connection
 from bucketwheel.server.devices.device import Device
-from bucketwheel.server.devices.duplicate_ids import Rivalries
+from bucketwheel.server.devices.duplicate_ids import DuplicateIdDetector
 from bucketwheel.server.devices.socket_limit import SocketLimit
 from bucketwheel.server.net.listeners import format_address
 from bucketwheel.server.settings import Settings
@@ -32,7 +32,7 @@ MAX_DEVICES_PER_CONNECTION = 100_000
 # For each new device, so that the reader is never held up for long. The next goes on from there.
 MAX_DEVICES_PASSED_OVER = 1000
 
-Farewell = Callable[[Device, CloseReason], None]
+OnDisconnect = Callable[[Device, CloseReason], None]
 
 
 class DeviceObserver:
@@ -69,7 +69,7 @@ class Registry:
         settings: Settings,
         counts: Counts,
         observers: Sequence[DeviceObserver],
-        farewell: Farewell | None,
+        on_disconnect: OnDisconnect | None,
         node_name: str | None,
     ) -> None:
         """farewell runs as a device's turn, after its last connection has closed.
@@ -83,8 +83,8 @@ class Registry:
         self._settings = settings
         self._counts = counts
         self._observers = observers
-        self._farewell = farewell
-        self._rivalries = Rivalries(counts)
+        self._on_disconnect = on_disconnect
+        self._duplicate_ids = DuplicateIdDetector(counts)
         self.socket_limit = SocketLimit(hub)
         self._lock = threading.Lock()  # Guards all that follows. No hook runs under it.
         self._connections: dict[Connection, _Usage] = {}
@@ -118,7 +118,7 @@ class Registry:
         """Close its connections. Returns how many, and how many other devices they carry."""
         with self._lock:
             for connection in device._connections:
-                connection._channel.cut_short(CloseReason.DISCONNECTED)
+                connection._outbound.cut_short(CloseReason.DISCONNECTED)
             carried = set[str]().union(
                 *(self._connections[each].devices for each in device._connections)
             )
@@ -141,7 +141,7 @@ class Registry:
             unreachable = {
                 device
                 for connection, usage in self._connections.items()
-                if not connection._channel.can_send
+                if not connection._outbound.can_send
                 for device in usage.devices.values()
                 if not device.online
             }
@@ -157,20 +157,22 @@ class Registry:
             if is_own_device:
                 id = f"connection-{next(self._numbers)}"
                 id += f"@{self._node_name}" if self._node_name else ""
-                device = self._new_device(id, connection._intake.lobby, connection, self._epoch)
+                device = self._new_device(
+                    id, connection._inbound.login_mailbox, connection, self._epoch
+                )
                 self._attach(device, connection)
 
     def log_in(self, id: str, connection: Connection) -> Device:
         """The newest login wins. Its frames wait until the older connection's are all posted."""
         with self._lock:
             device = self._named(id, connection)
-            seated = device._seat
-            if seated and seated._intake.login_number > connection._intake.login_number:
-                connection._channel.hand_over(None)  # Its look-up was slow, and it has lost.
+            logged_in = device._login_connection
+            if logged_in and logged_in._inbound.login_number > connection._inbound.login_number:
+                connection._outbound.hand_over(None)  # Its look-up was slow, and it has lost.
                 return device
-            if seated:
-                seated._note_superseded_by(format_address(*connection.peer))
-                seated._channel.hand_over(connection._channel)
+            if logged_in:
+                logged_in._note_superseded_by(format_address(*connection.peer))
+                logged_in._outbound.hand_over(connection._outbound)
             device._log_in(connection)
             return device
 
@@ -205,9 +207,9 @@ class Registry:
     def remove(self, connection: Connection, reason: CloseReason, *, was_silent: bool) -> None:
         """The socket has closed, and every frame that it carried has been handled."""
         usage = self._connections[connection]
-        if connection.id and connection._lost_to and not connection._intake.was_cut_off:
+        if connection.id and connection._lost_to and not connection._inbound.was_cut_off:
             device = usage.devices[connection.id]
-            self._rivalries.note_takeover(device, connection.peer, connection._lost_to)
+            self._duplicate_ids.note_takeover(device, connection.peer, connection._lost_to)
         with self._lock:
             self.socket_limit.remove(connection)
             devices, usage.devices = usage.devices, {}
@@ -223,13 +225,13 @@ class Registry:
             if self._calls is None or self._devices.get(device.id) is not device:
                 raise ConnectionError(f"{device.id!r} is gone, and so is its state")
             self._calls.add(outcome)
-            connection = device._seat or device._latest
+            connection = device._login_connection or device._latest
             if is_open := connection in self._connections:
                 self._connections[connection].count += 1  # Its thread, if any, must stay for this.
             run = partial(
                 self._run_call, device, connection if is_open else None, function, outcome
             )
-            device._mailbox.post_call(run, connection._channel)
+            device._mailbox.post_call(run, connection._outbound)
         return outcome
 
     def close(self) -> None:
@@ -305,11 +307,13 @@ class Registry:
             return
         self._offline[device] = time.monotonic()  # It is not forgotten until its mailbox is idle.
         self._identified.pop(device, None)
-        if self._farewell is not None and not was_silent:  # A port probe was never a device.
-            reason = device._seat_lost_to or reason  # A superseded one may be the last to close.
+        if self._on_disconnect is not None and not was_silent:  # A port probe was never a device.
+            reason = (
+                device._login_close_reason or reason
+            )  # A superseded one may be the last to close.
             self._connections[connection].count += 1
             device._mailbox.post_call(
-                lambda: self._say_farewell(device, connection, reason), connection._channel
+                lambda: self._run_on_disconnect(device, connection, reason), connection._outbound
             )
 
     def _forget(self, device: Device) -> None:
@@ -324,7 +328,7 @@ class Registry:
         usage.count -= 1
         if not usage.count:
             # A device that was only this connection cannot come back, and this was its last turn.
-            if (own_device := connection._intake.lobby.device) is not None:
+            if (own_device := connection._inbound.login_mailbox.device) is not None:
                 self._forget(own_device)
             del self._connections[connection]
             for observer in self._observers:
@@ -352,14 +356,16 @@ class Registry:
             with self._lock:
                 self._end_use(connection)
 
-    def _say_farewell(self, device: Device, connection: Connection, reason: CloseReason) -> None:
+    def _run_on_disconnect(
+        self, device: Device, connection: Connection, reason: CloseReason
+    ) -> None:
         has_left = not (device._connections or device._is_wanted_elsewhere)
-        if self._farewell is not None and has_left and device._is_held:
-            self._farewell(device, reason)
+        if self._on_disconnect is not None and has_left and device._is_held:
+            self._on_disconnect(device, reason)
         with self._lock:
             self._end_use(connection)
 
 
 def _is_idle(device: Device) -> bool:
     has_logged_in = any(connection.id == device.id for connection in device._connections)
-    return device._mailbox.idle and device._mailbox.question is None and not has_logged_in
+    return device._mailbox.idle and device._mailbox.pending_command is None and not has_logged_in

@@ -54,7 +54,7 @@ class SocketLimit:
             if len(self._sockets.get(id, ())) >= MAX_SOCKETS and not self._has_room(id):
                 return False
             if self._count(id, connection) > MAX_SOCKETS:
-                self._evict(id, min(self._sockets[id], key=lambda each: each._intake.login_number))
+                self._evict(id, min(self._sockets[id], key=lambda each: each._inbound.login_number))
             return True
 
     def add_identified(self, id: str, connection: Connection) -> None:
@@ -72,8 +72,10 @@ class SocketLimit:
             }
             for id in self._crowded:
                 for connection in self._sockets[id][:-MAX_SOCKETS]:
-                    channel = connection._channel
-                    is_abandoned = channel.longest_wait > STUCK_SECONDS and channel.peer_has_closed
+                    outbound = connection._outbound
+                    is_abandoned = (
+                        outbound.longest_wait > STUCK_SECONDS and outbound.peer_has_closed
+                    )
                     if is_abandoned and self._has_room(id):
                         self._evict(id, connection)
 
@@ -82,9 +84,9 @@ class SocketLimit:
         with self._lock:
             if (eviction := self._evicted.get(connection)) is None or eviction.is_closed:
                 return False
-            size = connection._channel.buffered
+            size = connection._outbound.buffered
             self._backlogs[eviction.id].size += size - eviction.size
-            eviction.size, eviction.is_closed = size, not connection._channel.has_socket
+            eviction.size, eviction.is_closed = size, not connection._outbound.has_socket
             self.sockets_closed += eviction.is_closed
             return eviction.is_closed
 
@@ -109,7 +111,7 @@ class SocketLimit:
         self._uncount(connection)
         self._evicted[connection] = _Eviction(id)
         self._backlogs.setdefault(id, _Backlog()).connections += 1
-        connection._channel.close_socket_early(CloseReason.SUPERSEDED)
+        connection._outbound.close_socket_early(CloseReason.SUPERSEDED)
 
     def _count(self, id: str, connection: Connection) -> int:
         """Returns how many sockets the device has now."""

@@ -16,7 +16,7 @@ from bucketwheel.server.jobs.errors import Unavailable
 from bucketwheel.server.jobs.messages import COMBINE, Obstacle, Traits
 from bucketwheel.server.jobs.model import OPEN, Job, JobState, Partition, State
 from bucketwheel.server.jobs.outcomes import Outcome, summary
-from bucketwheel.server.jobs.placement import ANYWHERE, Atlas, Place, Places, Site, dispatched
+from bucketwheel.server.jobs.placement import ANYWHERE, Place, Placement, Places, Site, dispatched
 from bucketwheel.server.jobs.store import PAGE, Store
 from bucketwheel.server.jobs.templates import Key
 from bucketwheel.server.logs import log
@@ -32,7 +32,7 @@ BURST_SECONDS = 0.05  # Under --rate, starts that were missed for this long are 
 class Attempt:
     """A partition from its offer to its end."""
 
-    run: "Run"
+    run: "ActiveJob"
     partition: Partition
     site: int
     thread: int | None = None  # Where it must run, and once begun where it does.
@@ -45,8 +45,8 @@ class Attempt:
         return self.partition.state is State.RUNNING
 
 
-class Run:
-    def __init__(self, job: Job, store: Store, atlas: Atlas) -> None:
+class ActiveJob:
+    def __init__(self, job: Job, store: Store, placement: Placement) -> None:
         self.job = job
         self.attempts: dict[int, Attempt] = {}  # By number. Begun or not.
         self.traits: Traits | None = None  # Known once a site can run it.
@@ -54,7 +54,7 @@ class Run:
         self.combined: Outcome | None = None
         self.was_down_too_long = False
         self._store = store
-        self._atlas = atlas
+        self._placement = placement
         self._sites: dict[int, Site] = {}  # Those that are open, and have not refused it.
         self._places = Places([])
         self._backlog = Backlog(job.total)
@@ -62,12 +62,12 @@ class Run:
         for partition in store.running(job.id) if job.counts[State.RUNNING] else ():
             site = job.running_on.get(partition.number, -1)
             self.attempts[partition.number] = Attempt(self, partition, site)
-        self.survey()
+        self.replan()
 
     @property
     def obstacle(self) -> str | None:
         """Why it can never go on, if every site that is open has refused it."""
-        sites = self._atlas.sites
+        sites = self._placement.sites
         if self._sites or any(each.site in sites for each in self.attempts.values()):
             return None
         refusals = (why for id, why in self.refusals.items() if id in sites and sites[id].is_open)
@@ -78,11 +78,11 @@ class Run:
         """Whether nothing can become due by the mere passing of time."""
         return self.job.state is JobState.STOPPED and not self._has_all_results()
 
-    def survey(self) -> None:
+    def replan(self) -> None:
         """The sites have changed, so what waits is given a place afresh."""
         self._sites = {
             id: site
-            for id, site in self._atlas.sites.items()
+            for id, site in self._placement.sites.items()
             if site.is_open and id not in self.refusals
         }
         self._places = Places(list(self._sites.values()))
@@ -92,7 +92,7 @@ class Run:
         """Where two versions of the app differ, take the more careful."""
         if isinstance(answer, str):
             self.refusals[site] = answer
-            self.survey()
+            self.replan()
         else:
             known = self.traits or answer
             idempotent = known.idempotent and answer.idempotent
@@ -136,11 +136,11 @@ class Run:
     def adopt(self, site: int, number: int) -> Attempt | None:
         """The attempt that a site holds from an earlier scheduler, if that still counts."""
         if number == COMBINE and self._has_all_results() and number not in self.attempts:
-            return self._add(Partition(COMBINE, state=State.RUNNING), self._atlas.sites[site])
+            return self._add(Partition(COMBINE, state=State.RUNNING), self._placement.sites[site])
         attempt = self.attempts.get(number)
         if attempt is None or attempt.site != site or attempt.token:
             return None
-        self._atlas.sites[site].load += 1
+        self._placement.sites[site].load += 1
         return attempt
 
     def begin(self, attempt: Attempt, thread: int) -> bool:
@@ -152,10 +152,10 @@ class Run:
         if self.job.state is not JobState.RUNNING:
             return False
         if attempt.home is not None:
-            place = self._atlas.sites[attempt.site].place(thread)
+            place = self._placement.sites[attempt.site].place(thread)
             if self._home(attempt.home) not in (None, place):
                 return False  # Another partition with its key has settled elsewhere meanwhile.
-            self._atlas.homes.settle(attempt.home, place)
+            self._placement.homes.settle(attempt.home, place)
         attempt.thread = thread
         self._allowance -= 1
         partition.attempts += 1
@@ -197,9 +197,9 @@ class Run:
         else:
             self._finish(partition, State.SUCCEEDED if outcome.succeeded else State.FAILED)
 
-    def bury(self, *, may_repeat: bool) -> None:
+    def recover_orphans(self, *, may_repeat: bool) -> None:
         """Deal with those that were running at a site that is gone. They may have done anything."""
-        for attempt in [x for x in self.attempts.values() if x.site not in self._atlas.sites]:
+        for attempt in [x for x in self.attempts.values() if x.site not in self._placement.sites]:
             partition = attempt.partition
             if partition.number == COMBINE or (may_repeat and self.job.state in OPEN):
                 self.withdraw(attempt)
@@ -281,15 +281,15 @@ class Run:
     def _route(self, number: int, key: Key) -> None:
         place, site = ANYWHERE, None
         if self.job.is_per_device:
-            id = self._atlas.locate(str(key))
+            id = self._placement.locate(str(key))
             if id is None or (site := self._sites.get(id)) is None:
-                is_draining = id in self._atlas.sites and self._atlas.sites[id].is_closing
+                is_draining = id in self._placement.sites and self._placement.sites[id].is_closing
                 self._backlog.park(number, is_detained=is_draining)
                 return
             place = site.place(None)
         try:
             # With no site there is nothing to choose from. The next survey will route it again.
-            if (dispatch := self._atlas.dispatch) and self._sites:
+            if (dispatch := self._placement.dispatch) and self._sites:
                 places = Places([site]) if site else self._places
                 place = dispatched(dispatch, self.job.name, key, places) or place
         except BaseException as error:
@@ -304,9 +304,9 @@ class Run:
     def _attempt(self, partition: Partition, place: Place, room: dict[int, int]) -> Attempt | None:
         """None if it belongs in another line, as things stand now."""
         named_key = self.job.name, partition.key
-        digest = None if self.job.is_per_device else self._atlas.digest(named_key)
+        digest = None if self.job.is_per_device else self._placement.digest(named_key)
         if place.site is not None:
-            if digest is None and self._atlas.locate(str(partition.key)) != place.site:
+            if digest is None and self._placement.locate(str(partition.key)) != place.site:
                 self._route(partition.number, partition.key)
                 return None
             is_at_home = digest is not None and self._home(digest) == place
@@ -332,11 +332,11 @@ class Run:
         self._backlog.release(partition.number)
 
     def _home(self, digest: int) -> Place | None:
-        home = self._atlas.homes.get(digest)
+        home = self._placement.homes.get(digest)
         return home if home and home.site in self._sites else None
 
     def _has_moved(self, attempt: Attempt) -> bool:
-        return self._atlas.locate(str(attempt.partition.key)) != attempt.site
+        return self._placement.locate(str(attempt.partition.key)) != attempt.site
 
 
 def _least_loaded(sites: list[Site]) -> Site:
@@ -349,20 +349,20 @@ def _least_loaded(sites: list[Site]) -> Site:
 EXPIRE = {State.WAITING: State.EXPIRED}
 
 
-def settle(run: Run, store: Store) -> bool:
+def settle(run: ActiveJob, store: Store) -> bool:
     """Take whichever of those steps is due. True if the job has ended."""
     job = run.job
     if obstacle := run.obstacle:
         log.error("job %d (%s) cannot go on: %s", job.id, job.name, obstacle)
-        run.bury(may_repeat=False)
+        run.recover_orphans(may_repeat=False)
         state = JobState.FAILED if job.state in OPEN else job.state
         store.change(job, EXPIRE, state=state, error=obstacle, ended_at=time.time())
         return True
     if run.traits is not None:
-        run.bury(may_repeat=run.traits.idempotent)
+        run.recover_orphans(may_repeat=run.traits.idempotent)
         if run.was_down_too_long and job.counts[State.WAITING]:
             store.change(job, EXPIRE, error="The server was down past --expires.")
-            run.survey()
+            run.replan()
         run.was_down_too_long = False
     has_failed_enough = job.abort_at is not None and job.counts[State.FAILED] >= job.abort_at
     if job.state in OPEN and job.counts[State.WAITING] and has_failed_enough:
@@ -375,7 +375,7 @@ def settle(run: Run, store: Store) -> bool:
     return True
 
 
-def _ending(run: Run) -> dict[str, object] | None:
+def _ending(run: ActiveJob) -> dict[str, object] | None:
     job = run.job
     if job.counts[State.WAITING] or job.counts[State.RUNNING]:
         return None

@@ -11,12 +11,12 @@ from typing import Any
 from bucketwheel.server.devices.registry import Registry
 from bucketwheel.server.errors import StartupError
 from bucketwheel.server.jobs import requests
-from bucketwheel.server.jobs.errors import STOPPING, Deposed, Unavailable
+from bucketwheel.server.jobs.errors import STOPPING, LeadershipLost, Unavailable
 from bucketwheel.server.jobs.model import Lives
-from bucketwheel.server.jobs.placement import Atlas, Site
-from bucketwheel.server.jobs.request_handler import Desk
+from bucketwheel.server.jobs.placement import Placement, Site
+from bucketwheel.server.jobs.request_handler import RequestHandler
 from bucketwheel.server.jobs.requests import Request
-from bucketwheel.server.jobs.runner import Runner, Surroundings
+from bucketwheel.server.jobs.runner import JobRunner, RunnerContext
 from bucketwheel.server.jobs.scheduler import JOIN_SECONDS, Scheduler
 from bucketwheel.server.jobs.service import Jobs
 from bucketwheel.server.jobs.store import Store
@@ -25,9 +25,9 @@ from bucketwheel.server.jobs.store import Store
 class JobsAlone(Jobs):
     _store: Store  # These are set by opened(),
     _scheduler: Scheduler
-    _desk: Desk
+    _desk: RequestHandler
     _opened_at: float
-    _runner: Runner  # and these by start().
+    _runner: JobRunner  # and these by start().
     _thread: threading.Thread | None = None
 
     @contextmanager
@@ -35,22 +35,22 @@ class JobsAlone(Jobs):
         self._opened_at = time.time()
         self._store = Store(folder)
         with closing(self._store), closing(self):
-            atlas = Atlas(self._locate, self._catalogue.dispatch)
+            placement = Placement(self._locate, self._catalogue.dispatch)
             try:
-                self._scheduler = Scheduler(self._store, atlas, up_since=self._opened_at)
+                self._scheduler = Scheduler(self._store, placement, up_since=self._opened_at)
             except Unavailable as error:
                 raise StartupError(str(error)) from None
-            self._desk = Desk(self._scheduler)
+            self._desk = RequestHandler(self._scheduler)
             yield
 
     def start(self, registry: Registry) -> None:
         self._registry = registry
         scheduler = self._scheduler
-        around = Surroundings(
+        context = RunnerContext(
             self._lives(), lambda: not self._runtime.is_stopping, self._find, self._rows
         )
-        self._runner = Runner(self._catalogue, self._pool, around)
-        site = Site(self._site(), "", len(self._pool.places), self._runner.obey)
+        self._runner = JobRunner(self._catalogue, self._pool, context)
+        site = Site(self._site(), "", len(self._pool.places), self._runner.carry_out_order)
         self._runner.attach(partial(scheduler.hear, site))
         scheduler.add_site(site)
         scheduler.catch_up()  # So that the first request sees what the last server left put right.
@@ -80,7 +80,7 @@ class JobsAlone(Jobs):
         try:
             if self._thread is not None:
                 return self._scheduler.call(partial(self._desk.answer, request))
-        except Deposed:
+        except LeadershipLost:
             pass
         raise Unavailable(STOPPING)
 

@@ -15,7 +15,7 @@ from bucketwheel.server.jobs.templates import Key
 STORED, IN_HAND, PARKED, DETAINED = range(4)
 
 
-class Line:
+class NumberQueue:
     """First in, first out."""
 
     def __init__(self) -> None:
@@ -39,7 +39,7 @@ class Backlog:
         self.marks = bytearray(total)
         self.scanned = 0  # The store has been read up to this number.
         self.parked = 0  # Or detained.
-        self._lines: dict[Place, Line] = {}  # The one served longest ago comes first.
+        self._lines: dict[Place, NumberQueue] = {}  # The one served longest ago comes first.
         self._pausing: deque[tuple[float, int, Key]] = deque()
 
     def start_over(self, offered: Iterable[int]) -> None:
@@ -53,7 +53,7 @@ class Backlog:
     def line_up(self, number: int, place: Place) -> None:
         self._mark(number, IN_HAND)
         if place not in self._lines:
-            self._lines[place] = Line()
+            self._lines[place] = NumberQueue()
         self._lines[place].add(number)
 
     def pause(self, number: int, key: Key, until: float) -> None:

@@ -10,7 +10,7 @@ from bucketwheel.server.jobs.placement import Dispatch
 from bucketwheel.server.jobs.templates import Template, Values
 
 
-class Catalogue:
+class TemplateCatalogue:
     def __init__(
         self, templates: Mapping[str, Template], dispatch: Dispatch | None, has_lasting_ids: bool
     ) -> None:

@@ -25,7 +25,7 @@ class DraftLost(JobError):
     """The leader changed during a submission, which must begin again."""
 
 
-class Deposed(Exception):
+class LeadershipLost(Exception):
     """This scheduler may no longer use its store. What it was writing may have been stored."""
 
 

@@ -50,7 +50,7 @@ Lives = dict[str, float]  # When each node started, by its name.
 
 
 @dataclass(frozen=True)
-class Options:
+class JobOptions:
     concurrency: int | None
     rate: float | None  # Starts a second.
     retries: int
@@ -63,7 +63,7 @@ class Job:
 
     name: str
     parameters: dict[str, Any]  # As submitted.
-    options: Options
+    options: JobOptions
     is_per_device: bool
     submitted_at: float
     id: int = 0

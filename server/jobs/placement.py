@@ -33,7 +33,7 @@ class Place(NamedTuple):
 ANYWHERE = Place()
 
 
-class Threads(Protocol):
+class ThreadGroup(Protocol):
     id: int
     name: str
     threads: int
@@ -42,7 +42,7 @@ class Threads(Protocol):
 class Places(Sequence[int]):
     """What a dispatch hook chooses among: numbers from 0, node by node in order of name."""
 
-    def __init__(self, sites: Sequence[Threads]) -> None:
+    def __init__(self, sites: Sequence[ThreadGroup]) -> None:
         self._sites = sorted(sites, key=lambda site: site.name)
         self._firsts = [0, *accumulate(site.threads for site in self._sites)]
         self._numbers = range(self._firsts[-1])
@@ -92,7 +92,7 @@ def lasting_digest(named_key: tuple[str, Key]) -> int:
     return int.from_bytes(blake2b(ascii(named_key).encode(), digest_size=7).digest())
 
 
-class Homes(OrderedDict[int, T]):
+class KeyAffinity(OrderedDict[int, T]):
     """By a key's digest."""
 
     def settle(self, digest: int, home: T) -> None:
@@ -134,11 +134,11 @@ class Site:
 
 
 @dataclass
-class Atlas:
+class Placement:
     """All that decides where a partition goes."""
 
     locate: Callable[[str], int | None]  # The site that a device is at, if it may be online.
     dispatch: Dispatch | None
     digest: Callable[[tuple[str, Key]], int] = hash  # Of a template's name and a key.
     sites: dict[int, Site] = field(default_factory=dict)
-    homes: Homes[Place] = field(default_factory=Homes)
+    homes: KeyAffinity[Place] = field(default_factory=KeyAffinity)

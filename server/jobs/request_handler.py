@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from bucketwheel.server.jobs import requests
-from bucketwheel.server.jobs.active_job import Run
+from bucketwheel.server.jobs.active_job import ActiveJob
 from bucketwheel.server.jobs.errors import (
     STOPPING,
     DraftLost,
@@ -30,7 +30,7 @@ MAX_UNENDED_JOBS = 1000
 REQUESTS_REMEMBERED = 32  # For each job. A request is sent again only within seconds.
 
 
-class Desk:
+class RequestHandler:
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         self._store = scheduler.store
@@ -80,7 +80,7 @@ class Desk:
         if len(self._scheduler.runs) >= MAX_UNENDED_JOBS:
             raise WrongState(f"{MAX_UNENDED_JOBS:,} jobs are running or stopped. Cancel some.")
         for each in list(self._drafts.values()):
-            if each.site not in self._scheduler.atlas.sites:
+            if each.site not in self._scheduler.placement.sites:
                 self._discard(each.request)
         self._store.prune(time.time())
         self._store.make_room()
@@ -126,12 +126,12 @@ class Desk:
 
     def _let_run(self, job: Job, sweep: Mapping[State, State], **fields: object) -> None:
         """A person has asked for it just now, so its time to expire starts afresh."""
-        if all(site.is_closing for site in self._scheduler.atlas.sites.values()):
+        if all(site.is_closing for site in self._scheduler.placement.sites.values()):
             raise Unavailable(STOPPING)
         fields |= {"expires_at": time.time() + job.options.expires, "ended_at": None, "error": None}
         self._store.change(job, sweep, state=JobState.RUNNING, **fields)
         if (run := self._scheduler.runs.get(job.id)) is None:
-            self._scheduler.add_run(Run(job, self._store, self._scheduler.atlas))
+            self._scheduler.add_run(ActiveJob(job, self._store, self._scheduler.placement))
         else:
             run.was_down_too_long = False
             if sweep:

@@ -15,28 +15,28 @@ from typing import Any
 
 from bucketwheel.server.devices.device import Device
 from bucketwheel.server.jobs import messages
-from bucketwheel.server.jobs.catalogue import Catalogue
+from bucketwheel.server.jobs.catalogue import TemplateCatalogue
 from bucketwheel.server.jobs.errors import JobError
 from bucketwheel.server.jobs.messages import COMBINE, Obstacle, Offer, Open, Order, Report, Traits
 from bucketwheel.server.jobs.model import Lives, Partition
 from bucketwheel.server.jobs.outcomes import Outcome, Results, run_combine, run_partition
-from bucketwheel.server.jobs.placement import Homes
+from bucketwheel.server.jobs.placement import KeyAffinity
 from bucketwheel.server.jobs.pool import Pool
 from bucketwheel.server.jobs.templates import Template, Values
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class RunnerContext:
     life: Lives  # Of this server alone.
     may_start: Callable[[], bool]
     find: Callable[[str], Device | None]
     rows: Callable[[int, int], list[list[Any]]]  # A page of a job's results. It blocks.
-    patience: float | None = None  # Seconds that a thread waits for Go.
+    max_wait: float | None = None  # Seconds that a thread waits for Go.
     # Then the scheduler cannot see who is online, and a later one must learn the keys' homes.
     is_cluster: bool = False
 
 
-class Stage(Enum):
+class TaskStage(Enum):
     OFFERED = auto()
     CLAIMED = auto()
     RUNNING = auto()
@@ -55,28 +55,30 @@ class Opened:
 class Task:
     offer: Offer
     token: int
-    stage: Stage = Stage.OFFERED
+    stage: TaskStage = TaskStage.OFFERED
     thread: int | None = None  # Once claimed.
     how: Outcome | Obstacle | None = None  # Once ended.
-    bell: SimpleQueue[bool] = field(default_factory=SimpleQueue)  # Whether its claim was granted.
+    granted: SimpleQueue[bool] = field(
+        default_factory=SimpleQueue
+    )  # Whether its claim was granted.
 
 
-class Runner:
-    def __init__(self, catalogue: Catalogue, pool: Pool, around: Surroundings) -> None:
+class JobRunner:
+    def __init__(self, catalogue: TemplateCatalogue, pool: Pool, context: RunnerContext) -> None:
         self._catalogue = catalogue
         self._pool = pool
-        self._around = around
+        self._context = context
         # Guards the rest. The registry calls with its own lock held, so never find() under this.
         self._lock = threading.Lock()
         self._send: Callable[[Report], object] = _to_nobody
         self._jobs: dict[int, Opened] = {}
         self._tasks: dict[int, Task] = {}
         self._awaited: set[str] = set()  # Devices that were offline for an offer.
-        self._homes: Homes[int] = Homes()
+        self._homes: KeyAffinity[int] = KeyAffinity()
         self._is_closing = False
 
     @property
-    def is_owed_word(self) -> bool:
+    def awaits_confirmation(self) -> bool:
         """Whether it has claimed anything whose end is not known to be stored."""
         with self._lock:
             return any(task.thread is not None for task in self._tasks.values())
@@ -114,7 +116,7 @@ class Runner:
                 self._awaited.discard(id)
                 self._send(messages.Arrived(id))
 
-    def obey(self, order: Order) -> None:
+    def carry_out_order(self, order: Order) -> None:
         if isinstance(order, Offer):
             self._queue(order)
             return
@@ -122,12 +124,12 @@ class Runner:
             match order:
                 case messages.Go(tokens):
                     for task in map(self._tasks.get, tokens):
-                        if task and task.stage is Stage.CLAIMED:
+                        if task and task.stage is TaskStage.CLAIMED:
                             self._let_go(task)
                 case messages.Forget(tokens):
                     for token in tokens:
                         if task := self._tasks.pop(token, None):
-                            self._advance(task, Stage.FORGOTTEN)
+                            self._advance(task, TaskStage.FORGOTTEN)
                 case Open():
                     self._send(messages.Fit(order.job, self._open(order)))
                 case messages.Close(job):
@@ -142,7 +144,7 @@ class Runner:
             job = self._jobs.get(offer.job)
         if job is None:
             self._end(task, Obstacle.UNFIT)
-        elif self._around.is_cluster and isinstance(found := self._look(job, offer), Obstacle):
+        elif self._context.is_cluster and isinstance(found := self._look(job, offer), Obstacle):
             self._end(task, found)  # Now, so that it can be offered where the device is.
         elif not self._pool.submit(
             offer.job, partial(self._work, job, task), offer.thread, spread=offer.home is not None
@@ -151,15 +153,15 @@ class Runner:
 
     def _look(self, job: Opened, offer: Offer) -> Device | Obstacle | None:
         """What is in the way of starting it now. Otherwise its device, if it has one."""
-        if not self._around.may_start():
+        if not self._context.may_start():
             return Obstacle.NOT_NOW
         if not job.template.is_per_device or offer.number == COMBINE:
             return None
-        device = self._around.find(offer.key)
+        device = self._context.find(offer.key)
         if not (device and device.online):
             with self._lock:
                 self._awaited.add(offer.key)
-            device = self._around.find(offer.key)  # It may have come before it was awaited.
+            device = self._context.find(offer.key)  # It may have come before it was awaited.
             if not (device and device.online):
                 return Obstacle.OFFLINE
         return device if device.is_held else Obstacle.NOT_HELD
@@ -187,16 +189,16 @@ class Runner:
 
     def _claim(self, task: Task) -> bool:
         with self._lock:
-            if task.stage is not Stage.OFFERED:
+            if task.stage is not TaskStage.OFFERED:
                 return False
-            task.stage, task.thread = Stage.CLAIMED, self._pool.here
+            task.stage, task.thread = TaskStage.CLAIMED, self._pool.here
             self._send(messages.Claim(task.token, task.thread))
         with suppress(Empty):
-            return task.bell.get(timeout=self._around.patience)
+            return task.granted.get(timeout=self._context.max_wait)
         with self._lock:
-            if task.stage is Stage.CLAIMED:
+            if task.stage is TaskStage.CLAIMED:
                 self._report(task, Obstacle.NOT_NOW)
-        return task.bell.get()
+        return task.granted.get()
 
     def _combine(self, job: Opened, id: int) -> Outcome | Obstacle:
         if job.template.combine is None:
@@ -206,7 +208,7 @@ class Runner:
         def rows(first: int) -> list[list[Any]]:
             nonlocal was_cut_off
             try:
-                return self._around.rows(id, first)
+                return self._context.rows(id, first)
             except JobError:
                 was_cut_off = True
                 raise
@@ -218,16 +220,16 @@ class Runner:
 
     def _open(self, job: Open) -> Traits | str:
         try:
-            template, shared = self._catalogue.fit(job, self._around.life)
+            template, shared = self._catalogue.fit(job, self._context.life)
         except JobError as error:
             return str(error)
         self._jobs[job.job] = Opened(template, shared, job.total)
         return Traits(template.idempotent, template.combine is not None)
 
     def _let_go(self, task: Task) -> None:
-        if self._around.is_cluster and task.offer.home is not None and task.thread is not None:
+        if self._context.is_cluster and task.offer.home is not None and task.thread is not None:
             self._homes.settle(task.offer.home, task.thread)
-        self._advance(task, Stage.RUNNING)
+        self._advance(task, TaskStage.RUNNING)
 
     def _detach(self) -> None:
         self._send = _to_nobody
@@ -235,19 +237,19 @@ class Runner:
         self._awaited.clear()
         for task in list(self._tasks.values()):
             if task.thread is None:
-                self._advance(self._tasks.pop(task.token), Stage.FORGOTTEN)
-            elif task.stage is Stage.CLAIMED:
+                self._advance(self._tasks.pop(task.token), TaskStage.FORGOTTEN)
+            elif task.stage is TaskStage.CLAIMED:
                 self._report(task, Obstacle.NOT_NOW)
 
     def _report(self, task: Task, how: Outcome | Obstacle) -> None:
-        if task.stage is not Stage.FORGOTTEN:
+        if task.stage is not TaskStage.FORGOTTEN:
             task.how = how
-            self._advance(task, Stage.ENDED)
+            self._advance(task, TaskStage.ENDED)
             self._send(messages.Ended(task.token, how))
 
-    def _advance(self, task: Task, stage: Stage) -> None:
-        if task.stage is Stage.CLAIMED:
-            task.bell.put(stage is Stage.RUNNING)
+    def _advance(self, task: Task, stage: TaskStage) -> None:
+        if task.stage is TaskStage.CLAIMED:
+            task.granted.put(stage is TaskStage.RUNNING)
         task.stage = stage
 
 

@@ -19,12 +19,12 @@ from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 from bucketwheel.server.jobs import messages
-from bucketwheel.server.jobs.active_job import Attempt, Run, settle
-from bucketwheel.server.jobs.errors import Deposed, Unavailable
+from bucketwheel.server.jobs.active_job import ActiveJob, Attempt, settle
+from bucketwheel.server.jobs.errors import LeadershipLost, Unavailable
 from bucketwheel.server.jobs.messages import Forget, Obstacle, Open, Report
 from bucketwheel.server.jobs.model import JobState
 from bucketwheel.server.jobs.outcomes import Outcome
-from bucketwheel.server.jobs.placement import Atlas, Site
+from bucketwheel.server.jobs.placement import Placement, Site
 from bucketwheel.server.jobs.store import Store
 from bucketwheel.server.logs import log
 
@@ -36,16 +36,16 @@ T = TypeVar("T")
 
 
 class Scheduler:
-    def __init__(self, store: Store, atlas: Atlas, up_since: float) -> None:
+    def __init__(self, store: Store, placement: Placement, up_since: float) -> None:
         """Take up what the store holds. Raises Unavailable."""
         self.store = store
-        self.atlas = atlas
+        self.placement = placement
         self._posted: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
         self._posting = threading.Lock()  # Guards these two, so none is posted behind the None.
         self._is_open = True
         self._unanswered: set[Future[Any]] = set()
         # Only the scheduler's thread changes the rest.
-        self.runs: dict[int, Run] = {}
+        self.runs: dict[int, ActiveJob] = {}
         self._attempts: dict[tuple[int, int], Attempt] = {}  # By site and token.
         self._tokens = itertools.count(1)
         self._claims: list[tuple[Site, int, int]] = []  # With a token and a thread.
@@ -53,7 +53,7 @@ class Scheduler:
         self._arrived: set[str] = set()
         store.delete_drafts()
         for job in store.unended_jobs():
-            run = self.runs[job.id] = Run(job, store, atlas)
+            run = self.runs[job.id] = ActiveJob(job, store, placement)
             run.was_down_too_long = job.state is JobState.RUNNING and up_since >= job.expires_at
         store.prune(time.time())
 
@@ -67,7 +67,7 @@ class Scheduler:
         finally:
             self.close()
             for outcome in list(self._unanswered):
-                outcome.set_exception(Deposed("the scheduler has stopped"))
+                outcome.set_exception(LeadershipLost("the scheduler has stopped"))
 
     def catch_up(self) -> None:
         """Before serve(): deal with all that is posted, and with what follows from it."""
@@ -95,7 +95,7 @@ class Scheduler:
         def run() -> None:
             try:
                 outcome.set_result(function())
-            except Deposed:
+            except LeadershipLost:
                 raise
             except Exception as error:
                 outcome.set_exception(error)
@@ -107,7 +107,7 @@ class Scheduler:
                 self._unanswered.add(outcome)
                 self._posted.put(run)
             else:
-                outcome.set_exception(Deposed("the scheduler has stopped"))
+                outcome.set_exception(LeadershipLost("the scheduler has stopped"))
         return outcome
 
     def call(self, function: Callable[[], T]) -> T:
@@ -122,16 +122,16 @@ class Scheduler:
 
     # On the scheduler's thread
 
-    def add_run(self, run: Run) -> None:
+    def add_run(self, run: ActiveJob) -> None:
         self.runs[run.job.id] = run
-        for site in self.atlas.sites.values():
+        for site in self.placement.sites.values():
             site.send(Open.of(run.job))
 
     def add_site(self, site: Site) -> None:
-        self.atlas.sites[site.id] = site
+        self.placement.sites[site.id] = site
         for run in self.runs.values():
             site.send(Open.of(run.job))
-            run.survey()
+            run.replan()
 
     def update_site(self, site: Site, **fields: bool) -> None:
         was_open = site.is_open
@@ -142,23 +142,23 @@ class Scheduler:
                     self._end(site, attempt.token, None)
         if site.is_open != was_open:
             for run in self.runs.values():
-                run.survey()
+                run.replan()
 
     def remove_site(self, site: Site) -> None:
         """Its lease has ended. What had begun there is buried in the next round."""
         self.update_site(site, is_closing=True)
-        del self.atlas.sites[site.id]
+        del self.placement.sites[site.id]
         for attempt in self._attempts_at(site):
             del self._attempts[site.id, attempt.token]
         for run in self.runs.values():
             run.refusals.pop(site.id, None)
-            run.survey()
+            run.replan()
 
     def _attempts_at(self, site: Site) -> list[Attempt]:
         return [each for each in self._attempts.values() if each.site == site.id]
 
     def _hear(self, site: Site, report: Report) -> None:
-        if self.atlas.sites.get(site.id) is not site:
+        if self.placement.sites.get(site.id) is not site:
             return
         match report:
             case messages.Claim():
@@ -177,8 +177,8 @@ class Scheduler:
     def _greet(self, site: Site, hello: messages.Hello) -> None:
         site.has_greeted = True
         for digest, home in hello.homes:
-            if digest not in self.atlas.homes:
-                self.atlas.homes.settle(digest, site.place(home))
+            if digest not in self.placement.homes:
+                self.placement.homes.settle(digest, site.place(home))
         for token, job, number, thread in hello.held:
             if (run := self.runs.get(job)) and (attempt := run.adopt(site.id, number)):
                 attempt.token, attempt.thread = token, thread
@@ -222,7 +222,7 @@ class Scheduler:
         try:
             self._commit()
             return self._advance()
-        except Deposed:
+        except LeadershipLost:
             raise
         except Exception as error:
             trace = None if isinstance(error, Unavailable) else error
@@ -236,7 +236,7 @@ class Scheduler:
             for run in list(self.runs.values()):
                 if settle(run, self.store):
                     del self.runs[run.job.id]
-                    for site in self.atlas.sites.values():
+                    for site in self.placement.sites.values():
                         site.send(messages.Close(run.job.id))
             for site, token, thread in claims:
                 attempt = self._attempts.get((site.id, token))
@@ -276,7 +276,7 @@ class Scheduler:
         return None if all(run.is_idle for run in self.runs.values()) else TICK_SECONDS
 
     def _offer(self, attempt: Attempt) -> None:
-        site, partition = self.atlas.sites[attempt.site], attempt.partition
+        site, partition = self.placement.sites[attempt.site], attempt.partition
         attempt.token = site.last_token = next(self._tokens)
         self._attempts[site.id, attempt.token] = attempt
         site.send(

@@ -21,7 +21,7 @@ from bucketwheel.server.devices.device import Device
 from bucketwheel.server.devices.registry import DeviceObserver, Registry
 from bucketwheel.server.jobs import requests
 from bucketwheel.server.jobs.batches import batches
-from bucketwheel.server.jobs.catalogue import Catalogue
+from bucketwheel.server.jobs.catalogue import TemplateCatalogue
 from bucketwheel.server.jobs.errors import BadJob, DraftLost, Unavailable, no_such_job
 from bucketwheel.server.jobs.messages import Open
 from bucketwheel.server.jobs.model import Job, Lives, State
@@ -51,7 +51,7 @@ class Jobs(DeviceObserver):
 
     _registry: Registry  # Set by start().
 
-    def __init__(self, runtime: Runtime, catalogue: Catalogue, pool: Pool) -> None:
+    def __init__(self, runtime: Runtime, catalogue: TemplateCatalogue, pool: Pool) -> None:
         self._runtime = runtime
         self._catalogue = catalogue
         self._pool = pool
@@ -80,7 +80,7 @@ class Jobs(DeviceObserver):
         lives = {} if self._catalogue.has_lasting_ids else self._lives()
         chosen: list[str] = []
         if template.is_per_device:
-            chosen = choose_devices(self._census, devices, group, ids)
+            chosen = choose_devices(self._list_devices, devices, group, ids)
         elif (devices, group, ids) != (None, None, None):
             raise BadJob(f"{name} makes its own partitions, so it takes no choice of devices.")
         missing = [] if ids is None else [id for id in chosen if not self._is_known(id)]
@@ -174,7 +174,7 @@ class Jobs(DeviceObserver):
     def _lives(self) -> Lives:
         return {}
 
-    def _census(self) -> Groups:
+    def _list_devices(self) -> Groups:
         return {
             device.id: None if device.group is None else str(device.group)
             for device in self._registry.devices()

@@ -10,7 +10,7 @@ from typing import Any
 from bucketwheel.server.devices.device import checked_id
 from bucketwheel.server.errors import did_you_mean
 from bucketwheel.server.jobs.errors import BadJob
-from bucketwheel.server.jobs.model import Options
+from bucketwheel.server.jobs.model import JobOptions
 from bucketwheel.server.setting_kinds import COUNT, DURATION, NUMBER, Kind, whole_number
 
 DEFAULT_EXPIRES_SECONDS = 600.0
@@ -18,8 +18,10 @@ DEFAULT_EXPIRES_SECONDS = 600.0
 Groups = Mapping[str, str | None]  # Each known device's group, as text, by its id.
 
 
-def parse_options(concurrency: object, rate: object, retries: object, expires: object) -> Options:
-    options = Options(
+def parse_options(
+    concurrency: object, rate: object, retries: object, expires: object
+) -> JobOptions:
+    options = JobOptions(
         concurrency=_parsed("--concurrency", concurrency, COUNT, None),
         rate=_parsed("--rate", rate, NUMBER, None),
         retries=_parsed("--retries", retries, whole_number(0, 100), 0),
@@ -43,7 +45,7 @@ def failures_to_abort(abort_after: object, total: int) -> int | None:
 
 
 def choose_devices(
-    census: Callable[[], Groups],
+    list_devices: Callable[[], Groups],
     pattern: str | None,
     group: str | None,
     ids: Iterable[object] | None,
@@ -55,7 +57,7 @@ def choose_devices(
         return _listed(ids)
     if pattern is None and group is None:
         raise BadJob("Choose devices with --devices GLOB ('*' is all), --group or --ids FILE.")
-    known = census()
+    known = list_devices()
     chosen, wanted = list(known), []
     if pattern is not None:
         matches = re.compile(translate(pattern)).match

@@ -32,13 +32,13 @@ class ProxyError(Exception):
 
 
 @dataclass(frozen=True)
-class Header:
+class ProxyHeader:
     size: int
     peer: tuple[str, int] | None = None
     is_local: bool = False  # The proxy speaks for itself, as in a health check.
 
 
-def parse_header(data: bytes | bytearray) -> Header | None:
+def parse_header(data: bytes | bytearray) -> ProxyHeader | None:
     """Return the header that data starts with, or None if it is not all there yet."""
     if V1_START.startswith(data[: len(V1_START)]):
         return _parse_v1(data)
@@ -47,7 +47,7 @@ def parse_header(data: bytes | bytearray) -> Header | None:
     raise ProxyError("it is inside --proxy-from, but sent no PROXY header")
 
 
-def _parse_v1(data: bytes | bytearray) -> Header | None:
+def _parse_v1(data: bytes | bytearray) -> ProxyHeader | None:
     line, end, _ = data[:V1_MAX_BYTES].partition(b"\n")
     if not end:
         if len(data) >= V1_MAX_BYTES:
@@ -58,21 +58,21 @@ def _parse_v1(data: bytes | bytearray) -> Header | None:
     size = len(line) + 1
     _, family, *fields = line[:-1].decode("ascii", "replace").split(" ")
     if family == "UNKNOWN":
-        return Header(size, is_local=True)
+        return ProxyHeader(size, is_local=True)
     try:
         source, destination, source_port, destination_port = fields
         V1_FAMILIES[family](destination)
         _port(destination_port)
         if "%" in source:  # ipaddress takes any text as a zone, and this ends up in logs.
             raise ValueError(source)
-        return Header(size, (_host(V1_FAMILIES[family](source)), _port(source_port)))
+        return ProxyHeader(size, (_host(V1_FAMILIES[family](source)), _port(source_port)))
     except (KeyError, ValueError):
         raise ProxyError(
             "the PROXY line is not TCP4 or TCP6, two addresses and two ports"
         ) from None
 
 
-def _parse_v2(data: bytes | bytearray) -> Header | None:
+def _parse_v2(data: bytes | bytearray) -> ProxyHeader | None:
     if len(data) < V2_FIXED.size:
         return None
     command, protocol, length = V2_FIXED.unpack_from(data)
@@ -80,7 +80,7 @@ def _parse_v2(data: bytes | bytearray) -> Header | None:
     if command not in (V2_LOCAL, V2_PROXY):
         raise ProxyError(f"the PROXY header has the unknown version or command {command:#04x}")
     if command == V2_LOCAL or family in V2_WITHOUT_IP:
-        return Header(size, is_local=command == V2_LOCAL) if len(data) >= size else None
+        return ProxyHeader(size, is_local=command == V2_LOCAL) if len(data) >= size else None
     if family not in V2_FAMILIES:
         raise ProxyError(f"the PROXY header has the unknown address family {family}")
     address_type, layout = V2_FAMILIES[family]
@@ -89,7 +89,7 @@ def _parse_v2(data: bytes | bytearray) -> Header | None:
     if len(data) < size:
         return None
     source, port = layout.unpack_from(data, V2_FIXED.size)
-    return Header(size, (_host(address_type(source)), port))
+    return ProxyHeader(size, (_host(address_type(source)), port))
 
 
 def _host(address: IPv4Address | IPv6Address) -> str:

@@ -10,7 +10,7 @@ from typing import NoReturn
 from bucketwheel.server.log_queue import close_logs, flush_logs
 from bucketwheel.server.logs import log
 from bucketwheel.server.server import (
-    LAST_WORDS_SECONDS,
+    HURRIED_CLOSE_SECONDS,
     LEAST_CLOSING_SECONDS,
     TICK_SECONDS,
     Server,
@@ -60,7 +60,7 @@ def _limit_exit(seconds: float, is_hurried: Callable[[], bool]) -> None:
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline:
             if is_hurried():
-                deadline = min(deadline, time.monotonic() + LAST_WORDS_SECONDS)
+                deadline = min(deadline, time.monotonic() + HURRIED_CLOSE_SECONDS)
             time.sleep(TICK_SECONDS)
         # Daemons too: an executor's threads are waited for even if they are daemons.
         others = set(threading.enumerate()) - {threading.main_thread()}

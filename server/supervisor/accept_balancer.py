@@ -19,12 +19,12 @@ from collections.abc import Callable
 from enum import IntEnum
 from typing import BinaryIO
 
-from bucketwheel.fastcore.accepting import Turnstile
+from bucketwheel.fastcore.accepting import AcceptLock
 
 WINDOW = 40  # Of any so many connections in a row,
 MOST_SHARES = 1.5  # no place takes more than this many times its share.
-PATIENCE_SECONDS = 0.5
-NO_NEWCOMER = 0
+STALL_SECONDS = 0.5
+NO_PENDING_LOGIN = 0
 AWAY = 0
 CELL_BYTES = 8
 
@@ -50,11 +50,11 @@ def greatest_lead(places: int) -> int:
     return spare + spare // max(places - 1, 1)
 
 
-def new_rota_file(seats: int) -> BinaryIO:
+def new_balancer_file(slots: int) -> BinaryIO:
     """It has no name, and ends with the last process that has it."""
     # Even on Linux, some builds of Python have no memfd_create: conda-forge's, for one.
     with _memory_file() if hasattr(os, "memfd_create") else tempfile.TemporaryFile() as file:
-        file.truncate((1 + 2 * seats) * CELL_BYTES)
+        file.truncate((1 + 2 * slots) * CELL_BYTES)
         return open(os.dup(file.fileno()), "rb+")
 
 
@@ -62,14 +62,14 @@ def _memory_file() -> BinaryIO:
     return open(os.memfd_create("bucketwheel-rota"), "rb+")
 
 
-class Rota:
+class AcceptBalancer:
     """The shared memory. Only the supervisor sets the phase."""
 
     def __init__(self, fd: int) -> None:
         self._cells = memoryview(mmap.mmap(fd, 0)).cast("q")
-        seats = len(self._cells) // 2
-        self.tickets = self._cells[1 : 1 + seats]
-        self.newcomers = self._cells[1 + seats :]
+        slots = len(self._cells) // 2
+        self.tickets = self._cells[1 : 1 + slots]
+        self.pending_logins = self._cells[1 + slots :]
         self.fd = fd
 
     @property
@@ -79,16 +79,16 @@ class Rota:
     def enter(self, phase: Phase) -> None:
         self._cells[0] = phase
 
-    def vacate(self, seat: int) -> None:
-        self.tickets[seat] = AWAY
+    def vacate(self, slot: int) -> None:
+        self.tickets[slot] = AWAY
 
-    def clear(self, seat: int) -> None:
+    def clear(self, slot: int) -> None:
         """Its process has ended."""
-        self.vacate(seat)
-        self.newcomers[seat] = NO_NEWCOMER
+        self.vacate(slot)
+        self.pending_logins[slot] = NO_PENDING_LOGIN
 
 
-class Seat:
+class WorkerSlot:
     """One process's part. Any thread may retire() or deal with newcomers, and one does the rest.
 
     A process and its replacement have the same place, and seats of their own.
@@ -96,7 +96,7 @@ class Seat:
 
     def __init__(
         self,
-        rota: Rota,
+        balancer: AcceptBalancer,
         number: int,
         place: int,
         places: int,
@@ -104,8 +104,8 @@ class Seat:
     ) -> None:
         self.is_retired = False
         self.number = number
-        self.turnstile = Turnstile(rota.fd, PATIENCE_SECONDS)
-        self._rota = rota
+        self.accept_lock = AcceptLock(balancer.fd, STALL_SECONDS)
+        self._balancer = balancer
         self._places = places
         self._clock = clock
         self._lead = greatest_lead(places)
@@ -116,26 +116,26 @@ class Seat:
 
     @property
     def is_closing(self) -> bool:
-        return self._rota.phase == Phase.CLOSING
+        return self._balancer.phase == Phase.CLOSING
 
-    def sit(self) -> None:
+    def join_rotation(self) -> None:
         """From now the others leave this process its share. It is owed nothing for its absence."""
-        behind = max(self._rota.tickets) - self._lead - self._places - self._ticket
+        behind = max(self._balancer.tickets) - self._lead - self._places - self._ticket
         self.took(max(0, -(-behind // self._places)))
 
-    def step_aside(self) -> None:
-        self._rota.vacate(self.number)
+    def leave_rotation(self) -> None:
+        self._balancer.vacate(self.number)
 
     def retire(self) -> None:
         self.is_retired = True
 
     def allowance(self) -> int:
         """How many it may accept now. Ask only while a connection waits."""
-        if self.is_retired or self._rota.phase == Phase.STARTING:
+        if self.is_retired or self._balancer.phase == Phase.STARTING:
             self._last_change = self._clock()
-            self.sit()
+            self.join_rotation()
             return 0
-        self.sit()
+        self.join_rotation()
         others = self._others()
         if others != self._last_seen:
             self._last_seen, self._last_change = others, self._clock()
@@ -145,28 +145,30 @@ class Seat:
         if last_allowed >= self._ticket:
             self._last_seen = {}
             return (last_allowed - self._ticket) // self._places + 1
-        if self._clock() - self._last_change > PATIENCE_SECONDS:
+        if self._clock() - self._last_change > STALL_SECONDS:
             self._passed_over |= {
-                seat: ticket
-                for seat, ticket in others.items()
+                slot: ticket
+                for slot, ticket in others.items()
                 if ticket + self._lead < self._ticket
             }
         return 0
 
     def took(self, count: int) -> None:
         self._ticket += count * self._places
-        self._rota.tickets[self.number] = AWAY if self.is_retired else self._ticket
+        self._balancer.tickets[self.number] = AWAY if self.is_retired else self._ticket
 
-    def show_newcomer(self, accepted_at: int) -> None:
-        self._rota.newcomers[self.number] = accepted_at
+    def publish_oldest_pending(self, accepted_at: int) -> None:
+        self._balancer.pending_logins[self.number] = accepted_at
 
-    def others_with_newcomers(self, before: int) -> set[int]:
-        times = enumerate(self._rota.newcomers)
-        return {seat for seat, time in times if NO_NEWCOMER < time < before and seat != self.number}
+    def others_with_pending_logins(self, before: int) -> set[int]:
+        times = enumerate(self._balancer.pending_logins)
+        return {
+            slot for slot, time in times if NO_PENDING_LOGIN < time < before and slot != self.number
+        }
 
     def _others(self) -> dict[int, int]:
         return {
-            seat: ticket
-            for seat, ticket in enumerate(self._rota.tickets)
-            if seat != self.number and ticket not in (AWAY, self._passed_over.get(seat))
+            slot: ticket
+            for slot, ticket in enumerate(self._balancer.tickets)
+            if slot != self.number and ticket not in (AWAY, self._passed_over.get(slot))
         }

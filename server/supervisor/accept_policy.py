@@ -7,32 +7,32 @@ from collections.abc import Iterator, Set
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from bucketwheel.fastcore.accepting import Turnstile
-from bucketwheel.fastcore.intake import Intake
+from bucketwheel.fastcore.accepting import AcceptLock
+from bucketwheel.fastcore.inbound import Inbound
 from bucketwheel.server.acceptor import AcceptPolicy
 from bucketwheel.server.clock import now_ns
 from bucketwheel.server.devices.connection import Connection
-from bucketwheel.server.supervisor.accept_balancer import NO_NEWCOMER, Seat
+from bucketwheel.server.supervisor.accept_balancer import NO_PENDING_LOGIN, WorkerSlot
 
 
 @dataclass(slots=True)
-class Newcomer:
+class PendingLogin:
     accepted_at: int
-    intake: Intake
+    inbound: Inbound
     id_hash: int | None = None  # Once the hook has accepted it.
 
     @property
     def mark(self) -> int | None:
         """What is known of who it is. If two share a mark by chance, one only waits a moment."""
-        return self.intake.last_login_hash if self.id_hash is None else self.id_hash
+        return self.inbound.last_login_hash if self.id_hash is None else self.id_hash
 
 
-class Newcomers:
-    def __init__(self, seat: Seat) -> None:
-        self.seat = seat
+class PendingLogins:
+    def __init__(self, slot: WorkerSlot) -> None:
+        self.slot = slot
         self._lock = threading.Lock()  # Guards the rest, and what the seat shows.
-        self._oldest_first: OrderedDict[Connection, Newcomer] = OrderedDict()
-        self._accepting_since = NO_NEWCOMER
+        self._oldest_first: OrderedDict[Connection, PendingLogin] = OrderedDict()
+        self._accepting_since = NO_PENDING_LOGIN
 
     @contextmanager
     def arriving(self) -> Iterator[None]:
@@ -41,17 +41,17 @@ class Newcomers:
         try:
             yield
         finally:
-            self._set_accepting_since(NO_NEWCOMER)
+            self._set_accepting_since(NO_PENDING_LOGIN)
 
     def add(self, connection: Connection, accepted_at: int) -> None:
         with self._lock:
-            self._oldest_first[connection] = Newcomer(accepted_at, connection._intake)
+            self._oldest_first[connection] = PendingLogin(accepted_at, connection._inbound)
 
-    def name(self, connection: Connection, id: str) -> Newcomer:
+    def name(self, connection: Connection, id: str) -> PendingLogin:
         with self._lock:
-            newcomer = self._oldest_first[connection]
-            newcomer.id_hash = zlib.crc32(id.encode(errors="surrogatepass"))
-            return newcomer
+            pending = self._oldest_first[connection]
+            pending.id_hash = zlib.crc32(id.encode(errors="surrogatepass"))
+            return pending
 
     def discard(self, connection: Connection) -> None:
         with self._lock:
@@ -62,9 +62,9 @@ class Newcomers:
         """For each of these marks that any has, when the first with it was accepted."""
         oldest: dict[int, int] = {}
         with self._lock:
-            for newcomer in self._oldest_first.values():
-                if (mark := newcomer.mark) is not None and mark in marks:
-                    oldest.setdefault(mark, newcomer.accepted_at)
+            for pending in self._oldest_first.values():
+                if (mark := pending.mark) is not None and mark in marks:
+                    oldest.setdefault(mark, pending.accepted_at)
         return oldest
 
     def _set_accepting_since(self, time: int) -> None:
@@ -74,40 +74,40 @@ class Newcomers:
 
     def _show_oldest(self) -> None:
         oldest = next(iter(self._oldest_first.values()), None)
-        self.seat.show_newcomer(oldest.accepted_at if oldest else self._accepting_since)
+        self.slot.publish_oldest_pending(oldest.accepted_at if oldest else self._accepting_since)
 
 
 class BalancedAccepting(AcceptPolicy):
-    def __init__(self, seat: Seat, newcomers: Newcomers | None) -> None:
-        """`newcomers` is None for an app with no login, whose connections need no order."""
+    def __init__(self, slot: WorkerSlot, pending_logins: PendingLogins | None) -> None:
+        """`pending_logins` is None for an app with no login, whose connections need no order."""
         super().__init__(is_port_inherited=True)
-        self._seat = seat
-        self._newcomers = newcomers
+        self._slot = slot
+        self._pending_logins = pending_logins
 
     @property
     def must_empty_queue(self) -> bool:
-        return self._seat.is_closing
+        return self._slot.is_closing
 
     def resumed(self) -> None:
-        self._seat.sit()
+        self._slot.join_rotation()
 
     def paused(self) -> None:
-        self._seat.step_aside()
+        self._slot.leave_rotation()
 
     def allowance(self) -> int:
-        return self._seat.allowance()
+        return self._slot.allowance()
 
     def used_allowance(self, count: int) -> None:
-        self._seat.took(count)
+        self._slot.took(count)
 
     @contextmanager
-    def accepting(self) -> Iterator[Turnstile | None]:
-        if self._newcomers is None:
+    def accepting(self) -> Iterator[AcceptLock | None]:
+        if self._pending_logins is None:
             yield None
         else:
-            with self._newcomers.arriving():
-                yield self._seat.turnstile
+            with self._pending_logins.arriving():
+                yield self._slot.accept_lock
 
     def accepted(self, connection: Connection, accepted_at: int) -> None:
-        if self._newcomers is not None:
-            self._newcomers.add(connection, accepted_at)
+        if self._pending_logins is not None:
+            self._pending_logins.add(connection, accepted_at)

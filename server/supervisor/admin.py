@@ -15,11 +15,11 @@ from bucketwheel.server.admin.status import HEALTHY
 from bucketwheel.server.cluster.admin.backend import ClusterBackend, whole
 from bucketwheel.server.cluster.admin.handlers import (
     BUSIEST,
-    FIGURES,
+    HEALTH,
     METRICS,
-    PULSE,
-    Answers,
-    Figures,
+    STATISTICS,
+    AdminHandlers,
+    NodeStatistics,
 )
 from bucketwheel.server.cluster.rpc import broadcast
 from bucketwheel.server.cluster.rpc.broadcast import Failures
@@ -30,7 +30,7 @@ from bucketwheel.server.runtime import Runtime
 from bucketwheel.server.supervisor import totals
 from bucketwheel.server.supervisor.shared_settings import SharedSettings
 
-PULSE_SECONDS = 1.0  # A health check does not wait long.
+HEALTH_SECONDS = 1.0  # A health check does not wait long.
 
 Request = TypeVar("Request")
 Answer = TypeVar("Answer")
@@ -38,7 +38,11 @@ Answer = TypeVar("Answer")
 
 class WorkerBackend(ClusterBackend):
     def __init__(
-        self, runtime: Runtime, peers: Peers, answers: Answers, shared_settings: SharedSettings
+        self,
+        runtime: Runtime,
+        peers: Peers,
+        answers: AdminHandlers,
+        shared_settings: SharedSettings,
     ) -> None:
         super().__init__(runtime, peers, answers)
         self._shared_settings = shared_settings
@@ -73,8 +77,8 @@ class WorkerBackend(ClusterBackend):
         values = {name: getattr(settings, name) for name in changes}
         await self._on_node(lambda: self._shared_settings.change_all(values))
 
-    async def _figures(self) -> tuple[dict[str, Figures], Json]:
-        answers, failures = await self._ask_workers(FIGURES, None)
+    async def _figures(self) -> tuple[dict[str, NodeStatistics], Json]:
+        answers, failures = await self._ask_workers(STATISTICS, None)
         if not (figures := {name: each for name, answer in answers.items() for each in answer}):
             raise RequestError(f"No worker answered: {broadcast.causes(failures)}.", 503)
         return figures, {"missing": broadcast.missing(failures)}
@@ -95,6 +99,11 @@ class WorkerBackend(ClusterBackend):
     async def _is_any_healthy(self) -> bool:
         workers = broadcast.workers(self._peers)
         member, *_ = await broadcast.ask_until(
-            self._peers, workers, PULSE, None, lambda pulse: pulse.state in HEALTHY, PULSE_SECONDS
+            self._peers,
+            workers,
+            HEALTH,
+            None,
+            lambda health: health.state in HEALTHY,
+            HEALTH_SECONDS,
         )
         return member is not None

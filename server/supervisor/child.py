@@ -16,15 +16,15 @@ import msgspec
 from bucketwheel.server.logs import log
 from bucketwheel.server.signals import stop_signals_blocked
 from bucketwheel.server.supervisor.messages import (
-    BEATS,
+    HEARTBEATS,
     VERSION,
-    Beat,
-    Brief,
     Failed,
+    Heartbeat,
     Order,
     Ready,
     Report,
     Terminated,
+    WorkerConfig,
 )
 
 LONGEST_REPORT_BYTES = 2**24
@@ -33,9 +33,9 @@ GROUP_SIGNAL_SECONDS = 0.2
 
 
 class Child:
-    def __init__(self, brief: Brief, on_terminated: Callable[["Child"], None]) -> None:
+    def __init__(self, config: WorkerConfig, on_terminated: Callable[["Child"], None]) -> None:
         """Start its process. Raises OSError."""
-        self.name, self.place, self.seat = brief.name, brief.place, brief.seat
+        self.name, self.place, self.slot = config.name, config.place, config.slot
         self.ready: Ready | None = None
         self.ready_at = float("inf")
         self.failure: str | None = None  # Why it did not start, in its own words.
@@ -46,14 +46,14 @@ class Child:
         self.gone = asyncio.Event()
         self._loop = asyncio.get_running_loop()
         self._on_terminated = on_terminated
-        self._missed_beats = 0
+        self._missed_heartbeats = 0
         self._deadline: tuple[float, str] | None = None  # Seconds left, and what it has to do.
-        self._unsent = pickle.dumps(brief)
+        self._unsent = pickle.dumps(config)
         self._writer: asyncio.StreamWriter | None = None
         self._exited = asyncio.Event()
         self._control, theirs = socket.socketpair()
         with theirs:
-            self._process = _start_process(brief, theirs.fileno())
+            self._process = _start_process(config, theirs.fileno())
 
     @property
     def pid(self) -> int:
@@ -79,7 +79,7 @@ class Child:
         writer.write(self._unsent)
         listening = asyncio.create_task(self._listen(reader))
         await self._exited.wait()
-        stop_hearing(self._control)
+        shut_input(self._control)
         await listening
         writer.close()
 
@@ -100,8 +100,8 @@ class Child:
 
     def tick(self, seconds: float) -> None:
         """Time is counted in ticks, so that none passes while the supervisor itself is stopped."""
-        self._missed_beats += self.ready is not None
-        if self._missed_beats > BEATS:
+        self._missed_heartbeats += self.ready is not None
+        if self._missed_heartbeats > HEARTBEATS:
             self.kill("it has been silent for a whole lease")
         elif self._deadline is not None:
             left, task = self._deadline
@@ -112,7 +112,7 @@ class Child:
     def kill(self, cause: str) -> None:
         if self.status is None:
             log.error("killing worker %s: %s", self.name, cause)
-            self._missed_beats, self._deadline = 0, None
+            self._missed_heartbeats, self._deadline = 0, None
             self._process.kill()
             self.poll()  # kill() may have reaped it.
 
@@ -123,7 +123,7 @@ class Child:
                 self._hear(decoder.decode(line))
 
     def _hear(self, report: Report) -> None:
-        self._missed_beats = 0
+        self._missed_heartbeats = 0
         match report:
             case Ready():
                 self.ready, self.ready_at = report, time.monotonic()
@@ -132,23 +132,23 @@ class Child:
                 self.settled.set()
             case Failed(cause):
                 self.failure = cause
-            case Beat(lease):
+            case Heartbeat(lease):
                 self.lease = lease or self.lease
             case Terminated():
                 self._loop.call_later(GROUP_SIGNAL_SECONDS, self._on_terminated, self)
 
 
-def stop_hearing(ours: socket.socket) -> None:
+def shut_input(ours: socket.socket) -> None:
     """End the input after what has arrived. A fork made by C code may hold the other end."""
     with suppress(OSError):
         ours.shutdown(socket.SHUT_RD)
 
 
-def _start_process(brief: Brief, control: int) -> subprocess.Popen[bytes]:
-    inherited = [control, brief.rota, brief.folder_lock, *brief.listeners]
-    inherited += [fd for fd, _, _ in brief.doors]
-    if brief.coordinator is not None:
-        inherited.append(brief.coordinator)
+def _start_process(config: WorkerConfig, control: int) -> subprocess.Popen[bytes]:
+    inherited = [control, config.balancer, config.folder_lock, *config.listeners]
+    inherited += [fd for fd, _, _ in config.admin_listeners]
+    if config.store is not None:
+        inherited.append(config.store)
     # Such as -O and -X gil=0, as multiprocessing passes them on.
     options = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
     # With -P, a queue.py in the current folder does not unseat the real one.

@@ -10,13 +10,13 @@ from bucketwheel.server.cluster.grace import give_up_lease
 from bucketwheel.server.cluster.lease import NameTaken
 from bucketwheel.server.cluster.members import decode_member
 from bucketwheel.server.cluster.store import unix
-from bucketwheel.server.cluster.store.base import Connect, CoordinationError
+from bucketwheel.server.cluster.store.base import Connect, StoreError
 from bucketwheel.server.cluster.store.memory import Memory
 from bucketwheel.server.cluster.watch_cache import LIVE
 from bucketwheel.server.errors import StartupError
 from bucketwheel.server.logs import log
 from bucketwheel.server.setting_kinds import LONGEST_SECONDS
-from bucketwheel.server.supervisor.child import stop_hearing
+from bucketwheel.server.supervisor.child import shut_input
 
 REVOKE_SECONDS = 2.0
 LOOK_SECONDS = 0.2
@@ -37,7 +37,7 @@ class LastingMemory(Memory):
         """Serve one worker during the block, which lasts as long as its process."""
         answering = asyncio.create_task(unix.serve(self, ours))
         yield
-        stop_hearing(ours)
+        shut_input(ours)
         for lease in await answering:
             await self.revoke(lease)
 
@@ -46,7 +46,7 @@ async def revoke_in_etcd(connect: Connect, lease: int, name: str) -> None:
     try:
         async with asyncio.timeout(REVOKE_SECONDS), connect() as etcd:
             await give_up_lease(etcd, lease)
-    except (CoordinationError, TimeoutError) as error:
+    except (StoreError, TimeoutError) as error:
         log.warning(
             "the lease of worker %s is left to run out: %s", name, str(error) or "no answer"
         )
@@ -58,7 +58,7 @@ async def wait_for_name(connect: Connect, server: str) -> None:
     The workers' own names would not show that, since each has a number added.
     """
     began, has_warned = time.monotonic(), False
-    with suppress(CoordinationError):  # The workers wait for etcd, and say what is wrong.
+    with suppress(StoreError):  # The workers wait for etcd, and say what is wrong.
         async with connect() as etcd:
             while rivals := [
                 member

@@ -28,7 +28,7 @@ from bucketwheel.server.devices.login import EARLIER_LOGIN_SECONDS, Login
 from bucketwheel.server.loop_calls import Inbox, cross
 from bucketwheel.server.ownership import EngineParts
 from bucketwheel.server.runtime import Runtime
-from bucketwheel.server.supervisor.accept_policy import Newcomers
+from bucketwheel.server.supervisor.accept_policy import PendingLogins
 
 NEVER_NS = 2**63 - 1
 ANSWER_SECONDS = 1.0  # Then that worker is passed over, until it has answered.
@@ -37,7 +37,7 @@ LONGEST_PAUSE_SECONDS = 0.05
 MARKS_IN_A_CALL = 40_000  # So that the question and its answer fit in a message.
 
 Oldest = list[tuple[int, int]]  # A mark, and when the first newcomer with it was accepted.
-NEWCOMERS = Call("newcomers", set[int], Oldest)
+PENDING_LOGINS = Call("newcomers", set[int], Oldest)
 
 
 @dataclass(slots=True)
@@ -62,30 +62,30 @@ class _Waiter:
 class OrderedOwnership(ClusterOwnership):
     _connections: Connections  # Set by start().
 
-    def __init__(self, peers: Peers, runtime: Runtime, newcomers: Newcomers) -> None:
+    def __init__(self, peers: Peers, runtime: Runtime, pending_logins: PendingLogins) -> None:
         super().__init__(peers.node, runtime)
         self._peers = peers
-        self._newcomers = newcomers
+        self._pending_logins = pending_logins
         self._taken: Inbox[_Waiter] = Inbox(self._node.calls)
         self._unanswered: set[int] = set()  # Leases.
 
     def start(self, parts: EngineParts) -> None:
         self._connections = parts.connections
-        self._peers.answer(NEWCOMERS, self._answer)
+        self._peers.answer(PENDING_LOGINS, self._answer)
         super().start(parts)
 
     def login_settled(self, connection: Connection) -> None:
-        self._newcomers.discard(connection)
+        self._pending_logins.discard(connection)
 
     def connection_closed(self, connection: Connection) -> None:
-        self._newcomers.discard(connection)
+        self._pending_logins.discard(connection)
 
     def admit(self, login: Login) -> None:
-        newcomer = self._newcomers.name(login.connection, login.id)
-        login.accepted_at = newcomer.accepted_at
-        login_hash = newcomer.intake.last_login_hash
-        assert login_hash is not None and newcomer.id_hash is not None
-        self._taken.put(_Waiter(login, login_hash, newcomer.id_hash))
+        pending = self._pending_logins.name(login.connection, login.id)
+        login.accepted_at = pending.accepted_at
+        login_hash = pending.inbound.last_login_hash
+        assert login_hash is not None and pending.id_hash is not None
+        self._taken.put(_Waiter(login, login_hash, pending.id_hash))
 
     def _background_work(self) -> list[Coroutine[Any, Any, None]]:
         return [*super()._background_work(), self._order_logins()]
@@ -117,7 +117,7 @@ class OrderedOwnership(ClusterOwnership):
     async def _ask_siblings(self, waiting: list[_Waiter]) -> dict[int, int]:
         newest = max((each.login.accepted_at for each in waiting), default=0)
         oldest: dict[int, int] = {}
-        if not (seats := self._newcomers.seat.others_with_newcomers(before=newest)):
+        if not (slots := self._pending_logins.slot.others_with_pending_logins(before=newest)):
             return oldest
         # Ids last, so that a login whose hook returns between two calls is not missed.
         marks = [*{each.login_hash for each in waiting}, *{each.id_hash for each in waiting}]
@@ -126,14 +126,16 @@ class OrderedOwnership(ClusterOwnership):
             with suppress(CallError):  # It has gone or is in doubt, so it claims nothing now.
                 for start in range(0, len(marks), MARKS_IN_A_CALL):
                     some = set(marks[start : start + MARKS_IN_A_CALL])
-                    for mark, time in await self._peers.call(member, NEWCOMERS, some, timeout=None):
+                    for mark, time in await self._peers.call(
+                        member, PENDING_LOGINS, some, timeout=None
+                    ):
                         oldest[mark] = min(time, oldest.get(mark, NEVER_NS))
             self._unanswered.remove(member.lease)
 
         asked = {
             member.lease: self._node.spawn(ask(member))
             for member in workers(self._peers)
-            if member.seat in seats and member.lease not in self._unanswered
+            if member.slot in slots and member.lease not in self._unanswered
         }
         self._unanswered.update(asked)
         if asked:
@@ -142,4 +144,4 @@ class OrderedOwnership(ClusterOwnership):
 
     async def _answer(self, marks: set[int]) -> Oldest:
         await cross(self._node.calls, self._runtime.loop_calls, self._connections.catch_up)
-        return list(self._newcomers.oldest_with(marks).items())
+        return list(self._pending_logins.oldest_with(marks).items())

@@ -11,23 +11,23 @@ from typing import Any
 
 from msgspec import Struct
 
-VERSION = 1  # After an upgrade, a new worker can meet an old supervisor.
-BEATS = 8  # In the time of one lease.
+VERSION = 2  # After an upgrade, a new worker can meet an old supervisor.
+HEARTBEATS = 8  # In the time of one lease.
 
 
-class Brief(Struct, frozen=True, kw_only=True):
+class WorkerConfig(Struct, frozen=True, kw_only=True):
     name: str
     server: str
     app: str | None
     settings: dict[str, Any]
     is_first: bool  # Then the supervisor shows why it cannot start, so that it is shown once.
     place: int
-    seat: int
-    rota: int  # From here on, descriptors.
-    coordinator: int | None  # None with etcd.
+    slot: int
+    balancer: int  # From here on, descriptors.
+    store: int | None  # None with etcd.
     folder_lock: int
     listeners: list[int]
-    doors: list[tuple[int, str | None, str | None]]  # Each with its token and its URL.
+    admin_listeners: list[tuple[int, str | None, str | None]]  # Each with its token and its URL.
 
 
 class Order(bytes, Enum):
@@ -45,7 +45,7 @@ class Failed(Struct, tag=True):
     cause: str
 
 
-class Beat(Struct, tag=True):
+class Heartbeat(Struct, tag=True):
     lease: int
 
 
@@ -53,4 +53,4 @@ class Terminated(Struct, tag=True):
     """It has had a SIGTERM, which may have been for it alone or for the whole group."""
 
 
-Report = Ready | Failed | Beat | Terminated
+Report = Ready | Failed | Heartbeat | Terminated

@@ -16,7 +16,7 @@ from bucketwheel.clients.admin import Json
 from bucketwheel.server.cluster.rpc import broadcast
 from bucketwheel.server.cluster.rpc.calls import Call
 from bucketwheel.server.cluster.rpc.peers import Peers
-from bucketwheel.server.cluster.store.base import CoordinationError, Put, Swap
+from bucketwheel.server.cluster.store.base import Put, StoreError, Transaction
 from bucketwheel.server.errors import RequestError, SettingError
 from bucketwheel.server.logs import log
 from bucketwheel.server.loop_calls import cross
@@ -29,7 +29,7 @@ REFUSED = 400
 ADOPT = Call("admin.adopt", int, bool)
 
 
-class Record(msgspec.Struct):
+class SettingsRecord(msgspec.Struct):
     supervisor: str
     changes: Json
     version: int = VERSION
@@ -43,9 +43,9 @@ class SharedSettings:
         self._node = node = peers.node
         self._supervisor = supervisor
         self._given = runtime.settings
-        self._table = node.mirror.table(
+        self._table = node.cache.table(
             "settings",
-            lambda entry: (entry.modified, msgspec.json.decode(entry.value, type=Record)),
+            lambda entry: (entry.modified, msgspec.json.decode(entry.value, type=SettingsRecord)),
         )
         self._following = asyncio.Lock()  # Guards the next three.
         self._tried = 0  # A revision.
@@ -64,14 +64,14 @@ class SharedSettings:
 
     async def change_all(self, changes: Json) -> None:
         """The changes are valid. Raises RequestError, which says who has changed and who not."""
-        if not self._node.lease.is_sure:
+        if not self._node.lease.is_valid:
             raise RequestError("Nothing was changed: the server is in doubt of its lease.", 503)
         try:
             revision = None
             while revision is None:
                 latest, before = self._current()
                 revision = await self._write(latest, before | changes)
-        except (CoordinationError, TimeoutError) as error:
+        except (StoreError, TimeoutError) as error:
             cause = str(error).rstrip(".") or "the coordinator is slow"
             raise RequestError(f"The change may not have been made: {cause}.", 503) from None
         # The mirror now shows every worker that joined too early to start with the change.
@@ -86,7 +86,7 @@ class SharedSettings:
             if isinstance(each, RequestError) and each.status == REFUSED
         ]
         if not changed and len(refusals) == len(failures):
-            with suppress(CoordinationError, TimeoutError):
+            with suppress(StoreError, TimeoutError):
                 await self._write(revision, before)
                 why = refusals[0] if refusals else "Nothing was changed: the server is stopping."
                 raise RequestError(str(why), REFUSED)
@@ -107,13 +107,13 @@ class SharedSettings:
     async def _write(self, expected: int, changes: Json) -> int | None:
         """None if another got in first. Either way, the mirror has moved on."""
         key = self._table.key(self._node.lease.me.server)
-        put = Put(key, msgspec.json.encode(Record(self._supervisor, changes)))
-        (revision,) = await self._node.coordinator.swap([Swap({key: expected}, [put])])
+        put = Put(key, msgspec.json.encode(SettingsRecord(self._supervisor, changes)))
+        (revision,) = await self._node.store.transact([Transaction({key: expected}, [put])])
         async with asyncio.timeout(self._given.lease):
             if revision is not None:
-                await self._node.mirror.reach(revision)
+                await self._node.cache.reach(revision)
             while self._current()[0] == expected:
-                await self._node.mirror.reach(self._node.mirror.revision + 1)
+                await self._node.cache.reach(self._node.cache.revision + 1)
         return revision
 
     def _notice(self, names: Set[str]) -> None:
@@ -123,7 +123,7 @@ class SharedSettings:
     async def _adopt(self, revision: int) -> bool:
         try:
             async with asyncio.timeout(self._given.lease):
-                await self._node.mirror.reach(revision)
+                await self._node.cache.reach(revision)
         except TimeoutError:
             raise RequestError(
                 "it has yet to hear of the change from the coordinator", 503

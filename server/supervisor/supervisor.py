@@ -18,14 +18,14 @@ from bucketwheel.server.log_queue import FLUSH_SECONDS
 from bucketwheel.server.logs import log
 from bucketwheel.server.process import systemd
 from bucketwheel.server.process.log_formats import STOPPING, say
-from bucketwheel.server.server import LAST_WORDS_SECONDS
+from bucketwheel.server.server import HURRIED_CLOSE_SECONDS
 from bucketwheel.server.settings import DECLARATIONS, Settings, own_name
 from bucketwheel.server.signals import STOP_SIGNALS
 from bucketwheel.server.supervisor.accept_balancer import Phase
 from bucketwheel.server.supervisor.child import Child
 from bucketwheel.server.supervisor.leases import LastingMemory, revoke_in_etcd, wait_for_name
-from bucketwheel.server.supervisor.messages import BEATS, Brief, Order, Ready
-from bucketwheel.server.supervisor.resources import Premises
+from bucketwheel.server.supervisor.messages import HEARTBEATS, Order, Ready, WorkerConfig
+from bucketwheel.server.supervisor.resources import SharedResources
 
 # Before each restart in a row. A worker that lasts for STEADY_SECONDS ends the row.
 RESTART_DELAYS = (0, 0.25, 0.5, 1, 2, 4, 8, 15)
@@ -33,7 +33,7 @@ STEADY_SECONDS = 10.0
 # For a later worker's lifespan to open, beyond twice what the first start took, or to close.
 LIFESPAN_SECONDS = 60.0
 FAILED_START_SECONDS = 5.0  # For the other workers to close what they had opened.
-ABANDON_SECONDS = LAST_WORDS_SECONDS + FLUSH_SECONDS  # For a worker to exit by itself.
+ABANDON_SECONDS = HURRIED_CLOSE_SECONDS + FLUSH_SECONDS  # For a worker to exit by itself.
 
 
 def hold_signals() -> None:
@@ -44,11 +44,11 @@ def hold_signals() -> None:
 class Supervisor:
     """Make it on the loop. Only the loop's thread uses it."""
 
-    def __init__(self, app: str | None, settings: Settings, premises: Premises) -> None:
+    def __init__(self, app: str | None, settings: Settings, resources: SharedResources) -> None:
         assert settings.processes is not None and settings.data_dir is not None
         self._app = app
         self._settings = settings
-        self._premises = premises
+        self._resources = resources
         self._places = range(settings.processes)
         self._memory = None if settings.etcd else LastingMemory(settings.data_dir)
         self._numbers = itertools.count(1)
@@ -62,7 +62,9 @@ class Supervisor:
         self._stopping = asyncio.Event()
         self._reload_wanted = asyncio.Event()
         self._tasks = asyncio.TaskGroup()
-        self._duties: set[asyncio.Task[None]] = set()  # The tasks that end when the stop begins.
+        self._stoppable_tasks: set[asyncio.Task[None]] = (
+            set()
+        )  # The tasks that end when the stop begins.
 
     async def run(self, on_ready: Callable[[Ready], None]) -> bool:
         """Serve until a signal. False if anything was abandoned. Raises StartupError."""
@@ -75,7 +77,7 @@ class Supervisor:
         ticking = asyncio.create_task(self._tick())
         try:
             async with self._tasks:  # It ends when the last worker has gone.
-                self._take_on(self._start(on_ready))
+                self._run_until_stop(self._start(on_ready))
                 await self._stopping.wait()
         finally:
             ticking.cancel()
@@ -98,12 +100,12 @@ class Supervisor:
             return
         self._start_seconds = time.monotonic() - began
         self._has_started = True
-        self._premises.rota.enter(Phase.OPEN)
+        self._resources.balancer.enter(Phase.OPEN)
         systemd.notify("READY=1")
         on_ready(ready)
         for child in self._holders.values():
             if child.gone.is_set():
-                self._take_on(self._restart(child))
+                self._run_until_stop(self._restart(child))
         await self._reload_when_asked()
 
     async def _start_all(self) -> Ready:
@@ -127,7 +129,7 @@ class Supervisor:
         try:
             ours, theirs = (None, None) if self._memory is None else socket.socketpair()
             with theirs or nullcontext():
-                child = Child(self._brief(place, theirs), self._on_worker_signal)
+                child = Child(self._config(place, theirs), self._on_worker_signal)
         except OSError as error:
             if ours is not None:
                 ours.close()
@@ -138,31 +140,34 @@ class Supervisor:
         self._tasks.create_task(self._follow(child, ours))
         return child
 
-    def _brief(self, place: int, coordinator: socket.socket | None) -> Brief:
-        premises, server = self._premises, own_name(self._settings)
-        taken = {child.seat for child in self._living}
-        return Brief(
+    def _config(self, place: int, store: socket.socket | None) -> WorkerConfig:
+        resources, server = self._resources, own_name(self._settings)
+        taken = {child.slot for child in self._living}
+        return WorkerConfig(
             name=f"{server}/{next(self._numbers)}",
             server=server,
             app=self._app,
             settings={name: getattr(self._settings, name) for name in DECLARATIONS},
             is_first=not self._has_started,
             place=place,
-            seat=next(seat for seat in itertools.count() if seat not in taken),
-            rota=premises.rota_file,
-            coordinator=None if coordinator is None else coordinator.fileno(),
-            folder_lock=premises.folder_lock,
-            listeners=[each.fileno() for each in premises.listeners],
-            doors=[(door.listener.fileno(), door.token, door.url) for door in premises.doors],
+            slot=next(slot for slot in itertools.count() if slot not in taken),
+            balancer=resources.balancer_file,
+            store=None if store is None else store.fileno(),
+            folder_lock=resources.folder_lock,
+            listeners=[each.fileno() for each in resources.listeners],
+            admin_listeners=[
+                (admin_listener.listener.fileno(), admin_listener.token, admin_listener.url)
+                for admin_listener in resources.admin_listeners
+            ],
         )
 
     # Watching
 
-    async def _follow(self, child: Child, coordinator: socket.socket | None) -> None:
-        serving = self._memory and coordinator and self._memory.serving(coordinator)
+    async def _follow(self, child: Child, store: socket.socket | None) -> None:
+        serving = self._memory and store and self._memory.serving(store)
         async with serving or nullcontext():
             await child.follow()
-        self._premises.rota.clear(child.seat)
+        self._resources.balancer.clear(child.slot)
         self._living.remove(child)
         child.settled.set()
         child.gone.set()
@@ -171,7 +176,7 @@ class Supervisor:
             if child.failure is not None and self._failure is None:
                 self._failure = StartupError(child.failure)
         elif self._has_started and self._holders[child.place] is child:
-            self._take_on(self._restart(child))
+            self._run_until_stop(self._restart(child))
         if self._memory is None and child.lease and child.status != 0:
             await revoke_in_etcd(role_in_etcd(self._settings).connect, child.lease, child.name)
 
@@ -180,7 +185,7 @@ class Supervisor:
             child.poll()
 
     async def _tick(self) -> None:
-        period = self._settings.lease / BEATS
+        period = self._settings.lease / HEARTBEATS
         while True:
             await asyncio.sleep(period)
             for child in self._living:
@@ -269,24 +274,24 @@ class Supervisor:
 
     def _stop(self) -> None:
         self._stopping.set()
-        for duty in self._duties:
-            duty.cancel()
+        for work in self._stoppable_tasks:
+            work.cancel()
         if self._has_started and all(child.is_leaving for child in self._living):
             self._start_one_for_the_queue()
-        self._premises.close_port(serve_queue=self._failure is None)
+        self._resources.close_port(serve_queue=self._failure is None)
         for child in self._living:
             child.order(Order.STOP)
 
     def _start_one_for_the_queue(self) -> None:
         """No worker is left to empty it, and its senders may think their frames delivered."""
-        if self._premises.would_drop_connections():
+        if self._resources.would_drop_connections():
             log.warning("starting one more worker, for the connections in the OS queue")
             try:
                 self._spawn(self._places[0])
             except StartupError as error:
                 self._failure = error
 
-    def _take_on(self, duty: Coroutine[Any, Any, None]) -> None:
-        task = self._tasks.create_task(duty)
-        self._duties.add(task)
-        task.add_done_callback(self._duties.discard)
+    def _run_until_stop(self, work: Coroutine[Any, Any, None]) -> None:
+        task = self._tasks.create_task(work)
+        self._stoppable_tasks.add(task)
+        task.add_done_callback(self._stoppable_tasks.discard)

@@ -13,7 +13,7 @@ from operator import itemgetter
 from bucketwheel.clients.admin import Json
 from bucketwheel.fastcore.hub import BUCKET_BOUNDS
 from bucketwheel.server.admin.status import MOST_STUCK, percentiles
-from bucketwheel.server.cluster.admin.handlers import Figures
+from bucketwheel.server.cluster.admin.handlers import NodeStatistics
 from bucketwheel.server.settings import CHANGEABLE
 
 TIMES = ("waiting_time", "handler_time")
@@ -21,7 +21,7 @@ STATES = ("switching", "running", "draining", "in-doubt")  # The first that any 
 DETAILS = ("stages", "stuck")  # Shown once, for all.
 
 
-def status(figures: Mapping[str, Figures]) -> Json:
+def status(figures: Mapping[str, NodeStatistics]) -> Json:
     each = [worker.status for worker in figures.values()]
     newest = min(each, key=itemgetter("uptime_seconds"))
     total = newest | _sums(each) | {name: newest[name] for name in CHANGEABLE}
@@ -45,7 +45,7 @@ def status(figures: Mapping[str, Figures]) -> Json:
     }
 
 
-def histograms(figures: Mapping[str, Figures]) -> Json:
+def histograms(figures: Mapping[str, NodeStatistics]) -> Json:
     workers = {
         worker: {name: its.histograms[name][0] for name in TIMES} for worker, its in figures.items()
     }

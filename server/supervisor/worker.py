@@ -20,7 +20,7 @@ from typing import NoReturn
 import msgspec
 
 from bucketwheel.server import forks
-from bucketwheel.server.admin.listeners import Door
+from bucketwheel.server.admin.listeners import AdminListener
 from bucketwheel.server.cluster.members import Role, role_in_etcd
 from bucketwheel.server.cluster.store import unix
 from bucketwheel.server.errors import StartupError
@@ -30,54 +30,58 @@ from bucketwheel.server.process.loading import served_app
 from bucketwheel.server.process.log_formats import log_to_stderr, queue_root_handlers, queue_stderr
 from bucketwheel.server.server import Server
 from bucketwheel.server.settings import Settings
-from bucketwheel.server.supervisor.accept_balancer import Rota, Seat
+from bucketwheel.server.supervisor.accept_balancer import AcceptBalancer, WorkerSlot
 from bucketwheel.server.supervisor.messages import (
-    BEATS,
+    HEARTBEATS,
     VERSION,
-    Beat,
-    Brief,
     Failed,
+    Heartbeat,
     Order,
     Ready,
     Report,
     Terminated,
+    WorkerConfig,
 )
 from bucketwheel.server.supervisor.wiring import WorkerWiring
 
 PR_SET_PDEATHSIG = 1
-FIRST_WORDS_SECONDS = 0.5  # For a connection that was accepted just before a worker retires.
+FIRST_BYTES_SECONDS = 0.5  # For a connection that was accepted just before a worker retires.
 
 
 class Worker:
     def __init__(self, control: socket.socket) -> None:
         self._control = control
         self._orders = control.makefile("rb")
-        self._brief: Brief = pickle.load(self._orders)
-        self._settings = Settings().updated(self._brief.settings)
+        self._config: WorkerConfig = pickle.load(self._orders)
+        self._settings = Settings().updated(self._config.settings)
         assert self._settings.processes is not None
-        rota = Rota(_private(self._brief.rota))
-        self._seat = Seat(rota, self._brief.seat, self._brief.place, self._settings.processes)
+        balancer = AcceptBalancer(_private(self._config.balancer))
+        self._slot = WorkerSlot(
+            balancer, self._config.slot, self._config.place, self._settings.processes
+        )
         # Held until this process ends.
-        self._folder_lock = forks.withhold(io.FileIO(_private(self._brief.folder_lock), "w", False))
+        self._folder_lock = forks.withhold(
+            io.FileIO(_private(self._config.folder_lock), "w", False)
+        )
         self._has_started = False
         self._lock = threading.Lock()  # Guards the next two.
         self._server: Server | None = None
         self._must_stop = False
 
     def run(self) -> None:
-        queue_stderr(self._settings, self._brief.name)
+        queue_stderr(self._settings, self._config.name)
         ending = Exit()
         self._take_signals()
-        threading.Thread(target=self._obey, name="bucketwheel-orders", daemon=True).start()
+        threading.Thread(target=self._follow_orders, name="bucketwheel-orders", daemon=True).start()
         try:
             server = self._start()
         except BaseException as error:
             self._fail(error)
         self._has_started = True
-        self._report(self._beat(server))
+        self._report(self._heartbeat(server))
         self._report(Ready(server.paradigm_name, server.threads))
         threading.Thread(
-            target=self._keep_beating, args=[server], name="bucketwheel-beats", daemon=True
+            target=self._send_heartbeats, args=[server], name="bucketwheel-beats", daemon=True
         ).start()
         ending.after(server)
 
@@ -89,22 +93,26 @@ class Worker:
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
     def _start(self) -> Server:
-        brief, settings = self._brief, self._settings
-        listeners = [_listener(each) for each in brief.listeners]
-        doors = [Door(_listener(fd), token, url) for fd, token, url in brief.doors]
-        forks.guard([*listeners, *(door.listener for door in doors)])  # The import may fork.
-        if brief.coordinator is None:
+        config, settings = self._config, self._settings
+        listeners = [_listener(each) for each in config.listeners]
+        admin_listeners = [
+            AdminListener(_listener(fd), token, url) for fd, token, url in config.admin_listeners
+        ]
+        forks.guard(
+            [*listeners, *(admin_listener.listener for admin_listener in admin_listeners)]
+        )  # The import may fork.
+        if config.store is None:
             connect = role_in_etcd(settings).connect
         else:
-            connect = partial(unix.connect, _socket(brief.coordinator))
-        role = Role(brief.name, connect, brief.server, brief.seat)
+            connect = partial(unix.connect, _socket(config.store))
+        role = Role(config.name, connect, config.server, config.slot)
         server = Server(
-            served_app(brief.app, settings),
+            served_app(config.app, settings),
             settings,
             sockets=listeners,
-            wiring=lambda runtime: WorkerWiring(runtime, role, doors, self._seat),
+            wiring=lambda runtime: WorkerWiring(runtime, role, admin_listeners, self._slot),
         )
-        log_to_stderr(settings, brief.name)
+        log_to_stderr(settings, config.name)
         with self._lock:
             self._server = server
             if self._must_stop:
@@ -118,16 +126,16 @@ class Worker:
     def _fail(self, error: BaseException) -> NoReturn:
         if isinstance(error, StartupError):
             cause = str(error)
-        elif self._brief.is_first:
+        elif self._config.is_first:
             cause = f"The app did not start.\n{printable_traceback(error)}"
         else:
             cause = repr(error)
-            log_to_stderr(self._settings, self._brief.name)
+            log_to_stderr(self._settings, self._config.name)
             log.error("the app did not start", exc_info=error)
         self._report(Failed(cause.encode(errors="backslashreplace").decode()))
         exit_now(1)
 
-    def _obey(self) -> None:
+    def _follow_orders(self) -> None:
         with suppress(OSError):
             while order := self._orders.read(1):
                 self._carry_out(Order(order))
@@ -135,8 +143,8 @@ class Worker:
 
     def _carry_out(self, order: Order) -> None:
         if order is Order.RETIRE:
-            self._seat.retire()
-            time.sleep(FIRST_WORDS_SECONDS)
+            self._slot.retire()
+            time.sleep(FIRST_BYTES_SECONDS)
         if order is Order.ABANDON and not self._has_started:
             log.error("abandoned the start: the app's lifespan had not reached its yield")
             exit_now(1)
@@ -148,14 +156,14 @@ class Worker:
             if self._server is not None and order is Order.ABANDON:
                 self._server.request_stop()
 
-    def _keep_beating(self, server: Server) -> None:
+    def _send_heartbeats(self, server: Server) -> None:
         while True:
-            time.sleep(self._settings.lease / BEATS)
-            self._report(self._beat(server))
+            time.sleep(self._settings.lease / HEARTBEATS)
+            self._report(self._heartbeat(server))
 
-    def _beat(self, server: Server) -> Beat:
+    def _heartbeat(self, server: Server) -> Heartbeat:
         assert server.wiring.node is not None
-        return Beat(server.wiring.node.lease.id)
+        return Heartbeat(server.wiring.node.lease.id)
 
     def _report(self, report: Report) -> None:
         """Safe in a signal handler: all but Failed, which is the last, take one write."""

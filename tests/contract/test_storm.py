@@ -135,7 +135,7 @@ def test_the_reader_closes_no_connection_before_it_is_given_it(serve, monkeypatc
     def connect_and_linger(hooks, connection):
         connect(hooks, connection)
         has_run.wait()
-        stayed_open.append(stays(lambda: connection._channel.can_receive))
+        stayed_open.append(stays(lambda: connection._outbound.can_receive))
 
     monkeypatch.setattr(HookRunner, "connect", connect_and_linger)
     server = serve(app)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from bucketwheel.fastcore.turns import Desk
+from bucketwheel.fastcore.dispatcher import Desk
 from bucketwheel.paradigms import ThreadPerConnection
 from bucketwheel.server import App
 from bucketwheel.server.devices import socket_limit
@@ -87,6 +87,12 @@ def test_a_turn_on_its_way_to_the_thread_of_an_evicted_socket_still_runs(serve):
     unserved = Desk()
 
     class NeverArriving(ThreadPerConnection):
+        def run(self):
+            # As if its thread had come and gone. One that is still starting would be waited for.
+            self.turns.close_desk(unserved)
+            self.turns.serve(unserved, self._owner_of)
+            super().run()
+
         def _owner_of(self, turn):
             has_thread = turn.connection in self._desks
             if has_thread and turn.device and turn.connection.peer == first.address:

@@ -9,7 +9,7 @@ import pytest
 from bucketwheel.server import StartupError
 from bucketwheel.server.collector import collector, commands
 from bucketwheel.server.collector import writer as writer_module
-from bucketwheel.server.collector.database import Reader
+from bucketwheel.server.collector.database import ReadingsReader
 from bucketwheel.server.collector.writer import NotStored, Writer
 from bucketwheel.server.jobs.errors import Unavailable
 from support.collector import converse, stored
@@ -105,7 +105,7 @@ def test_a_database_may_be_a_symlink(data, away):
 
 def test_a_follower_says_that_its_file_has_gone(serve, data, away):
     started(serve, data)
-    with closing(Reader(data / "readings.db")) as reader:
+    with closing(ReadingsReader(data / "readings.db")) as reader:
         assert len(list(reader.unread())) == 1
         (data / "readings.db").rename(away / "readings.db")
         with pytest.raises(StartupError, match="was moved"):

@@ -7,7 +7,7 @@ import pytest
 from bucketwheel.server import Server
 from bucketwheel.server.acceptor import Acceptor
 from bucketwheel.server.engine import Engine
-from bucketwheel.server.executor import Crew
+from bucketwheel.server.executor import Executor
 from bucketwheel.server.jobs.service import Jobs
 from support.apps import app_with_login, echo
 from support.harness import server_threads
@@ -73,7 +73,7 @@ def test_it_drains_before_the_lifespan_ends(serve, gate, caplog, monkeypatch, ow
     assert events == [b"wait", b"next", "closed"]
 
 
-@pytest.mark.parametrize(("owner", "name"), [(Acceptor, "stop"), (Crew, "stop")])
+@pytest.mark.parametrize(("owner", "name"), [(Acceptor, "stop"), (Executor, "stop")])
 def test_a_stop_that_fails_half_way_still_closes_every_socket(
     serve, caplog, monkeypatch, owner, name
 ):

@@ -149,15 +149,15 @@ def test_two_paradigms_never_run_at_once(serve, gate, old, new):
     slow.send_lines(b"wait")
     gate.expect()
     with changing(server, paradigm=new) as change:
-        newcomer = server.connect()
+        pending = server.connect()
         server.expect(connections=3)
-        for peer in (other, newcomer):
+        for peer in (other, pending):
             peer.send_lines(b"hello")
         held_back = other.hears_nothing() and not change.done()
         gate.open()
         change.result()
     assert held_back
-    assert [peer.read_line() for peer in (slow, other, newcomer)] == [b"wait", b"hello", b"hello"]
+    assert [peer.read_line() for peer in (slow, other, pending)] == [b"wait", b"hello", b"hello"]
     assert server.server.paradigm_name == new
 
 

@@ -93,14 +93,14 @@ class Cluster:
         self._serve = serve
         self._names = (f"node-{number}" for number in itertools.count(1))
 
-    def add(self, app, name=None, server=None, doors=None, seat=None, **settings):
-        """Start a node, or with `doors` a worker. Its Harness also has `node` and `link`."""
+    def add(self, app, name=None, server=None, admin_listeners=None, slot=None, **settings):
+        """Start a node, or with `admin_listeners` a worker. Its Harness also has `node` and `link`."""
         name = name or next(self._names)
         link = Link(self.store.connect, self.may_end_leases_early)
-        role = Role(name, link.connect, server or name, seat and seat.number)
+        role = Role(name, link.connect, server or name, slot and slot.number)
         wiring = partial(ClusterWiring, role=role)
-        if doors is not None:
-            wiring = partial(WorkerWiring, role=role, doors=doors, seat=seat)
+        if admin_listeners is not None:
+            wiring = partial(WorkerWiring, role=role, admin_listeners=admin_listeners, slot=slot)
         harness = self._serve(app, wiring=wiring, **settings)
         harness.link, harness.node = link, harness.server.wiring.node
         return harness
@@ -111,7 +111,7 @@ class Cluster:
         lease = harness.node.lease
 
         async def doubt():
-            lease._vouch(0)
+            lease._set_valid_until(0)
 
         harness.node.run(doubt)
         self.store.run(lambda memory: memory.revoke(lease.id))

@@ -5,7 +5,7 @@ import functools
 
 import uvloop
 
-from bucketwheel.server.cluster.store.base import Put, Swap
+from bucketwheel.server.cluster.store.base import Put, Transaction
 from support.waiting import PATIENCE
 
 
@@ -21,7 +21,7 @@ def on_a_loop(test):
 
 async def change(store, *changes):
     """Make the changes at once, whatever is there. Returns their revision."""
-    (revision,) = await store.swap([Swap({}, list(changes))])
+    (revision,) = await store.transact([Transaction({}, list(changes))])
     return revision
 
 

@@ -1,7 +1,6 @@
 """An app that says which process and which code answered, and ways to look at a supervisor."""
 
 import os
-import re
 import signal
 import socket
 from collections import Counter
@@ -24,6 +23,9 @@ app.login(lambda connection, frame: Accept(frame.decode(), reply=b"%d" % os.getp
 @app.message
 def answer(device, frame):
     logging.getLogger("mine").warning("handling %s", frame.decode())
+    if frame.isdigit():  # Each worker queues its log, so the log does not show their order.
+        with open("handled", "ab") as handled:
+            handled.write(frame + b"\\n")
     while frame == b"hold" and not os.path.exists("go"):
         time.sleep(0.01)
     if frame == b"compute":  # For ever, with the GIL held.
@@ -86,7 +88,7 @@ def visit(port):
         return peer.pid, peer.ask(b"hi").split()[1].decode()
 
 
-def hasty_order(server, count):
+def hasty_order(server, folder, count):
     """Send each number on a new connection, waiting for nothing. Returns the order of handling."""
     with ExitStack() as held:
         for number in range(count):
@@ -95,11 +97,11 @@ def hasty_order(server, count):
             peer.half_close()
         assert len(peer.read_to_end().splitlines()) == 2
     assert server.stop() == 0
-    return [int(number) for number in re.findall(r"handling (\d+)", server.output)]
+    return [int(number) for number in (folder / "handled").read_text().split()]
 
 
-def most_taken(takers, window=40):
+def most_taken(waiters, window=40):
     """The most that one has of any so many in a row."""
-    assert len(takers) >= window
-    starts = range(len(takers) - window + 1)
-    return max(max(Counter(takers[n : n + window]).values()) for n in starts)
+    assert len(waiters) >= window
+    starts = range(len(waiters) - window + 1)
+    return max(max(Counter(waiters[n : n + window]).values()) for n in starts)

@@ -12,11 +12,17 @@ from bucketwheel.fastcore import Raw
 from bucketwheel.server.admin import devices, sending
 from bucketwheel.server.admin.backend import AdminBackend, PartialAnswer
 from bucketwheel.server.cluster.admin import finding
-from bucketwheel.server.cluster.admin.handlers import COMMAND, PULSE, SEND, Answers, Frame
+from bucketwheel.server.cluster.admin.handlers import (
+    COMMAND,
+    HEALTH,
+    SEND,
+    AdminHandlers,
+    SendRequest,
+)
 from bucketwheel.server.cluster.rpc import broadcast
 from bucketwheel.server.cluster.rpc.broadcast import Failures
 from bucketwheel.server.cluster.rpc.peers import Peers
-from bucketwheel.server.cluster.status import roster
+from bucketwheel.server.cluster.status import cluster_status
 from bucketwheel.server.cluster.store.base import Unreachable
 from bucketwheel.server.devices.connection import sent_commands
 from bucketwheel.server.errors import RequestError
@@ -27,13 +33,13 @@ T = TypeVar("T")
 
 
 class ClusterBackend(AdminBackend):
-    def __init__(self, runtime: Runtime, peers: Peers, answers: Answers) -> None:
+    def __init__(self, runtime: Runtime, peers: Peers, answers: AdminHandlers) -> None:
         super().__init__(runtime, peers.node)
         self._peers = peers
         self._answers = answers
 
     async def cluster(self) -> Json:
-        return await self._on_node(self._roster)
+        return await self._on_node(self._cluster_status)
 
     async def devices(self) -> tuple[AsyncIterable[list[Json]], Json | None]:
         rows, failures = await self._on_node(lambda: finding.list_all(self._peers))
@@ -60,18 +66,22 @@ class ClusterBackend(AdminBackend):
         """Await it on the node's loop, from the server's."""
         return await cross(self._runtime.loop_calls, self._peers.node.calls, function)
 
-    async def _roster(self) -> Json:
+    async def _cluster_status(self) -> Json:
         node = self._peers.node
         answers, failures = await broadcast.ask_all(
-            self._peers, broadcast.everyone(self._peers), PULSE, None
+            self._peers, broadcast.everyone(self._peers), HEALTH, None
         )
         members = [*answers, *failures]
-        cluster = await roster(members, node.leader, list(node.devices.rows.values()))
+        cluster = await cluster_status(members, node.leader, list(node.devices.rows.values()))
         rows = {row["name"]: row for row in cluster["nodes"]}
-        for member, pulse in answers.items():
+        for member, health in answers.items():
             row = rows[member.name]
-            row |= {"state": pulse.state, "online": pulse.online, "connections": pulse.connections}
-            row["devices"] += pulse.unclaimed
+            row |= {
+                "state": health.state,
+                "online": health.online,
+                "connections": health.connections,
+            }
+            row["devices"] += health.unclaimed
         for member, error in failures.items():
             rows[member.name] |= {"state": "unreachable", "error": str(error)}
         return cluster | {"node": node.name}
@@ -89,14 +99,14 @@ def _shortfall(failures: Failures) -> Json:
     return {"error": error, "missing": broadcast.missing(failures)}
 
 
-def send_anywhere(peers: Peers, answers: Answers, id: str, data: bytes) -> None:
+def send_anywhere(peers: Peers, answers: AdminHandlers, id: str, data: bytes) -> None:
     """From any thread but the node's. It blocks only if the socket is on another node."""
     if device := answers.to_command(id):
         device.send(data)
         return
     if not isinstance(data, bytes | bytearray | memoryview):
         raise TypeError(f"a frame must be bytes, not {type(data).__name__}")
-    frame = Frame(id, bytes(data), isinstance(data, Raw))
+    frame = SendRequest(id, bytes(data), isinstance(data, Raw))
     try:
         peers.node.run(lambda: finding.send(peers, id, SEND, frame))
     except Unreachable as error:

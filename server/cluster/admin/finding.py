@@ -12,13 +12,13 @@ from typing import TypeVar
 
 from bucketwheel.clients.admin import Json
 from bucketwheel.server.admin import devices
-from bucketwheel.server.cluster.admin.handlers import DISCONNECT, FIND, LIST, Sighting, offline
+from bucketwheel.server.cluster.admin.handlers import DISCONNECT, FIND, LIST, DeviceInfo, offline
 from bucketwheel.server.cluster.members import Member
 from bucketwheel.server.cluster.rpc import broadcast
 from bucketwheel.server.cluster.rpc.broadcast import Failures
 from bucketwheel.server.cluster.rpc.calls import Call, CallError, NoAnswer, NotDelivered
 from bucketwheel.server.cluster.rpc.peers import CALL_SECONDS, Peers
-from bucketwheel.server.cluster.store.base import CoordinationError
+from bucketwheel.server.cluster.store.base import StoreError
 from bucketwheel.server.errors import RequestError
 
 HOLDER_SECONDS = 0.5  # For the holder alone to answer, before every node is asked.
@@ -32,7 +32,7 @@ class MaybeSent(RequestError):
 
 
 async def list_all(peers: Peers) -> tuple[list[Json], Failures]:
-    found: dict[str, Sighting] = {}
+    found: dict[str, DeviceInfo] = {}
     failures: dict[Member, CallError] = {}
 
     async def read(member: Member) -> None:
@@ -40,7 +40,7 @@ async def list_all(peers: Peers) -> tuple[list[Json], Failures]:
         try:
             while number is not None:
                 page = await peers.call(member, LIST, number)
-                _gather(found, page.sightings)
+                _gather(found, page.infos)
                 number = page.next
         except CallError as error:
             failures[member] = error
@@ -52,9 +52,9 @@ async def list_all(peers: Peers) -> tuple[list[Json], Failures]:
 
 async def find(peers: Peers, id: str) -> tuple[Json, Failures]:
     answers, failures = await broadcast.ask_all(peers, broadcast.everyone(peers), FIND, id)
-    found: dict[str, Sighting] = {}
-    for sightings in answers.values():
-        _gather(found, sightings)
+    found: dict[str, DeviceInfo] = {}
+    for infos in answers.values():
+        _gather(found, infos)
     failures = _with_doubt(peers, failures)
     if id not in found:
         raise _unsure(id, failures) if failures else devices.unknown(id)
@@ -99,8 +99,8 @@ async def _with_socket(peers: Peers, id: str) -> Member:
     if member:
         return member
     failures = dict(await broadcast.of_those_left(peers, failures))
-    for member, sightings in answers.items():
-        if any(each.is_in_doubt and each.row["online"] for each in sightings):
+    for member, infos in answers.items():
+        if any(each.is_in_doubt and each.row["online"] for each in infos):
             failures[member] = _doubt(member)
     if failures:
         raise NotDelivered(broadcast.causes(failures))
@@ -109,7 +109,7 @@ async def _with_socket(peers: Peers, id: str) -> Member:
 
 async def _holder_with_socket(peers: Peers, id: str) -> Member | None:
     """A login has its reply before the old node has let go, so this may wait for a handover."""
-    with suppress(TimeoutError, CoordinationError):  # Without the store, the mirror has to do.
+    with suppress(TimeoutError, StoreError):  # Without the store, the mirror has to do.
         async with asyncio.timeout(HOLDER_SECONDS):
             await peers.node.catch_up_on(id)
     deadline = time.monotonic() + CALL_SECONDS
@@ -128,17 +128,17 @@ async def _holder_with_socket(peers: Peers, id: str) -> Member | None:
     return None
 
 
-def _has_socket(sightings: list[Sighting]) -> bool:
-    return any(each.takes_commands for each in sightings)
+def _has_socket(infos: list[DeviceInfo]) -> bool:
+    return any(each.takes_commands for each in infos)
 
 
-def _gather(found: dict[str, Sighting], sightings: Iterable[Sighting]) -> None:
-    for sighting in sightings:
-        id = sighting.row["id"]
-        found[id] = _merged(found[id], sighting) if id in found else sighting
+def _gather(found: dict[str, DeviceInfo], infos: Iterable[DeviceInfo]) -> None:
+    for info in infos:
+        id = info.row["id"]
+        found[id] = _merged(found[id], info) if id in found else info
 
 
-def _merged(*both: Sighting) -> Sighting:
+def _merged(*both: DeviceInfo) -> DeviceInfo:
     """The device as its last holder has it, with the sockets of both."""
     other, best = sorted(both, key=lambda each: (each.row["epoch"], each.is_held))
     if other.row["online"] and not best.row["online"]:
@@ -150,11 +150,11 @@ def _merged(*both: Sighting) -> Sighting:
 
 def _with_doubt(peers: Peers, failures: Failures) -> Failures:
     """A node in doubt cannot know who the members are now."""
-    return failures if peers.node.lease.is_sure else {**failures, peers.me: _doubt(peers.me)}
+    return failures if peers.node.lease.is_valid else {**failures, peers.me: _doubt(peers.me)}
 
 
 def _refuse_in_doubt(peers: Peers) -> None:
-    if not peers.node.lease.is_sure:
+    if not peers.node.lease.is_valid:
         raise _doubt(peers.me)
 
 

@@ -23,7 +23,7 @@ MAX_LISTINGS = 64  # Under way at once. One more ends the oldest.
 LISTING_SECONDS = 60  # For the caller to ask for the next page.
 
 
-class Sighting(Struct, array_like=True):
+class DeviceInfo(Struct, array_like=True):
     """A device as one node knows it."""
 
     row: Json
@@ -32,51 +32,51 @@ class Sighting(Struct, array_like=True):
     is_in_doubt: bool  # The node is.
 
 
-class Page(Struct):
-    sightings: list[Sighting]
+class DevicePage(Struct):
+    infos: list[DeviceInfo]
     next: int | None  # What to ask for next. 0 asks for the first page.
 
 
-class Figures(Struct):
+class NodeStatistics(Struct):
     status: Json
     histograms: dict[str, tuple[list[int], float]]
 
 
-class Pulse(Struct):
+class NodeHealth(Struct):
     state: str
     connections: int = 0
     online: int = 0
     unclaimed: int = 0  # Devices that are only connections, so the coordinator knows nothing.
 
 
-class Frame(Struct):
+class SendRequest(Struct):
     id: str
     data: bytes
     is_raw: bool
 
 
 # A node that is starting has no figures, and answers these with an empty list.
-FIGURES = Call("admin.figures", type(None), list[Figures], needs_lease=False)
+STATISTICS = Call("admin.figures", type(None), list[NodeStatistics], needs_lease=False)
 METRICS = Call("admin.metrics", type(None), list[metrics.Family], needs_lease=False)
-PULSE = Call("admin.pulse", type(None), Pulse, needs_lease=False)
+HEALTH = Call("admin.pulse", type(None), NodeHealth, needs_lease=False)
 BUSIEST = Call("admin.busiest", tuple[float, int], list[Json], needs_lease=False)
-FIND = Call("admin.find", str, list[Sighting], needs_lease=False)
-LIST = Call("admin.list", int, Page, needs_lease=False)
+FIND = Call("admin.find", str, list[DeviceInfo], needs_lease=False)
+LIST = Call("admin.list", int, DevicePage, needs_lease=False)
 DISCONNECT = Call("admin.disconnect", str, list[tuple[int, int]], needs_lease=False)
 COMMAND = Call("admin.command", tuple[str, bytes], Json)  # An id, and the body of a POST /send.
-SEND = Call("admin.send", Frame, type(None))
+SEND = Call("admin.send", SendRequest, type(None))
 
 
-class Answers:
+class AdminHandlers:
     def __init__(self, runtime: Runtime, peers: Peers) -> None:
         self.open_commands = 0  # Sent from here or passed on. Any thread may read it.
         self._runtime = runtime
         self._node = peers.node
         self._listings: dict[int, tuple[Iterator[Device], asyncio.TimerHandle]] = {}
         self._numbers = itertools.count(1)
-        peers.answer(FIGURES, self._figures)
+        peers.answer(STATISTICS, self._figures)
         peers.answer(METRICS, self._metrics)
-        peers.answer(PULSE, self._pulse)
+        peers.answer(HEALTH, self._health)
         peers.answer(BUSIEST, self._busiest)
         peers.answer(FIND, self._find)
         peers.answer(LIST, self._list)
@@ -91,7 +91,7 @@ class Answers:
     def to_command(self, id: str) -> Device | None:
         """The device, if a command for it may leave from this node. Any thread may ask."""
         device = self._known(id)
-        if device is None or not (device.online and self._node.lease.is_sure):
+        if device is None or not (device.online and self._node.lease.is_valid):
             return None
         if self._runtime.app.hooks.identify:  # Then any of its sockets will do, held or not.
             return device
@@ -107,35 +107,37 @@ class Answers:
         finally:
             self.open_commands -= 1
 
-    async def _figures(self, _: None) -> list[Figures]:
+    async def _figures(self, _: None) -> list[NodeStatistics]:
         if self._engine is None:
             return []
         histograms = self._engine.histograms().items()
         lists = {name: (list(counts), seconds) for name, (counts, seconds) in histograms}
-        return [Figures(status_of(self._runtime, self._node), lists)]
+        return [NodeStatistics(status_of(self._runtime, self._node), lists)]
 
     async def _metrics(self, _: None) -> list[metrics.Family]:
         if self._engine is None:
             return []
         return metrics.families(status_of(self._runtime, self._node), self._engine.histograms())
 
-    async def _pulse(self, _: None) -> Pulse:
+    async def _health(self, _: None) -> NodeHealth:
         if self._engine is None:
-            return Pulse("starting")
+            return NodeHealth("starting")
         sizes, hooks = self._engine.registry.sizes(), self._runtime.app.hooks
         online = sizes["devices"] - sizes["offline_devices"]
         unclaimed = 0 if hooks.login or hooks.identify else online
-        return Pulse(state_of(self._runtime, self._node), sizes["connections"], online, unclaimed)
+        return NodeHealth(
+            state_of(self._runtime, self._node), sizes["connections"], online, unclaimed
+        )
 
     async def _busiest(self, request: tuple[float, int]) -> list[Json]:
         if self._engine is None:
             return []
         return await devices.busiest(self._engine.registry, *request, self._node.name)
 
-    async def _find(self, id: str) -> list[Sighting]:
-        return [self._sighting(device)] if (device := self._known(id)) else []
+    async def _find(self, id: str) -> list[DeviceInfo]:
+        return [self._info(device)] if (device := self._known(id)) else []
 
-    async def _list(self, number: int) -> Page:
+    async def _list(self, number: int) -> DevicePage:
         if number == 0:
             rest = iter(self._engine.registry.devices() if self._engine else ())
         elif number in self._listings:
@@ -144,15 +146,15 @@ class Answers:
             raise RequestError(
                 f"node {self._node.name} was asked for too many listings at once", 503
             )
-        sightings = list(map(self._sighting, itertools.islice(rest, devices.DESCRIBED)))
-        if len(sightings) < devices.DESCRIBED:
-            return Page(sightings, None)
+        infos = list(map(self._info, itertools.islice(rest, devices.DESCRIBED)))
+        if len(infos) < devices.DESCRIBED:
+            return DevicePage(infos, None)
         if len(self._listings) >= MAX_LISTINGS:
             self._end_listing(next(iter(self._listings)))
         number = next(self._numbers)
         timer = asyncio.get_running_loop().call_later(LISTING_SECONDS, self._end_listing, number)
         self._listings[number] = rest, timer
-        return Page(sightings, number)
+        return DevicePage(infos, number)
 
     async def _disconnect(self, id: str) -> list[tuple[int, int]]:
         if self._engine is None or (device := self._known(id)) is None:
@@ -167,7 +169,7 @@ class Answers:
         with self.open_command():
             return await sending.send(self._recipient(id), self._runtime.app.framing, body)
 
-    async def _send(self, frame: Frame) -> None:
+    async def _send(self, frame: SendRequest) -> None:
         try:
             self._recipient(frame.id).send(Raw(frame.data) if frame.is_raw else frame.data)
         except ConnectionError as error:
@@ -183,11 +185,11 @@ class Answers:
     def _known(self, id: str) -> Device | None:
         return self._engine.registry.find(id) if self._engine else None
 
-    def _sighting(self, device: Device) -> Sighting:
+    def _info(self, device: Device) -> DeviceInfo:
         assert self._engine is not None
         row = devices.describe(self._engine.registry, device, self._node.name)
         takes_commands = self.to_command(device.id) is not None
-        return Sighting(row, device.is_held, takes_commands, not self._node.lease.is_sure)
+        return DeviceInfo(row, device.is_held, takes_commands, not self._node.lease.is_valid)
 
     def _end_listing(self, number: int) -> Iterator[Device]:
         rest, timer = self._listings.pop(number)

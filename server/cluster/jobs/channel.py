@@ -26,12 +26,12 @@ USUAL_MESSAGE_BYTES = 4096  # A key, or an error.
 FIRST_PAUSE_SECONDS = 0.005  # Mostly, the other's mirror is a moment behind ours.
 LONGEST_PAUSE_SECONDS = 0.25
 HICCUP_SECONDS = 0.5
-NOT_IN_OFFICE = 421
+NOT_LEADER = 421
 
 M = TypeVar("M", Order, Report)
 
 
-class Reign(NamedTuple):
+class LeaderEpoch(NamedTuple):
     """One scheduler's time. A leader that has had to read its store again begins another."""
 
     term: int
@@ -39,13 +39,13 @@ class Reign(NamedTuple):
 
 
 class Orders(Struct, array_like=True):
-    reign: Reign
+    leader_epoch: LeaderEpoch
     first: int
     messages: list[Order]
 
 
 class Reports(Struct, array_like=True):
-    reign: Reign
+    leader_epoch: LeaderEpoch
     lease: int
     first: int
     messages: list[Report]
@@ -56,7 +56,7 @@ ORDERS = Call("jobs.orders", Orders, type(None), needs_lease=False)
 REPORTS = Call("jobs.reports", Reports, type(None), needs_lease=False)
 
 
-class Channel(Generic[M]):
+class MessageStream(Generic[M]):
     """One end. Any thread may send(). The rest is for the node's loop."""
 
     def __init__(

@@ -20,24 +20,24 @@ RETRY_SECONDS = 0.1
 Row = tuple[str, str | None]  # An id and its group.
 
 
-class Page(NamedTuple):
+class IdPage(NamedTuple):
     rows: list[Row]
     has_more: bool
 
 
-KNOWN = Call("jobs.known", str, Page, needs_lease=False)  # After this id.
+KNOWN = Call("jobs.known", str, IdPage, needs_lease=False)  # After this id.
 
 
-class Census:
+class DeviceLister:
     def __init__(self, peers: Peers, local: Callable[[], Groups]) -> None:
         self._peers = peers
         self._node = peers.node
         self._local = local
         peers.answer(KNOWN, self._answer)
 
-    def take(self, patience: float) -> Groups:
+    def take(self, max_wait: float) -> Groups:
         """Blocks. Raises Unavailable rather than leave out the devices of a node that is silent."""
-        deadline = time.monotonic() + patience
+        deadline = time.monotonic() + max_wait
         groups: dict[str, str | None] = {}
         for member in self._node.members.values():
             after, has_more = "", member.state != "starting"
@@ -53,7 +53,7 @@ class Census:
         holder = self._node.holder_of(id)
         return holder is not None and holder.lease == member.lease
 
-    def _page(self, member: Member, after: str, deadline: float) -> Page:
+    def _page(self, member: Member, after: str, deadline: float) -> IdPage:
         while member.lease in self._node.members:
             try:
                 return self._node.run(lambda: self._peers.call(member, KNOWN, after, PAGE_SECONDS))
@@ -61,16 +61,16 @@ class Census:
                 if time.monotonic() > deadline:
                     raise Unavailable(f"Cannot list the devices to choose from: {error}.") from None
             time.sleep(RETRY_SECONDS)
-        return Page([], False)
+        return IdPage([], False)
 
-    async def _answer(self, after: str) -> Page:
+    async def _answer(self, after: str) -> IdPage:
         """On a thread, since sorting a large fleet would hold up the lease's renewal."""
         return await on_a_thread(partial(self._local_page, after), self._node.calls)
 
-    def _local_page(self, after: str) -> Page:
+    def _local_page(self, after: str) -> IdPage:
         rows = sorted(row for row in self._local().items() if row[0] > after)
         page = next(batches(rows, _characters, PAGE_CHARACTERS), [])
-        return Page(page, len(page) < len(rows))
+        return IdPage(page, len(page) < len(rows))
 
 
 def _characters(row: Row) -> int:

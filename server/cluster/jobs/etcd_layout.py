@@ -58,7 +58,7 @@ class Swept(_Event, tag=2):
 Event = Added | Moved | Swept
 
 
-class Record(Struct):
+class JobRecord(Struct):
     job: str = ""  # Without its result. A draft has none.
     pieces: int = 0
     size: int = 0  # Bytes in its log.
@@ -68,7 +68,7 @@ _events = msgspec.msgpack.Decoder(list[Event])
 
 
 @dataclass
-class Logbook:
+class JobLayout:
     """Its methods count their steps as made."""
 
     id: int
@@ -84,7 +84,7 @@ class Logbook:
         return self._key(self.length or 0).removesuffix("0")
 
     def draft(self) -> Step:
-        return [Put(self._record_key, _squeezed(Record()))]
+        return [Put(self._record_key, _squeezed(JobRecord()))]
 
     def delete(self) -> Step:
         prefixes = _folder(RESULTS, self.id), _folder(LOGS, self.id)
@@ -103,7 +103,7 @@ class Logbook:
             yield [Put(f"{_folder(RESULTS, self.id)}{index:03}", piece)]
         self.result_size = len(result)
         swept = [change for step in self.append(sweeps) for change in step]
-        record = Record(encode_job(replace(job, result="null")), len(starts), self.size)
+        record = JobRecord(encode_job(replace(job, result="null")), len(starts), self.size)
         yield [*swept, Put(self._record_key, _squeezed(record))]
 
     def take_in(self, entry: Entry) -> list[Event]:
@@ -138,17 +138,17 @@ class Logbook:
         return step
 
 
-def read_records(read: Callable[[str], list[Entry]]) -> Iterator[tuple[Logbook, Job | None]]:
+def read_records(read: Callable[[str], list[Entry]]) -> Iterator[tuple[JobLayout, Job | None]]:
     """read(prefix) gives its keys in order. A draft has no Job."""
     for entry in read(RECORDS):
         id = int(entry.key.removeprefix(RECORDS))
-        record = msgspec.msgpack.decode(zlib.decompress(entry.value), type=Record)
+        record = msgspec.msgpack.decode(zlib.decompress(entry.value), type=JobRecord)
         pieces = read(_folder(RESULTS, id))[: record.pieces] if record.pieces else []
         result = b"".join(each.value for each in pieces)
         job = decode_job(record.job) if record.job else None
         if job and result:
             job.result = zlib.decompress(result).decode()
-        yield Logbook(id, record.size, len(result), length=None), job
+        yield JobLayout(id, record.size, len(result), length=None), job
 
 
 def _folder(prefix: str, id: int) -> str:

@@ -14,13 +14,13 @@ from bucketwheel.server.cluster.jobs.etcd_layout import (
     KEYS_A_READ,
     Added,
     Event,
-    Logbook,
+    JobLayout,
     Moved,
     Swept,
     read_records,
 )
 from bucketwheel.server.cluster.jobs.journal import Journal
-from bucketwheel.server.jobs.errors import Deposed, Unavailable
+from bucketwheel.server.jobs.errors import LeadershipLost, Unavailable
 from bucketwheel.server.jobs.model import Job, State
 from bucketwheel.server.jobs.store import MovedRow, NewRow, Store
 from bucketwheel.server.logs import log
@@ -29,17 +29,17 @@ from bucketwheel.server.logs import log
 MAX_STORED_BYTES = 512 * 2**20
 
 
-class JournalledStore(Store):
+class EtcdJobStore(Store):
     def __init__(self, journal: Journal, *, may_spill: bool) -> None:
         super().__init__(None, may_spill=may_spill)
         self._journal = journal
-        self._books: dict[int, Logbook] = {}
+        self._layouts: dict[int, JobLayout] = {}
         self._sweeps: list[Swept] = []  # Of the change under way.
         try:
             journal.write([[]])  # From here on, no earlier write can land.
-            for book, job in read_records(journal.read):
-                self._books[book.id] = book
-                self._take_up(book.id, job)
+            for layout, job in read_records(journal.read):
+                self._layouts[layout.id] = layout
+                self._take_up(layout.id, job)
         except BaseException:
             self.close()
             raise
@@ -47,17 +47,19 @@ class JournalledStore(Store):
     def add_draft(self) -> int:
         self._journal.last_job += 1
         id = self._journal.last_job
-        book = self._books[id] = Logbook(id)
-        self._journal.write([book.draft()])
+        layout = self._layouts[id] = JobLayout(id)
+        self._journal.write([layout.draft()])
         self._take_up(id, None)
         return id
 
     def delete(self, id: int) -> None:
-        self._journal.write([self._books.pop(id).delete()])
+        self._journal.write([self._layouts.pop(id).delete()])
         super().delete(id)
 
     def make_room(self) -> None:
-        while sum(each.size + each.result_size for each in self._books.values()) > MAX_STORED_BYTES:
+        while (
+            sum(each.size + each.result_size for each in self._layouts.values()) > MAX_STORED_BYTES
+        ):
             if not (ended := self._ids("ended_at IS NOT NULL")):
                 raise Unavailable(
                     f"The jobs that have not ended take all the {MAX_STORED_BYTES:,} bytes that "
@@ -76,17 +78,17 @@ class JournalledStore(Store):
         return super().describe(id, first, state)
 
     def _insert(self, rows: Sequence[NewRow]) -> None:
-        book = self._books[rows[0][0]]
-        self._journal.write(book.append(Added(*row[1:]) for row in rows))
+        layout = self._layouts[rows[0][0]]
+        self._journal.write(layout.append(Added(*row[1:]) for row in rows))
         super()._insert(rows)
 
     def _update(self, rows: Sequence[MovedRow]) -> None:
-        """Each move stands by itself, so they need not all go in one swap."""
+        """Each move stands by itself, so they need not all go in one transaction."""
         moves: defaultdict[int, list[Moved]] = defaultdict(list)
         for row in rows:
             moves[row[0]].append(Moved(*row[1:], self._jobs[row[0]].running_on.get(row[1], 0)))
         self._journal.write(
-            step for id, events in moves.items() for step in self._books[id].append(events)
+            step for id, events in moves.items() for step in self._layouts[id].append(events)
         )
         super()._update(rows)
 
@@ -96,7 +98,7 @@ class JournalledStore(Store):
 
     def _save_changed(self, job: Job) -> None:
         sweeps, self._sweeps = self._sweeps, []
-        self._journal.write(self._books[job.id].change(job, sweeps))
+        self._journal.write(self._layouts[job.id].change(job, sweeps))
         super()._save_changed(job)
 
     @contextmanager
@@ -105,7 +107,7 @@ class JournalledStore(Store):
             with super()._transaction():
                 yield
         except Unavailable as error:
-            raise Deposed(f"cannot keep the index of the jobs: {error}") from None
+            raise LeadershipLost(f"cannot keep the index of the jobs: {error}") from None
 
     # From the journal into the index
 
@@ -124,14 +126,14 @@ class JournalledStore(Store):
 
     def _replay(self, id: int) -> dict[int, int]:
         """Unless it has been already. Returns the leases of the partitions left running."""
-        book = self._books[id]
+        layout = self._layouts[id]
         running_on: dict[int, int] = {}
-        has_more = book.length is None
+        has_more = layout.length is None
         while has_more:
-            entries = self._journal.read(book.unread)
+            entries = self._journal.read(layout.unread)
             with self._transaction():
                 for entry in entries:
-                    self._apply(id, book.take_in(entry), running_on)
+                    self._apply(id, layout.take_in(entry), running_on)
             has_more = len(entries) == KEYS_A_READ
         return running_on
 

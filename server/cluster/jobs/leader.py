@@ -17,24 +17,24 @@ from typing import Any
 from msgspec import Struct
 
 from bucketwheel.server.cluster.jobs.channel import (
-    NOT_IN_OFFICE,
+    NOT_LEADER,
     ORDERS,
     REPORTS,
-    Channel,
+    LeaderEpoch,
+    MessageStream,
     Orders,
-    Reign,
     Reports,
 )
 from bucketwheel.server.cluster.members import Member
 from bucketwheel.server.cluster.node import Node
 from bucketwheel.server.cluster.rpc.calls import Call, CallError
 from bucketwheel.server.cluster.rpc.peers import Peers
-from bucketwheel.server.cluster.store.base import CoordinationError, LeaseGone, Put, Swap
+from bucketwheel.server.cluster.store.base import LeaseGone, Put, StoreError, Transaction
 from bucketwheel.server.errors import RequestError, StartupError
-from bucketwheel.server.jobs.errors import STATUSES, Deposed, JobError
+from bucketwheel.server.jobs.errors import STATUSES, JobError, LeadershipLost
 from bucketwheel.server.jobs.messages import Order
-from bucketwheel.server.jobs.placement import Atlas, Dispatch, Site, lasting_digest
-from bucketwheel.server.jobs.request_handler import Desk
+from bucketwheel.server.jobs.placement import Dispatch, Placement, Site, lasting_digest
+from bucketwheel.server.jobs.request_handler import RequestHandler
 from bucketwheel.server.jobs.requests import Draft, Request, answer_without_jobs
 from bucketwheel.server.jobs.scheduler import JOIN_SECONDS, Scheduler
 from bucketwheel.server.jobs.store import Store
@@ -47,11 +47,11 @@ IN_DOUBT = 504
 PREFIX = "jobs/up-since/"
 
 
-class Asking(Struct, array_like=True):
+class JobRequest(Struct, array_like=True):
     request: Request
 
 
-ASK = Call("jobs.ask", Asking, object)
+ASK = Call("jobs.ask", JobRequest, object)
 
 # Given a term and whether to make the store if there is none. None if there is none.
 OpenStore = Callable[[int, bool], Store | None]
@@ -60,11 +60,11 @@ OpenStore = Callable[[int, bool], Store | None]
 @dataclass
 class Link:
     site: Site
-    channel: Channel[Order]
+    channel: MessageStream[Order]
     health: dict[str, bool]  # As the scheduler was last told.
 
 
-class Office:
+class JobLeader:
     def __init__(
         self, peers: Peers, open_store: OpenStore, dispatch: Dispatch | None, *, has_jobs: bool
     ) -> None:
@@ -76,14 +76,14 @@ class Office:
         self._uptime = Uptime(node)
         self._serials = itertools.count()
         self._is_closed = False
-        self._reign = Reign(0, 0)
+        self._leader_epoch = LeaderEpoch(0, 0)
         self._thread: threading.Thread | None = None
         self._scheduler: Scheduler | None = None
-        self._desk: Desk | None = None
+        self._desk: RequestHandler | None = None
         self._links: dict[int, Link] = {}  # By lease.
         self._empty_term = 0  # One in which there was no store, and none was wanted.
-        self._hindrance = ""
-        for table in node.nodes, node.offices, node.grace.leases:
+        self._pause_cause = ""
+        for table in node.nodes, node.leader_keys, node.grace.leases:
             table.listeners.append(lambda _: self._review())
         node.devices.listeners.append(self._devices_claimed)
         peers.answer(ASK, self._answer)
@@ -106,12 +106,12 @@ class Office:
     def _review(self) -> None:
         term = self._node.term
         if self._scheduler is not None:
-            if term == self._reign.term and not self._is_closed:
+            if term == self._leader_epoch.term and not self._is_closed:
                 self._link_members(self._scheduler)
             else:
                 self._scheduler.close()
         elif term and term != self._empty_term and not (self._thread or self._is_closed):
-            self._reign = Reign(term, next(self._serials))
+            self._leader_epoch = LeaderEpoch(term, next(self._serials))
             thread = threading.Thread(target=self._rule, name="bucketwheel-jobs", daemon=True)
             try:
                 thread.start()
@@ -121,33 +121,33 @@ class Office:
 
     def _rule(self) -> None:
         """On the reign's thread."""
-        term, is_wanted = self._reign.term, self._has_jobs
+        term, is_wanted = self._leader_epoch.term, self._has_jobs
         try:
             if (store := self._open_store(term, is_wanted)) is None:
                 self._empty_term = term
                 return
             with closing(store):
-                atlas = Atlas(self._locate, self._dispatch, lasting_digest)
-                scheduler = Scheduler(store, atlas, self._node.run(self._uptime.since))
-                self._node.run(partial(self._take_office, scheduler))
+                placement = Placement(self._locate, self._dispatch, lasting_digest)
+                scheduler = Scheduler(store, placement, self._node.run(self._uptime.since))
+                self._node.run(partial(self._start_leading, scheduler))
                 scheduler.serve()
-        except (Deposed, JobError, StartupError, CoordinationError) as error:
-            self._hindrance = str(error)
+        except (LeadershipLost, JobError, StartupError, StoreError) as error:
+            self._pause_cause = str(error)
             if self._node.term == term:
                 log.error("jobs are paused: %s", error)
         except Exception as error:
-            self._hindrance = repr(error)
+            self._pause_cause = repr(error)
             log.exception("jobs are paused: the scheduler failed")
         finally:
-            self._node.calls.call(self._leave_office)
+            self._node.calls.call(self._stop_leading)
 
-    async def _take_office(self, scheduler: Scheduler) -> None:
+    async def _start_leading(self, scheduler: Scheduler) -> None:
         """The sites are posted before its first round, which buries what ran at any other."""
-        self._scheduler, self._desk, self._hindrance = scheduler, Desk(scheduler), ""
+        self._scheduler, self._desk, self._pause_cause = scheduler, RequestHandler(scheduler), ""
         self._link_members(scheduler)
         self._review()
 
-    def _leave_office(self) -> None:
+    def _stop_leading(self) -> None:
         for link in self._links.values():
             link.channel.close()
         self._links.clear()
@@ -174,10 +174,10 @@ class Office:
             self._tell(self._links[lease], scheduler, is_lost=True)
 
     def _link(self, member: Member, scheduler: Scheduler) -> Link:
-        reign = self._reign
+        leader_epoch = self._leader_epoch
 
         async def deliver(first: int, orders: list[Order]) -> None:
-            await self._peers.call(member, ORDERS, Orders(reign, first, orders))
+            await self._peers.call(member, ORDERS, Orders(leader_epoch, first, orders))
 
         def note(error: CallError | None) -> None:
             is_lost = channel.seconds_failing > member.lease_seconds
@@ -186,7 +186,7 @@ class Office:
             self._tell(link, scheduler, is_silent=channel.is_failing, is_lost=is_lost)
 
         heartbeat = member.lease_seconds / HEARTBEATS
-        channel = Channel(self._node, deliver, heartbeat=heartbeat, on_result=note)
+        channel = MessageStream(self._node, deliver, heartbeat=heartbeat, on_result=note)
         link = Link(Site(member.lease, member.name, member.job_threads, channel.send), channel, {})
         scheduler.post(partial(scheduler.add_site, link.site))
         return link
@@ -206,12 +206,12 @@ class Office:
 
     async def _take(self, reports: Reports) -> None:
         link = self._links.get(reports.lease)
-        if not (link and self._scheduler and reports.reign == self._reign):
-            raise RequestError(f"node {self._node.name} no longer leads", NOT_IN_OFFICE)
+        if not (link and self._scheduler and reports.leader_epoch == self._leader_epoch):
+            raise RequestError(f"node {self._node.name} no longer leads", NOT_LEADER)
         for report in reports.messages[link.channel.count_in(reports.first, len(reports.messages))]:
             self._scheduler.hear(link.site, report)
 
-    async def _answer(self, asking: Asking) -> Any:
+    async def _answer(self, asking: JobRequest) -> Any:
         request = asking.request
         if isinstance(request, Draft) and not self._has_jobs:
             self._has_jobs, self._empty_term = True, 0
@@ -219,17 +219,17 @@ class Office:
         try:
             if self._node.term == self._empty_term and not self._has_jobs:
                 return answer_without_jobs(request)
-            if not (self._scheduler and self._desk and self._node.term == self._reign.term):
-                why = self._hindrance or "it has not taken up the jobs"
-                raise RequestError(f"node {self._node.name} cannot answer: {why}", NOT_IN_OFFICE)
+            if not (self._scheduler and self._desk and self._node.term == self._leader_epoch.term):
+                why = self._pause_cause or "it has not taken up the jobs"
+                raise RequestError(f"node {self._node.name} cannot answer: {why}", NOT_LEADER)
             if isinstance(request, Draft) and request.site not in self._links:
                 # It may be the only one with the template.
-                raise RequestError(f"node {self._node.name} does not know this node", NOT_IN_OFFICE)
+                raise RequestError(f"node {self._node.name} does not know this node", NOT_LEADER)
             outcome = self._scheduler.ask(partial(self._desk.answer, request))
             return await result_of(outcome, self._node.calls)
         except JobError as error:
             raise RequestError(str(error), STATUSES[type(error)]) from None
-        except Deposed:
+        except LeadershipLost:
             raise RequestError(f"node {self._node.name} stopped leading", IN_DOUBT) from None
 
 
@@ -240,14 +240,14 @@ class Uptime:
         self.lease_replaced()
 
     async def since(self) -> float:
-        """In Unix seconds. Raises CoordinationError."""
+        """In Unix seconds. Raises StoreError."""
         if not (lease := self._node.lease.id):
             raise LeaseGone("the lease has ended")
-        entries = await self._node.coordinator.read(PREFIX)
+        entries = await self._node.store.read(PREFIX)
         since = min((float(each.value) for each in entries), default=time.time())
         ours = Put(f"{PREFIX}{lease}", repr(since).encode(), lease)
         if all(each.key != ours.key for each in entries):
-            await self._node.coordinator.swap([Swap({}, [ours])])
+            await self._node.store.transact([Transaction({}, [ours])])
         return since
 
     def lease_replaced(self) -> None:
@@ -257,5 +257,5 @@ class Uptime:
         pass
 
     async def _copy(self) -> None:
-        with suppress(CoordinationError):  # The others have it too, and a leader looks again.
+        with suppress(StoreError):  # The others have it too, and a leader looks again.
             await self.since()

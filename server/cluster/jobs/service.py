@@ -13,24 +13,24 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from bucketwheel.server.cluster.jobs.channel import NOT_IN_OFFICE
-from bucketwheel.server.cluster.jobs.device_list import Census
-from bucketwheel.server.cluster.jobs.etcd_store import JournalledStore
+from bucketwheel.server.cluster.jobs.channel import NOT_LEADER
+from bucketwheel.server.cluster.jobs.device_list import DeviceLister
+from bucketwheel.server.cluster.jobs.etcd_store import EtcdJobStore
 from bucketwheel.server.cluster.jobs.follower import Follower
 from bucketwheel.server.cluster.jobs.journal import Journal, read_head
-from bucketwheel.server.cluster.jobs.leader import ASK, IN_DOUBT, Asking, Office
+from bucketwheel.server.cluster.jobs.leader import ASK, IN_DOUBT, JobLeader, JobRequest
 from bucketwheel.server.cluster.jobs.shared_store import SharedStore, check_folder
 from bucketwheel.server.cluster.node import Node
 from bucketwheel.server.cluster.rpc.calls import CallError, NoAnswer, NotDelivered
 from bucketwheel.server.cluster.rpc.peers import Peers
-from bucketwheel.server.cluster.store.base import CoordinationError
+from bucketwheel.server.cluster.store.base import StoreError
 from bucketwheel.server.devices.registry import Registry
 from bucketwheel.server.errors import RequestError, StartupError
 from bucketwheel.server.jobs import requests
 from bucketwheel.server.jobs.errors import STATUSES, STOPPING, Unavailable
 from bucketwheel.server.jobs.model import Lives
 from bucketwheel.server.jobs.requests import Request
-from bucketwheel.server.jobs.runner import Runner, Surroundings
+from bucketwheel.server.jobs.runner import JobRunner, RunnerContext
 from bucketwheel.server.jobs.service import Jobs
 from bucketwheel.server.jobs.store import DATABASE_FILE, Store
 from bucketwheel.server.jobs.submission import Groups
@@ -46,9 +46,9 @@ class ClusterJobs(Jobs):
     _is_in_folder: bool
     _peers: Peers  # these by join(),
     _node: Node
-    _everyone: Census  # and these by start().
-    _runner: Runner
-    _office: Office | None = None
+    _everyone: DeviceLister  # and these by start().
+    _runner: JobRunner
+    _leader_key: JobLeader | None = None
 
     @contextmanager
     def opened(self, folder: Path | None) -> Iterator[None]:
@@ -66,21 +66,21 @@ class ClusterJobs(Jobs):
         self._peers, self._node = peers, peers.node
         try:
             self._node.run(partial(read_head, self._node))
-        except CoordinationError as error:
+        except StoreError as error:
             raise StartupError(f"Cannot join the cluster: {error}.") from None
 
     def start(self, registry: Registry) -> None:
         self._registry = registry
         me = self._node.lease.me
-        around = Surroundings(
+        context = RunnerContext(
             {me.name: me.started_at},
-            lambda: self._node.lease.is_sure and not self._runtime.is_stopping,
+            lambda: self._node.lease.is_valid and not self._runtime.is_stopping,
             self._find,
             self._rows,
-            patience=me.lease_seconds,
+            max_wait=me.lease_seconds,
             is_cluster=True,
         )
-        self._runner = Runner(self._catalogue, self._pool, around)
+        self._runner = JobRunner(self._catalogue, self._pool, context)
         self._node.run(self._start)
 
     def device_arrived(self, id: str) -> None:
@@ -91,17 +91,17 @@ class ClusterJobs(Jobs):
 
     @property
     def has_unstored_outcomes(self) -> bool:
-        return self._runner.is_owed_word
+        return self._runner.awaits_confirmation
 
     def close(self) -> None:
-        if self._office is not None:
-            self._office.close()
+        if self._leader_key is not None:
+            self._leader_key.close()
 
     async def _start(self) -> None:
         has_jobs = bool(self._catalogue.templates)
-        self._everyone = Census(self._peers, super()._census)
+        self._everyone = DeviceLister(self._peers, super()._list_devices)
         Follower(self._peers, self._runner)
-        self._office = Office(
+        self._leader_key = JobLeader(
             self._peers, self._open_store, self._catalogue.dispatch, has_jobs=has_jobs
         )
 
@@ -110,27 +110,27 @@ class ClusterJobs(Jobs):
             if is_wanted or (self._folder / DATABASE_FILE).exists():
                 return SharedStore(self._folder, lambda: self._node.term == term)
         elif (journal := Journal(self._node, term)).exists or is_wanted:
-            return JournalledStore(journal, may_spill=self._folder is not None)
+            return EtcdJobStore(journal, may_spill=self._folder is not None)
         return None
 
     @property
-    def _patience(self) -> float:
+    def _max_wait(self) -> float:
         return 2 * self._runtime.settings.lease + TAKEOVER_SECONDS
 
     def _ask(self, request: Request) -> Any:
-        patience = DISCARD_SECONDS if isinstance(request, requests.Discard) else self._patience
-        deadline = time.monotonic() + patience
+        max_wait = DISCARD_SECONDS if isinstance(request, requests.Discard) else self._max_wait
+        deadline = time.monotonic() + max_wait
         may_have_run, why = False, STOPPING
         while (left := deadline - time.monotonic()) > 0:
             try:
                 return self._node.run(partial(self._call_leader, request, left))
             except CallError as error:
                 status = error.status if isinstance(error, RequestError) else None
-                if status not in (None, NOT_IN_OFFICE, IN_DOUBT):
+                if status not in (None, NOT_LEADER, IN_DOUBT):
                     raise ERRORS.get(status or 0, Unavailable)(str(error)) from None
                 may_have_run |= isinstance(error, NoAnswer) or status == IN_DOUBT
                 why = f"The cluster's jobs are out of reach: {str(error).rstrip('.')}."
-            except CoordinationError:  # This node has left, perhaps during the call.
+            except StoreError:  # This node has left, perhaps during the call.
                 may_have_run, why = True, STOPPING
                 break
             if self._node.lease.me.state == "draining" and not self._may_get_a_leader():
@@ -143,7 +143,7 @@ class ClusterJobs(Jobs):
     async def _call_leader(self, request: Request, seconds: float) -> Any:
         if (leader := self._node.leader) is None:
             raise NotDelivered("there is no leader")
-        return await self._peers.call(leader, ASK, Asking(request), seconds)
+        return await self._peers.call(leader, ASK, JobRequest(request), seconds)
 
     def _may_get_a_leader(self) -> bool:
         return any(member.state != "draining" for member in self._node.members.values())
@@ -154,10 +154,10 @@ class ClusterJobs(Jobs):
     def _lives(self) -> Lives:
         return {member.name: member.started_at for member in self._node.members.values()}
 
-    def _census(self) -> Groups:
+    def _list_devices(self) -> Groups:
         try:
-            return self._everyone.take(self._patience)
-        except CoordinationError:
+            return self._everyone.take(self._max_wait)
+        except StoreError:
             raise Unavailable(STOPPING) from None
 
     def _is_known(self, id: str) -> bool:

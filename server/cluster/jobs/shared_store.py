@@ -7,7 +7,7 @@ from pathlib import Path
 
 from bucketwheel.server.database import checked_version, explained
 from bucketwheel.server.errors import StartupError
-from bucketwheel.server.jobs.errors import Deposed
+from bucketwheel.server.jobs.errors import LeadershipLost
 from bucketwheel.server.jobs.store import DATABASE_FILE, SCHEMA_VERSION, Store
 
 
@@ -34,9 +34,9 @@ class SharedStore(Store):
         with super()._transaction():
             (version,) = self._db.execute("PRAGMA data_version").fetchone()
             if self._version not in (None, version):
-                raise Deposed(f"another process has written to {DATABASE_FILE}")
+                raise LeadershipLost(f"another process has written to {DATABASE_FILE}")
             if not self._is_leading():
-                raise Deposed("this worker no longer leads")
+                raise LeadershipLost("this worker no longer leads")
             self._version = version
             yield
 

@@ -17,9 +17,9 @@ from itertools import count
 
 from bucketwheel.server.clock import now
 from bucketwheel.server.cluster.node import Node
-from bucketwheel.server.cluster.ownership.gate import LOST, Gates
-from bucketwheel.server.cluster.records import NEW_LOGIN, NOBODY, Record, Ticket, encode_record
-from bucketwheel.server.cluster.store.base import Delete, Put, Swap
+from bucketwheel.server.cluster.ownership.gate import LOST, FrameGate
+from bucketwheel.server.cluster.records import NEW_LOGIN, NOBODY, ClaimRecord, Ticket, encode_record
+from bucketwheel.server.cluster.store.base import Delete, Put, Transaction
 from bucketwheel.server.devices.connection import Connection
 from bucketwheel.server.devices.device import Device
 from bucketwheel.server.devices.login import Login
@@ -32,7 +32,7 @@ POLL_SECONDS = 0.01  # For the handlers of an unordered app to end.
 MAX_TICKETS = 100  # Past this, a login waits for its reply.
 
 
-class Stage(IntEnum):
+class ClaimStage(IntEnum):
     UNWRITTEN = auto()
     WAITING = auto()
     HELD = auto()
@@ -41,12 +41,12 @@ class Stage(IntEnum):
 
 
 @dataclass(eq=False, slots=True)
-class Claim:
+class LocalClaim:
     serial: int
     arrived_at: float  # Of the login, or of the frame, that asked for it.
     login: Login | None  # Until its frames are let in.
     device: Device | None  # For a login, once it is seated.
-    stage: Stage = Stage.UNWRITTEN
+    stage: ClaimStage = ClaimStage.UNWRITTEN
     revision: int = 0
     held_at: float = 0
     is_late: bool = False  # A login that a newer one had beaten.
@@ -54,7 +54,7 @@ class Claim:
 
 
 @dataclass(slots=True)
-class Seat:
+class CurrentLogin:
     """The connection of this node's latest login with the id."""
 
     connection: Connection
@@ -69,7 +69,7 @@ class Context:
     """What all the holdings of a node share."""
 
     node: Node
-    gates: Gates
+    gates: FrameGate
     shares_sockets: bool  # Under identify.
     # From any thread: call the function, if there is one, and then advance that id.
     post: Callable[[str, Callable[[], None] | None], None]
@@ -78,75 +78,75 @@ class Context:
     serials: Iterator[int] = field(default_factory=lambda: count(1))
 
 
-class Holding:
-    __slots__ = ("_claims", "_context", "_device", "_id", "_seat", "_unseated")
+class DeviceClaims:
+    __slots__ = ("_claims", "_context", "_current_login", "_device", "_id", "_superseded")
 
     def __init__(self, id: str, context: Context) -> None:
         self._id = id
         self._context = context
-        self._claims: list[Claim] = []  # Oldest first. Only the first can be held.
+        self._claims: list[LocalClaim] = []  # Oldest first. Only the first can be held.
         self._device: Device | None = None  # Until it is forgotten.
-        self._seat: Seat | None = None
-        self._unseated: tuple[Connection, ...] = ()  # Whose last frames may yet come.
+        self._current_login: CurrentLogin | None = None
+        self._superseded: tuple[Connection, ...] = ()  # Whose last frames may yet come.
 
     @property
     def is_waiting(self) -> bool:
-        return bool(self._claims) and self._claims[0].stage is Stage.WAITING
+        return bool(self._claims) and self._claims[0].stage is ClaimStage.WAITING
 
     @property
     def is_empty(self) -> bool:
-        return not (self._claims or self._seat)
+        return not (self._claims or self._current_login)
 
     def add_login(self, login: Login, arrived_at: float) -> None:
-        self._claims.append(Claim(next(self._context.serials), arrived_at, login, None))
+        self._claims.append(LocalClaim(next(self._context.serials), arrived_at, login, None))
 
     def want(self, device: Device, arrived_at: float) -> None:
         """It has a frame that no login has claimed it for. Such a claim unseats nobody."""
         self._device = device
-        if not any(claim.device and claim.stage <= Stage.HELD for claim in self._claims):
-            self._claims.append(Claim(next(self._context.serials), arrived_at, None, device))
+        if not any(claim.device and claim.stage <= ClaimStage.HELD for claim in self._claims):
+            self._claims.append(LocalClaim(next(self._context.serials), arrived_at, None, device))
 
     def forget(self, device: Device) -> None:
         for claim in self._claims:
             if claim.device is device:
-                claim.stage, claim.device = Stage.LEFT, None
-        if self._seat and self._seat.device is device:
-            self._seat = None
+                claim.stage, claim.device = ClaimStage.LEFT, None
+        if self._current_login and self._current_login.device is device:
+            self._current_login = None
         if self._device is device:
             self._device = None
 
     def advance(self) -> float | None:
         """Returns after how many seconds to call again, even if nothing has changed."""
         record = self._record()
-        seated = []
+        logged_in = []
         for claim in list(self._claims):
             if login := self._check(claim, record):
-                seated.append(login)
-            if claim.stage is Stage.UNWRITTEN and not claim.is_lost:
+                logged_in.append(login)
+            if claim.stage is ClaimStage.UNWRITTEN and not claim.is_lost:
                 break  # They are written in order, and there may be thousands behind it.
-        self._note_rivals(record)
-        self._check_seat(record)
+        self._note_other_claims(record)
+        self._check_current_login(record)
         pause = None
         while self._claims:
             first = self._claims[0]
-            if first.stage is Stage.WAITING and self._is_free(first, record):
+            if first.stage is ClaimStage.WAITING and self._is_free(first, record):
                 self._grant(first, record)
-            if first.stage is Stage.HELD:
+            if first.stage is ClaimStage.HELD:
                 pause = self._leave_if_wanted(first, record)
-            if first.stage is not Stage.LEFT:
+            if first.stage is not ClaimStage.LEFT:
                 break
             if first.device is not None and self._context.gates.is_running(first.device):
                 pause = POLL_SECONDS
                 break
             self._remove(first, record)
-        if self._seat and not (self._claims or self._context.shares_sockets):
-            self._take_back(self._seat)
+        if self._current_login and not (self._claims or self._context.shares_sockets):
+            self._take_back(self._current_login)
         self._tell_gate(record)
-        for login in seated:
+        for login in logged_in:
             login.send_reply()  # Last, so that a device that has its reply is held, if it can be.
         return pause
 
-    def write(self) -> Swap | None:
+    def write(self) -> Transaction | None:
         context, record = self._context, self._record()
         lease = context.node.lease.id
         ours = {claim.serial for claim in self._claims if not claim.is_lost}
@@ -161,7 +161,7 @@ class Holding:
                 tickets.append(ticket)
 
         login = record.login, record.accepted_at
-        new = next((each for each in self._claims if each.stage is Stage.UNWRITTEN), None)
+        new = next((each for each in self._claims if each.stage is ClaimStage.UNWRITTEN), None)
         if new is not None and len(tickets) < MAX_TICKETS:
             tickets.append(Ticket(lease, new.serial))
             if new.login is not None and self._is_newest(new.login, new.arrived_at, record):
@@ -173,25 +173,27 @@ class Holding:
         ):
             tickets.append(record.tickets[-1])
         key = context.node.devices.key(self._id)
-        change = Put(key, encode_record(Record(tuple(tickets), *login))) if tickets else Delete(key)
-        return Swap({key: record.modified}, [change])
+        change = (
+            Put(key, encode_record(ClaimRecord(tuple(tickets), *login))) if tickets else Delete(key)
+        )
+        return Transaction({key: record.modified}, [change])
 
-    def _record(self) -> Record:
+    def _record(self) -> ClaimRecord:
         return self._context.node.devices.rows.get(self._id, NOBODY)
 
-    def _ticket(self, claim: Claim, record: Record) -> Ticket | None:
+    def _ticket(self, claim: LocalClaim, record: ClaimRecord) -> Ticket | None:
         for ticket in record.tickets:
             if ticket.serial == claim.serial and ticket.lease in self._context.leases:
                 return ticket
         return None
 
-    def _has_rival(self, record: Record, since: int) -> bool:
+    def _has_other_claim(self, record: ClaimRecord, since: int) -> bool:
         leases = self._context.leases
         return any(each.revision > since and each.lease not in leases for each in record.tickets)
 
-    def _is_newest(self, login: Login, arrived_at: float, record: Record) -> bool:
+    def _is_newest(self, login: Login, arrived_at: float, record: ClaimRecord) -> bool:
         """As far as anyone can tell."""
-        if self._seat and self._seat.number > login.number:
+        if self._current_login and self._current_login.number > login.number:
             return False
         node = self._context.node
         if now() - arrived_at < LATE_SECONDS:
@@ -201,105 +203,109 @@ class Holding:
             for each in record.tickets
         )
         return (
-            record.login <= node.mirror.revision_at(arrived_at)
+            record.login <= node.cache.revision_at(arrived_at)
             or (is_from_our_port and record.accepted_at < login.accepted_at)
-            or (self._seat is not None and self._seat.revision == record.login)
+            or (self._current_login is not None and self._current_login.revision == record.login)
             or not any(ticket.lease in node.members for ticket in record.tickets)
         )
 
-    def _check(self, claim: Claim, record: Record) -> Login | None:
+    def _check(self, claim: LocalClaim, record: ClaimRecord) -> Login | None:
         """See whether it has been written, or lost. Returns its login if that is seated now."""
-        if claim.is_lost or claim.stage is Stage.LEFT:
+        if claim.is_lost or claim.stage is ClaimStage.LEFT:
             return None
         context = self._context
         ticket = self._ticket(claim, record)
         if ticket is not None:
-            is_lost = ticket.lease != context.node.lease.id and self._has_rival(
+            is_lost = ticket.lease != context.node.lease.id and self._has_other_claim(
                 record, ticket.revision
             )
-        elif claim.stage is Stage.UNWRITTEN:
-            is_lost = claim.arrived_at < context.rejoined_at and self._has_rival(
-                record, context.node.mirror.revision_at(claim.arrived_at)
+        elif claim.stage is ClaimStage.UNWRITTEN:
+            is_lost = claim.arrived_at < context.rejoined_at and self._has_other_claim(
+                record, context.node.cache.revision_at(claim.arrived_at)
             )
         else:
             is_lost = True
         if is_lost:
             self._lose(claim)
-        elif ticket is not None and claim.stage is Stage.UNWRITTEN:
-            claim.stage, claim.revision = Stage.WAITING, ticket.revision
+        elif ticket is not None and claim.stage is ClaimStage.UNWRITTEN:
+            claim.stage, claim.revision = ClaimStage.WAITING, ticket.revision
             context.gates.counts.add("claims")
             if claim.login is not None:
-                self._seat_login(claim, claim.login, record)
+                self._attach_login(claim, claim.login, record)
                 return claim.login
         return None
 
-    def _seat_login(self, claim: Claim, login: Login, record: Record) -> None:
-        claim.device = self._device = login.seat()
+    def _attach_login(self, claim: LocalClaim, login: Login, record: ClaimRecord) -> None:
+        claim.device = self._device = login.attach()
         if record.login < claim.revision:  # It came too late to win. Its frames are still handled.
             claim.is_late = True
-            self._unseat(login.connection)
+            self._supersede(login.connection)
             return
-        if self._seat:
-            self._unseat(self._seat.connection)
+        if self._current_login:
+            self._supersede(self._current_login.connection)
         lease = self._context.node.lease.id
-        self._seat = Seat(login.connection, claim.device, login.number, claim.revision, lease)
+        self._current_login = CurrentLogin(
+            login.connection, claim.device, login.number, claim.revision, lease
+        )
 
-    def _check_seat(self, record: Record) -> None:
-        if (seat := self._seat) is None:
+    def _check_current_login(self, record: ClaimRecord) -> None:
+        if (current := self._current_login) is None:
             return
         lease = self._context.node.lease.id
-        was_away = seat.lease != lease
+        was_away = current.lease != lease
         # A record that has forgotten our login may have had a newer one, and forgotten that too.
-        if record.login > seat.revision or (was_away and record.login < seat.revision):
+        if record.login > current.revision or (was_away and record.login < current.revision):
             if was_away:
-                self._context.gates.refuse(seat.device, seat.connection)
-            seat.connection._note_superseded_by("a peer of another node")
-            self._unseat(seat.connection)
-            self._seat = None
-        seat.lease = lease
+                self._context.gates.refuse(current.device, current.connection)
+            current.connection._note_superseded_by("a peer of another node")
+            self._supersede(current.connection)
+            self._current_login = None
+        current.lease = lease
 
-    def _unseat(self, connection: Connection) -> None:
+    def _supersede(self, connection: Connection) -> None:
         connection._when_input_ends(partial(self._context.post, self._id, None))
-        connection._channel.hand_over(None)
-        still_reading = (each for each in self._unseated if each._channel.can_receive)
-        self._unseated = (*still_reading, connection)
+        connection._outbound.hand_over(None)
+        still_reading = (each for each in self._superseded if each._outbound.can_receive)
+        self._superseded = (*still_reading, connection)
 
-    def _take_back(self, seat: Seat) -> None:
+    def _take_back(self, current: CurrentLogin) -> None:
         """A late login has had its frames handled. Polls and jobs need the device back here."""
-        if seat.connection._channel.can_receive:
-            self.want(seat.device, now())
+        if current.connection._outbound.can_receive:
+            self.want(current.device, now())
 
-    def _lose(self, claim: Claim) -> None:
+    def _lose(self, claim: LocalClaim) -> None:
         gates, device, login = self._context.gates, claim.device, claim.login
         claim.is_lost, claim.login = True, None
         if device is None:
             assert login is not None
-            login.turn_away(Superseded(LOST))
+            login.reject(Superseded(LOST))
         else:
             gates.refuse(device, None)
             if login is not None:
                 gates.refuse(device, login.connection)
-                self._unseat(login.connection)
-                login.let_in()
-        if device is not None and claim.stage >= Stage.HELD:
+                self._supersede(login.connection)
+                login.resume_reading()
+        if device is not None and claim.stage >= ClaimStage.HELD:
             gates.lose(device)
-            for connection in self._unseated:
+            for connection in self._superseded:
                 if not self._is_held_back(connection):
                     gates.refuse(device, connection)
             self._leave(claim, device)
         else:
             self._claims.remove(claim)
-            if device is not None and claim.stage is Stage.WAITING:
+            if device is not None and claim.stage is ClaimStage.WAITING:
                 self._drop_inheritance(device)
 
     def _drop_inheritance(self, device: Device) -> None:
         """The state may have been kept for a claim that is now lost."""
-        if self._claims and self._claims[0].stage >= Stage.HELD:
-            self._claims[0].is_lost |= self._claims[0].stage is Stage.LEFT  # It goes with that.
+        if self._claims and self._claims[0].stage >= ClaimStage.HELD:
+            self._claims[0].is_lost |= (
+                self._claims[0].stage is ClaimStage.LEFT
+            )  # It goes with that.
         else:
             device.state = {}
 
-    def _is_free(self, claim: Claim, record: Record) -> bool:
+    def _is_free(self, claim: LocalClaim, record: ClaimRecord) -> bool:
         node = self._context.node
         for ticket in record.tickets:
             if ticket.lease == node.lease.id:
@@ -309,24 +315,24 @@ class Holding:
                 return False
         return False
 
-    def _grant(self, claim: Claim, record: Record) -> None:
+    def _grant(self, claim: LocalClaim, record: ClaimRecord) -> None:
         assert claim.device is not None
-        self._note_rivals(record)
-        claim.stage, claim.held_at = Stage.HELD, now()
+        self._note_other_claims(record)
+        claim.stage, claim.held_at = ClaimStage.HELD, now()
         self._context.gates.open(claim.device, self._context.node.lease.origin + claim.revision)
         if claim.login is not None:
-            claim.login.let_in()
+            claim.login.resume_reading()
             claim.login = None
 
-    def _leave_if_wanted(self, claim: Claim, record: Record) -> float | None:
+    def _leave_if_wanted(self, claim: LocalClaim, record: ClaimRecord) -> float | None:
         if record.newest == claim.revision:
             return None
         wait = claim.held_at + SHORTEST_HOLD_SECONDS - now()
         is_done = claim.is_late or record.login > claim.revision  # Its socket is closing.
         if wait > 0 and self._context.shares_sockets and not is_done:
             return wait
-        for connection in self._unseated:
-            if connection._channel.can_receive and not self._is_held_back(connection):
+        for connection in self._superseded:
+            if connection._outbound.can_receive and not self._is_held_back(connection):
                 return None
         assert claim.device is not None
         self._leave(claim, claim.device)
@@ -336,17 +342,17 @@ class Holding:
         """Whether its frames are for a later claim."""
         return any(each.login and each.login.connection is connection for each in self._claims)
 
-    def _leave(self, claim: Claim, device: Device) -> None:
+    def _leave(self, claim: LocalClaim, device: Device) -> None:
         def has_left() -> None:
-            claim.stage = Stage.LEFT
+            claim.stage = ClaimStage.LEFT
 
-        if claim.stage is Stage.HELD:
-            claim.stage = Stage.LEAVING
+        if claim.stage is ClaimStage.HELD:
+            claim.stage = ClaimStage.LEAVING
             self._context.gates.shut(device, lambda: self._context.post(self._id, has_left))
 
-    def _remove(self, claim: Claim, record: Record) -> None:
+    def _remove(self, claim: LocalClaim, record: ClaimRecord) -> None:
         self._claims.remove(claim)
-        self._unseated = tuple(each for each in self._unseated if each._channel.can_receive)
+        self._superseded = tuple(each for each in self._superseded if each._outbound.can_receive)
         if claim.device is None:
             return
         following = next((each for each in record.tickets if each.revision > claim.revision), None)
@@ -354,23 +360,23 @@ class Holding:
             claim.device.state = {}
             self._context.gates.counts.add("handovers")
 
-    def _first_ticket(self, record: Record) -> Ticket | None:
+    def _first_ticket(self, record: ClaimRecord) -> Ticket | None:
         first = next((each for each in self._claims if each.device is self._device), None)
         return None if first is None or first.is_lost else self._ticket(first, record)
 
-    def _note_rivals(self, record: Record) -> None:
+    def _note_other_claims(self, record: ClaimRecord) -> None:
         """For the disconnect hook. So before any step that lets a connection close."""
         if self._device is not None:
             ticket = self._first_ticket(record)
             since = ticket.revision if ticket else 0
-            self._device._set_wanted_elsewhere(self._has_rival(record, since))
+            self._device._set_wanted_elsewhere(self._has_other_claim(record, since))
 
-    def _tell_gate(self, record: Record) -> None:
+    def _tell_gate(self, record: ClaimRecord) -> None:
         if (device := self._device) is None:
             return
         ticket = self._first_ticket(record)
         self._context.gates.note(
             device,
-            is_claimed=any(c.device is device and c.stage < Stage.HELD for c in self._claims),
+            is_claimed=any(c.device is device and c.stage < ClaimStage.HELD for c in self._claims),
             is_unconfirmed=ticket is not None and ticket.lease != self._context.node.lease.id,
         )

@@ -24,7 +24,7 @@ LOST = "another node claimed the device while this one was out of touch"
 
 
 @dataclass(slots=True)
-class _Gate:
+class _GateState:
     is_open: bool = False  # From a grant until the turn that ends it.
     is_lost: bool = False  # What is left of that time is not ours after all.
     is_unconfirmed: bool = False  # It may not be: the claim was made under an earlier lease.
@@ -35,7 +35,7 @@ class _Gate:
     stale_connections: tuple[Connection, ...] = ()
 
 
-class Gates:
+class FrameGate:
     def __init__(
         self, parts: EngineParts, loop_calls: LoopCalls, on_wanted: Callable[[Device, float], None]
     ) -> None:
@@ -47,7 +47,7 @@ class Gates:
         self._on_wanted = on_wanted
         self._loop_calls = loop_calls
         self._lock = threading.Lock()  # Guards the rest.
-        self._gates: dict[Device, _Gate] = {}
+        self._gates: dict[Device, _GateState] = {}
         self._halts_at = float("inf")
         self._halted: list[Mailbox] = []
 
@@ -84,7 +84,7 @@ class Gates:
                 stale = *self._gate(device).stale_connections, connection
                 self._change(device, stale_connections=stale)
                 # Reading on would only fail more frames, which it could send to the new holder.
-                connection._channel.cut_short(CloseReason.SUPERSEDED)
+                connection._outbound.cut_short(CloseReason.SUPERSEDED)
 
     def lose(self, device: Device) -> None:
         with self._lock:
@@ -102,7 +102,7 @@ class Gates:
         # A reply that waits for an id that the other node holds must not keep this one from it.
         device._mailbox.hurry(True)
         for connection in device._connections.copy():  # With no GIL, only copy() is atomic.
-            connection._channel.look_again()
+            connection._outbound.look_again()
         try:
             self._registry.post_call(device, partial(self._shut_as_turn, device, then))
         except ConnectionError:  # It has been forgotten meanwhile.
@@ -126,7 +126,7 @@ class Gates:
 
     def _read_again(self) -> None:
         for connection in self._registry.connections():
-            connection._channel.look_again()
+            connection._outbound.look_again()
 
     def check_frame(
         self, mailbox: Mailbox, connection: Connection, arrived_at: float, is_call: bool
@@ -155,9 +155,9 @@ class Gates:
 
     # With the lock held
 
-    def _gate(self, device: Device) -> _Gate:
+    def _gate(self, device: Device) -> _GateState:
         if (gate := self._gates.get(device)) is None:
-            gate = self._gates[device] = _Gate()
+            gate = self._gates[device] = _GateState()
         return gate
 
     def _change(self, device: Device, **changes: object) -> None:
@@ -171,7 +171,7 @@ class Gates:
             device._mailbox.unpark()
 
 
-def _is_stale(gate: _Gate, connection: Connection, arrived_at: float) -> bool:
+def _is_stale(gate: _GateState, connection: Connection, arrived_at: float) -> bool:
     return (
         (gate.is_open and gate.is_lost)
         or arrived_at < gate.stale_before
@@ -180,4 +180,4 @@ def _is_stale(gate: _Gate, connection: Connection, arrived_at: float) -> bool:
 
 
 def _has_more(connection: Connection) -> bool:
-    return connection._channel.can_receive or bool(connection._channel.pending)
+    return connection._outbound.can_receive or bool(connection._outbound.pending)

@@ -13,10 +13,10 @@ from typing import Any
 from bucketwheel.fastcore.mailbox import Mailbox
 from bucketwheel.server.clock import now
 from bucketwheel.server.cluster.node import Node
-from bucketwheel.server.cluster.ownership.claims import Context, Holding
-from bucketwheel.server.cluster.ownership.gate import Gates
+from bucketwheel.server.cluster.ownership.claims import Context, DeviceClaims
+from bucketwheel.server.cluster.ownership.gate import FrameGate
 from bucketwheel.server.cluster.records import NOBODY
-from bucketwheel.server.cluster.store.base import CoordinationError, Delete, Swap
+from bucketwheel.server.cluster.store.base import Delete, StoreError, Transaction
 from bucketwheel.server.devices.connection import Connection
 from bucketwheel.server.devices.device import Device
 from bucketwheel.server.devices.login import Login
@@ -34,7 +34,7 @@ LOOKED_AT_ONCE = 2000
 
 
 class ClusterOwnership(Ownership):
-    _gates: Gates  # These two are set by start().
+    _gates: FrameGate  # These two are set by start().
     _context: Context
 
     def __init__(self, node: Node, runtime: Runtime) -> None:
@@ -43,7 +43,7 @@ class ClusterOwnership(Ownership):
         self._runtime = runtime
         self._posted: Inbox[tuple[str, Callable[[], None] | None]] = Inbox(node.calls)
         # The rest is for the node's loop. The dicts of None are sets that keep their order.
-        self._holdings: dict[str, Holding] = {}
+        self._claims_by_id: dict[str, DeviceClaims] = {}
         self._due: dict[str, None] = {}
         self._timers: dict[str, asyncio.TimerHandle] = {}
         self._unwritten: dict[str, None] = {}
@@ -52,7 +52,7 @@ class ClusterOwnership(Ownership):
         self._tasks: list[asyncio.Task[None]] = []
 
     def start(self, parts: EngineParts) -> None:
-        self._gates = Gates(parts, self._runtime.loop_calls, self._want)
+        self._gates = FrameGate(parts, self._runtime.loop_calls, self._want)
         shares_sockets = self._runtime.app.hooks.identify is not None
         self._context = Context(self._node, self._gates, shares_sockets, self._post)
         self._node.run(self._start)
@@ -62,7 +62,7 @@ class ClusterOwnership(Ownership):
 
     def admit(self, login: Login) -> None:
         arrived_at = login.arrived_at
-        self._post(login.id, lambda: self._holding(login.id).add_login(login, arrived_at))
+        self._post(login.id, lambda: self._device_claims(login.id).add_login(login, arrived_at))
 
     def check_frame(
         self, mailbox: Mailbox, connection: Connection, arrived_at: float, is_call: bool
@@ -72,13 +72,13 @@ class ClusterOwnership(Ownership):
     def device_forgotten(self, device: Device) -> None:
         def forget() -> None:
             self._gates.forget(device)
-            self._holding(device.id).forget(device)
+            self._device_claims(device.id).forget(device)
 
         if self._runtime.app.has_lasting_ids:  # Other devices are never claimed.
             self._post(device.id, forget)
 
     def _want(self, device: Device, arrived_at: float) -> None:
-        self._post(device.id, lambda: self._holding(device.id).want(device, arrived_at))
+        self._post(device.id, lambda: self._device_claims(device.id).want(device, arrived_at))
 
     def _post(self, id: str, function: Callable[[], None] | None) -> None:
         self._posted.put((id, function))
@@ -88,7 +88,7 @@ class ClusterOwnership(Ownership):
     async def _start(self) -> None:
         node = self._node
         self._context.leases.add(node.lease.id)
-        self._gates.halt_at(node.lease.sure_until)
+        self._gates.halt_at(node.lease.valid_until)
         node.lease.observers.append(self)
         node.devices.listeners.append(self._records_changed)
         for table in node.nodes, node.grace.leases:
@@ -109,36 +109,38 @@ class ClusterOwnership(Ownership):
         self._context.leases.add(self._node.lease.id)
         self._context.rejoined_at = now()
         self._in_flight.clear()
-        for id in list(self._holdings):
+        for id in list(self._claims_by_id):
             self._advance_one(id)
 
     def lease_renewed(self) -> None:
-        self._gates.halt_at(self._node.lease.sure_until)
+        self._gates.halt_at(self._node.lease.valid_until)
         self._has_due.set()
         self._has_unwritten.set()
 
     def _records_changed(self, ids: Iterable[str]) -> None:
         self._in_flight.difference_update(ids)
-        self._mark(id for id in ids if id in self._holdings or self._adopt(id))
+        self._mark(id for id in ids if id in self._claims_by_id or self._adopt(id))
 
     def _adopt(self, id: str) -> bool:
         """A write that was given up on may land after its holding has gone, and block others."""
         tickets = self._node.devices.rows.get(id, NOBODY).tickets
         if is_ours := any(ticket.lease == self._node.lease.id for ticket in tickets):
-            self._holding(id)
+            self._device_claims(id)
         return is_ours
 
     def _members_changed(self, _: object) -> None:
-        self._mark(id for id, holding in self._holdings.items() if holding.is_waiting)
+        self._mark(
+            id for id, device_claims in self._claims_by_id.items() if device_claims.is_waiting
+        )
 
     def _mark(self, ids: Iterable[str]) -> None:
         self._due.update(dict.fromkeys(ids))
         self._has_due.set()
 
-    def _holding(self, id: str) -> Holding:
-        if id not in self._holdings:
-            self._holdings[id] = Holding(id, self._context)
-        return self._holdings[id]
+    def _device_claims(self, id: str) -> DeviceClaims:
+        if id not in self._claims_by_id:
+            self._claims_by_id[id] = DeviceClaims(id, self._context)
+        return self._claims_by_id[id]
 
     async def _advance(self) -> None:
         while True:
@@ -147,17 +149,17 @@ class ClusterOwnership(Ownership):
                 if function is not None:
                     function()
                 self._due[id] = None
-            while self._due and self._node.lease.is_sure:
+            while self._due and self._node.lease.is_valid:
                 for id in _take(self._due, ADVANCED_AT_ONCE):
                     self._advance_one(id)
                 await asyncio.sleep(0)
 
     def _advance_one(self, id: str) -> None:
-        if (holding := self._holdings.get(id)) is None:
+        if (device_claims := self._claims_by_id.get(id)) is None:
             return
         if timer := self._timers.pop(id, None):
             timer.cancel()
-        if (pause := holding.advance()) is not None:
+        if (pause := device_claims.advance()) is not None:
             self._timers[id] = asyncio.get_running_loop().call_later(pause, self._mark, [id])
         self._unwritten[id] = None
         self._has_unwritten.set()
@@ -166,30 +168,34 @@ class ClusterOwnership(Ownership):
         while True:
             await self._has_unwritten.wait()
             self._has_unwritten.clear()
-            while self._unwritten and self._node.lease.is_sure:
+            while self._unwritten and self._node.lease.is_valid:
                 ids = _take(self._unwritten, WRITTEN_AT_ONCE)
-                if swaps := {id: swap for id in ids if (swap := self._swap_for(id))}:
-                    await self._send(swaps)
+                if transactions := {
+                    id: transaction for id in ids if (transaction := self._transaction_for(id))
+                }:
+                    await self._send(transactions)
                 await asyncio.sleep(0)
 
-    def _swap_for(self, id: str) -> Swap | None:
+    def _transaction_for(self, id: str) -> Transaction | None:
         # One that is due has yet to see its record, and will be back here once it has.
-        if id in self._in_flight or id in self._due or id not in self._holdings:
+        if id in self._in_flight or id in self._due or id not in self._claims_by_id:
             return None
-        swap = self._holdings[id].write()
-        if swap is None and self._holdings[id].is_empty:
-            del self._holdings[id]
-        return swap
+        transaction = self._claims_by_id[id].write()
+        if transaction is None and self._claims_by_id[id].is_empty:
+            del self._claims_by_id[id]
+        return transaction
 
-    async def _send(self, swaps: dict[str, Swap]) -> None:
-        self._in_flight.update(swaps)
+    async def _send(self, transactions: dict[str, Transaction]) -> None:
+        self._in_flight.update(transactions)
         try:
-            revisions = await self._node.coordinator.swap(list(swaps.values()))
-        except CoordinationError as error:
+            revisions = await self._node.store.transact(list(transactions.values()))
+        except StoreError as error:
             log.warning("claims are waiting: %s", error)
-            revisions = [None] * len(swaps)
+            revisions = [None] * len(transactions)
         # The mirror will show why each of these failed, or that it did not. Else try it again.
-        if failed := [id for id, revision in zip(swaps, revisions, strict=True) if not revision]:
+        if failed := [
+            id for id, revision in zip(transactions, revisions, strict=True) if not revision
+        ]:
             asyncio.get_running_loop().call_later(RETRY_SECONDS, self._records_changed, failed)
 
 
@@ -207,15 +213,15 @@ async def sweep(node: Node) -> None:
         known, ended = ended, {}
         ids = list(node.devices.rows)
         for start in range(0, len(ids), LOOKED_AT_ONCE):
-            swaps = []
+            transactions = []
             for id in ids[start : start + LOOKED_AT_ONCE]:
                 record = node.devices.rows.get(id)
                 if record and not any(node.may_be_working(each.lease) for each in record.tickets):
                     lease = record.tickets[-1].lease
                     if now() - ended.setdefault(lease, known.get(lease, now())) > KEEP_SECONDS:
                         key = node.devices.key(id)
-                        swaps.append(Swap({key: record.modified}, [Delete(key)]))
-            if swaps and node.term:
-                with suppress(CoordinationError):
-                    await node.coordinator.swap(swaps)
+                        transactions.append(Transaction({key: record.modified}, [Delete(key)]))
+            if transactions and node.term:
+                with suppress(StoreError):
+                    await node.store.transact(transactions)
             await asyncio.sleep(0)

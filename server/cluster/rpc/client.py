@@ -7,18 +7,18 @@ from urllib.parse import urlsplit
 
 from bucketwheel.server.cluster.members import Member
 from bucketwheel.server.cluster.rpc.calls import decode
-from bucketwheel.server.cluster.rpc.connection import BREAKS, Line, Stranger
-from bucketwheel.server.cluster.rpc.listener import NodeDoor
+from bucketwheel.server.cluster.rpc.connection import BREAKS, AuthenticationError, SignedConnection
+from bucketwheel.server.cluster.rpc.listener import NodeListener
 from bucketwheel.server.errors import StartupError
 from bucketwheel.server.forks import withhold
 from bucketwheel.server.net.certificates import client_context
 
-DIAL_SECONDS = 5.0
+CONNECT_SECONDS = 5.0
 
 Outcome = tuple[int, object]
 
 
-class Dialled:
+class RpcClient:
     """Calls to one life of one node. Once it has ended, it stays so."""
 
     def __init__(self) -> None:
@@ -26,33 +26,39 @@ class Dialled:
         self.answers = 0
         self.why_ended = ""
         self.task: asyncio.Task[None] | None = None
-        self._line: Line | None = None
+        self._connection: SignedConnection | None = None
         self._settled = asyncio.Event()
 
-    async def run(self, member: Member, door: NodeDoor, secret: bytes) -> None:
-        line = None
+    async def run(self, member: Member, node_listener: NodeListener, secret: bytes) -> None:
+        connection = None
         try:
-            async with asyncio.timeout(DIAL_SECONDS):
+            async with asyncio.timeout(CONNECT_SECONDS):
                 host, port = (url := urlsplit(member.url)).hostname, url.port
-                tls = client_context(door.authority, "--node-tls-ca") if door.authority else None
-                line = withhold(Line(*await asyncio.open_connection(host, port, ssl=tls)))
-                await line.greet(secret, member.lease)
-            self._line = line
+                tls = (
+                    client_context(node_listener.authority, "--node-tls-ca")
+                    if node_listener.authority
+                    else None
+                )
+                connection = withhold(
+                    SignedConnection(*await asyncio.open_connection(host, port, ssl=tls))
+                )
+                await connection.greet(secret, member.lease)
+            self._connection = connection
             self._settled.set()
             while True:
-                await self.deliver(await line.receive())
+                await self.deliver(await connection.receive())
         except (*BREAKS, ValueError, StartupError) as error:
             self.end(_describe(error, member.url))
         finally:
-            if line:
-                line.close()
+            if connection:
+                connection.close()
 
     async def send(self, message: bytes) -> None:
         """If this raises or is cancelled, none of it was written."""
         await self._settled.wait()
-        if self._line is None:
+        if self._connection is None:
             raise ConnectionError
-        await self._line.send(message)
+        await self._connection.send(message)
 
     async def deliver(self, message: bytes) -> None:
         number, status, body = decode(message)
@@ -63,7 +69,7 @@ class Dialled:
     def end(self, why: str) -> None:
         if self.why_ended:
             return
-        self.why_ended, self._line = why, None
+        self.why_ended, self._connection = why, None
         self._settled.set()
         for outcome in self.awaited.values():
             if not outcome.done():
@@ -72,15 +78,19 @@ class Dialled:
             self.task.cancel()
 
 
-def mismatch(member: Member, door: NodeDoor) -> str | None:
+def mismatch(member: Member, node_listener: NodeListener) -> str | None:
     """Why the member cannot be called from here, if their settings alone show it."""
-    if member.is_on_loopback and member.machine != door.machine:
+    if member.is_on_loopback and member.machine != node_listener.machine:
         return (
             f"is on another machine, and listens at {member.url}, which is loopback. "
             "Give it a --node-host that this machine can reach"
         )
-    if member.url.startswith("tls:") != bool(door.certificates):
-        has = "has no TLS, and this node has" if door.certificates else "has TLS, unlike this node"
+    if member.url.startswith("tls:") != bool(node_listener.certificates):
+        has = (
+            "has no TLS, and this node has"
+            if node_listener.certificates
+            else "has TLS, unlike this node"
+        )
         return f"{has}. Give --node-tls-cert to every node, or to none"
     return None
 
@@ -88,7 +98,7 @@ def mismatch(member: Member, door: NodeDoor) -> str | None:
 def _describe(error: Exception, url: str) -> str:
     if isinstance(error, TimeoutError):
         return f"did not answer in time at {url}"
-    if isinstance(error, Stranger):
+    if isinstance(error, AuthenticationError):
         return f"is not what answers at {url}"
     if isinstance(error, ssl.SSLCertVerificationError):
         return f"has a certificate that does not pass: {error.verify_message.rstrip('.')}"

@@ -27,11 +27,11 @@ LENGTH_BYTES = 4
 BREAKS = (OSError, EOFError)  # All that a line raises. Stranger is among them.
 
 
-class Stranger(ConnectionError):
+class AuthenticationError(ConnectionError):
     """The other end is not who it should be."""
 
 
-class Line:
+class SignedConnection:
     _sending: Iterator[bytes]  # A key for each message.
     _receiving: Iterator[bytes]
 
@@ -51,7 +51,7 @@ class Line:
 
     async def admit(self, secret: bytes, lease: int) -> None:
         if await self._reader.readexactly(len(GREETING)) != GREETING:
-            raise Stranger("it does not speak as a node does")
+            raise AuthenticationError("it does not speak as a node does")
         ours = secrets.token_bytes(NONCE_BYTES)
         nonces = await self._reader.readexactly(NONCE_BYTES) + ours
         self._sending = _keys(secret, b"door", lease, nonces)
@@ -77,7 +77,7 @@ class Line:
             expected = hmac.digest(next(self._receiving), message, "sha256")
             if hmac.compare_digest(signature, expected):
                 return message
-        raise Stranger("the other end failed to prove who it is")
+        raise AuthenticationError("the other end failed to prove who it is")
 
     def fileno(self) -> int:
         """-1 once it is closing."""

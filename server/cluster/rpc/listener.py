@@ -28,7 +28,7 @@ LAST_PORT = 65535
 
 
 @dataclass(frozen=True)
-class NodeDoor:
+class NodeListener:
     listener: socket.socket
     url: str  # tcp://HOST:PORT or tls://HOST:PORT
     machine: str
@@ -38,7 +38,7 @@ class NodeDoor:
 
 
 @contextmanager
-def open_door(settings: Settings) -> Iterator[NodeDoor]:
+def open_node_listener(settings: Settings) -> Iterator[NodeListener]:
     """Raises StartupError."""
     ports = 2 * settings.processes if settings.processes else 1  # Each may meet its replacement.
     certificates = _certificates(settings)
@@ -60,21 +60,23 @@ def open_door(settings: Settings) -> Iterator[NodeDoor]:
             )
         scheme = "tls" if certificates else "tcp"
         url = f"{scheme}://{format_address(advertised or host, port)}"
-        yield NodeDoor(
+        yield NodeListener(
             listener, url, this_machine(), is_on_loopback, certificates, settings.node_tls_ca
         )
 
 
-def introduction(role: Role, door: NodeDoor, address: str, settings: Settings) -> Member:
+def introduction(
+    role: Role, node_listener: NodeListener, address: str, settings: Settings
+) -> Member:
     """What this node tells the others. Devices reach it at `address`."""
     return Member(
         name=role.name,
         server=role.server,
-        seat=role.seat,
+        slot=role.slot,
         address=address,
-        url=door.url,
-        machine=door.machine,
-        is_on_loopback=door.is_on_loopback,
+        url=node_listener.url,
+        machine=node_listener.machine,
+        is_on_loopback=node_listener.is_on_loopback,
         pid=os.getpid(),
         started_at=time.time(),
         lease_seconds=settings.lease,

@@ -25,11 +25,11 @@ from bucketwheel.server.cluster.rpc.calls import (
     NotDelivered,
     encode,
 )
-from bucketwheel.server.cluster.rpc.client import Dialled, Outcome, mismatch
+from bucketwheel.server.cluster.rpc.client import Outcome, RpcClient, mismatch
 from bucketwheel.server.cluster.rpc.connection import BREAKS
-from bucketwheel.server.cluster.rpc.listener import NodeDoor
-from bucketwheel.server.cluster.rpc.server import NOT_TAKEN, OK, Answering, Secret
-from bucketwheel.server.cluster.store.base import CoordinationError
+from bucketwheel.server.cluster.rpc.listener import NodeListener
+from bucketwheel.server.cluster.rpc.server import NOT_TAKEN, OK, RpcServer, Secret
+from bucketwheel.server.cluster.store.base import StoreError
 from bucketwheel.server.errors import StartupError
 from bucketwheel.server.logs import log
 
@@ -42,14 +42,14 @@ Answer = TypeVar("Answer")
 
 
 class Peers:
-    def __init__(self, node: Node, door: NodeDoor) -> None:
+    def __init__(self, node: Node, node_listener: NodeListener) -> None:
         self.node = node
-        self._door = door
+        self._node_listener = node_listener
         self._secret = Secret(node)
-        self._answering = Answering(node, door, self._secret)
+        self._answering = RpcServer(node, node_listener, self._secret)
         self._numbers = itertools.count()
-        self._current: dict[int, Dialled] = {}  # By lease.
-        self._open: dict[Dialled, int] = {}  # Those too that only wait for their last answers.
+        self._current: dict[int, RpcClient] = {}  # By lease.
+        self._open: dict[RpcClient, int] = {}  # Those too that only wait for their last answers.
 
     @property
     def me(self) -> Member:
@@ -59,7 +59,7 @@ class Peers:
         """From another thread, once the node has joined. It stops as that leaves."""
         try:
             self.node.run(self._start)
-        except CoordinationError as error:
+        except StoreError as error:
             raise StartupError(f"Cannot join the cluster: {error}.") from None
 
     def answer(
@@ -117,7 +117,7 @@ class Peers:
             if self._is_hidden_from(member):
                 raise StartupError(
                     f"Node {member.name} is on another machine, and could not call this one at "
-                    f"{self._door.url}, which is loopback. Give --node-host an address that it "
+                    f"{self._node_listener.url}, which is loopback. Give --node-host an address that it "
                     "can reach."
                 )
         await self._secret.agree()
@@ -127,71 +127,71 @@ class Peers:
         self._members_changed(self.node.nodes.rows.keys())
 
     def _is_hidden_from(self, member: Member) -> bool:
-        return self._door.is_on_loopback and member.machine != self._door.machine
+        return self._node_listener.is_on_loopback and member.machine != self._node_listener.machine
 
     def _members_changed(self, names: Set[str]) -> None:
-        for dialled, lease in list(self._open.items()):
+        for client, lease in list(self._open.items()):
             if lease not in self.node.members:
-                dialled.end(LEFT)
+                client.end(LEFT)
         for member in filter(None, map(self.node.nodes.rows.get, names)):
-            if why := mismatch(member, self._door):
+            if why := mismatch(member, self._node_listener):
                 log.error("node %s %s", member.name, why)
             elif self._is_hidden_from(member):
                 log.error(
                     "node %s is on another machine, and cannot call this one at %s, which is "
                     "loopback. Start this one again with --node-host",
                     member.name,
-                    self._door.url,
+                    self._node_listener.url,
                 )
 
     async def _exchange(
         self, member: Member, number: int, message: bytes, timeout: float | None
     ) -> Outcome:
         is_me = member.name == self.node.name
-        dialled = Dialled() if is_me else self._dial(member)
-        dialled.awaited[number] = asyncio.get_running_loop().create_future()
-        answers = dialled.answers
+        client = RpcClient() if is_me else self._client_for(member)
+        client.awaited[number] = asyncio.get_running_loop().create_future()
+        answers = client.answers
         failure: type[CallError] = NotDelivered
         try:
             async with asyncio.timeout(timeout):
                 if is_me:
-                    self._answering.begin(message, member.lease, dialled.deliver)
+                    self._answering.begin(message, member.lease, client.deliver)
                 else:
-                    await dialled.send(message)
+                    await client.send(message)
                 failure = NoAnswer
-                if outcome := await dialled.awaited[number]:
+                if outcome := await client.awaited[number]:
                     return outcome
-            why = dialled.why_ended
+            why = client.why_ended
         except TimeoutError:
             why = "did not answer in time"
-            if dialled.answers == answers and self._current.get(member.lease) is dialled:
+            if client.answers == answers and self._current.get(member.lease) is client:
                 del self._current[member.lease]  # It may be dead, so later calls get a new one.
         except BREAKS:
-            why = dialled.why_ended or "closed the connection"
+            why = client.why_ended or "closed the connection"
         finally:
-            del dialled.awaited[number]
-            if not dialled.awaited and self._current.get(member.lease) is not dialled:
-                dialled.end("is no longer called on this line")
+            del client.awaited[number]
+            if not client.awaited and self._current.get(member.lease) is not client:
+                client.end("is no longer called on this line")
         raise failure(f"node {member.name} {why}")
 
-    def _dial(self, member: Member) -> Dialled:
+    def _client_for(self, member: Member) -> RpcClient:
         if member.lease not in self.node.members:
             raise NotDelivered(f"node {member.name} {LEFT}")
-        dialled = self._current.get(member.lease)
-        if dialled and not dialled.why_ended:
-            if len(dialled.awaited) >= MAX_CALLS_TO_ONE:
+        client = self._current.get(member.lease)
+        if client and not client.why_ended:
+            if len(client.awaited) >= MAX_CALLS_TO_ONE:
                 raise NotDelivered(f"node {member.name} has too many calls under way")
-            return dialled
-        if why := mismatch(member, self._door):
+            return client
+        if why := mismatch(member, self._node_listener):
             raise NotDelivered(f"node {member.name} {why}")
-        new = self._current[member.lease] = Dialled()
+        new = self._current[member.lease] = RpcClient()
         self._open[new] = member.lease
-        new.task = self.node.spawn(new.run(member, self._door, self._secret.value))
+        new.task = self.node.spawn(new.run(member, self._node_listener, self._secret.value))
         new.task.add_done_callback(lambda _: self._forget(new))
         return new
 
-    def _forget(self, dialled: Dialled) -> None:
-        dialled.end("cannot be called, since this node has stopped")
-        lease = self._open.pop(dialled)
-        if self._current.get(lease) is dialled:
+    def _forget(self, client: RpcClient) -> None:
+        client.end("cannot be called, since this node has stopped")
+        lease = self._open.pop(client)
+        if self._current.get(lease) is client:
             del self._current[lease]

@@ -16,9 +16,9 @@ import msgspec
 
 from bucketwheel.server.cluster.node import Node
 from bucketwheel.server.cluster.rpc.calls import Call, decode, encode
-from bucketwheel.server.cluster.rpc.connection import BREAKS, Line, Stranger
-from bucketwheel.server.cluster.rpc.listener import BACKLOG, NodeDoor
-from bucketwheel.server.cluster.store.base import CoordinationError, Put, Swap
+from bucketwheel.server.cluster.rpc.connection import BREAKS, AuthenticationError, SignedConnection
+from bucketwheel.server.cluster.rpc.listener import BACKLOG, NodeListener
+from bucketwheel.server.cluster.store.base import Put, StoreError, Transaction
 from bucketwheel.server.errors import RequestError
 from bucketwheel.server.logs import log
 
@@ -43,10 +43,10 @@ class Secret:
         self._may_differ = asyncio.Event()
 
     async def agree(self) -> None:
-        """Raises CoordinationError."""
-        store = self._node.coordinator
+        """Raises StoreError."""
+        store = self._node.store
         while not (found := [each for each in await store.read(KEY) if each.key == KEY]):
-            await store.swap([Swap({KEY: 0}, [Put(KEY, self.value)])])
+            await store.transact([Transaction({KEY: 0}, [Put(KEY, self.value)])])
         self.value = found[0].value
 
     async def keep(self) -> None:
@@ -57,7 +57,7 @@ class Secret:
             self._may_differ.clear()
             try:
                 await self.agree()
-            except CoordinationError:
+            except StoreError:
                 self._may_differ.set()
                 await asyncio.sleep(RETRY_SECONDS)
 
@@ -71,32 +71,32 @@ class Secret:
 Function = Callable[[Any], Awaitable[Any]]
 
 
-class Answering:
-    def __init__(self, node: Node, door: NodeDoor, secret: Secret) -> None:
+class RpcServer:
+    def __init__(self, node: Node, node_listener: NodeListener, secret: Secret) -> None:
         self.functions: dict[str, tuple[Call[Any, Any], Function]] = {}
         self._node = node
-        self._door = door
+        self._node_listener = node_listener
         self._secret = secret
-        self._unproven: dict[Line, None] = {}  # Oldest first.
+        self._unproven: dict[SignedConnection, None] = {}  # Oldest first.
         self._under_way = 0
 
     async def serve(self) -> None:
         def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
             peer = writer.get_extra_info("peername")
-            self._node.spawn(self._converse(Line(reader, writer), peer))
+            self._node.spawn(self._converse(SignedConnection(reader, writer), peer))
 
         tls = self._tls()
         server = await asyncio.start_server(
             accept,
-            sock=self._door.listener.dup(),  # The loop closes the copy.
+            sock=self._node_listener.listener.dup(),  # The loop closes the copy.
             backlog=BACKLOG,
             ssl=tls,
             ssl_handshake_timeout=PROOF_SECONDS if tls else None,
         )
         try:
-            while self._door.certificates:
+            while self._node_listener.certificates:
                 await asyncio.sleep(REFRESH_SECONDS)
-                self._door.certificates.refresh()
+                self._node_listener.certificates.refresh()
             await asyncio.Event().wait()
         finally:
             server.close()
@@ -115,38 +115,38 @@ class Answering:
         self._node.spawn(answer())
 
     def _tls(self) -> ssl.SSLContext | None:
-        if (certificates := self._door.certificates) is None:
+        if (certificates := self._node_listener.certificates) is None:
             return None
         first = certificates.context
         first.sni_callback = lambda tls, *_: setattr(tls, "context", certificates.context)
         return first
 
-    async def _converse(self, line: Line, peer: object) -> None:
+    async def _converse(self, connection: SignedConnection, peer: object) -> None:
         lease = self._node.lease.id
         try:
-            await self._admit(line, lease)
+            await self._admit(connection, lease)
             while True:
-                self.begin(await line.receive(), lease, line.send)
+                self.begin(await connection.receive(), lease, connection.send)
                 while self._under_way > 2 * MAX_CALLS:  # Not even the refusals are being read.
                     await asyncio.sleep(REFRESH_SECONDS)
-        except Stranger as error:
+        except AuthenticationError as error:
             log.warning("refused %s at the door for nodes: %s", peer, error)
         except BREAKS:
             pass
         finally:
-            line.close()
+            connection.close()
 
-    async def _admit(self, line: Line, lease: int) -> None:
+    async def _admit(self, connection: SignedConnection, lease: int) -> None:
         if len(self._unproven) >= MAX_UNPROVEN:
             oldest = next(iter(self._unproven))
             del self._unproven[oldest]
             oldest.close()
-        self._unproven[line] = None
+        self._unproven[connection] = None
         try:
             async with asyncio.timeout(PROOF_SECONDS):
-                await line.admit(self._secret.value, lease)
+                await connection.admit(self._secret.value, lease)
         finally:
-            self._unproven.pop(line, None)
+            self._unproven.pop(connection, None)
 
     async def _outcome(self, lease: int, number: int, name: str, request: object) -> bytes:
         if obstacle := self._obstacle(lease, name):
@@ -166,6 +166,6 @@ class Answering:
             return "has lost the lease that the call was meant for"
         if name not in self.functions:
             return f"does not answer {name}: it is starting, or runs another version"
-        if self.functions[name][0].needs_lease and not self._node.lease.is_sure:
+        if self.functions[name][0].needs_lease and not self._node.lease.is_valid:
             return "is in doubt of its lease"
         return "has too many calls under way" if self._under_way > MAX_CALLS else None

@@ -10,24 +10,24 @@ from typing import Protocol
 
 from msgspec import Struct
 
-# Of one Swap. They leave room under etcd's 128 operations and 1.5 MiB.
-MAX_SWAP_KEYS = 100  # In `expect`, and again in `then`.
-MAX_SWAP_BYTES = 2**20  # Keys and values together.
+# Of one Transaction. They leave room under etcd's 128 operations and 1.5 MiB.
+MAX_TRANSACTION_KEYS = 100  # In `expect`, and again in `then`.
+MAX_TRANSACTION_BYTES = 2**20  # Keys and values together.
 
 
-class CoordinationError(Exception):
+class StoreError(Exception):
     """The message names the cause."""
 
 
-class Unreachable(CoordinationError):
+class Unreachable(StoreError):
     """No answer came in time. A change may have been made, or may yet be."""
 
 
-class Refused(CoordinationError):
+class Refused(StoreError):
     """Trying again will not help until someone acts: a wrong password, a full store."""
 
 
-class LeaseGone(CoordinationError):
+class LeaseGone(StoreError):
     """The lease has run out, or was revoked."""
 
 
@@ -57,29 +57,33 @@ class Delete(Struct, frozen=True, array_like=True, tag=True):
     is_prefix: bool = False
 
 
-class Swap(Struct, frozen=True, array_like=True):
+class Transaction(Struct, frozen=True, array_like=True):
     """Make all the changes at once, if each key was last modified at that revision; 0 is absent."""
 
     expect: dict[str, int]
     then: list[Put | Delete]
 
 
-def check_limits(swap: Swap) -> None:
-    if max(len(swap.expect), len(swap.then)) > MAX_SWAP_KEYS:
-        raise ValueError(f"a swap may expect {MAX_SWAP_KEYS} keys, and change as many")
-    if len({change.key for change in swap.then}) < len(swap.then):
-        raise ValueError("a swap may change each key only once")
-    if size_of(swap) > MAX_SWAP_BYTES:
-        raise ValueError(f"a swap may take {MAX_SWAP_BYTES:,} bytes, not {size_of(swap):,}")
+def check_limits(transaction: Transaction) -> None:
+    if max(len(transaction.expect), len(transaction.then)) > MAX_TRANSACTION_KEYS:
+        raise ValueError(
+            f"a transaction may expect {MAX_TRANSACTION_KEYS} keys, and change as many"
+        )
+    if len({change.key for change in transaction.then}) < len(transaction.then):
+        raise ValueError("a transaction may change each key only once")
+    if size_of(transaction) > MAX_TRANSACTION_BYTES:
+        raise ValueError(
+            f"a transaction may take {MAX_TRANSACTION_BYTES:,} bytes, not {size_of(transaction):,}"
+        )
 
 
-def size_of(swap: Swap) -> int:
-    keys = [*swap.expect, *(change.key for change in swap.then)]
-    values = [change.value for change in swap.then if isinstance(change, Put)]
+def size_of(transaction: Transaction) -> int:
+    keys = [*transaction.expect, *(change.key for change in transaction.then)]
+    values = [change.value for change in transaction.then if isinstance(change, Put)]
     return sum(len(key.encode()) for key in keys) + sum(map(len, values))
 
 
-class Coordinator(Protocol):
+class KeyValueStore(Protocol):
     """Any call may raise Unreachable or Refused, and none waits for ever."""
 
     # Whether the store may break what grant() and renew() promise. Nodes then allow for it.
@@ -97,12 +101,12 @@ class Coordinator(Protocol):
     async def read(self, prefix: str) -> list[Entry]:
         """Every key that starts so, however many, as of one revision, in the order of the keys."""
 
-    async def swap(self, swaps: Sequence[Swap]) -> list[int | None]:
+    async def transact(self, transactions: Sequence[Transaction]) -> list[int | None]:
         """Try each, and return a revision that includes it, or None where `expect` did not hold.
 
         Any number may be given, and they are batched. They stand or fall singly and in any order,
         so none may change a key that another names. Raises LeaseGone for a Put's lease, and
-        ValueError for a swap past the limits above.
+        ValueError for a transaction past the limits above.
         """
 
     def watch(self, prefix: str) -> AsyncGenerator[Update, None]:
@@ -113,4 +117,4 @@ class Coordinator(Protocol):
         """
 
 
-Connect = Callable[[], AbstractAsyncContextManager[Coordinator]]
+Connect = Callable[[], AbstractAsyncContextManager[KeyValueStore]]

@@ -3,8 +3,8 @@
 Its keys end with the process, and only its revision goes on. That starts from the clock, in
 microseconds, or from what the data folder remembers if the clock has been set back.
 
-Revisions are reserved in the folder before they are used. While that fails, grants and swaps raise
-Refused. Leases are still renewed, and still end: a revision is kept in reserve for each.
+Revisions are reserved in the folder before they are used. While that fails, grants and transactions
+raise Refused. Leases are still renewed, and still end: a revision is kept in reserve for each.
 """
 
 import asyncio
@@ -21,7 +21,7 @@ from bucketwheel.server.cluster.store.base import (
     LeaseGone,
     Put,
     Refused,
-    Swap,
+    Transaction,
     Update,
     check_limits,
 )
@@ -81,10 +81,10 @@ class Memory:
     async def read(self, prefix: str) -> list[Entry]:
         return self._under(prefix)
 
-    async def swap(self, swaps: Sequence[Swap]) -> list[int | None]:
-        for swap in swaps:
-            check_limits(swap)
-        return [self._try(swap) for swap in swaps]
+    async def transact(self, transactions: Sequence[Transaction]) -> list[int | None]:
+        for transaction in transactions:
+            check_limits(transaction)
+        return [self._try(transaction) for transaction in transactions]
 
     async def watch(self, prefix: str) -> AsyncGenerator[Update, None]:
         watcher = _Watcher(prefix)
@@ -102,15 +102,15 @@ class Memory:
         finally:
             self._watchers.remove(watcher)
 
-    def _try(self, swap: Swap) -> int | None:
-        for key, expected in swap.expect.items():
+    def _try(self, transaction: Transaction) -> int | None:
+        for key, expected in transaction.expect.items():
             if expected != (entry.modified if (entry := self._entries.get(key)) else 0):
                 return None
-        for change in swap.then:
+        for change in transaction.then:
             if isinstance(change, Put) and change.lease:
                 self._live(change.lease)
         self._need_revision()
-        self._apply(swap.then)
+        self._apply(transaction.then)
         return self._revision
 
     def _apply(self, changes: Sequence[Put | Delete]) -> None:

@@ -17,11 +17,11 @@ from typing import Any, TypeVar
 import msgspec
 
 from bucketwheel.server.cluster.store.base import (
-    Coordinator,
     Entry,
+    KeyValueStore,
     LeaseGone,
     Refused,
-    Swap,
+    Transaction,
     Unreachable,
     Update,
     check_limits,
@@ -33,10 +33,10 @@ GONE = "the supervisor does not answer"
 T = TypeVar("T")
 
 
-class _Request(msgspec.Struct, array_like=True):
+class _StoreRequest(msgspec.Struct, array_like=True):
     number: int
     verb: str
-    argument: int | str | list[Swap]
+    argument: int | str | list[Transaction]
 
 
 class _Answer(msgspec.Struct, array_like=True):
@@ -46,7 +46,7 @@ class _Answer(msgspec.Struct, array_like=True):
     refusal: str | None = None
 
 
-async def serve(coordinator: Coordinator, peer: socket.socket) -> set[int]:
+async def serve(store: KeyValueStore, peer: socket.socket) -> set[int]:
     """Answer one peer until it closes. Returns the leases that it was granted and still has."""
     reader, writer = await asyncio.open_unix_connection(sock=peer)
     leases: set[int] = set()
@@ -54,28 +54,28 @@ async def serve(coordinator: Coordinator, peer: socket.socket) -> set[int]:
 
     async def watch(number: int, prefix: str) -> None:
         with suppress(ConnectionError):
-            async with aclosing(coordinator.watch(prefix)) as updates:
+            async with aclosing(store.watch(prefix)) as updates:
                 async for update in updates:
                     await _send(writer, (number, update))
 
-    async def answer(request: _Request) -> object:
+    async def answer(request: _StoreRequest) -> object:
         match request.verb, request.argument:
             case "grant", int(seconds):
-                leases.add(lease := await coordinator.grant(seconds))
+                leases.add(lease := await store.grant(seconds))
                 return lease
             case "renew", int(lease):
-                await coordinator.renew(lease)
+                await store.renew(lease)
             case "revoke", int(lease):
                 leases.discard(lease)
-                await coordinator.revoke(lease)
+                await store.revoke(lease)
             case "read", str(prefix):
-                return await coordinator.read(prefix)
-            case "swap", list(swaps):
-                return await coordinator.swap(swaps)
+                return await store.read(prefix)
+            case "transact", list(transactions):
+                return await store.transact(transactions)
         return None
 
     try:
-        async for request in _received(reader, _Request):
+        async for request in _received(reader, _StoreRequest):
             if request.verb == "watch":
                 prefix = str(request.argument)
                 watches[request.number] = asyncio.create_task(watch(request.number, prefix))
@@ -118,10 +118,10 @@ class Remote:
     async def read(self, prefix: str) -> list[Entry]:
         return await self._call("read", prefix, list[Entry])
 
-    async def swap(self, swaps: Sequence[Swap]) -> list[int | None]:
-        for swap in swaps:
-            check_limits(swap)
-        return await self._call("swap", list(swaps), list[int | None])
+    async def transact(self, transactions: Sequence[Transaction]) -> list[int | None]:
+        for transaction in transactions:
+            check_limits(transaction)
+        return await self._call("transact", list(transactions), list[int | None])
 
     async def watch(self, prefix: str) -> AsyncGenerator[Update, None]:
         number = next(self._numbers)

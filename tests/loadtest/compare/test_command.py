@@ -7,10 +7,10 @@ import pytest
 
 from bucketwheel.loadtest.compare.cli import _fitted_to
 from bucketwheel.loadtest.compare.drivers import Locust, Native
-from bucketwheel.loadtest.compare.rehearsal import rehearse
+from bucketwheel.loadtest.compare.preflight import rehearse
+from bucketwheel.loadtest.compare.recommendation import is_nearly_idle
 from bucketwheel.loadtest.compare.results import CannotCompare, Contender
 from bucketwheel.loadtest.compare.stage import serving
-from bucketwheel.loadtest.compare.verdict import is_nearly_idle
 from bucketwheel.loadtest.load import Load
 from support.process import run, running
 

@@ -62,7 +62,7 @@ def break_calls(harness, *calls):
 @contextmanager
 def in_doubt(harness):
     async def doubt():
-        harness.node.lease._vouch(0)
+        harness.node.lease._set_valid_until(0)
 
     harness.link.is_cut = True
     harness.node.run(doubt)
@@ -71,7 +71,7 @@ def in_doubt(harness):
     finally:
         harness.link.is_cut = False
         harness.node.calls.call(harness.node.lease._has_vanished.set)
-        eventually(lambda: harness.node.lease.is_sure)
+        eventually(lambda: harness.node.lease.is_valid)
 
 
 def refusal(function, *arguments, **options):
@@ -157,7 +157,7 @@ def test_a_node_that_fails_to_answer_is_never_left_out_in_silence(start, capsys,
     monkeypatch.setattr("bucketwheel.server.cluster.rpc.broadcast.LEAVING_SECONDS", 0)
     a, b = start(app_of_any_id)
     here, there = logged_in(a, "here"), logged_in(b, "there")
-    break_calls(b, handlers.LIST, handlers.FIND, handlers.DISCONNECT, handlers.PULSE)
+    break_calls(b, handlers.LIST, handlers.FIND, handlers.DISCONNECT, handlers.HEALTH)
     with pytest.raises(Partial, match="partial: node b is broken") as raised:
         a.admin.devices()
     assert [row["id"] for row in raised.value.found] == ["here"]

@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from bucketwheel.clients.admin import AdminClient, HungUp, Refused
 from bucketwheel.loadtest.plan.observing import between
-from bucketwheel.server.admin.listeners import open_doors
+from bucketwheel.server.admin.listeners import open_admin_listeners
 from bucketwheel.server.admin.status import percentiles
 from bucketwheel.server.cli.change import set as set_command
 from bucketwheel.server.cli.remote import Target
@@ -22,7 +22,12 @@ from bucketwheel.server.cli.top import top
 from bucketwheel.server.cli.trends import Sample, Trends
 from bucketwheel.server.cluster.admin import handlers
 from bucketwheel.server.errors import RequestError
-from bucketwheel.server.supervisor.accept_balancer import Phase, Rota, Seat, new_rota_file
+from bucketwheel.server.supervisor.accept_balancer import (
+    AcceptBalancer,
+    Phase,
+    WorkerSlot,
+    new_balancer_file,
+)
 from support.admin import fetch
 from support.apps import echo_app
 from support.process import serving
@@ -31,22 +36,22 @@ from support.workers import device, supervised
 
 
 class Family:
-    def __init__(self, cluster, folder, doors):
+    def __init__(self, cluster, folder, admin_listeners):
         self.gate = Gate()
         self.admin = AdminClient(folder)
         self.target = Target(data_dir=str(folder))
         self.living = []
-        self._cluster, self._doors = cluster, doors
+        self._cluster, self._admin_listeners = cluster, admin_listeners
         self._numbers = itertools.count(1)
 
-    def add(self, frames=0, seat=None, has_doors=True):
+    def add(self, frames=0, slot=None, has_listeners=True):
         """Start a worker, and have it handle so many frames from its `peer`."""
         worker = self._cluster.add(
             echo_app(self.gate),
             f"s/{next(self._numbers)}",
             "s",
-            doors=self._doors if has_doors else [],
-            seat=seat,
+            admin_listeners=self._admin_listeners if has_listeners else [],
+            slot=slot,
             processes=2,
             data_dir=None,
             admin_port=None,
@@ -67,7 +72,7 @@ class Family:
 
     def fetch(self, path):
         server = self.living[0].server
-        return fetch(server, path, authorization=f"Bearer {self._doors[-1].token}")
+        return fetch(server, path, authorization=f"Bearer {self._admin_listeners[-1].token}")
 
     def sample(self):
         return Sample(self.admin.status(), self.admin.histograms(), [])
@@ -85,8 +90,8 @@ def new_family(cluster, tmp_path):
 
         def new_family(name="first"):
             (folder := tmp_path / name).mkdir()
-            doors = opened.enter_context(open_doors(folder, "127.0.0.1", 0))
-            family = Family(cluster, folder, doors)
+            admin_listeners = opened.enter_context(open_admin_listeners(folder, "127.0.0.1", 0))
+            family = Family(cluster, folder, admin_listeners)
             opened.callback(family.gate.open)
             return family
 
@@ -158,7 +163,7 @@ def test_a_worker_that_does_not_answer_is_named(family, monkeypatch, capsys):
         raise RequestError("node s/2 is broken", 500)
 
     peers = family.add(2).server.wiring.peers
-    for call in handlers.FIGURES, handlers.METRICS, handlers.BUSIEST:
+    for call in handlers.STATISTICS, handlers.METRICS, handlers.BUSIEST:
         peers.answer(call, fail)
     assert family.admin.status()["missing"] == [{"node": "s/2", "error": "node s/2 is broken"}]
     assert family.series("bucketwheel_worker_up") == {"s/1": 1, "s/2": 0}
@@ -254,14 +259,14 @@ def test_a_watch_does_not_keep_a_drained_worker_and_its_devices(family, monkeypa
 
 
 def test_a_retired_worker_sees_through_a_command_that_it_passed_on(family):
-    with new_rota_file(1) as file, ThreadPoolExecutor() as threads:
-        (rota := Rota(file.fileno())).enter(Phase.OPEN)
-        old = family.add(seat=(seat := Seat(rota, 0, 0, 1)))
-        new = family.add(has_doors=False)
+    with new_balancer_file(1) as file, ThreadPoolExecutor() as threads:
+        (balancer := AcceptBalancer(file.fileno())).enter(Phase.OPEN)
+        old = family.add(slot=(slot := WorkerSlot(balancer, 0, 0, 1)))
+        new = family.add(has_listeners=False)
         (id,) = (row["id"] for row in family.admin.devices() if row["node"] == "s/2")
         answer = threads.submit(family.admin.send, id, "VERSION?", wait=PATIENCE)
         assert new.peer.read_line() == b"VERSION?"
-        seat.retire()
+        slot.retire()
         old.request_stop()
         for _ in range(100):  # A drain would have closed it long before the last.
             assert old.peer.ask(b"x") == b"x"

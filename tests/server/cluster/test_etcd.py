@@ -18,7 +18,7 @@ from bucketwheel.server.cluster.store.base import (
     LeaseGone,
     Put,
     Refused,
-    Swap,
+    Transaction,
     Unreachable,
 )
 from bucketwheel.server.cluster.store.etcd import failover, joining
@@ -45,7 +45,7 @@ async def refusal(settings, **changes):
 
 
 async def surely_put(store, key, value=b""):
-    """As a caller must while members fail: a swap that was under way then has no known outcome."""
+    """As a caller must while members fail: a transaction under way has no known outcome."""
     async with asyncio.timeout(PATIENCE):
         while True:
             with suppress(Unreachable):
@@ -54,8 +54,8 @@ async def surely_put(store, key, value=b""):
 
 def waiting(monkeypatch, moment=0.05, member=0.2, call=PATIENCE, check=0.02):
     """Shorten the waits that a test sits through."""
-    patience = failover.Patience(moment, member, call)
-    monkeypatch.setattr(failover.Patience, "for_lease", lambda _: patience)
+    timeouts = failover.EtcdTimeouts(moment, member, call)
+    monkeypatch.setattr(failover.EtcdTimeouts, "for_lease", lambda _: timeouts)
     monkeypatch.setattr(failover, "CHECK_SECONDS", check)
 
 
@@ -393,7 +393,7 @@ async def test_a_user_may_be_given_before_etcd_asks_for_one(etcd, tmp_path, capl
 
 
 @on_a_loop
-async def test_a_swap_that_was_turned_away_is_sent_again():
+async def test_a_transaction_that_was_turned_away_is_sent_again():
     async with Scripted().running() as member, connect({"etcd": member.url}) as store:
         member.scripts["kv/txn"] = [saying("etcdserver: no leader")]
         assert await put(store, "key") == 7
@@ -401,7 +401,7 @@ async def test_a_swap_that_was_turned_away_is_sent_again():
 
 @pytest.mark.parametrize("script", [saying("etcdserver: request timed out"), hanging_up])
 @on_a_loop
-async def test_a_swap_that_may_have_been_made_is_never_sent_again(script):
+async def test_a_transaction_that_may_have_been_made_is_never_sent_again(script):
     async with (
         Scripted().running() as one,
         Scripted().running() as two,
@@ -416,7 +416,7 @@ async def test_a_swap_that_may_have_been_made_is_never_sent_again(script):
 
 
 @on_a_loop
-async def test_a_swap_that_a_change_of_leader_swallowed_is_given_up_early(monkeypatch):
+async def test_a_transaction_that_a_change_of_leader_swallowed_is_given_up_early(monkeypatch):
     async def elect(request, answer):
         member.term += 1
         await silence(request, answer)
@@ -459,14 +459,14 @@ async def test_a_renewal_by_a_member_without_a_majority_is_not_believed():
 
 
 @on_a_loop
-async def test_a_renewal_does_not_wait_for_swaps():
+async def test_a_renewal_does_not_wait_for_transactions():
     async with Scripted().running() as member, connect({"etcd": member.url}) as store:
         member.scripts["kv/txn"] = [silence] * 200
-        swaps = [asyncio.create_task(put(store, str(number))) for number in range(200)]
+        transactions = [asyncio.create_task(put(store, str(number))) for number in range(200)]
         await store.renew(1)
-        assert not any(swap.done() for swap in swaps)
-        for swap in swaps:
-            swap.cancel()
+        assert not any(transaction.done() for transaction in transactions)
+        for transaction in transactions:
+            transaction.cancel()
 
 
 # Breaks
@@ -502,13 +502,13 @@ async def test_a_watch_alone_notices_silence_and_misses_nothing(etcd, relay, mon
 async def test_no_call_waits_for_ever_and_all_work_again_afterwards(etcd, relay, monkeypatch):
     async with connect(etcd, etcd=relay.url) as store:
         lease = await store.grant(LONG)
-        patience = store._etcd.patience
-        store._etcd.patience = failover.Patience(0.05, 0.1, 0.2)
+        timeouts = store._etcd.timeouts
+        store._etcd.timeouts = failover.EtcdTimeouts(0.05, 0.1, 0.2)
         relay.cut()
         calls = [store.grant(2), store.renew(lease), store.revoke(1), store.read("")]
         errors = await asyncio.gather(*calls, put(store, "key"), return_exceptions=True)
         assert [type(error) for error in errors] == [Unreachable] * 5
-        store._etcd.patience = patience
+        store._etcd.timeouts = timeouts
         relay.mend()
         await store.renew(lease)
 
@@ -602,6 +602,8 @@ async def test_the_member_in_use_may_fail(tmp_path, victim, fault):
             assert "held" in await values(store)
             await store.revoke(await store.grant(6))
             await writing
-            (revision,) = await store.swap([Swap({"after": 0}, [Put("after", b"", lease)])])
+            (revision,) = await store.transact(
+                [Transaction({"after": 0}, [Put("after", b"", lease)])]
+            )
             await copy.reach(revision)
             assert (copy.snapshots, list(copy.entries)) == (1, ["held", "during", "after"])

@@ -12,7 +12,7 @@ import pytest
 
 from bucketwheel.server import LockLost
 from bucketwheel.server.cluster.grace import grace_key
-from bucketwheel.server.cluster.store.base import Delete, Put, Swap
+from bucketwheel.server.cluster.store.base import Delete, Put, Transaction
 from bucketwheel.server.cluster.store.etcd import joining
 from support.coordinating import change, put, values
 from support.etcd import has_lease_faults
@@ -45,7 +45,7 @@ def end_early(cluster, victim, *witnesses):
     cluster.store.run(lambda memory: memory.revoke(lease))
     for each in witnesses:
         eventually(lambda each=each: lease not in each.node.members)
-    assert victim.node.lease.is_sure
+    assert victim.node.lease.is_valid
     return lease
 
 
@@ -60,7 +60,7 @@ def is_free(node, name="door", permits=1):
 
 
 @pytest.fixture
-def holding():
+def device_claims():
     """holding(lock) takes it until the test ends."""
     with suppress(LockLost), ExitStack() as held:
         yield held.enter_context
@@ -92,10 +92,10 @@ def test_a_node_resumes_its_own_devices_at_once(cluster, add):
     assert lease in a.node.grace.ended
 
 
-def test_a_lock_is_free_only_after_the_grace_period_and_others_at_once(cluster, add, holding):
+def test_a_lock_is_free_only_after_the_grace_period_and_others_at_once(cluster, add, device_claims):
     a, b = add("a"), add("b")
-    token = holding(a.server.app.lock("door"))
-    holding(a.server.app.semaphore("modems", 2))
+    token = device_claims(a.server.app.lock("door"))
+    device_claims(a.server.app.semaphore("modems", 2))
 
     def wait_for_door():
         with b.server.app.lock("door", timeout=PATIENCE) as token:
@@ -114,7 +114,7 @@ def test_a_lock_is_free_only_after_the_grace_period_and_others_at_once(cluster, 
 def test_a_lock_that_was_released_before_the_end_is_free(cluster, add):
     a, b = add("a"), add("b")
     assert is_free(a)
-    eventually(lambda: b.node.mirror.revision >= a.node.mirror.revision and not b.node.locks.rows)
+    eventually(lambda: b.node.cache.revision >= a.node.cache.revision and not b.node.locks.rows)
     end_early(cluster, a, b)
     assert is_free(b)
 
@@ -133,9 +133,11 @@ def test_a_lock_that_was_taken_and_lost_within_one_update_is_not_free(cluster, a
     assert is_free(b)
 
 
-def test_a_node_that_joins_in_a_grace_period_takes_no_lock_and_does_not_lead(cluster, add, holding):
+def test_a_node_that_joins_in_a_grace_period_takes_no_lock_and_does_not_lead(
+    cluster, add, device_claims
+):
     a = add("a")
-    holding(a.server.app.lock("door"))
+    device_claims(a.server.app.lock("door"))
     lease = end_early(cluster, a)
     b = add("b")
     assert not is_free(b) and stays(lambda: b.node.leader is None)
@@ -148,8 +150,8 @@ def test_another_node_leads_only_after_the_grace_period(cluster, add):
     lease = end_early(cluster, a, b)
     assert stays(lambda: a.node.term and b.node.leader is None)
     # As if it had stood before it saw the first leader, and that write had been slow.
-    late = Put(b.node.offices.key("leader"), b"%d" % b.node.lease.id, b.node.lease.id)
-    cluster.store.run(lambda memory: memory.swap([Swap({late.key: 0}, [late])]))
+    late = Put(b.node.leader_keys.key("leader"), b"%d" % b.node.lease.id, b.node.lease.id)
+    cluster.store.run(lambda memory: memory.transact([Transaction({late.key: 0}, [late])]))
     assert eventually(lambda: b.node.leader) and b.node.term is None
     end_grace(cluster, lease)
     eventually(lambda: b.node.term)
@@ -199,7 +201,7 @@ def test_the_renewal_of_a_lease_that_has_ended_is_not_believed(cluster, add):
     cluster.store.run(lambda memory: memory.revoke(old))
     eventually(lambda: lease.id != old)
     a.link.is_behind = False
-    eventually(lambda: lease.is_sure)
+    eventually(lambda: lease.is_valid)
 
 
 def test_a_node_of_a_release_with_no_grace_period_shares_the_keys(cluster, add):
@@ -229,13 +231,13 @@ def test_which_releases_of_etcd_need_it(faulty, fixed):
 
 @pytest.mark.slow
 def test_on_a_real_etcd_a_lock_outlasts_its_holders_belief_in_the_lease(
-    serve, shared_etcd, etcd, holding
+    serve, shared_etcd, etcd, device_claims
 ):
     """A release without the fault ends a lease early only when told to, so nobody waits there."""
     with Relay(etcd["etcd"]) as relay:
         a = serve(fleet_app(), **etcd | {"etcd": relay.url}, node_name="a", lease=3)
         b = serve(fleet_app(), **etcd, node_name="b")
-        holding(a.server.app.lock("door"))
+        device_claims(a.server.app.lock("door"))
         lease = a.server.wiring.node.lease
         old = lease.id
         relay.cut()
@@ -243,9 +245,9 @@ def test_on_a_real_etcd_a_lock_outlasts_its_holders_belief_in_the_lease(
         shared_etcd.call("lease/revoke", ID=old)
         with b.server.app.lock("door", timeout=PATIENCE):
             if has_lease_faults():
-                assert time.monotonic() - ended_at >= 3 and not lease.is_sure
+                assert time.monotonic() - ended_at >= 3 and not lease.is_valid
             else:
                 assert not b.server.wiring.node.grace.leases.rows
         relay.mend()
-        eventually(lambda: lease.id != old and lease.is_sure)
+        eventually(lambda: lease.id != old and lease.is_valid)
         a.close()

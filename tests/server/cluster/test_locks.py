@@ -39,7 +39,7 @@ def take(app, name="door", permits=1, **options):
 
 
 def queue_length(app):
-    queues, _ = next(iter(app.locks._held.takers.values()))
+    queues, _ = next(iter(app.locks._held.waiters.values()))
     return len(queues._node.locks.rows)
 
 
@@ -126,7 +126,7 @@ def test_a_holder_that_loses_its_lease_is_told_and_fenced_off(cluster):
         with pytest.raises(TimeoutError, match="in doubt of its lease"):
             take(a.server.app, "other", timeout=0)
         cluster.mend(a)
-        eventually(lambda: a.node.lease.is_sure)
+        eventually(lambda: a.node.lease.is_valid)
         with pytest.raises(LockLost, match="'door'"):
             held.close()
     assert take(a.server.app) > old
@@ -156,7 +156,7 @@ def test_a_time_out_holds_while_the_store_is_silent(cluster, monkeypatch):
     monkeypatch.setattr(lock_queues, "ASK_SECONDS", 0.02)
     a = cluster.add(echo_app(), lease=3600)
     eventually(lambda: a.node.term)
-    monkeypatch.setattr(a.link, "swap", lambda swaps: asyncio.sleep(PATIENCE, [None]))
+    monkeypatch.setattr(a.link, "transact", lambda transactions: asyncio.sleep(PATIENCE, [None]))
     with ThreadPoolExecutor() as threads:
         error = threads.submit(take, a.server.app, timeout=0.01).exception(PATIENCE / 2)
     assert isinstance(error, TimeoutError)

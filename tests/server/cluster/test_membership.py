@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from bucketwheel.server import StartupError
-from bucketwheel.server.cluster.store.base import Put, Swap
+from bucketwheel.server.cluster.store.base import Put, Transaction
 from support.apps import app_with_login, echo_app
 from support.etcd import Etcd, encoded
 from support.relay import Relay
@@ -48,7 +48,7 @@ def test_a_leader_whose_lease_ended_comes_back_as_a_follower(cluster, caplog):
     eventually(lambda: b.node.term)
     assert "sure of the lease again" not in caplog.text
     cluster.mend(a)
-    eventually(lambda: a.node.lease.is_sure and names(b) == ["a", "b"])
+    eventually(lambda: a.node.lease.is_valid and names(b) == ["a", "b"])
     assert (leader(a), a.node.term) == ("b", None)
     eventually(lambda: "sure of the lease again" in caplog.text)
 
@@ -70,7 +70,9 @@ def test_a_name_that_is_in_use_is_refused(cluster, rival):
 
 
 def test_keys_of_a_newer_format_are_refused(cluster):
-    cluster.store.run(lambda memory: memory.swap([Swap({}, [Put("format", b'{"version": 2}')])]))
+    cluster.store.run(
+        lambda memory: memory.transact([Transaction({}, [Put("format", b'{"version": 2}')])])
+    )
     with pytest.raises(StartupError, match="have format 2"):
         cluster.add(echo_app())
 
@@ -100,6 +102,6 @@ def test_after_etcd_is_wiped_devices_are_served_and_epochs_and_tokens_rise(serve
         for _ in range(writes):
             etcd.call("kv/put", key=encoded("another program's"))
         relay.mend()
-        eventually(lambda: lease.id not in (0, old) and lease.is_sure)
+        eventually(lambda: lease.id not in (0, old) and lease.is_valid)
         assert min(numbers()) > max(before)
         node.close()

@@ -6,8 +6,8 @@ import pytest
 
 from bucketwheel.server import Accept, App, Stage, Superseded
 from bucketwheel.server.cluster.ownership import claims, manager
-from bucketwheel.server.cluster.records import Record, Ticket, encode_record
-from bucketwheel.server.cluster.store.base import Put, Swap
+from bucketwheel.server.cluster.records import ClaimRecord, Ticket, encode_record
+from bucketwheel.server.cluster.store.base import Put, Transaction
 from support.apps import app_with_login, note_disconnects, note_errors, one_way
 from support.harness import PARADIGMS
 from support.peer import UPLOAD, numbered, uploading
@@ -87,7 +87,7 @@ def identifying_app(**options):
 
 def back_in_touch(cluster, node):
     cluster.mend(node)
-    eventually(lambda: node.node.lease.is_sure)
+    eventually(lambda: node.node.lease.is_valid)
 
 
 @every_paradigm
@@ -173,8 +173,8 @@ def test_state_goes_though_the_claim_that_was_to_inherit_it_is_the_one_lost(flee
     old.send_lines(b"wait")
     fleet.gate.expect()
     a.log_in("meter")
-    queue = a.server._engine._ownership._holdings["meter"]._claims
-    eventually(lambda: queue[0].stage is claims.Stage.LEFT)
+    queue = a.server._engine._ownership._claims_by_id["meter"]._claims
+    eventually(lambda: queue[0].stage is claims.ClaimStage.LEFT)
     elsewhere = b.log_in("meter")
     cluster.cut_off(a)
     assert elsewhere.ask(b"count") == b"1"
@@ -186,23 +186,25 @@ def test_state_goes_though_the_claim_that_was_to_inherit_it_is_the_one_lost(flee
 
 def test_a_claim_that_lands_after_its_node_has_forgotten_it_is_withdrawn(fleet_of, cluster):
     _, a, b = fleet_of()
-    late = Put(a.node.devices.key("meter"), encode_record(Record((Ticket(a.node.lease.id, 99),))))
-    cluster.store.run(lambda memory: memory.swap([Swap({}, [late])]))
+    late = Put(
+        a.node.devices.key("meter"), encode_record(ClaimRecord((Ticket(a.node.lease.id, 99),)))
+    )
+    cluster.store.run(lambda memory: memory.transact([Transaction({}, [late])]))
     assert b.log_in("meter").ask(b"1") == b"1"
 
 
 def test_the_disconnect_hook_is_skipped_however_soon_the_old_socket_closes(fleet_of, monkeypatch):
     fleet, a, b = fleet_of()
     old = a.log_in("meter")
-    unseat = claims.Holding._unseat
+    supersede = claims.DeviceClaims._supersede
 
     def unseat_and_stall(self, connection):
-        unseat(self, connection)
+        supersede(self, connection)
         old.read_to_end()
         old.close()
         a.expect(connections=0)
 
-    monkeypatch.setattr(claims.Holding, "_unseat", unseat_and_stall)
+    monkeypatch.setattr(claims.DeviceClaims, "_supersede", unseat_and_stall)
     assert b.log_in("meter").ask(b"1") == b"1"
     assert fleet.disconnects["a"] == []
 
@@ -215,7 +217,7 @@ def test_the_disconnect_hook_runs_however_soon_a_returning_device_leaves(fleet_o
     a.expect(connections=0)
     b.close()
     eventually(lambda: len(a.node.members) == 1)
-    grant = claims.Holding._grant
+    grant = claims.DeviceClaims._grant
 
     def grant_and_stall(self, claim, record):
         login = claim.login
@@ -223,7 +225,7 @@ def test_the_disconnect_hook_runs_however_soon_a_returning_device_leaves(fleet_o
         login.send_reply()
         a.expect(connections=0)
 
-    monkeypatch.setattr(claims.Holding, "_grant", grant_and_stall)
+    monkeypatch.setattr(claims.DeviceClaims, "_grant", grant_and_stall)
     peer = a.connect()
     peer.send_lines(b"meter")
     peer.half_close()
@@ -318,7 +320,7 @@ def test_late_logins_do_not_each_keep_the_device_for_a_while(fleet_of, monkeypat
         return app
 
     async def age_claims():
-        for claim in b.server._engine._ownership._holdings["meter"]._claims:
+        for claim in b.server._engine._ownership._claims_by_id["meter"]._claims:
             claim.held_at -= 3600
 
     _, a, b = fleet_of(app)
@@ -532,7 +534,7 @@ def test_forgotten_devices_leave_nothing_behind(cluster):
             peer.close()
     for node in (a, b):
         ownership = node.server._engine._ownership
-        eventually(lambda o=ownership: not (o._holdings or o._gates._gates or o._in_flight))
+        eventually(lambda o=ownership: not (o._claims_by_id or o._gates._gates or o._in_flight))
     eventually(lambda: not a.node.devices.rows)
 
 

@@ -63,5 +63,5 @@ def test_a_worker_serves_through_the_fault_and_takes_logins_after_it(cluster, tm
     fault.mend()
     for peer in waiting:
         assert [peer.read_line(), peer.read_line()] == [b"OK", b"after"]
-    assert worker.node.lease.is_sure and worker.node.lease.id == lease
+    assert worker.node.lease.is_valid and worker.node.lease.id == lease
     assert "revisions.db" in caplog.text

@@ -9,7 +9,7 @@ import pytest
 from bucketwheel.server.collector import database as reader_module
 from bucketwheel.server.collector import writer as writer_module
 from bucketwheel.server.collector.app import BATCH_LINES
-from bucketwheel.server.collector.database import Reader, open_for_writing
+from bucketwheel.server.collector.database import ReadingsReader, open_for_writing
 from bucketwheel.server.collector.writer import NotStored, Writer
 from bucketwheel.server.errors import StartupError
 from support.collector import stored
@@ -53,7 +53,7 @@ def test_a_newer_format_is_refused_and_left_alone(path):
     before = path.read_bytes()
     with pytest.raises(StartupError, match=r"has format 2.*Upgrade"):
         open_for_writing(path)
-    with closing(Reader(path)) as reader, pytest.raises(StartupError, match="has format 2"):
+    with closing(ReadingsReader(path)) as reader, pytest.raises(StartupError, match="has format 2"):
         list(reader.unread())
     assert path.read_bytes() == before
 
@@ -111,7 +111,7 @@ def test_a_closed_writer_refuses_instead_of_hanging(path):
 def test_a_reader_holds_one_page_and_no_transaction(monkeypatch, path, writer, limit):
     monkeypatch.setattr(reader_module, limit, 2)
     writer.append("m", [b"a", b"b", b"c", b"d", b"e"])
-    with closing(Reader(path)) as reader:
+    with closing(ReadingsReader(path)) as reader:
         unread = reader.unread()
         assert next(unread).payload == "a"
         execute(path, "UPDATE readings SET payload = upper(payload)")
@@ -123,7 +123,7 @@ def test_a_reader_holds_one_page_and_no_transaction(monkeypatch, path, writer, l
 
 def test_a_reader_may_start_before_the_table_exists(path):
     path.touch()
-    with closing(Reader(path)) as reader:
+    with closing(ReadingsReader(path)) as reader:
         assert list(reader.unread()) == []
         writer = Writer(path)
         with writer.running():

@@ -13,9 +13,9 @@ from bucketwheel.server import Server, StartupError
 from bucketwheel.server.cluster.jobs import etcd_layout, etcd_store, leader
 from bucketwheel.server.cluster.jobs.journal import HEAD_KEY, Journal
 from bucketwheel.server.cluster.jobs.shared_store import SharedStore
-from bucketwheel.server.cluster.store.base import Put, Refused, Swap, Unreachable
+from bucketwheel.server.cluster.store.base import Put, Refused, Transaction, Unreachable
 from bucketwheel.server.jobs import store
-from bucketwheel.server.jobs.errors import Deposed, Unavailable
+from bucketwheel.server.jobs.errors import LeadershipLost, Unavailable
 from support.jobs import column, counts, ended, fleet_app, numbered, reaches, run
 from support.process import serving
 from support.waiting import eventually
@@ -142,18 +142,18 @@ def test_jobs_cannot_fill_etcd(cluster, app, monkeypatch):
 @pytest.mark.parametrize("fault", ["answer lost", "request lost", "refused once written"])
 def test_a_write_in_doubt_repeats_nothing_and_loses_nothing(cluster, app, calls, fault):
     node = cluster.add(app)
-    swap, writes = node.link.swap, Counter()
+    transact, writes = node.link.transact, Counter()
 
-    async def faulty(swaps):
-        writes["all"] += any(HEAD_KEY in each.expect for each in swaps)
-        if writes["all"] not in (5, 8) or HEAD_KEY not in swaps[0].expect:
-            return await swap(swaps)
+    async def faulty(transactions):
+        writes["all"] += any(HEAD_KEY in each.expect for each in transactions)
+        if writes["all"] not in (5, 8) or HEAD_KEY not in transactions[0].expect:
+            return await transact(transactions)
         if fault != "request lost":
-            await swap(swaps)
+            await transact(transactions)
         raise Refused("full") if fault == "refused once written" else Unreachable("lost")
 
     node.server.jobs.all()
-    node.link.swap = faulty
+    node.link.transact = faulty
     job = run(node.server.jobs, "odd_ones_fail", {"count": 4}, concurrency=1)
     assert (counts(job), sorted(calls)) == ({"succeeded": 2, "failed": 2}, [0, 1, 2, 3])
     assert writes["all"] > 8
@@ -163,15 +163,15 @@ def test_a_deposed_leader_cannot_write_to_etcd_whatever_it_believes(cluster):
     old = cluster.add(fleet_app())
     journal = Journal(old.node, eventually(lambda: old.node.term))
     journal.write([[Put("jobs/test", b"")]])
-    swap = old.link.swap
+    transact = old.link.transact
 
-    async def late(swaps):
-        if HEAD_KEY in swaps[0].expect:
+    async def late(transactions):
+        if HEAD_KEY in transactions[0].expect:
             await old.link.revoke(old.node.lease.id)
-        return await swap(swaps)
+        return await transact(transactions)
 
-    old.link.swap = late
-    with pytest.raises(Deposed):
+    old.link.transact = late
+    with pytest.raises(LeadershipLost):
         journal.write([[Put("jobs/test-late", b"")]])
     assert keys(cluster, "jobs/test") == ["jobs/test"]
 
@@ -179,17 +179,19 @@ def test_a_deposed_leader_cannot_write_to_etcd_whatever_it_believes(cluster):
 def test_a_deposed_leader_cannot_write_to_the_folder_whatever_it_believes(tmp_path):
     with closing(SharedStore(tmp_path, lambda: True)) as old:
         assert old.add_draft() == 1
-        with pytest.raises(Deposed):
+        with pytest.raises(LeadershipLost):
             SharedStore(tmp_path, lambda: False)  # Frozen before it began: it unseats nobody.
         assert old.add_draft() == 2
         with closing(SharedStore(tmp_path, lambda: True)) as new:
-            with pytest.raises(Deposed):
+            with pytest.raises(LeadershipLost):
                 old.add_draft()
             assert new.add_draft() == 3
 
 
 def test_a_newer_format_in_etcd_is_refused(cluster, app):
-    cluster.store.run(lambda memory: memory.swap([Swap({}, [Put(HEAD_KEY, b'{"version": 2}')])]))
+    cluster.store.run(
+        lambda memory: memory.transact([Transaction({}, [Put(HEAD_KEY, b'{"version": 2}')])])
+    )
     with pytest.raises(StartupError, match="jobs have format 2"):
         cluster.add(app)
 

@@ -287,7 +287,7 @@ def test_a_start_that_was_stored_but_never_sent_is_made_once(add, cluster, tampe
     unsent, term = [], a.node.term
 
     async def lose_go(call, member, request, make):
-        is_old = call is channel.ORDERS and request.reign.term == term
+        is_old = call is channel.ORDERS and request.leader_epoch.term == term
         if is_old and any(isinstance(each, messages.Go) for each in request.messages):
             unsent.append(request)
             raise NotDelivered("lost")
@@ -394,7 +394,7 @@ def test_a_draining_node_s_devices_do_not_expire_while_they_move(add):
     a, b = add("a"), add("b")
     busy = log_in(b, "busy")
     log_in(b, "m")
-    holding = a.jobs.submit("ping", ids=["busy"])["id"]
+    device_claims = a.jobs.submit("ping", ids=["busy"])["id"]
     assert busy.read_line() == b"PING"
     b.request_stop()
     id = b.jobs.submit("visit", ids=["m"], expires=0)["id"]
@@ -402,7 +402,7 @@ def test_a_draining_node_s_devices_do_not_expire_while_they_move(add):
     log_in(a, "m")
     assert counts(ended(a.jobs, id)) == {"succeeded": 1}
     busy.send_lines(b"PONG")
-    assert counts(ended(a.jobs, holding)) == {"succeeded": 1}
+    assert counts(ended(a.jobs, device_claims)) == {"succeeded": 1}
 
 
 def test_a_node_in_doubt_starts_nothing(add):
@@ -410,7 +410,7 @@ def test_a_node_in_doubt_starts_nothing(add):
     b.link.is_cut = True
 
     async def doubt():
-        b.node.lease._vouch(0)
+        b.node.lease._set_valid_until(0)
 
     b.node.run(doubt)
     job = run(a.jobs, "where", {"count": 6})
@@ -452,7 +452,7 @@ def test_a_stop_that_cannot_hand_in_an_outcome_says_so(add, cluster, gate, caplo
     a.jobs.submit("held", {"count": 1})
     gate.expect(1)
     cluster.cut_off(a)
-    eventually(lambda: a.jobs._office._thread is None)
+    eventually(lambda: a.jobs._leader_key._thread is None)
     gate.open()
     eventually(lambda: not a.server._pool.running)
     a.request_stop()

@@ -55,16 +55,16 @@ def test_a_server_in_a_program_refuses_processes():
 
 def test_a_device_that_never_waits_for_a_reply_keeps_its_order(tmp_path):
     with supervised(tmp_path, *LONG_LEASE, processes=3) as server:
-        assert hasty_order(server, 150) == list(range(150))
+        assert hasty_order(server, tmp_path, 150) == list(range(150))
 
 
 def test_connections_are_spread_and_a_dead_workers_device_moves_at_once(tmp_path):
     with supervised(tmp_path, *LONG_LEASE) as server, ExitStack() as held:
         first = workers(server)
-        takers = [visit(server.port)[0] for _ in range(60)]
+        waiters = [visit(server.port)[0] for _ in range(60)]
         burst = [held.enter_context(closing(Peer(server.port))) for _ in range(100)]
-        takers += [int(peer.ask(b"burst-%d" % n)) for n, peer in enumerate(burst)]
-        assert set(takers) == first and most_taken(takers) <= 30
+        waiters += [int(peer.ask(b"burst-%d" % n)) for n, peer in enumerate(burst)]
+        assert set(waiters) == first and most_taken(waiters) <= 30
         assert set(map(int, (tmp_path / "imported-by").read_text().split())) == first
 
         with device(server.port, b"meter") as before:

@@ -38,7 +38,7 @@ def test_a_name_is_all_that_each_node_needs(tmp_path, joining):
 
 def test_a_device_that_never_waits_keeps_its_order_among_one_ports_workers(tmp_path, joining):
     with supervised(tmp_path, *joining, "--node-name", "a", "--lease", "1h") as server:
-        assert hasty_order(server, 150) == list(range(150))
+        assert hasty_order(server, tmp_path, 150) == list(range(150))
 
 
 def test_a_dead_workers_lease_is_revoked_in_etcd(tmp_path, joining):

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from bucketwheel.server.cluster.store.base import Refused
-from bucketwheel.server.cluster.store.etcd.messages import Login
+from bucketwheel.server.cluster.store.etcd.messages import AuthRequest
 from bucketwheel.server.errors import StartupError
 from bucketwheel.server.logs import log
 from bucketwheel.server.net.certificates import client_context, load_own_certificate
@@ -23,7 +23,7 @@ class Credentials:
         self._seen = self._versions()
         self._context = self._load()
 
-    def login(self) -> Login | None:
+    def login(self) -> AuthRequest | None:
         user, path = self._settings.etcd_user, self._settings.etcd_password_file
         if user is None or path is None:
             return None
@@ -31,7 +31,7 @@ class Credentials:
             password = file.read(MAX_PASSWORD_CHARACTERS).strip("\n")
         if not password or "\n" in password:
             raise Refused(f"{path} must hold the password alone. Check --etcd-password-file.")
-        return Login(user, password)
+        return AuthRequest(user, password)
 
     def context(self) -> ssl.SSLContext:
         if (versions := self._versions()) != self._seen:

@@ -15,9 +15,9 @@ from typing import Self, TypeVar
 
 import aiohttp
 
-from bucketwheel.server.cluster.store.base import CoordinationError, Unreachable
+from bucketwheel.server.cluster.store.base import StoreError, Unreachable
 from bucketwheel.server.cluster.store.etcd.faults import Absent, NotDone, Unfit
-from bucketwheel.server.cluster.store.etcd.member import Member
+from bucketwheel.server.cluster.store.etcd.member import EtcdMember
 from bucketwheel.server.cluster.store.etcd.messages import Answer
 from bucketwheel.server.logs import log
 
@@ -28,7 +28,7 @@ PAUSE_SECONDS = 0.05  # Between tries, once every member has failed.
 
 
 @dataclass(frozen=True)
-class Patience:
+class EtcdTimeouts:
     """In seconds."""
 
     moment: float  # Until another member is asked as well.
@@ -40,7 +40,7 @@ class Patience:
         return cls(min(lease / 10, 1), min(max(lease / 4, 1), 2), min(max(lease, 4), 10))
 
 
-class Turns:
+class CallSlots:
     """Bounds how many calls of one kind are under way, and how long the rest wait."""
 
     def __init__(self, at_once: int, seconds: float) -> None:
@@ -62,26 +62,26 @@ class Turns:
 
 class Failover:
     def __init__(
-        self, members: Sequence[Member], twins: Sequence[Member], patience: Patience
+        self, members: Sequence[EtcdMember], twins: Sequence[EtcdMember], timeouts: EtcdTimeouts
     ) -> None:
         """`twins` are the members again, on connections that only checks use."""
         self.members = members
         self._twins = dict(zip(members, twins, strict=True))
-        self.patience = patience
+        self.timeouts = timeouts
         self.current = members[0]
         self._term = 0
         self._sent_once: set[asyncio.Timeout] = set()
         self._streams: set[aiohttp.ClientResponse] = set()
 
-    async def ask(self, attempt: Callable[[Member], Awaitable[A]], is_heavy: bool = False) -> A:
+    async def ask(self, attempt: Callable[[EtcdMember], Awaitable[A]], is_heavy: bool = False) -> A:
         """Return the first answer to a call that may be made many times, even at once."""
         first = self.current
         turns = itertools.islice(itertools.cycle(self.members), self.members.index(first), None)
-        moment = self.patience.member if is_heavy else self.patience.moment
+        moment = self.timeouts.member if is_heavy else self.timeouts.moment
         clock = asyncio.get_running_loop().time
-        deadline = clock() + self.patience.call
-        under_way: dict[asyncio.Future[A], Member] = {}
-        failures: dict[Member, CoordinationError] = {}
+        deadline = clock() + self.timeouts.call
+        under_way: dict[asyncio.Future[A], EtcdMember] = {}
+        failures: dict[EtcdMember, StoreError] = {}
         try:
             while (left := deadline - clock()) > 0:
                 member = next(turns)
@@ -110,9 +110,9 @@ class Failover:
                 task.add_done_callback(lambda task: task.cancelled() or task.exception())
         raise self._summed_up(failures)
 
-    async def ask_once(self, attempt: Callable[[Member], Awaitable[A]]) -> A:
+    async def ask_once(self, attempt: Callable[[EtcdMember], Awaitable[A]]) -> A:
         """Return the answer to a call that must not be made twice."""
-        deadline = asyncio.get_running_loop().time() + self.patience.call
+        deadline = asyncio.get_running_loop().time() + self.timeouts.call
         try:
             while True:
                 with suppress(NotDone):
@@ -125,13 +125,13 @@ class Failover:
 
     async def find(self) -> Answer:
         """Settle on a member that is in touch with a majority."""
-        return await self.ask(Member.confirm)
+        return await self.ask(EtcdMember.confirm)
 
     async def stream(self, path: str, request: object, kind: type[A]) -> AsyncGenerator[A, None]:
         """Yield the answers of the member in use. Raises Unreachable once it is in doubt."""
         member = self.current
         try:
-            async with asyncio.timeout(self.patience.member):
+            async with asyncio.timeout(self.timeouts.member):
                 await self._twins[member].confirm()  # So that its connection is the older.
                 stream = await member.open(path, request)
         except TimeoutError:
@@ -155,16 +155,16 @@ class Failover:
             await asyncio.sleep(CHECK_SECONDS)
             member = self.current
             try:
-                async with asyncio.timeout(self.patience.member):
+                async with asyncio.timeout(self.timeouts.member):
                     answer = await self._twins[member].confirm()
                 self._note_term(answer.header.raft_term)
-            except (TimeoutError, CoordinationError):
+            except (TimeoutError, StoreError):
                 if member is self.current:
                     self._end_streams()
-                    with suppress(CoordinationError):
+                    with suppress(StoreError):
                         await self.find()
 
-    async def _send_once(self, attempt: Callable[[Member], Awaitable[A]], deadline: float) -> A:
+    async def _send_once(self, attempt: Callable[[EtcdMember], Awaitable[A]], deadline: float) -> A:
         async with asyncio.timeout_at(deadline) as limit:
             self._sent_once.add(limit)
             try:
@@ -172,7 +172,7 @@ class Failover:
             finally:
                 self._sent_once.remove(limit)
 
-    def _use(self, member: Member) -> None:
+    def _use(self, member: EtcdMember) -> None:
         if member is not self.current:
             log.info("now using etcd at %s, in place of %s", member.url, self.current.url)
             self.current = member
@@ -186,7 +186,7 @@ class Failover:
 
     def _hurry(self) -> None:
         """Calls that cannot be repeated are now unlikely to be answered: let their callers know."""
-        soon = asyncio.get_running_loop().time() + self.patience.member
+        soon = asyncio.get_running_loop().time() + self.timeouts.member
         for limit in self._sent_once:
             if not limit.expired():
                 limit.reschedule(min(limit.when() or soon, soon))
@@ -195,7 +195,7 @@ class Failover:
         for stream in self._streams:
             stream.close()
 
-    def _summed_up(self, failures: dict[Member, CoordinationError]) -> CoordinationError:
+    def _summed_up(self, failures: dict[EtcdMember, StoreError]) -> StoreError:
         if all(isinstance(failures.get(each), Unfit) for each in self.members):
             return failures[self.members[0]]
         causes = [failures.get(each, f"etcd at {each.url} did not answer") for each in self.members]

@@ -4,15 +4,15 @@ They are told apart by their text, as etcd's own client does: one code covers se
 """
 
 from bucketwheel.server.cluster.store.base import (
-    CoordinationError,
     LeaseGone,
     Refused,
+    StoreError,
     Unreachable,
 )
 
 
 class NotDone(Unreachable):
-    """This member surely did nothing, so even a swap may be sent again."""
+    """This member surely did nothing, so even a transaction may be sent again."""
 
 
 class Absent(NotDone):
@@ -23,7 +23,7 @@ class Unfit(Refused):
     """What is at this URL cannot be used. The others may yet serve."""
 
 
-class Stranger(Unfit):
+class NotEtcd(Unfit):
     """It is a member of some other etcd."""
 
 
@@ -35,7 +35,7 @@ class LoginNotNeeded(Refused):
     """etcd has no users."""
 
 
-class Compacted(CoordinationError):
+class Compacted(StoreError):
     """The history that was asked for is gone."""
 
 
@@ -53,7 +53,7 @@ MEANINGS: dict[str, tuple[type[Exception], str]] = {
     "etcdserver: not capable": (NotDone, ""),
     "requested lease not found": (LeaseGone, ""),
     "required revision has been compacted": (Compacted, ""),
-    "duplicate key given": (ValueError, "A swap may change each key only once."),
+    "duplicate key given": (ValueError, "A transaction may change each key only once."),
     "user name is empty": (LoginNeeded, GIVE_A_USER),
     "invalid auth token": (LoginNeeded, ""),
     "revision of auth store is old": (LoginNeeded, ""),

@@ -11,24 +11,24 @@ from urllib.parse import urlsplit
 from msgspec.structs import replace
 
 from bucketwheel.server.cluster.store.base import (
-    CoordinationError,
-    Coordinator,
+    KeyValueStore,
     Refused,
+    StoreError,
     Unreachable,
 )
-from bucketwheel.server.cluster.store.etcd.coordinator import Etcd
 from bucketwheel.server.cluster.store.etcd.credentials import Credentials
-from bucketwheel.server.cluster.store.etcd.failover import Failover, Patience
-from bucketwheel.server.cluster.store.etcd.faults import Stranger
+from bucketwheel.server.cluster.store.etcd.failover import EtcdTimeouts, Failover
+from bucketwheel.server.cluster.store.etcd.faults import NotEtcd
 from bucketwheel.server.cluster.store.etcd.keys import Keys
-from bucketwheel.server.cluster.store.etcd.member import Access, Member, new_session
+from bucketwheel.server.cluster.store.etcd.member import Access, EtcdMember, new_session
 from bucketwheel.server.cluster.store.etcd.messages import (
     Answer,
     Compare,
     Operation,
     PutKey,
-    Transaction,
+    TxnRequest,
 )
+from bucketwheel.server.cluster.store.etcd.store import Etcd
 from bucketwheel.server.errors import StartupError
 from bucketwheel.server.logs import log
 from bucketwheel.server.net.tls import describe
@@ -38,19 +38,19 @@ DIAGNOSIS_SECONDS = 1.0  # For each step.
 
 
 @asynccontextmanager
-async def connect(settings: Settings) -> AsyncIterator[Coordinator]:
+async def connect(settings: Settings) -> AsyncIterator[KeyValueStore]:
     """Raises StartupError for a fault that someone must mend, or Unreachable if nothing answers."""
     urls, keys = settings.etcd or (), Keys(settings.etcd_prefix)
     async with new_session() as calls, new_session() as checks:
         try:
             access = Access(Credentials(settings), keys.root)
-            members = [Member(url, calls, access) for url in urls]
-            twins = [Member(url, checks, access) for url in urls]
-            etcd = Failover(members, twins, Patience.for_lease(settings.lease))
+            members = [EtcdMember(url, calls, access) for url in urls]
+            twins = [EtcdMember(url, checks, access) for url in urls]
+            etcd = Failover(members, twins, EtcdTimeouts.for_lease(settings.lease))
             await _check_access(etcd, keys, access.credentials)
             has_lease_faults, *_ = await asyncio.gather(
-                any_has_lease_faults(members, etcd.patience.member),
-                *(_check_member(each, etcd.patience.member) for each in members),
+                any_has_lease_faults(members, etcd.timeouts.member),
+                *(_check_member(each, etcd.timeouts.member) for each in members),
             )
         except Refused as error:
             raise StartupError(str(error)) from None
@@ -67,9 +67,9 @@ async def connect(settings: Settings) -> AsyncIterator[Coordinator]:
 async def _check_access(etcd: Failover, keys: Keys, credentials: Credentials) -> None:
     """Read, and ask for a write that can never happen: etcd checks the right to it all the same."""
     read = replace(keys.under(""), limit=1)
-    write = Transaction([Compare(keys.root, -1)], [Operation(PutKey(keys.root))])
+    write = TxnRequest([Compare(keys.root, -1)], [Operation(PutKey(keys.root))])
     try:
-        async with asyncio.timeout(etcd.patience.member):
+        async with asyncio.timeout(etcd.timeouts.member):
             await etcd.find()
     except (TimeoutError, Unreachable):
         context = credentials.context()
@@ -80,14 +80,14 @@ async def _check_access(etcd: Failover, keys: Keys, credentials: Credentials) ->
     await etcd.ask(lambda member: member.call("kv/txn", write, Answer))
 
 
-async def _check_member(member: Member, seconds: float) -> None:
+async def _check_member(member: EtcdMember, seconds: float) -> None:
     """Say now if a spare would not do. Only one of another etcd stops the start."""
     try:
         async with asyncio.timeout(seconds):
             await member.confirm()
-    except Stranger:
+    except NotEtcd:
         raise
-    except (TimeoutError, CoordinationError) as error:
+    except (TimeoutError, StoreError) as error:
         cause = str(error) or f"{member.url} did not answer"
         log.warning("a member of etcd cannot be used for now: %s", cause)
 
@@ -100,10 +100,10 @@ def _tls_fault(url: str, context: ssl.SSLContext) -> str | None:
     """
     parts = urlsplit(url)
 
-    def dial() -> socket.socket:
+    def client_for() -> socket.socket:
         return socket.create_connection((parts.hostname, parts.port or 0), DIAGNOSIS_SECONDS)
 
-    with suppress(OSError), dial() as plain:
+    with suppress(OSError), client_for() as plain:
         plain.sendall(b"GET /version HTTP/1.0\r\n\r\n")
         if plain.recv(64).startswith((b"HTTP/1.0 200", b"HTTP/1.1 200")):
             if parts.scheme == "http":
@@ -111,7 +111,10 @@ def _tls_fault(url: str, context: ssl.SSLContext) -> str | None:
             return f"etcd at {url} does not speak TLS. Begin the URLs in --etcd with http://."
     speaks_tls = f"etcd at {url} speaks TLS. Begin the URLs in --etcd with https://."
     try:
-        with dial() as plain, context.wrap_socket(plain, server_hostname=parts.hostname) as secure:
+        with (
+            client_for() as plain,
+            context.wrap_socket(plain, server_hostname=parts.hostname) as secure,
+        ):
             if parts.scheme == "http":
                 return speaks_tls
             secure.recv(1)
@@ -141,14 +144,14 @@ def has_lease_faults(release: str) -> bool:
     return (major, minor) < min(FIRST_FIXED)
 
 
-async def any_has_lease_faults(members: Sequence[Member], seconds: float) -> bool:
+async def any_has_lease_faults(members: Sequence[EtcdMember], seconds: float) -> bool:
     """Any member may come to lead, so one that does not answer in time counts as having them."""
 
-    async def release_of(member: Member) -> str:
+    async def release_of(member: EtcdMember) -> str:
         try:
             async with asyncio.timeout(seconds):
                 return await member.release()
-        except (TimeoutError, CoordinationError):
+        except (TimeoutError, StoreError):
             return ""
 
     return any(map(has_lease_faults, await asyncio.gather(*map(release_of, members))))

@@ -1,20 +1,20 @@
-"""Keys as etcd has them, under /PREFIX/, and swaps as its transactions. No I/O."""
+"""Keys as etcd has them, under /PREFIX/, and transactions as its transactions. No I/O."""
 
 from collections.abc import Iterator, Sequence
 
-from bucketwheel.server.cluster.store.base import Delete, Entry, Put, Swap, size_of
+from bucketwheel.server.cluster.store.base import Delete, Entry, Put, Transaction, size_of
 from bucketwheel.server.cluster.store.etcd.messages import (
     Compare,
     KeyValue,
     Operation,
     PutKey,
     Range,
-    Transaction,
+    TxnRequest,
 )
 
 # etcd's default --max-txn-ops. A nested transaction may have only what the outer one leaves over.
 MAX_OPERATIONS = 128
-BATCH_BYTES = 2**19  # A third of its default --max-request-bytes. A larger swap goes alone.
+BATCH_BYTES = 2**19  # A third of its default --max-request-bytes. A larger transaction goes alone.
 BYTES_PER_OPERATION = 32  # Tags, lengths and a revision or a lease.
 
 
@@ -30,33 +30,37 @@ class Keys:
         key = stored.key[len(self.root) :].decode(errors="backslashreplace")
         return Entry(key, stored.value, stored.create_revision, stored.mod_revision)
 
-    def transaction(self, swaps: Sequence[Swap]) -> Transaction:
-        """One that holds a transaction for each swap, so that they stand or fall singly."""
-        nested = [Operation(request_txn=self._nested(swap)) for swap in swaps]
+    def transaction(self, transactions: Sequence[Transaction]) -> TxnRequest:
+        """One that holds a transaction for each transaction, so that they stand or fall singly."""
+        nested = [Operation(request_txn=self._nested(transaction)) for transaction in transactions]
         # etcd 3.4 does not hold nested writes to its quota, and would let them fill the disk. A
         # write in the branch that is never taken makes it look. Deleting stays possible when full.
-        writes = any(isinstance(change, Put) for swap in swaps for change in swap.then)
-        return Transaction([], nested, failure=[Operation(PutKey(self.root))] if writes else [])
+        writes = any(
+            isinstance(change, Put) for transaction in transactions for change in transaction.then
+        )
+        return TxnRequest([], nested, failure=[Operation(PutKey(self.root))] if writes else [])
 
-    def batches(self, swaps: Sequence[Swap]) -> Iterator[slice]:
+    def batches(self, transactions: Sequence[Transaction]) -> Iterator[slice]:
         """Divide them into runs that each fit one transaction."""
         start = widest = total = 0
-        for index, swap in enumerate(swaps):
-            width = max(len(swap.expect), len(swap.then))
-            operations = len(swap.expect) + len(swap.then) + 1
-            size = size_of(swap) + operations * (len(self.root) + BYTES_PER_OPERATION)
+        for index, transaction in enumerate(transactions):
+            width = max(len(transaction.expect), len(transaction.then))
+            operations = len(transaction.expect) + len(transaction.then) + 1
+            size = size_of(transaction) + operations * (len(self.root) + BYTES_PER_OPERATION)
             widest, total = max(widest, width), total + size
             if index > start and (
                 index - start + 1 + widest > MAX_OPERATIONS or total > BATCH_BYTES
             ):
                 yield slice(start, index)
                 start, widest, total = index, width, size
-        if swaps:
-            yield slice(start, len(swaps))
+        if transactions:
+            yield slice(start, len(transactions))
 
-    def _nested(self, swap: Swap) -> Transaction:
-        compare = [Compare(self._stored(key), revision) for key, revision in swap.expect.items()]
-        return Transaction(compare, [self._operation(change) for change in swap.then])
+    def _nested(self, transaction: Transaction) -> TxnRequest:
+        compare = [
+            Compare(self._stored(key), revision) for key, revision in transaction.expect.items()
+        ]
+        return TxnRequest(compare, [self._operation(change) for change in transaction.then])
 
     def _operation(self, change: Put | Delete) -> Operation:
         if isinstance(change, Put):

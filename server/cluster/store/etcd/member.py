@@ -27,7 +27,7 @@ from bucketwheel.server.cluster.store.etcd.faults import (
     LoginNeeded,
     LoginNotNeeded,
     NotDone,
-    Stranger,
+    NotEtcd,
     Unfit,
     fault,
 )
@@ -70,7 +70,7 @@ def new_session() -> aiohttp.ClientSession:
     )
 
 
-class Member:
+class EtcdMember:
     def __init__(self, url: str, session: aiohttp.ClientSession, access: Access) -> None:
         self.url = url
         self._session = session
@@ -182,7 +182,7 @@ class Member:
         if self._access.cluster_id is None:
             self._access.cluster_id = answer.header.cluster_id
         if answer.header.cluster_id != self._access.cluster_id:
-            raise Stranger(
+            raise NotEtcd(
                 f"{self.url} is of another etcd cluster than the one that answered first. "
                 "Give --etcd the members of one cluster."
             )

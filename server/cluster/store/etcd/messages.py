@@ -11,14 +11,14 @@ from msgspec import Struct, field
 T = TypeVar("T")
 
 
-class Header(Struct):
+class ResponseHeader(Struct):
     cluster_id: int
     revision: int = 0
     raft_term: int = 0
 
 
 class Answer(Struct):
-    header: Header
+    header: ResponseHeader
 
 
 class Failure(Struct):
@@ -36,7 +36,7 @@ class Version(Struct):
     etcdserver: str
 
 
-class Login(Struct):
+class AuthRequest(Struct):
     name: str
     password: str
 
@@ -53,7 +53,7 @@ class LeaseId(Struct):
     id: int = field(name="ID")
 
 
-class Lease(Answer):
+class LeaseAnswer(Answer):
     id: int = field(name="ID")
     seconds: int = field(name="TTL", default=0)  # None are left of one that has ended.
 
@@ -72,7 +72,7 @@ class KeyValue(Struct, gc=False):
     value: bytes = b""
 
 
-class Page(Answer):
+class RangePage(Answer):
     kvs: list[KeyValue] = []
     more: bool = False
 
@@ -93,21 +93,21 @@ class PutKey(Struct, omit_defaults=True, gc=False):
 class Operation(Struct, omit_defaults=True):
     request_put: PutKey | None = None
     request_delete_range: Range | None = None
-    request_txn: "Transaction | None" = None
+    request_txn: "TxnRequest | None" = None
 
 
-class Transaction(Struct, omit_defaults=True):
+class TxnRequest(Struct, omit_defaults=True):
     compare: list[Compare]
     success: list[Operation]
     failure: list[Operation] = []
 
 
-class Outcome(Struct, gc=False):
+class OperationResult(Struct, gc=False):
     succeeded: bool = False
 
 
 class Response(Struct, gc=False):
-    response_txn: Outcome
+    response_txn: OperationResult
 
 
 class Outcomes(Answer):

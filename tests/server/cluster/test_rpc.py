@@ -12,7 +12,7 @@ import pytest
 from bucketwheel.server import StartupError
 from bucketwheel.server.cluster.rpc import listener
 from bucketwheel.server.cluster.rpc.calls import Call, NoAnswer, NotDelivered
-from bucketwheel.server.cluster.rpc.connection import Line, Stranger
+from bucketwheel.server.cluster.rpc.connection import AuthenticationError, SignedConnection
 from bucketwheel.server.errors import RequestError
 from bucketwheel.server.settings import Settings
 from support.apps import echo_app
@@ -137,7 +137,7 @@ def test_a_node_in_doubt_takes_no_call(pair):
     heard = answer(b)
     b.link.is_cut = True
     b.node.run(lambda: asyncio.sleep(0.01))
-    b.node.lease.sure_until = 0
+    b.node.lease.valid_until = 0
     with pytest.raises(NotDelivered, match="node b is in doubt of its lease"):
         call(a, "b")
     assert not heard
@@ -161,10 +161,10 @@ def test_only_a_holder_of_the_secret_gets_in_and_no_message_counts_twice(cluster
         reader, writer = await asyncio.open_connection("127.0.0.1", urlsplit(to.url).port)
         written, write = [], writer.write
         writer.write = lambda data: (written.append(data), write(data))
-        line = Line(reader, writer)
+        line = SignedConnection(reader, writer)
         try:
             await line.greet(secret, to.lease)
-        except Stranger:
+        except AuthenticationError:
             await line.send(b"")  # It goes on regardless.
         else:
             await line.send(b'[1, "say", "once"]')
@@ -223,7 +223,7 @@ def test_a_certificate_must_name_the_advertised_address(cluster, node_tls):
     ("wrong", "advice"),
     [
         ({"node_tls_ca": None}, "needs both"),
-        ({"node_tls_ca": __file__}, "no PEM certificate. Check --node-tls-ca"),
+        ({"node_tls_ca": __file__}, "no whole certificate in PEM form. Check --node-tls-ca"),
         ({"node_tls_key": "missing.pem"}, "Check --node-tls-key"),
         ({"node_advertise": "0.0.0.0"}, "Give --node-advertise"),
     ],
@@ -248,10 +248,10 @@ def test_loopback_is_never_called_from_another_machine(cluster, monkeypatch, cap
 def test_only_a_worker_moves_on_from_a_port_that_is_taken():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
-        alone = listener.open_door(Settings(node_port=port, **ETCD))
+        alone = listener.open_node_listener(Settings(node_port=port, **ETCD))
         with pytest.raises(StartupError, match="for other nodes: Address already in use"), alone:
             pass
-        with listener.open_door(Settings(node_port=port, processes=8, **ETCD)) as opened:
+        with listener.open_node_listener(Settings(node_port=port, processes=8, **ETCD)) as opened:
             assert port < urlsplit(opened.url).port < port + 16
 
 

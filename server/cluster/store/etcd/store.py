@@ -1,4 +1,4 @@
-"""Leases and swaps as calls to etcd. coordination.py says what each promises."""
+"""Leases and transactions as calls to etcd. coordination.py says what each promises."""
 
 import asyncio
 from collections import deque
@@ -8,28 +8,28 @@ from contextlib import aclosing, suppress
 from msgspec.structs import replace
 
 from bucketwheel.server.cluster.store.base import (
-    CoordinationError,
     Entry,
     LeaseGone,
     Refused,
-    Swap,
+    StoreError,
+    Transaction,
     Unreachable,
     Update,
     check_limits,
 )
-from bucketwheel.server.cluster.store.etcd.failover import Failover, Turns
+from bucketwheel.server.cluster.store.etcd.failover import CallSlots, Failover
 from bucketwheel.server.cluster.store.etcd.faults import Compacted, LoginNeeded
 from bucketwheel.server.cluster.store.etcd.keys import Keys
-from bucketwheel.server.cluster.store.etcd.member import Member
+from bucketwheel.server.cluster.store.etcd.member import EtcdMember
 from bucketwheel.server.cluster.store.etcd.messages import (
     Answer,
     Events,
     Grant,
-    Lease,
+    LeaseAnswer,
     LeaseId,
     Outcomes,
-    Page,
     Range,
+    RangePage,
     Watch,
     WatchRange,
 )
@@ -44,14 +44,14 @@ READS_AT_ONCE = 16
 PAUSE_SECONDS = 0.05  # Before a watch starts again. It doubles while that does not help,
 MOST_PAUSE_SECONDS = 1.0  # up to this.
 BATCHES_AT_ONCE = 32
-BATCHES_AT_ONCE_PER_CALL = 4  # So a small swap is not held up by a large one.
+BATCHES_AT_ONCE_PER_CALL = 4  # So a small transaction is not held up by a large one.
 
 
-class Reader:
+class KeyReader:
     def __init__(self, etcd: Failover, keys: Keys) -> None:
         self._etcd = etcd
         self._keys = keys
-        self._turns = Turns(READS_AT_ONCE, etcd.patience.call)
+        self._turns = CallSlots(READS_AT_ONCE, etcd.timeouts.call)
 
     async def snapshot(self, prefix: str) -> tuple[int, list[Entry]]:
         """Return a revision, and the keys as they were then."""
@@ -83,7 +83,7 @@ class Reader:
                 pass  # A stream cannot log in, but find() does.
             except Refused as error:
                 log.error("cannot watch etcd: %s", error)
-            except CoordinationError as error:
+            except StoreError as error:
                 log.debug("a watch was broken off: %s", error)
             await asyncio.sleep(pause)
             pause = min(pause * 2, MOST_PAUSE_SECONDS)
@@ -101,10 +101,10 @@ class Reader:
             limit = min(PAGE_BYTES * len(page.kvs) // size + 1, PAGE_KEYS)
             request = Range(page.kvs[-1].key + b"\0", keys.range_end, limit, revision)
 
-    async def _page(self, request: Range) -> Page:
+    async def _page(self, request: Range) -> RangePage:
         async with self._turns.take():
             return await self._etcd.ask(
-                lambda member: member.call("kv/range", request, Page),
+                lambda member: member.call("kv/range", request, RangePage),
                 is_heavy=request.limit > FIRST_PAGE_KEYS,
             )
 
@@ -137,14 +137,16 @@ class Etcd:
         self.may_end_leases_early = may_end_leases_early
         self._etcd = etcd
         self._keys = keys
-        self._reader = Reader(etcd, keys)
-        self._turns = Turns(BATCHES_AT_ONCE, etcd.patience.call)
+        self._reader = KeyReader(etcd, keys)
+        self._turns = CallSlots(BATCHES_AT_ONCE, etcd.timeouts.call)
 
     async def grant(self, seconds: int) -> int:
         # Each try gets a lease of its own, and the spare ones run out. If they shared an id, a try
         # that a frozen member passed on late could bring back a lease that had lost its keys.
         request = Grant(seconds)
-        return (await self._etcd.ask(lambda member: member.call("lease/grant", request, Lease))).id
+        return (
+            await self._etcd.ask(lambda member: member.call("lease/grant", request, LeaseAnswer))
+        ).id
 
     async def renew(self, lease: int) -> None:
         if (await self._etcd.ask(lambda member: _keep_alive(member, lease))).seconds <= 0:
@@ -158,17 +160,17 @@ class Etcd:
         _, entries = await self._reader.snapshot(prefix)
         return entries
 
-    async def swap(self, swaps: Sequence[Swap]) -> list[int | None]:
-        for swap in swaps:
-            check_limits(swap)
-        revisions: list[int | None] = [None] * len(swaps)
-        unsent = deque(self._keys.batches(swaps))
+    async def transact(self, transactions: Sequence[Transaction]) -> list[int | None]:
+        for transaction in transactions:
+            check_limits(transaction)
+        revisions: list[int | None] = [None] * len(transactions)
+        unsent = deque(self._keys.batches(transactions))
 
         async def send() -> None:
             try:
                 while unsent:
                     batch = unsent.popleft()
-                    revisions[batch] = await self._transact(swaps[batch])
+                    revisions[batch] = await self._transact(transactions[batch])
             finally:
                 unsent.clear()
 
@@ -182,9 +184,9 @@ class Etcd:
     def watch(self, prefix: str) -> AsyncGenerator[Update, None]:
         return self._reader.watch(prefix)
 
-    async def _transact(self, swaps: Sequence[Swap]) -> list[int | None]:
+    async def _transact(self, transactions: Sequence[Transaction]) -> list[int | None]:
         async with self._turns.take():
-            request = self._keys.transaction(swaps)
+            request = self._keys.transaction(transactions)
             made = await self._etcd.ask_once(
                 lambda member: member.call("kv/txn", request, Outcomes)
             )
@@ -192,13 +194,13 @@ class Etcd:
         return [revision if each.response_txn.succeeded else None for each in made.responses]
 
 
-async def _keep_alive(member: Member, lease: int) -> Lease:
+async def _keep_alive(member: EtcdMember, lease: int) -> LeaseAnswer:
     """A leader answers this alone, even one that has been replaced and does not know it yet.
 
     So the same member must then read linearizably, in the same term: that shows that no other
     leader had taken over. Asking another member, or ignoring the term, would show nothing.
     """
     while True:
-        answer = await member.call_stream("lease/keepalive", LeaseId(lease), Lease)
+        answer = await member.call_stream("lease/keepalive", LeaseId(lease), LeaseAnswer)
         if (await member.confirm()).header.raft_term == answer.header.raft_term:
             return answer

@@ -7,10 +7,10 @@ other work falls on all of them and shows as spread.
 from collections.abc import Callable
 
 from bucketwheel.loadtest.compare.drivers import Driver
-from bucketwheel.loadtest.compare.rehearsal import AppFailed, rehearse
+from bucketwheel.loadtest.compare.preflight import AppFailed, rehearse
+from bucketwheel.loadtest.compare.recommendation import DEFAULT
 from bucketwheel.loadtest.compare.results import Contender
 from bucketwheel.loadtest.compare.stage import serving
-from bucketwheel.loadtest.compare.verdict import DEFAULT
 from bucketwheel.loadtest.load import Load
 from bucketwheel.paradigms.names import PARADIGMS
 from bucketwheel.server.cli.figures import counted, rate

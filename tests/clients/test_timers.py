@@ -1,7 +1,7 @@
 import trio
 import trio.testing
 
-from bucketwheel.clients.alarms import Alarms
+from bucketwheel.clients.timers import Alarms
 
 
 def test_overdue_tasks_wake_in_small_groups_and_later_ones_on_time():

@@ -1,6 +1,6 @@
 from typing import Literal
 
-from bucketwheel.fastcore.framing import NativeFramer
+from bucketwheel.fastcore.framers.framing import NativeFramer
 
 class Lines(NativeFramer):
     def __init__(

@@ -2,11 +2,11 @@
 
 from libc.string cimport memchr
 
-from bucketwheel.fastcore.framing cimport (
+from bucketwheel.fastcore.framers.framing cimport (
     CLEAN_END, FRAME, NEED_MORE, Cursor, Cut, Ending, NativeFramer, Outcome
 )
 
-from bucketwheel.fastcore.framing import DEFAULT_MAX_SIZE
+from bucketwheel.fastcore.framers.framing import DEFAULT_MAX_SIZE
 
 
 cdef class Lines(NativeFramer):

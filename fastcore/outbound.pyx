@@ -34,7 +34,7 @@ from bucketwheel.fastcore.sockets cimport (
     SHUT_WR, peer_has_closed, reset_on_close, send, shutdown, silence, unread, would_block
 )
 
-from bucketwheel.fastcore.framing import Raw
+from bucketwheel.fastcore.framers.framing import Raw
 
 cdef enum:
     MAX_UNSENT_BYTES = 1 << 20  # Past this, the connection's frames wait.
@@ -43,7 +43,7 @@ cdef enum:
 
 
 @cython.no_gc_clear  # __dealloc__ needs the hub.
-cdef class Channel:
+cdef class Outbound:
     def __cinit__(self, Hub hub not None, int fd):
         """Takes over the descriptor, which the reader will close."""
         self.hub = hub
@@ -79,7 +79,7 @@ cdef class Channel:
         lock(&self.mutex)
         # Early replies wait for the oldest frame, so they must not make it wait for them. Nor a
         # handover, which the oldest may be waiting for by way of another node.
-        cdef bint goes_first = self.frames.next == &frame.on_channel or peek(&mailbox.hurried)
+        cdef bint goes_first = self.frames.next == &frame.on_outbound or peek(&mailbox.hurried)
         cdef bint parked = (
             self.status.output == OPEN and not self.status.superseded
             and self.is_full(0 if goes_first else self.early_bytes)
@@ -106,9 +106,9 @@ cdef class Channel:
         lock(&self.mutex)
         if was_handled and self.status.delivery != ONE_WAY:
             self.status.delivery = ACKNOWLEDGED if size else ONE_WAY
-        if self.frames.next == &frame.on_channel or not self.hub.replies_in_order:
+        if self.frames.next == &frame.on_outbound or not self.hub.replies_in_order:
             if size and self.takes_reply():
-                target = buffer_extend(&self.unsealed if self.sealed else &self.unsent, size)
+                target = buffer_extend(&self.plaintext if self.is_encrypted else &self.unsent, size)
                 copy_in(copy_in(copy_in(target, prefix), <bytes>reply), suffix)
             self.retire(frame)
             self.release_replies()
@@ -175,7 +175,7 @@ cdef class Channel:
 
     def expect_answers(self, change):
         """While any are expected, the reader offers frames to their mailbox's question first."""
-        fetch_add(&self.questions, change)
+        fetch_add(&self.pending_commands, change)
 
     def stop_sending(self):
         self.shut_output()
@@ -205,7 +205,7 @@ cdef class Channel:
         self.call_reader()
         unlock(&self.mutex)
 
-    def hand_over(self, Channel successor):
+    def hand_over(self, Outbound successor):
         """Drain. A newer connection of the same device waits until our frames are posted."""
         if successor is not None:
             successor.require(PREDECESSOR_FOUND)
@@ -361,7 +361,7 @@ cdef class Channel:
         cdef Frame* frame = frames.first
         lock(&self.mutex)
         while frame != NULL:
-            link_last(&self.frames, &frame.on_channel)
+            link_last(&self.frames, &frame.on_outbound)
             self.status.pending_bytes += frame_cost(frame)
             frame = frame.next_in_mailbox
         self.status.pending += frames.length
@@ -379,14 +379,14 @@ cdef class Channel:
         self.release_replies()
         unlock(&self.mutex)
 
-    cdef int seal(self, object stream_filter) except -1:
+    cdef int encrypt(self, object stream_filter) except -1:
         """Pass waiting replies through the filter and send them, with whatever it has to say."""
         lock(&self.mutex)
-        cdef Buffer plain = self.unsealed
-        cdef bint last = self.sealed and self.status.output == MUTED
-        self.unsealed = Buffer(NULL, NULL, 0, 0)
-        self.being_sealed = plain.size
-        self.status.wants_sealing = False
+        cdef Buffer plain = self.plaintext
+        cdef bint last = self.is_encrypted and self.status.output == MUTED
+        self.plaintext = Buffer(NULL, NULL, 0, 0)
+        self.being_encrypted = plain.size
+        self.status.wants_encryption = False
         unlock(&self.mutex)
         cdef bytes wire
         try:
@@ -394,11 +394,11 @@ cdef class Channel:
         finally:
             buffer_clear(&plain)
         lock(&self.mutex)
-        self.being_sealed = 0
+        self.being_encrypted = 0
         if self.status.output < SHUT:
             buffer_append(&self.unsent, PyBytes_AS_STRING(wire), PyBytes_GET_SIZE(wire))
         if last:
-            self.sealed = False
+            self.is_encrypted = False
         self.write()
         unlock(&self.mutex)
         return 0
@@ -416,7 +416,7 @@ cdef class Channel:
         self.successor = NULL
         unlock(&self.mutex)
         if successor != NULL:
-            (<Channel>successor).notify(PREDECESSOR_DONE)
+            (<Outbound>successor).notify(PREDECESSOR_DONE)
 
     cdef void end_input(self, const char* reason) noexcept nogil:
         """Every frame has been posted."""
@@ -468,7 +468,7 @@ cdef class Channel:
         self.apply(CLOSE)
         self.update()  # A flush that the watchdog still owes may never come.
         unlock(&self.mutex)
-        self.hub.reader_bell.withdraw(&self.reader_call)
+        self.hub.reader_wakeups.withdraw(&self.reader_call)
 
     # With the lock held
 
@@ -486,7 +486,7 @@ cdef class Channel:
             self.call_reader()
 
     cdef void queue(self, const char* data, Py_ssize_t size) noexcept nogil:
-        buffer_append(&self.unsealed if self.sealed else &self.unsent, data, size)
+        buffer_append(&self.plaintext if self.is_encrypted else &self.unsent, data, size)
 
     cdef bint takes_reply(self) noexcept nogil:
         if self.status.superseded and self.is_full(0):
@@ -509,7 +509,7 @@ cdef class Channel:
         self.mute()
 
     cdef void retire(self, Frame* frame) noexcept nogil:
-        link_remove(&frame.on_channel)
+        link_remove(&frame.on_outbound)
         self.status.pending -= 1
         self.status.pending_bytes -= frame_cost(frame)
         self.early_bytes -= frame.reply_size
@@ -550,9 +550,9 @@ cdef class Channel:
                     self.status.blocked_since = now()
                 if self.unsent.size and not was_blocked:
                     self.call_reader()
-        if self.sealed:
-            if self.unsealed.size or self.status.output == MUTED:
-                self.status.wants_sealing = True
+        if self.is_encrypted:
+            if self.plaintext.size or self.status.output == MUTED:
+                self.status.wants_encryption = True
                 self.call_reader()
         elif self.status.output == MUTED and not self.unsent.size:
             shutdown(self.fd, SHUT_WR)
@@ -564,12 +564,12 @@ cdef class Channel:
             self.status.output = MUTED
 
     cdef void kill(self) noexcept nogil:
-        if self.unsent.size or self.unsealed.size:
+        if self.unsent.size or self.plaintext.size:
             tally(&self.hub.dropped_replies, 1)  # At least: their boundaries are not kept.
         self.status.output = DEAD
         self.status.blocked_since = 0
         buffer_clear(&self.unsent)
-        buffer_clear(&self.unsealed)
+        buffer_clear(&self.plaintext)
 
     cdef void update(self) noexcept nogil:
         """Bring what follows from the sizes up to date: the budget, and the parked mailboxes."""
@@ -586,7 +586,7 @@ cdef class Channel:
                 (<Mailbox>pop_first(&self.parked)).requeue()
 
     cdef Py_ssize_t output_bytes(self) noexcept nogil:
-        return self.unsent.size + self.unsealed.size + self.being_sealed
+        return self.unsent.size + self.plaintext.size + self.being_encrypted
 
     cdef bint is_full(self, Py_ssize_t early_bytes) noexcept nogil:
         return self.output_bytes() + early_bytes >= MAX_UNSENT_BYTES or (
@@ -601,22 +601,22 @@ cdef class Channel:
 
     cdef void call_reader(self) noexcept nogil:
         if self.has_reader:
-            self.hub.reader_bell.ring(&self.reader_call)
+            self.hub.reader_wakeups.notify(&self.reader_call)
 
 
-cdef void flush_waiting_channels(Hub hub) noexcept nogil:
+cdef void flush_deferred(Hub hub) noexcept nogil:
     cdef Link waiting
-    cdef void* channel
+    cdef void* outbound
     link_init(&waiting, NULL)
     lock(&hub.unflushed_mutex)
     link_move_all(&hub.unflushed, &waiting)
     while is_linked(&waiting):
-        channel = pop_first(&waiting)
+        outbound = pop_first(&waiting)
         # Cleared first: whoever queues a reply and still sees it set knows this flush is to come.
-        store(&(<Channel>channel).will_flush, False)
-        hub.being_flushed = channel
+        store(&(<Outbound>outbound).will_flush, False)
+        hub.being_flushed = outbound
         unlock(&hub.unflushed_mutex)
-        (<Channel>channel).flush()
+        (<Outbound>outbound).flush()
         lock(&hub.unflushed_mutex)
         hub.being_flushed = NULL
     unlock(&hub.unflushed_mutex)

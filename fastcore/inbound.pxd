@@ -1,9 +1,9 @@
 from libc.stdint cimport int64_t, uint64_t
 
 from bucketwheel.fastcore.buffer cimport Buffer
-from bucketwheel.fastcore.channel cimport Channel, Status
+from bucketwheel.fastcore.outbound cimport Outbound, Status
 from bucketwheel.fastcore.frame cimport Chain, Frame
-from bucketwheel.fastcore.framing cimport Cursor, Cut, Ending, NativeFramer
+from bucketwheel.fastcore.framers.framing cimport Cursor, Cut, Ending, NativeFramer
 from bucketwheel.fastcore.hub cimport Hub
 from bucketwheel.fastcore.lifecycle cimport State
 from bucketwheel.fastcore.links cimport Link, is_linked, link_last
@@ -24,8 +24,8 @@ cdef enum Source:
 
 
 # Whose turn it is to finish a large frame while the budget is spent.
-cdef enum Favour:
-    NO_FAVOUR
+cdef enum LargeFrameGrant:
+    NOT_WANTED
     WANTED
     GRANTED
     USED
@@ -33,14 +33,14 @@ cdef enum Favour:
 
 cdef struct Report:
     Link link
-    void* intake
+    void* inbound
     bint closed
 
 
-cdef class Intake:
+cdef class Inbound:
     cdef Hub hub
-    cdef readonly Channel channel
-    cdef readonly Mailbox lobby
+    cdef readonly Outbound outbound
+    cdef readonly Mailbox login_mailbox
     cdef object identify
     cdef Report progress_report, close_report  # Progress: noise skipped, or a read-ahead ended.
     cdef Atomic skipped  # Noise not yet reported.
@@ -65,12 +65,12 @@ cdef class Intake:
     cdef Ending ending
     cdef const char* reason
     cdef Py_ssize_t left_to_read  # -1 for no limit.
-    cdef bint starved  # The input holds no whole frame.
+    cdef bint needs_input  # The input holds no whole frame.
     cdef State last_state  # In which its input ended.
     cdef bint paused, ended, peer_is_done, needs_gil
-    cdef Favour favour
-    cdef Link favour_queue
-    cdef int64_t favoured_bytes, favoured_at  # When it last finished a ration under the favour.
+    cdef LargeFrameGrant grant
+    cdef Link grant_link
+    cdef int64_t grant_progress_bytes, grant_progress_at  # When it last finished a ration under the favour.
     cdef int64_t read_at  # We read only when starved, so every whole frame is from the last read.
     cdef int64_t clock  # When the present round of the reader began.
     cdef int64_t opened_at, heard_at  # Both move on by the length of every pause.
@@ -90,7 +90,7 @@ cdef class Intake:
     cdef int ready
 
     cdef void advance(self, bint readable, char* scratch) noexcept nogil
-    cdef void obey(self) noexcept nogil
+    cdef void apply_stop_request(self) noexcept nogil
     cdef void follow_drain(self) noexcept nogil
     cdef void observe_pace(self, int64_t gap, Py_ssize_t size, Py_ssize_t most) noexcept nogil
     cdef bint drain_may_end(self, int64_t time) noexcept nogil
@@ -98,14 +98,14 @@ cdef class Intake:
     cdef Py_ssize_t room(self) noexcept nogil
     cdef Py_ssize_t ration(self) noexcept nogil
     cdef Py_ssize_t allowance(self) noexcept nogil
-    cdef void grant_favour(self) noexcept nogil
-    cdef void give_up_favour(self) noexcept nogil
+    cdef void take_grant(self) noexcept nogil
+    cdef void release_grant(self) noexcept nogil
     cdef void read(self, Py_ssize_t most, char* scratch) noexcept nogil
     cdef Py_ssize_t receive(self, Py_ssize_t most, char* scratch) noexcept nogil
     cdef void keep(self, const char* data, Py_ssize_t size) noexcept nogil
     cdef void peer_ended(self, Py_ssize_t result) noexcept nogil
     cdef void unfilter(self, const char* data, Py_ssize_t size) noexcept
-    cdef void heed_failure(self) noexcept
+    cdef void check_filter_failure(self) noexcept
     cdef void discard(self, const char* data, Py_ssize_t size) noexcept nogil
     cdef void frame_input(self) noexcept nogil
     cdef Py_ssize_t cut_frames(self, const char* data, Py_ssize_t size) noexcept nogil
@@ -121,14 +121,14 @@ cdef class Intake:
     cdef void set_paused(self, bint paused) noexcept nogil
 
 
-cdef inline void make_due(Intake intake, Link* due) noexcept nogil:
-    if not is_linked(&intake.due):
-        link_last(due, &intake.due)
+cdef inline void make_due(Inbound inbound, Link* due) noexcept nogil:
+    if not is_linked(&inbound.due):
+        link_last(due, &inbound.due)
 
 
-cdef inline bint waits_to_close(Intake intake) noexcept nogil:
+cdef inline bint waits_to_close(Inbound inbound) noexcept nogil:
     """Whether its next step towards closing depends on time, and so on frequent sweeps."""
-    return intake.lingering_since or intake.source == FLOWING and (
-        intake.draining_since and intake.starved
-        or intake.status.must_close_socket and intake.input.size < MAX_READ_AHEAD_BYTES
+    return inbound.lingering_since or inbound.source == FLOWING and (
+        inbound.draining_since and inbound.needs_input
+        or inbound.status.must_close_socket and inbound.input.size < MAX_READ_AHEAD_BYTES
     )

@@ -10,13 +10,13 @@ import pytest
 
 from bucketwheel.server.cluster.store import etcd, memory, unix
 from bucketwheel.server.cluster.store.base import (
-    MAX_SWAP_BYTES,
-    MAX_SWAP_KEYS,
+    MAX_TRANSACTION_BYTES,
+    MAX_TRANSACTION_KEYS,
     Delete,
     Entry,
     LeaseGone,
     Put,
-    Swap,
+    Transaction,
 )
 from bucketwheel.server.settings import Settings
 from support.coordinating import Copy, change, on_a_loop, put, values
@@ -71,7 +71,7 @@ async def test_any_text_is_a_key_and_any_bytes_a_value(connect):
 
 
 @on_a_loop
-async def test_a_swap_happens_only_if_all_that_it_expects_holds(connect):
+async def test_a_transaction_happens_only_if_all_that_it_expects_holds(connect):
     async with connect() as store:
         at = await put(store, "there")
         expectations = {
@@ -82,8 +82,10 @@ async def test_a_swap_happens_only_if_all_that_it_expects_holds(connect):
             "half right": {"there": at, "absent": at},
             "nothing": {},
         }
-        swaps = [Swap(expect, [Put(f"did/{name}", b"")]) for name, expect in expectations.items()]
-        first, *failed, last = await store.swap(swaps)
+        transactions = [
+            Transaction(expect, [Put(f"did/{name}", b"")]) for name, expect in expectations.items()
+        ]
+        first, *failed, last = await store.transact(transactions)
         assert failed == [None] * 4
         done = await store.read("did/")
         assert [each.key for each in done] == ["did/as it is", "did/nothing"]
@@ -91,12 +93,16 @@ async def test_a_swap_happens_only_if_all_that_it_expects_holds(connect):
 
 
 @on_a_loop
-async def test_a_swap_may_change_nothing(connect):
+async def test_a_transaction_may_change_nothing(connect):
     async with connect() as store:
-        assert await store.swap([]) == []
+        assert await store.transact([]) == []
         at = await put(store, "key")
-        held, failed, idle = await store.swap(
-            [Swap({"key": at}, []), Swap({"key": 0}, []), Swap({}, [Delete("absent")])]
+        held, failed, idle = await store.transact(
+            [
+                Transaction({"key": at}, []),
+                Transaction({"key": 0}, []),
+                Transaction({}, [Delete("absent")]),
+            ]
         )
         assert failed is None and held >= at and idle >= at
 
@@ -104,8 +110,12 @@ async def test_a_swap_may_change_nothing(connect):
 @on_a_loop
 async def test_of_many_who_race_for_a_key_one_wins(connect):
     async with connect() as store:
-        swaps = [Swap({"key": 0}, [Put("key", b"%d" % number)]) for number in range(50)]
-        results = await asyncio.gather(*(store.swap([swap]) for swap in swaps))
+        transactions = [
+            Transaction({"key": 0}, [Put("key", b"%d" % number)]) for number in range(50)
+        ]
+        results = await asyncio.gather(
+            *(store.transact([transaction]) for transaction in transactions)
+        )
         (winner,) = [number for number, (revision,) in enumerate(results) if revision]
         assert await values(store) == {"key": b"%d" % winner}
 
@@ -119,44 +129,52 @@ async def test_a_deletion_takes_one_key_or_all_that_start_so(connect):
 
 
 @on_a_loop
-async def test_swaps_of_every_width_are_batched(connect):
-    widths = [1] * 130 + [MAX_SWAP_KEYS] * 30 + [2] * 130 + [27, 28, 29, MAX_SWAP_KEYS, 1]
+async def test_transactions_of_every_width_are_batched(connect):
+    widths = (
+        [1] * 130 + [MAX_TRANSACTION_KEYS] * 30 + [2] * 130 + [27, 28, 29, MAX_TRANSACTION_KEYS, 1]
+    )
     groups = [[f"{number}/{n}" for n in range(width)] for number, width in enumerate(widths)]
-    swaps = [
-        Swap(dict.fromkeys(keys, int(number % 3 == 0)), [Put(key, b"") for key in keys])
+    transactions = [
+        Transaction(dict.fromkeys(keys, int(number % 3 == 0)), [Put(key, b"") for key in keys])
         for number, keys in enumerate(groups)
     ]
     async with connect() as store:
-        results = await store.swap(swaps)
-        assert [each is None for each in results] == [n % 3 == 0 for n in range(len(swaps))]
+        results = await store.transact(transactions)
+        assert [each is None for each in results] == [n % 3 == 0 for n in range(len(transactions))]
         kept = [key for number, keys in enumerate(groups) if number % 3 for key in keys]
         assert list(await values(store)) == sorted(kept)
 
 
 @on_a_loop
-async def test_the_largest_swaps_are_batched_read_and_watched(connect):
-    largest = {str(number): bytes([number]) * (MAX_SWAP_BYTES - 1) for number in range(5)}
+async def test_the_largest_transactions_are_batched_read_and_watched(connect):
+    largest = {str(number): bytes([number]) * (MAX_TRANSACTION_BYTES - 1) for number in range(5)}
     async with connect() as store, Copy(store) as copy:
-        revisions = await store.swap([Swap({}, [Put(*item)]) for item in largest.items()])
+        revisions = await store.transact(
+            [Transaction({}, [Put(*item)]) for item in largest.items()]
+        )
         assert await values(store) == largest
         await copy.reach(max(revisions))
         assert dict(copy.changes) == largest
 
 
 @pytest.mark.parametrize(
-    "swap",
+    "transaction",
     [
-        Swap(dict.fromkeys(map(str, range(MAX_SWAP_KEYS + 1)), 0), []),
-        Swap({}, [Put(str(number), b"") for number in range(MAX_SWAP_KEYS + 1)]),
-        Swap({}, [Put("k", bytes(MAX_SWAP_BYTES))]),
+        Transaction(dict.fromkeys(map(str, range(MAX_TRANSACTION_KEYS + 1)), 0), []),
+        Transaction({}, [Put(str(number), b"") for number in range(MAX_TRANSACTION_KEYS + 1)]),
+        Transaction({}, [Put("k", bytes(MAX_TRANSACTION_BYTES))]),
     ],
     ids=["expected", "changed", "bytes"],
 )
 @on_a_loop
-async def test_a_swap_past_the_limits_stops_the_call_before_any_is_tried(connect, swap):
+async def test_a_transaction_past_the_limits_stops_the_call_before_any_is_tried(
+    connect, transaction
+):
     async with connect() as store:
-        with pytest.raises(ValueError, match="a swap may"):
-            await store.swap([*(Swap({}, [Put(f"ok/{n}", b"")]) for n in range(200)), swap])
+        with pytest.raises(ValueError, match="a transaction may"):
+            await store.transact(
+                [*(Transaction({}, [Put(f"ok/{n}", b"")]) for n in range(200)), transaction]
+            )
         assert await store.read("") == []
 
 
@@ -166,7 +184,9 @@ async def test_ten_thousand_claims_are_made_watched_and_end_with_their_lease(con
     keys = [f"device/{number:05}" for number in range(10_000)]
     async with connect() as store, Copy(store, "device/") as copy:
         lease = await store.grant(LONG)
-        revisions = await store.swap([Swap({key: 0}, [Put(key, b"me", lease)]) for key in keys])
+        revisions = await store.transact(
+            [Transaction({key: 0}, [Put(key, b"me", lease)]) for key in keys]
+        )
         await copy.reach(max(revisions))
         entries = await store.read("device/")
         assert [entry.key for entry in entries] == keys
@@ -184,7 +204,7 @@ async def test_a_long_read_is_of_one_revision(connect):
             await asyncio.sleep(0)
 
     async with connect() as store:
-        await store.swap([Swap({}, [Put(f"m{number}", b"")]) for number in range(500)])
+        await store.transact([Transaction({}, [Put(f"m{number}", b"")]) for number in range(500)])
         changing = asyncio.create_task(change_both_ends())
         seen = set()
         while len(seen) < 10:
@@ -218,7 +238,9 @@ async def test_a_lease_that_has_ended_is_of_no_more_use(connect):
             await store.renew(lease)
         with pytest.raises(LeaseGone):
             await change(store, Put("free", b""), Put("leased", b"", lease))
-        assert await store.swap([Swap({"absent": 1}, [Put("leased", b"", lease)])]) == [None]
+        assert await store.transact([Transaction({"absent": 1}, [Put("leased", b"", lease)])]) == [
+            None
+        ]
         assert await store.read("") == []
 
 
@@ -261,7 +283,7 @@ async def test_a_watch_gives_a_snapshot_and_then_each_change_under_its_prefix(co
 
 
 @on_a_loop
-async def test_a_watch_never_shows_half_a_swap(connect):
+async def test_a_watch_never_shows_half_a_transaction(connect):
     async with connect() as store, Copy(store) as copy:
         for number in range(20):
             last = await change(store, *(Put(str(key), b"%d" % number) for key in range(50)))

@@ -6,12 +6,12 @@ bytes and from how the message before it ended. That history is kept in the curs
 
 from libc.string cimport strcpy
 
-from bucketwheel.fastcore.framing cimport (
+from bucketwheel.fastcore.framers.framing cimport (
     BROKEN, CLEAN_END, FRAME, MORE_MAY_COME, NEED_MORE, PADDING, Cursor, Cut, Ending, NativeFramer,
     Outcome
 )
 
-from bucketwheel.fastcore.framing import DEFAULT_MAX_SIZE
+from bucketwheel.fastcore.framers.framing import DEFAULT_MAX_SIZE
 
 TRAILERS = ("auto", "lf", "nul", "count")
 

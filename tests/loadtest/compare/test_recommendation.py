@@ -3,9 +3,9 @@ import json
 import pytest
 
 from bucketwheel.loadtest.compare.page import render
+from bucketwheel.loadtest.compare.recommendation import judge
 from bucketwheel.loadtest.compare.report import Report
 from bucketwheel.loadtest.compare.results import Contender, Trial
-from bucketwheel.loadtest.compare.verdict import judge
 
 POOL, OBJECT = "thread-pool", "thread-per-object"
 

@@ -21,7 +21,7 @@ from libc.stdlib cimport free
 from libc.string cimport strcpy, strlen
 
 from bucketwheel.fastcore.buffer cimport buffer_append, buffer_clear, buffer_consume
-from bucketwheel.fastcore.channel cimport (
+from bucketwheel.fastcore.outbound cimport (
     ACKNOWLEDGED, DRAIN, DRAIN_SILENCE_MILLISECONDS, ONE_WAY, READ_NO_MORE, READ_WHAT_ARRIVED,
     REFUSE_INPUT, SHUT
 )
@@ -29,7 +29,7 @@ from bucketwheel.fastcore.frame cimport (
     FAULT, LOGIN, MESSAGE, Slab, chain_extend, chain_of, frame_data, frame_hash, new_frame,
     new_message
 )
-from bucketwheel.fastcore.framing cimport (
+from bucketwheel.fastcore.framers.framing cimport (
     BROKEN, CLEAN_END, FRAME, MORE_MAY_COME, NEED_MORE, NOISE, TIMED_OUT, Framer, Outcome,
     for_one_stream
 )
@@ -54,30 +54,30 @@ cdef int64_t DRAIN_SILENCE = <int64_t>DRAIN_SILENCE_MILLISECONDS * MILLISECOND
 cdef int64_t DRAIN_STEADY = 2 * SECOND
 
 
-cdef class Intake:
-    def __init__(self, Channel channel not None, Mailbox lobby not None, Framer framer not None, *,
+cdef class Inbound:
+    def __init__(self, Outbound outbound not None, Mailbox login_mailbox not None, Framer framer not None, *,
                  bint uses_login, bint resends, identify=None, stream_filter=None):
         """Frames go to the lobby until admit(), or to the mailbox that identify(frame) returns."""
-        self.hub = channel.hub
-        self.channel = channel
-        self.lobby = self.mailbox = lobby
-        channel.framer = for_one_stream(framer)
+        self.hub = outbound.hub
+        self.outbound = outbound
+        self.login_mailbox = self.mailbox = login_mailbox
+        outbound.framer = for_one_stream(framer)
         if not resends:
-            channel.status.delivery = ONE_WAY
-        channel.uses_login = uses_login
+            outbound.status.delivery = ONE_WAY
+        outbound.uses_login = uses_login
         self.identify = identify
-        channel.uses_identify = identify is not None
+        outbound.uses_identify = identify is not None
         self.stream_filter = stream_filter
-        channel.sealed = stream_filter is not None and stream_filter.encrypts
+        outbound.is_encrypted = stream_filter is not None and stream_filter.encrypts
         self.left_to_read = -1
-        self.starved = True
+        self.needs_input = True
         self.reason = b"closed"
-        self.watch.owner = channel.reader_call.member = <void*>self
+        self.watch.owner = outbound.reader_call.member = <void*>self
         link_init(&self.everyone, <void*>self)
         link_init(&self.login, <void*>self)
         link_init(&self.due, <void*>self)
-        link_init(&self.favour_queue, <void*>self)
-        self.progress_report.intake = self.close_report.intake = <void*>self
+        link_init(&self.grant_link, <void*>self)
+        self.progress_report.inbound = self.close_report.inbound = <void*>self
         self.close_report.closed = True
         link_init(&self.progress_report.link, &self.progress_report)
         link_init(&self.close_report.link, &self.close_report)
@@ -92,14 +92,14 @@ cdef class Intake:
     def switch_framing(self):
         """Leave the login's framing, if it had its own, while the login still holds the channel."""
         if self.other_framer is not None:
-            self.channel.framer, self.other_framer = self.other_framer, self.channel.framer
+            self.outbound.framer, self.other_framer = self.other_framer, self.outbound.framer
             self.cursor.mode = 0
 
     def admit(self, Mailbox mailbox not None, bytes first_frame):
         """End the login, while it still holds the channel."""
         self.mailbox = mailbox
         if first_frame is not None:
-            self.first_frame = new_frame(MESSAGE, <void*>self.channel, first_frame,
+            self.first_frame = new_frame(MESSAGE, <void*>self.outbound, first_frame,
                                          len(first_frame), self.read_at, 0)
 
     def same_logins_ahead(self):
@@ -108,7 +108,7 @@ cdef class Intake:
         lock(&self.hub.mutex)
         cdef Link* link = self.hub.logins.next  # Few are ahead, since logins start in this order.
         while link != &self.login:
-            count += (<Intake>link.member).login_hash == self.login_hash
+            count += (<Inbound>link.member).login_hash == self.login_hash
             link = link.next
         unlock(&self.hub.mutex)
         return count
@@ -149,60 +149,60 @@ cdef class Intake:
         lock(&self.hub.mutex)
         link_remove(&self.login)
         unlock(&self.hub.mutex)
-        self.channel.notify(LOGIN_RETURNED)
+        self.outbound.notify(LOGIN_RETURNED)
 
     cdef void advance(self, bint readable, char* scratch) noexcept nogil:
         """Do all that can be done now, with at most one read."""
         cdef Frame* first_frame
         cdef Py_ssize_t allowance = 0
-        self.status = self.channel.look()
+        self.status = self.outbound.look()
         if self.login_is_late and self.status.state == AWAITING_LOGIN:
             self.login_is_late = False
-            self.channel.ask_to_stop(REFUSE_INPUT, b"login-timeout")
-            self.status = self.channel.look()
-        self.obey()
+            self.outbound.ask_to_stop(REFUSE_INPUT, b"login-timeout")
+            self.status = self.outbound.look()
+        self.apply_stop_request()
         if not self.status.is_held:
             self.needs_gil = (self.stream_filter is not None or self.identify is not None
-                              or self.channel.framer.needs_gil or peek(&self.channel.questions))
+                              or self.outbound.framer.needs_gil or peek(&self.outbound.pending_commands))
             if self.first_frame != NULL:
                 first_frame, self.first_frame = self.first_frame, NULL
                 self.route(first_frame, self.input.size)
-            if not self.starved:
+            if not self.needs_input:
                 self.frame_input()
 
-        if self.favour == USED and (
+        if self.grant == USED and (
             not self.status.pending or self.hub.frame_ration() > RATION_BYTES
         ):
-            self.give_up_favour()  # Its frame's memory is free again, or there is more to be had.
+            self.release_grant()  # Its frame's memory is free again, or there is more to be had.
 
-        if self.starved and self.source == FLOWING:
+        if self.needs_input and self.source == FLOWING:
             allowance = self.allowance()
             if allowance and (readable or self.left_to_read == 0):
                 self.read(allowance, scratch)
-                self.obey()
+                self.apply_stop_request()
 
-        if self.starved and self.source != FLOWING and not self.status.is_held:
+        if self.needs_input and self.source != FLOWING and not self.status.is_held:
             self.end()
         else:
-            self.set_paused(not (self.starved and self.source == FLOWING and self.allowance()))
+            self.set_paused(not (self.needs_input and self.source == FLOWING and self.allowance()))
             if self.paused and not self.status.is_held and self.status.pending:
-                self.channel.call_reader_when(self.status.pending // 2)
-            elif not self.status.is_held and (not self.starved or self.left_to_read == 0
+                self.outbound.call_reader_when(self.status.pending // 2)
+            elif not self.status.is_held and (not self.needs_input or self.left_to_read == 0
                                               and not self.paused):
-                self.hub.reader_bell.ring(&self.channel.reader_call)
+                self.hub.reader_wakeups.notify(&self.outbound.reader_call)
 
-    cdef void obey(self) noexcept nogil:
+    cdef void apply_stop_request(self) noexcept nogil:
         """Act on what other threads have asked for."""
         if self.status.stop == DRAIN:
             if self.source == FLOWING:
                 self.follow_drain()
         elif self.status.stop == READ_WHAT_ARRIVED and self.left_to_read < 0:
-            self.left_to_read = unread(self.channel.fd)
+            self.left_to_read = unread(self.outbound.fd)
         elif self.status.stop >= READ_NO_MORE and self.source == FLOWING:
             self.source = STOPPED
         if self.status.stop == REFUSE_INPUT:
             self.source = STOPPED
-            self.starved = True
+            self.needs_input = True
 
     cdef void follow_drain(self) noexcept nogil:
         """Decide when to stop reading. A peer that will resend loses nothing, whenever that is.
@@ -211,7 +211,7 @@ cdef class Intake:
         nothing queued. Then the socket is shut, which makes its next write but one fail, and what
         had arrived by then is read too.
         """
-        cdef int fd = self.channel.fd
+        cdef int fd = self.outbound.fd
         if not self.draining_since:
             if self.status.is_held:
                 return
@@ -223,17 +223,17 @@ cdef class Intake:
             return
         if not self.is_shutting:
             self.left_to_read = -1  # It may have seemed to resend, until a frame got no reply.
-            if (not self.starved or self.status.is_held or not self.drain_may_end(self.clock)
+            if (not self.needs_input or self.status.is_held or not self.drain_may_end(self.clock)
                     or is_readable(fd)):
                 return
             if self.status.pending and self.clock - self.read_at >= DRAIN_SILENCE:
                 # Stay open for the replies, but let a newer connection's frames follow ours.
-                self.channel.release_successor()
+                self.outbound.release_successor()
                 return
             self.is_shutting = True
-            self.channel.shut_output()
+            self.outbound.shut_output()
         # Under TLS close_notify has to leave first.
-        if self.left_to_read < 0 and self.channel.look().output >= SHUT:
+        if self.left_to_read < 0 and self.outbound.look().output >= SHUT:
             refuse_more_input(fd)
             self.left_to_read = unread(fd)
 
@@ -243,7 +243,7 @@ cdef class Intake:
         A steady sender writes whole frames, so the gaps fall between frames. An upload is cut into
         full segments wherever they end, so the gaps fall in mid-frame.
         """
-        cdef int segment = segment_size(self.channel.fd)
+        cdef int segment = segment_size(self.outbound.fd)
         if size == most or self.was_paused and size >= RATION_BYTES or (
             segment and size % segment == 0
         ):
@@ -271,17 +271,17 @@ cdef class Intake:
     cdef bint read_ahead(self, char* scratch) noexcept nogil:
         """Read into memory, with or without room to post. Returns whether the socket can close."""
         cdef Py_ssize_t size
-        cdef int fd = self.channel.fd
+        cdef int fd = self.outbound.fd
         while self.source == FLOWING:
             if is_readable(fd):
                 if self.hub.over_budget() or self.input.size >= MAX_READ_AHEAD_BYTES:
                     return False
                 size = self.receive(READ_BYTES, scratch)
                 self.keep(scratch, size)
-                self.starved &= not size
-                self.channel.expect(Chain(NULL, NULL, 0), self.input.size, False)
+                self.needs_input &= not size
+                self.outbound.expect(Chain(NULL, NULL, 0), self.input.size, False)
                 if self.input.size >= MAX_READ_AHEAD_BYTES:
-                    self.hub.loop_bell.ring(&self.progress_report.link)
+                    self.hub.loop_wakeups.notify(&self.progress_report.link)
             elif self.is_shutting:
                 self.source = STOPPED
             elif self.clock - self.bulk_read_at < DRAIN_SILENCE:  # More may be on its way.
@@ -312,49 +312,49 @@ cdef class Intake:
         if not self.room() or self.clock > load(&self.hub.halts_at) and self.left_to_read != 0:
             return 0
         if not self.hub.over_budget():
-            self.give_up_favour()
+            self.release_grant()
             return READ_BYTES
         if self.input.size < RATION_BYTES:
             return RATION_BYTES
         cdef Py_ssize_t left = self.ration() - self.input.size
-        if left > 0 and self.favour == WANTED:
-            self.give_up_favour()
-        elif left <= 0 and self.favour == NO_FAVOUR:
+        if left > 0 and self.grant == WANTED:
+            self.release_grant()
+        elif left <= 0 and self.grant == NOT_WANTED:
             # With all memory spent on unfinished frames, none would finish. So one at a time may.
-            if self.hub.favoured == NULL:
-                self.grant_favour()
+            if self.hub.grant_holder == NULL:
+                self.take_grant()
             else:
-                self.favour = WANTED
-                link_last(&self.hub.wanting_favour, &self.favour_queue)
-        if self.favour == GRANTED:
+                self.grant = WANTED
+                link_last(&self.hub.grant_queue, &self.grant_link)
+        if self.grant == GRANTED:
             left = READ_BYTES
         # Reads grow with the frame, so that little is read beyond its end.
         return 0 if left <= 0 else min(max(left, RATION_BYTES), self.input.size, READ_BYTES)
 
-    cdef void grant_favour(self) noexcept nogil:
-        self.hub.favoured = <void*>self
-        self.favour = GRANTED
-        self.favoured_bytes, self.favoured_at = self.received, now()
+    cdef void take_grant(self) noexcept nogil:
+        self.hub.grant_holder = <void*>self
+        self.grant = GRANTED
+        self.grant_progress_bytes, self.grant_progress_at = self.received, now()
 
-    cdef void give_up_favour(self) noexcept nogil:
+    cdef void release_grant(self) noexcept nogil:
         """Leave the queue for it, or pass it on to the intake that has waited longest."""
-        if self.favour == NO_FAVOUR:
+        if self.grant == NOT_WANTED:
             return
-        self.favour = NO_FAVOUR
-        link_remove(&self.favour_queue)
-        if self.hub.favoured != <void*>self:
+        self.grant = NOT_WANTED
+        link_remove(&self.grant_link)
+        if self.hub.grant_holder != <void*>self:
             return
-        cdef void* following = pop_first(&self.hub.wanting_favour)
-        self.hub.favoured = NULL
+        cdef void* following = pop_first(&self.hub.grant_queue)
+        self.hub.grant_holder = NULL
         if following != NULL:
-            (<Intake>following).grant_favour()
-            self.hub.reader_bell.ring(&(<Intake>following).channel.reader_call)
+            (<Inbound>following).take_grant()
+            self.hub.reader_wakeups.notify(&(<Inbound>following).outbound.reader_call)
 
     cdef void read(self, Py_ssize_t most, char* scratch) noexcept nogil:
         cdef Py_ssize_t size, used
         if self.left_to_read == 0:
             # All that had arrived is read. Only look whether the peer's own end had arrived too.
-            size = 1 if self.is_shutting else recv(self.channel.fd, scratch, 1, MSG_PEEK)
+            size = 1 if self.is_shutting else recv(self.outbound.fd, scratch, 1, MSG_PEEK)
             if size > 0 or (size < 0 and would_block()):
                 self.source = STOPPED
             else:
@@ -376,12 +376,12 @@ cdef class Intake:
         cdef bint is_filtered = self.stream_filter is not None
         self.keep(scratch, size)
         if is_filtered:
-            self.status = self.channel.look()  # The filter may have started the connect hook.
+            self.status = self.outbound.look()  # The filter may have started the connect hook.
         self.frame_input()
 
     cdef Py_ssize_t receive(self, Py_ssize_t most, char* scratch) noexcept nogil:
         """Returns how many bytes came, which is 0 at the end of input too."""
-        cdef Py_ssize_t size = recv(self.channel.fd, scratch, most, 0)
+        cdef Py_ssize_t size = recv(self.outbound.fd, scratch, most, 0)
         if size <= 0:
             if size == 0 or not would_block():
                 self.peer_ended(size)
@@ -413,17 +413,17 @@ cdef class Intake:
             self.source = STOPPED
             return
         self.source = CUT_OFF
-        if result or self.channel.look().was_reset:
+        if result or self.outbound.look().was_reset:
             self.reason = b"reset"
             if has_timed_out:
                 self.reason = b"keepalive-timeout"
-            self.channel.give_up(self.reason)
+            self.outbound.give_up(self.reason)
             return
         self.reason = b"eof"
         # Under TLS only close_notify is a clean end: anyone on the way can forge a FIN.
         if self.stream_filter is None:
             self.ending = CLEAN_END
-            if self.input.size and self.starved:
+            if self.input.size and self.needs_input:
                 self.frame_input()
 
     cdef void unfilter(self, const char* data, Py_ssize_t size) noexcept:
@@ -432,21 +432,21 @@ cdef class Intake:
         self.received += len(plain)  # A header or a handshake alone is still only a probe.
         self.withheld = self.stream_filter.withheld
         if self.stream_filter.encrypts:
-            self.channel.seal(self.stream_filter)
+            self.outbound.encrypt(self.stream_filter)
         if self.stream_filter.failure:
-            self.heed_failure()
+            self.check_filter_failure()
         elif self.stream_filter.ended:
             self.source, self.ending, self.reason = CUT_OFF, CLEAN_END, b"eof"
             self.peer_is_done = True
         elif self.stream_filter.ready and not self.stream_filter.encrypts:
             self.stream_filter = None
 
-    cdef void heed_failure(self) noexcept:
+    cdef void check_filter_failure(self) noexcept:
         if self.stream_filter.failure and self.source == FLOWING:
-            self.channel.stop_reading(self.stream_filter.failure)
+            self.outbound.stop_reading(self.stream_filter.failure)
             self.source, self.reason = CUT_OFF, b"the stream broke"
-        if self.stream_filter.failure and self.channel.sealed:
-            self.channel.stop_sending()  # No reply can be encrypted now, so count them as dropped.
+        if self.stream_filter.failure and self.outbound.is_encrypted:
+            self.outbound.stop_sending()  # No reply can be encrypted now, so count them as dropped.
 
     cdef void discard(self, const char* data, Py_ssize_t size) noexcept nogil:
         """Count what comes after the end of input. Under TLS that may be only close_notify."""
@@ -459,7 +459,7 @@ cdef class Intake:
 
     cdef void frame_input(self) noexcept nogil:
         buffer_consume(&self.input, self.cut_frames(self.input.data, self.input.size))
-        if self.starved and self.ending == TIMED_OUT:
+        if self.needs_input and self.ending == TIMED_OUT:
             self.ending = MORE_MAY_COME
             if self.input.size:  # The framer could not resynchronise.
                 self.source, self.reason = CUT_OFF, b"frame-timeout"
@@ -468,13 +468,13 @@ cdef class Intake:
         """Post the frames in data for which there is room. Returns how many bytes that used."""
         cdef Chain frames = Chain(NULL, NULL, 0)
         cdef Py_ssize_t room = self.room(), used = 0
-        cdef bint is_login, asked = load(&self.channel.questions)
+        cdef bint is_login, asked = load(&self.outbound.pending_commands)
         cdef Outcome outcome = FRAME
         cdef Frame* frame
         cdef Slab* slab = NULL
         cdef Cut cut
         while used < size and frames.length < room:
-            outcome = self.channel.framer.cut(&self.cursor, data + used, size - used, self.ending,
+            outcome = self.outbound.framer.cut(&self.cursor, data + used, size - used, self.ending,
                                               &cut)
             if outcome == NEED_MORE or outcome == BROKEN:
                 break
@@ -482,41 +482,41 @@ cdef class Intake:
             if outcome == NOISE:
                 tally(&self.hub.discarded_bytes, cut.used)
                 if not fetch_add(&self.skipped, cut.used):
-                    self.hub.loop_bell.ring(&self.progress_report.link)
+                    self.hub.loop_wakeups.notify(&self.progress_report.link)
             elif outcome == FRAME:
-                if self.favour != NO_FAVOUR:
-                    if self.favour == GRANTED:
-                        self.favour = USED
-                    elif self.favour == WANTED:
-                        self.give_up_favour()
+                if self.grant != NOT_WANTED:
+                    if self.grant == GRANTED:
+                        self.grant = USED
+                    elif self.grant == WANTED:
+                        self.release_grant()
                 is_login = self.status.state == AWAITING_LOGIN
                 if is_login or self.identify is not None or asked:
-                    frame = new_frame(LOGIN if is_login else MESSAGE, <void*>self.channel,
+                    frame = new_frame(LOGIN if is_login else MESSAGE, <void*>self.outbound,
                                       cut.frame, cut.size, self.read_at, 0)
                     self.route(frame, size - used)
                     room = self.room()
                 else:
                     frame = new_message(
                         &slab, min(room - frames.length, 1 + (size - used) // cut.used),
-                        <void*>self.channel, cut.frame, cut.size, self.read_at
+                        <void*>self.outbound, cut.frame, cut.size, self.read_at
                     )
                     chain_extend(&frames, chain_of(frame))
         if frames.length:
             self.post(frames, self.mailbox, size - used)
         elif not self.status.is_held:
-            self.status = self.channel.expect(frames, size - used, False)
+            self.status = self.outbound.expect(frames, size - used, False)
         if outcome == BROKEN:
             self.break_off(data + used, size - used, &cut)
             used = size
-        self.starved = used == size or outcome == NEED_MORE
+        self.needs_input = used == size or outcome == NEED_MORE
         return used
 
     cdef void route(self, Frame* frame, Py_ssize_t input_bytes) noexcept nogil:
         if frame.kind == LOGIN:
             self.logins += 1
             self.note_login(frame)
-            self.post(chain_of(frame), self.lobby, input_bytes)
-        elif self.identify is None and not load(&self.channel.questions):
+            self.post(chain_of(frame), self.login_mailbox, input_bytes)
+        elif self.identify is None and not load(&self.outbound.pending_commands):
             self.post(chain_of(frame), self.mailbox, input_bytes)
         else:
             with gil:
@@ -524,7 +524,7 @@ cdef class Intake:
                     if self.identify is not None:
                         self.mailbox = self.identify(frame_data(frame)[:frame.size])
                 except BaseException as error:
-                    self.mailbox = self.lobby
+                    self.mailbox = self.login_mailbox
                     frame.kind = FAULT
                     frame.payload = <void*>error
                     Py_INCREF(error)
@@ -535,9 +535,9 @@ cdef class Intake:
 
     cdef bint is_answer(self, Frame* frame) noexcept:
         with cython.critical_section(self.mailbox):
-            question = self.mailbox.question
-        return question is not None and question(
-            self.channel.connection, frame_data(frame)[:frame.size], frame.arrived_at / 1e9
+            pending_command = self.mailbox.pending_command
+        return pending_command is not None and pending_command(
+            self.outbound.connection, frame_data(frame)[:frame.size], frame.arrived_at / 1e9
         )
 
     cdef void note_login(self, Frame* frame) noexcept nogil:
@@ -550,13 +550,13 @@ cdef class Intake:
         unlock(&self.hub.mutex)
 
     cdef void post(self, Chain frames, Mailbox mailbox, Py_ssize_t input_bytes) noexcept nogil:
-        self.status = self.channel.expect(frames, input_bytes, frames.first.kind == LOGIN)
+        self.status = self.outbound.expect(frames, input_bytes, frames.first.kind == LOGIN)
         mailbox.post(frames)
 
     cdef void post_fault(self, const char* data, Py_ssize_t size, const char* problem,
                          void* error) noexcept nogil:
         """Hand bytes that make no frame to the error hook, behind the frames before them."""
-        cdef Frame* frame = new_frame(FAULT, <void*>self.channel, data, size, self.clock,
+        cdef Frame* frame = new_frame(FAULT, <void*>self.outbound, data, size, self.clock,
                                       strlen(problem) + 1)
         strcpy(frame_data(frame) + size, problem)
         frame.payload = error
@@ -565,16 +565,16 @@ cdef class Intake:
         if self.identify is None:
             self.post(chain_of(frame), self.mailbox, 0)
         else:
-            self.post(chain_of(frame), self.lobby, 0)
+            self.post(chain_of(frame), self.login_mailbox, 0)
 
     cdef void break_off(self, const char* data, Py_ssize_t size, Cut* cut) noexcept nogil:
         self.source = STOPPED
-        self.channel.ask_to_stop(READ_NO_MORE, b"framing-error")
-        if not self.channel.framer.needs_gil:
+        self.outbound.ask_to_stop(READ_NO_MORE, b"framing-error")
+        if not self.outbound.framer.needs_gil:
             self.post_fault(data, size, cut.problem, NULL)
             return
         with gil:
-            error = self.channel.framer.failure(cut)
+            error = self.outbound.framer.failure(cut)
             Py_INCREF(error)
             self.post_fault(data, size, b"", <void*>error)
 
@@ -589,12 +589,12 @@ cdef class Intake:
             self.throw_away(self.input.size)
         buffer_clear(&self.input)
         self.set_paused(False)
-        self.give_up_favour()
+        self.release_grant()
         self.ended, self.last_state = True, self.status.state
-        self.channel.end_input(self.reason)
-        if load(&self.channel.questions):
+        self.outbound.end_input(self.reason)
+        if load(&self.outbound.pending_commands):
             with gil:
-                self.channel.connection._input_ended()
+                self.outbound.connection._input_ended()
 
     cdef void throw_away(self, Py_ssize_t size) noexcept nogil:
         self.thrown_away += size
@@ -619,10 +619,10 @@ def take_reports(Hub hub not None):
     """Answer the loop's bell: a list of (intake, bytes of noise skipped, whether it has closed)."""
     cdef void* callers[REPORTS_AT_ONCE]
     cdef Report* report
-    cdef Intake intake
+    cdef Inbound inbound
     reports = []
-    for index in range(hub.loop_bell.answer(callers, REPORTS_AT_ONCE)):
+    for index in range(hub.loop_wakeups.drain(callers, REPORTS_AT_ONCE)):
         report = <Report*>callers[index]
-        intake = <Intake>report.intake
-        reports.append((intake, exchange(&intake.skipped, 0), report.closed))
+        inbound = <Inbound>report.inbound
+        reports.append((inbound, exchange(&inbound.skipped, 0), report.closed))
     return reports

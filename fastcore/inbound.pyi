@@ -1,10 +1,10 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from bucketwheel.fastcore.channel import Channel
-from bucketwheel.fastcore.framing import Framer
+from bucketwheel.fastcore.framers.framing import Framer
 from bucketwheel.fastcore.hub import Hub
 from bucketwheel.fastcore.mailbox import Mailbox
+from bucketwheel.fastcore.outbound import Outbound
 
 class _StreamFilter(Protocol):
     encrypts: bool
@@ -16,11 +16,11 @@ class _StreamFilter(Protocol):
     def incoming(self, data: bytes) -> bytes: ...
     def outgoing(self, data: bytes, last: bool) -> bytes: ...
 
-class Intake:
+class Inbound:
     def __init__(
         self,
-        channel: Channel,
-        lobby: Mailbox,
+        outbound: Outbound,
+        login_mailbox: Mailbox,
         framer: Framer,
         *,
         uses_login: bool,
@@ -42,9 +42,9 @@ class Intake:
     @property
     def login_number(self) -> int: ...
     @property
-    def channel(self) -> Channel: ...
+    def outbound(self) -> Outbound: ...
     @property
-    def lobby(self) -> Mailbox: ...
+    def login_mailbox(self) -> Mailbox: ...
     @property
     def has_filter(self) -> bool: ...
     @property
@@ -54,4 +54,4 @@ class Intake:
     @property
     def thrown_away(self) -> int: ...
 
-def take_reports(hub: Hub) -> list[tuple[Intake, int, bool]]: ...
+def take_reports(hub: Hub) -> list[tuple[Inbound, int, bool]]: ...

@@ -7,11 +7,11 @@ from libc.stdint cimport uint64_t
 from libc.stdio cimport snprintf
 from libc.string cimport memcmp, memcpy
 
-from bucketwheel.fastcore.framing cimport (
+from bucketwheel.fastcore.framers.framing cimport (
     BROKEN, FRAME, MORE_MAY_COME, NEED_MORE, PADDING, Cursor, Cut, Ending, NativeFramer, Outcome
 )
 
-from bucketwheel.fastcore.framing import DEFAULT_MAX_SIZE
+from bucketwheel.fastcore.framers.framing import DEFAULT_MAX_SIZE
 
 cdef enum:
     MAX_MARKER_BYTES = 64

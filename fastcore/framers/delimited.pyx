@@ -5,11 +5,11 @@ A search goes on from where the last one stopped, so the time is linear however 
 
 from libc.string cimport memchr, memcmp, memcpy
 
-from bucketwheel.fastcore.framing cimport (
+from bucketwheel.fastcore.framers.framing cimport (
     CLEAN_END, FRAME, NEED_MORE, NOISE, Cursor, Cut, Ending, NativeFramer, Outcome
 )
 
-from bucketwheel.fastcore.framing import DEFAULT_MAX_SIZE
+from bucketwheel.fastcore.framers.framing import DEFAULT_MAX_SIZE
 
 cdef enum:
     MAX_DELIMITER_BYTES = 64  # Bounds the work for each byte of input.

@@ -2,7 +2,7 @@ from libc.stdint cimport int64_t, uint64_t
 
 from bucketwheel.fastcore.buffer cimport Buffer
 from bucketwheel.fastcore.frame cimport Chain, Frame
-from bucketwheel.fastcore.framing cimport NativeFramer
+from bucketwheel.fastcore.framers.framing cimport NativeFramer
 from bucketwheel.fastcore.hub cimport Hub
 from bucketwheel.fastcore.lifecycle cimport Event, State
 from bucketwheel.fastcore.links cimport Link
@@ -48,11 +48,11 @@ cdef struct Status:
     bint must_close_socket  # Now, although frames are still to be handled.
     bint superseded
     bint was_reset  # A send found out; the next read will look like a clean end.
-    bint wants_sealing
+    bint wants_encryption
     int64_t blocked_since  # When the socket, now full, last took a byte. 0 if it is not full.
 
 
-cdef class Channel:
+cdef class Outbound:
     cdef Hub hub
     cdef public object connection
     cdef NativeFramer framer  # Changes only while the channel is held.
@@ -60,7 +60,7 @@ cdef class Channel:
     cdef Link reader_call  # Guarded by the reader's bell.
     cdef Link unflushed  # Guarded by the hub's unflushed_mutex.
     cdef Atomic will_flush
-    cdef Atomic questions  # How many of its devices are being asked something.
+    cdef Atomic pending_commands  # How many of its devices are being asked something.
     cdef Atomic backed_up  # A hint that park() is worth its lock.
 
     cdef Mutex mutex  # Guards all that follows.
@@ -70,9 +70,9 @@ cdef class Channel:
     cdef Link frames  # The pending ones, in request order.
     cdef Link parked  # Mailboxes whose next frame waits for our output to drain.
     cdef Buffer unsent
-    cdef Buffer unsealed  # Under TLS replies wait here, for the reader to encrypt them.
-    cdef Py_ssize_t being_sealed
-    cdef bint sealed
+    cdef Buffer plaintext  # Under TLS replies wait here, for the reader to encrypt them.
+    cdef Py_ssize_t being_encrypted
+    cdef bint is_encrypted
     cdef Py_ssize_t early_bytes  # Replies that wait for an earlier frame's.
     cdef Py_ssize_t input_bytes
     cdef Py_ssize_t charged  # Our share of hub.buffered.
@@ -93,7 +93,7 @@ cdef class Channel:
     cdef Status look(self) noexcept nogil
     cdef Status expect(self, Chain frames, Py_ssize_t input_bytes, bint is_login) noexcept nogil
     cdef void call_reader_when(self, Py_ssize_t pending) noexcept nogil
-    cdef int seal(self, object stream_filter) except -1
+    cdef int encrypt(self, object stream_filter) except -1
     cdef void shut_output(self) noexcept nogil
     cdef void release_successor(self) noexcept nogil
     cdef void end_input(self, const char* reason) noexcept nogil
@@ -125,4 +125,4 @@ cdef class Channel:
     cdef void call_reader(self) noexcept nogil
 
 
-cdef void flush_waiting_channels(Hub hub) noexcept nogil
+cdef void flush_deferred(Hub hub) noexcept nogil

@@ -1,6 +1,6 @@
 from bucketwheel.fastcore.hub import Hub
 
-class Patience:
+class Timeouts:
     def __init__(
         self,
         hub: Hub,

@@ -16,7 +16,7 @@ from bucketwheel.fastcore.native cimport (
 from bucketwheel.fastcore.reader cimport Reader
 from bucketwheel.fastcore.schedule cimport Schedule
 from bucketwheel.fastcore.table cimport Table
-from bucketwheel.fastcore.turn cimport Manner, Runner, Turn
+from bucketwheel.fastcore.turn cimport TurnOptions, Runner, Turn
 from bucketwheel.fastcore.wake_policy cimport WakePolicy
 from bucketwheel.fastcore.waking cimport Sleeper, Sleepers
 
@@ -51,7 +51,7 @@ cdef class Turns:
     cdef WakePolicy waking
     cdef Table table
     cdef Sleepers sleepers
-    cdef Manner manner
+    cdef TurnOptions options
     cdef Schedule schedule
     cdef Atomic is_closed
 
@@ -63,7 +63,7 @@ cdef class Turns:
         self.waking = self.hub.waking
         self.table = self.hub.table
         self.sleepers = self.table.sleepers
-        self.manner = Manner(one_call, one_connection, overlap and not runner.ordered, one_call)
+        self.options = TurnOptions(one_call, one_connection, overlap and not runner.ordered, one_call)
 
     @property
     def closed(self):
@@ -105,8 +105,8 @@ cdef class Turns:
             return None
         cdef Schedule schedule = self.present_schedule()
         if schedule is None:
-            return self.runner.issue(<void*>self, self.manner)
-        return schedule.take(<void*>schedule, self.manner)
+            return self.runner.issue(<void*>self, self.options)
+        return schedule.take(<void*>schedule, self.options)
 
     cdef bint wait(self, Sleeper* sleeper, int64_t deadline) noexcept:
         """Sleep until woken, or read the sockets meanwhile. Returns whether it was woken."""
@@ -117,7 +117,7 @@ cdef class Turns:
                 self.reader.resting.wake_one()
             return self.sleepers.doze(sleeper, deadline)
         self.reader.run_round(0)  # First keeping the GIL, which a computing handler would take.
-        if self.table.waiting() or not self.sleepers.listen_to(sleeper, self.hub.reader_bell):
+        if self.table.waiting() or not self.sleepers.listen_to(sleeper, self.hub.reader_wakeups):
             self.reader.give_back()
         else:
             with nogil:
@@ -241,7 +241,7 @@ cdef class Turns:
             turn = self.take()
             if turn is None:
                 break
-            turn.manner.hands_over = True
+            turn.options.hands_over = True
             store(&turn.is_at_desk, True)
             owner = owner_of(turn)
             if owner is None:

@@ -12,7 +12,12 @@ from bucketwheel.fastcore import Framer
 from bucketwheel.server import Accept, App, Reject
 from bucketwheel.server.cluster.ownership import claims
 from bucketwheel.server.supervisor import login_order
-from bucketwheel.server.supervisor.accept_balancer import Phase, Rota, Seat, new_rota_file
+from bucketwheel.server.supervisor.accept_balancer import (
+    AcceptBalancer,
+    Phase,
+    WorkerSlot,
+    new_balancer_file,
+)
 from support.waiting import PATIENCE, Gate, eventually, stays
 
 FOR_EVER = 100 * PATIENCE
@@ -37,11 +42,11 @@ class StallingLines(Framer):
 class Siblings:
     """A login's first word is its id. Worker a's hook waits at the gate if it ends in "slow"."""
 
-    def __init__(self, cluster, rota):
+    def __init__(self, cluster, balancer):
         self.gate = Gate()
         self.handled = []
-        self.rota = rota
-        self.a, self.b = (self._add(cluster, name, seat) for seat, name in enumerate("ab"))
+        self.balancer = balancer
+        self.a, self.b = (self._add(cluster, name, slot) for slot, name in enumerate("ab"))
         eventually(lambda: len(self.a.node.members) == len(self.b.node.members) == 2)
 
     def send_hastily(self, worker, login, frame):
@@ -50,16 +55,16 @@ class Siblings:
         return peer
 
     def note_questions(self, worker, answer):
-        questions = []
+        pending_commands = []
 
         async def noting(marks):
-            questions.append(marks)
+            pending_commands.append(marks)
             return await answer()
 
-        worker.server.wiring.peers.answer(login_order.NEWCOMERS, noting)
-        return questions
+        worker.server.wiring.peers.answer(login_order.PENDING_LOGINS, noting)
+        return pending_commands
 
-    def _add(self, cluster, name, seat):
+    def _add(self, cluster, name, slot):
         app = App(framing=StallingLines(self.gate))
 
         @app.login
@@ -75,9 +80,16 @@ class Siblings:
             self.handled.append(frame)
             return frame
 
-        seat = Seat(self.rota, seat, seat, 2)
+        slot = WorkerSlot(self.balancer, slot, slot, 2)
         return cluster.add(
-            app, f"s/{name}", "s", doors=[], seat=seat, processes=2, data_dir=None, threads=4
+            app,
+            f"s/{name}",
+            "s",
+            admin_listeners=[],
+            slot=slot,
+            processes=2,
+            data_dir=None,
+            threads=4,
         )
 
 
@@ -85,9 +97,9 @@ class Siblings:
 def siblings(cluster, monkeypatch):
     monkeypatch.setattr(login_order, "EARLIER_LOGIN_SECONDS", FOR_EVER)
     monkeypatch.setattr(login_order, "ANSWER_SECONDS", FOR_EVER)
-    with new_rota_file(2) as file:
-        (rota := Rota(file.fileno())).enter(Phase.OPEN)
-        siblings = Siblings(cluster, rota)
+    with new_balancer_file(2) as file:
+        (balancer := AcceptBalancer(file.fileno())).enter(Phase.OPEN)
+        siblings = Siblings(cluster, balancer)
         yield siblings
         siblings.gate.open()
         siblings.a.close(), siblings.b.close()  # They use the file.
@@ -121,15 +133,15 @@ def test_a_login_waits_for_an_earlier_one_that_is_not_read_yet(siblings):
 
 def test_a_login_waits_for_the_claim_of_an_earlier_one_with_other_bytes(siblings):
     is_writing, may_write = Event(), Event()
-    swap = siblings.a.link.swap
+    transact = siblings.a.link.transact
 
-    async def slow_swap(swaps):
-        if "meter" in repr(swaps):
+    async def slow_transaction(transactions):
+        if "meter" in repr(transactions):
             is_writing.set()
             await asyncio.to_thread(may_write.wait, PATIENCE)
-        return await swap(swaps)
+        return await transact(transactions)
 
-    siblings.a.link.swap = slow_swap
+    siblings.a.link.transact = slow_transaction
     older = siblings.send_hastily(siblings.a, b"meter nonce-1", b"1")
     assert is_writing.wait(PATIENCE)
     assert_the_newer_waits_and_wins(siblings, older, b"meter nonce-2", may_write.set)
@@ -188,22 +200,22 @@ def test_a_later_connection_holds_up_no_earlier_one(siblings):
 
 
 def test_a_worker_that_does_not_answer_is_waited_for_once(siblings, monkeypatch):
-    questions = siblings.note_questions(siblings.a, asyncio.Event().wait)
+    pending_commands = siblings.note_questions(siblings.a, asyncio.Event().wait)
     siblings.a.connect()
     siblings.a.expect(connections=1)
     monkeypatch.setattr(login_order, "ANSWER_SECONDS", 0.01)
     siblings.b.log_in("meter")
-    eventually(lambda: questions)
+    eventually(lambda: pending_commands)
     monkeypatch.setattr(login_order, "ANSWER_SECONDS", FOR_EVER)
     siblings.b.log_in("tracker")
-    assert len(questions) == 1
+    assert len(pending_commands) == 1
 
 
 def test_a_worker_is_not_asked_once_its_connections_have_logged_in_or_gone(siblings):
-    questions = siblings.note_questions(siblings.a, lambda: asyncio.sleep(0, []))
+    pending_commands = siblings.note_questions(siblings.a, lambda: asyncio.sleep(0, []))
     siblings.a.log_in("tracker")
     assert siblings.a.connect().finish() == b""
     assert siblings.send_hastily(siblings.a, b"unwelcome", b"1").finish() == b""
-    eventually(lambda: not any(siblings.rota.newcomers))
+    eventually(lambda: not any(siblings.balancer.pending_logins))
     siblings.b.log_in("meter")
-    assert not questions
+    assert not pending_commands

@@ -1,0 +1,1 @@
+"""The built-in framers. They turn a stream of bytes into frames, and do no I/O."""
