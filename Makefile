@@ -130,6 +130,14 @@ lint: build $(VENV)/.extra-lint $(VENV)/.extra-locust $(VENV)/.extra-charts
 	PATH="$(abspath $(BIN)):$$PATH" cython-lint $(filter-out %.h,$(NATIVE))
 	$(BIN)/lint-imports --no-cache
 
+# mkdocs.yml makes any warning an error. The reference reads the compiled modules' docstrings.
+.PHONY: docs docs-serve
+docs: build $(VENV)/.extra-docs
+	PATH="$(abspath $(BIN)):$$PATH" mkdocs build
+
+docs-serve: build $(VENV)/.extra-docs
+	PATH="$(abspath $(BIN)):$$PATH" mkdocs serve
+
 clean:
 	rm -rf $(VENV) build dist fastcore/*.so fastcore/*/*.so loadtest/*.so loadtest/*/*.so .src/*.egg-info
 
