@@ -33,10 +33,14 @@ plugins:
         python:
           paths: [.src]
           options:
+            allow_inspection: false
+            extensions: [docs/site_docstrings.py]
             filters: ["!^_"]
             members_order: source
             merge_init_into_class: true
+            overloads_only: true
             separate_signature: true
+            show_attribute_values: false
             show_bases: false
             show_if_no_docstring: true
             show_root_full_path: false
