@@ -24,7 +24,7 @@ test: build $(VENV)/.extra-test
 	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n 4 --dist worksteal -m "not slow" $(ARGS)
 
 # What would take `make test` past three minutes.
-test-slow: build $(VENV)/.extra-test $(VENV)/.extra-locust
+test-slow: build $(VENV)/.extra-test $(VENV)/.extra-locust $(VENV)/.extra-lint
 	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n 2 --dist worksteal -m slow $(ARGS)
 
 # $(call variant,NAME,CFLAGS) builds a second copy of the package, in build/NAME/lib.

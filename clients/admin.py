@@ -11,7 +11,7 @@ import socket
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict, Unpack
 from urllib.parse import urlencode, urlsplit
 
 from bucketwheel.clients.admin_files import is_token, socket_address
@@ -68,7 +68,21 @@ def comparable(before: Json, after: Json) -> list[tuple[Json, Json]]:
     ]
 
 
+class Changes(TypedDict, total=False):
+    """The settings that a running server can change."""
+
+    paradigm: str | None
+    threads: int | str | None
+    min_threads: int | str | None
+    objects_per_thread: int | str | None
+    strategy: str | None
+    max_wait: float | str | None
+    ageing: float | str | None
+
+
 class AdminClient:
+    """Calls the admin API of a running server. Each method blocks, and may raise AdminError."""
+
     def __init__(
         self,
         data_dir: str | os.PathLike[str] | None = None,
@@ -87,9 +101,11 @@ class AdminClient:
         self._timeout = timeout
 
     def status(self) -> Json:
+        """What `bucketwheel status --json` prints."""
         return dict(self.request("GET", "/status"))
 
     def histograms(self) -> Json:
+        """The counts of waiting times and handler times, with their buckets' bounds."""
         return dict(self.request("GET", "/histograms"))
 
     def cluster(self) -> Json:
@@ -101,6 +117,7 @@ class AdminClient:
         return list(self.request("GET", "/devices", takes=LISTING_SECONDS))
 
     def device(self, id: str) -> Json:
+        """One known device. Raises Refused, with 404, for any other id."""
         return dict(self.request("GET", "/device", {"id": id}))
 
     def busiest(self, *, seconds: float = 1.0, limit: int = 10) -> list[Json]:
@@ -109,6 +126,7 @@ class AdminClient:
         return list(self.request("GET", "/busiest", query, takes=seconds))
 
     def disconnect(self, id: str) -> Json:
+        """Close the device's connections, once what has arrived is handled."""
         return dict(self.request("POST", "/disconnect", {"id": id}))
 
     def send(
@@ -131,7 +149,7 @@ class AdminClient:
         answer = self.request("POST", "/send", {"id": id}, body=body, takes=wait or 0)["answer_hex"]
         return None if answer is None else bytes.fromhex(answer)
 
-    def change(self, /, **settings: object) -> Json:
+    def change(self, /, **settings: Unpack[Changes]) -> Json:
         """Return the status once it is done. None puts a setting back to its default."""
         return dict(self.request("PATCH", "/settings", body=settings, takes=None))
 
@@ -141,6 +159,7 @@ class AdminClient:
         return dict(self.request("POST", "/jobs", body=body, takes=None))
 
     def jobs(self) -> list[Json]:
+        """Every job, oldest first."""
         return list(self.request("GET", "/jobs", takes=ELECTION_SECONDS))
 
     def job(self, id: int) -> Json:
@@ -156,15 +175,19 @@ class AdminClient:
             query["first"] = page["next"]
 
     def stop_job(self, id: int) -> Json:
+        """Start no more of its partitions, until resume_job()."""
         return dict(self.request("POST", f"/jobs/{id}/stop", takes=ELECTION_SECONDS))
 
     def resume_job(self, id: int) -> Json:
+        """Let a stopped job go on."""
         return dict(self.request("POST", f"/jobs/{id}/resume", takes=ELECTION_SECONDS))
 
     def cancel_job(self, id: int) -> Json:
+        """Start no more of its partitions, ever."""
         return dict(self.request("POST", f"/jobs/{id}/cancel", takes=None))
 
     def restart_job(self, id: int) -> Json:
+        """Run again the partitions that did not succeed."""
         return dict(self.request("POST", f"/jobs/{id}/restart", takes=None))
 
     def request(

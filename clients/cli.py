@@ -5,17 +5,16 @@ import math
 import signal
 import ssl
 import sys
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import NoReturn
 
 import trio
-from cyclopts import Parameter, Token
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from bucketwheel.clients.descriptors import allow_connections
 from bucketwheel.clients.errors import ClientError
+from bucketwheel.clients.flag_types import Count, Switch, Time
 from bucketwheel.clients.fleet import Fleet
 from bucketwheel.clients.options import Options
 from bucketwheel.clients.tally import Tally
@@ -26,28 +25,17 @@ REDRAW_SECONDS = 0.2
 FAILED, BAD_USAGE = 1, 2
 
 
-def _whole_number(_: type, tokens: Sequence[Token]) -> int:
-    """cyclopts by itself would round 1.5 to 2."""
-    try:
-        return int(tokens[0].value)
-    except ValueError:
-        raise ValueError("it must be a whole number") from None
-
-
-Whole = Annotated[int, Parameter(converter=_whole_number)]
-
-
 def simulate(
     *,
     host: str = "127.0.0.1",
-    port: Whole = 7450,
-    devices: Whole = 100,
+    port: Count = 7450,
+    devices: Count = 100,
     rate: float = 1.0,
-    seconds: float = 10.0,
-    timeout: float = 10.0,
+    seconds: Time = 10.0,
+    timeout: Time = 10.0,
     prefix: str = "sim",
-    seed: Whole | None = None,
-    tls: Annotated[bool, Parameter(negative=())] = False,
+    seed: Count | None = None,
+    tls: Switch = False,
     tls_ca: Path | None = None,
     device_secret_file: Path | None = None,
 ) -> None:
@@ -69,7 +57,7 @@ def simulate(
     seconds
         How long to send, once every device has logged in.
     timeout
-        Seconds after which a reply counts as missing.
+        How long until a reply counts as missing.
     prefix
         Devices are named PREFIX-1, PREFIX-2 and so on. Fleets that run at once need their own.
     seed

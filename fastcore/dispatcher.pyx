@@ -45,6 +45,7 @@ cdef class Desk:
 
 @cython.final
 cdef class Turns:
+    """A paradigm's source of turns. Use fetch() or serve(), from any number of threads."""
     cdef Runner runner
     cdef Reader reader
     cdef Hub hub
@@ -63,7 +64,9 @@ cdef class Turns:
         self.waking = self.hub.waking
         self.table = self.hub.table
         self.sleepers = self.table.sleepers
-        self.options = TurnOptions(one_call, one_connection, overlap and not runner.ordered, one_call)
+        self.options = TurnOptions(
+            one_call, one_connection, overlap and not runner.ordered, one_call
+        )
 
     @property
     def closed(self):

@@ -1,5 +1,5 @@
 # One piece of a device's work. It is in two lists: its mailbox's, until a turn takes it, and its
-# channel's, until its reply has joined the output. The channel then frees it.
+# Outbound's, until its reply has joined the output. The Outbound then frees it.
 
 from libc.stdint cimport int64_t, uint64_t
 from libc.stdlib cimport free
@@ -17,7 +17,7 @@ cdef enum Kind:
     MESSAGE
     LOGIN
     FAULT  # For the error hook. Without a payload, the problem's text follows the data.
-    CALL  # A function to run as a turn. It is in no channel's list, and its turn frees it.
+    CALL  # A function to run as a turn. It is in no Outbound's list, and its turn frees it.
 
 
 cdef enum Progress:
@@ -27,7 +27,7 @@ cdef enum Progress:
 
 
 # Room for several small frames of one read, so that they share a malloc. It is freed with the last
-# of them, under their channel's lock.
+# of them, under their Outbound's lock.
 cdef struct Slab:
     Py_ssize_t frames
     Py_ssize_t used, size
@@ -37,8 +37,8 @@ cdef struct Frame:
     Link on_outbound
     Frame* next_in_mailbox
     Slab* slab  # NULL if it has a block of its own.
-    void* outbound  # Borrowed: a channel is not released while it has frames.
-    void* payload  # An owned reference or NULL: a FAULT's exception, a CALL's (function, channel).
+    void* outbound  # Borrowed: an Outbound is not released while it has frames.
+    void* payload  # An owned reference or NULL: a FAULT's exception, a CALL's (function, outbound).
     char* reply  # Only while it waits for an earlier frame's.
     Py_ssize_t reply_size
     Py_ssize_t size

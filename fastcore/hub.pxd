@@ -14,23 +14,24 @@ cdef enum:
 cdef class Hub:
     cdef readonly Table table
     cdef WakePolicy waking
-    cdef WakeupQueue reader_wakeups  # Intakes that the reader should look at.
-    cdef Link pass_marker  # In the reader's bell while it catches up.
-    cdef readonly WakeupQueue loop_wakeups  # Intakes that have closed, or have discarded bytes.
-    cdef Atomic halts_at  # From then on nothing is read, and no call starts unasked.
+    cdef WakeupQueue reader_wakeups  # Inbounds that the reader should look at.
+    cdef Link pass_marker  # In reader_wakeups while the reader catches up.
+    cdef readonly WakeupQueue loop_wakeups  # Inbounds that have closed or discarded bytes.
+    cdef Atomic halts_at  # From then on nothing is read, and each call needs check_frame().
 
     cdef Mutex mutex  # Guards the next three.
-    cdef Link logins  # Intakes whose login has been read and has not returned, oldest first.
+    cdef Link logins  # Inbounds whose login has been read and has not returned, oldest first.
     cdef int64_t logins_read
     cdef Link grown  # Watched mailboxes that have had more frames.
 
-    cdef Mutex unflushed_mutex  # Taken before a channel's, never after.
-    cdef Link unflushed  # Channels for the watchdog to flush at its next tick.
+    cdef Mutex unflushed_mutex  # Taken before an Outbound's, never after.
+    cdef Link unflushed  # Outbounds for the watchdog to flush at its next tick.
     cdef void* being_flushed
 
-    # The reader's alone. While the budget is spent, one intake at a time may finish a large frame.
+    # Only the reader uses these. While the budget is spent, one connection at a time holds the
+    # grant, which lets it finish a large frame.
     cdef void* grant_holder
-    cdef Link grant_queue  # Intakes, longest waiting first.
+    cdef Link grant_queue  # Inbounds, longest waiting first.
 
     cdef int64_t max_buffered
     cdef int64_t drain_timeout

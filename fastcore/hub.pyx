@@ -1,4 +1,4 @@
-"""What all parts of one server share: the table, the limits, the counters and the bells."""
+"""What all parts of one server share: the table, the limits, the counters and wake-ups."""
 
 from bucketwheel.fastcore.histogram cimport BUCKETS, upper_bound
 from bucketwheel.fastcore.links cimport link_init

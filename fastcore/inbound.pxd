@@ -23,7 +23,7 @@ cdef enum Source:
     STOPPED  # By us: an unfinished frame is only discarded.
 
 
-# Whose turn it is to finish a large frame while the budget is spent.
+# Whether it holds the grant to finish a large frame while the budget is spent.
 cdef enum LargeFrameGrant:
     NOT_WANTED
     WANTED
@@ -50,7 +50,7 @@ cdef class Inbound:
     cdef uint64_t login_hash
     cdef readonly int64_t login_number  # Rises in the order that logins were read.
 
-    # admit() sets these while the channel is held. Otherwise they are the reader's.
+    # admit() sets these while the login pauses reading. Otherwise they are the reader's.
     cdef Mailbox mailbox
     cdef NativeFramer other_framer  # The one to follow the login's; after that, the login's.
     cdef Frame* first_frame
@@ -70,7 +70,8 @@ cdef class Inbound:
     cdef bint paused, ended, peer_is_done, needs_gil
     cdef LargeFrameGrant grant
     cdef Link grant_link
-    cdef int64_t grant_progress_bytes, grant_progress_at  # When it last finished a ration under the favour.
+    # When it last read a whole ration while it held the grant.
+    cdef int64_t grant_progress_bytes, grant_progress_at
     cdef int64_t read_at  # We read only when starved, so every whole frame is from the last read.
     cdef int64_t clock  # When the present round of the reader began.
     cdef int64_t opened_at, heard_at  # Both move on by the length of every pause.

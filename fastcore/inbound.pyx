@@ -55,9 +55,10 @@ cdef int64_t DRAIN_STEADY = 2 * SECOND
 
 
 cdef class Inbound:
-    def __init__(self, Outbound outbound not None, Mailbox login_mailbox not None, Framer framer not None, *,
-                 bint uses_login, bint resends, identify=None, stream_filter=None):
-        """Frames go to the lobby until admit(), or to the mailbox that identify(frame) returns."""
+    def __init__(self, Outbound outbound not None, Mailbox login_mailbox not None,
+                 Framer framer not None, *, bint uses_login, bint resends, identify=None,
+                 stream_filter=None):
+        """Frames go to login_mailbox until admit(), or to the mailbox that identify() returns."""
         self.hub = outbound.hub
         self.outbound = outbound
         self.login_mailbox = self.mailbox = login_mailbox
@@ -90,13 +91,13 @@ cdef class Inbound:
         self.other_framer = for_one_stream(framer)
 
     def switch_framing(self):
-        """Leave the login's framing, if it had its own, while the login still holds the channel."""
+        """Leave the login's framing, if it had its own. Call before reading resumes."""
         if self.other_framer is not None:
             self.outbound.framer, self.other_framer = self.other_framer, self.outbound.framer
             self.cursor.mode = 0
 
     def admit(self, Mailbox mailbox not None, bytes first_frame):
-        """End the login, while it still holds the channel."""
+        """Send later frames to the device's mailbox. Call before reading resumes."""
         self.mailbox = mailbox
         if first_frame is not None:
             self.first_frame = new_frame(MESSAGE, <void*>self.outbound, first_frame,
@@ -163,7 +164,8 @@ cdef class Inbound:
         self.apply_stop_request()
         if not self.status.is_held:
             self.needs_gil = (self.stream_filter is not None or self.identify is not None
-                              or self.outbound.framer.needs_gil or peek(&self.outbound.pending_commands))
+                              or self.outbound.framer.needs_gil
+                              or peek(&self.outbound.pending_commands))
             if self.first_frame != NULL:
                 first_frame, self.first_frame = self.first_frame, NULL
                 self.route(first_frame, self.input.size)
@@ -337,7 +339,7 @@ cdef class Inbound:
         self.grant_progress_bytes, self.grant_progress_at = self.received, now()
 
     cdef void release_grant(self) noexcept nogil:
-        """Leave the queue for it, or pass it on to the intake that has waited longest."""
+        """Stop waiting for the grant, or pass it to the connection that has waited longest."""
         if self.grant == NOT_WANTED:
             return
         self.grant = NOT_WANTED
@@ -475,7 +477,7 @@ cdef class Inbound:
         cdef Cut cut
         while used < size and frames.length < room:
             outcome = self.outbound.framer.cut(&self.cursor, data + used, size - used, self.ending,
-                                              &cut)
+                                               &cut)
             if outcome == NEED_MORE or outcome == BROKEN:
                 break
             used += cut.used
@@ -609,14 +611,14 @@ cdef class Inbound:
             self.paused_at = self.clock
             self.was_paused = True
         else:
-            # The peer is not to blame for time in which we did not listen.
+            # Time in which reading was paused does not count towards the peer's time-outs.
             if self.logins <= FREE_LOGINS:
                 self.opened_at += self.clock - self.paused_at
             self.heard_at += self.clock - self.paused_at
 
 
 def take_reports(Hub hub not None):
-    """Answer the loop's bell: a list of (intake, bytes of noise skipped, whether it has closed)."""
+    """Drain the loop's wake-ups: a list of (Inbound, bytes skipped, whether it has closed)."""
     cdef void* callers[REPORTS_AT_ONCE]
     cdef Report* report
     cdef Inbound inbound

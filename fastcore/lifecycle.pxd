@@ -4,7 +4,7 @@
 #                    '---------------------(an app with no login)---------------^
 #
 # A request to stop is not a state: it can come in any of them, and the reader acts on it once the
-# state lets it read. What becomes of the sending side is in Output, in channel.pxd.
+# state lets it read. What becomes of the sending side is in Output, in outbound.pxd.
 
 cdef enum State:
     HANDSHAKE  # Reading the PROXY header and the TLS handshake, if there are any.

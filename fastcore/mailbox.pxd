@@ -8,10 +8,11 @@ from bucketwheel.fastcore.waking cimport Sleeper
 
 cdef class Mailbox:
     cdef Hub hub
-    cdef public object device  # None for a lobby, where a connection waits for its login.
-    cdef public object pending_command  # Called with each frame while an answer is expected, or None.
+    cdef public object device  # None in a connection's login mailbox.
+    # Called with each frame while an answer is expected, or None.
+    cdef public object pending_command
     cdef Entry entry  # In the table, in a list of parked mailboxes, or in neither during a turn.
-    cdef Atomic guarded  # Each call needs the gatekeeper's leave.
+    cdef Atomic guarded  # The runner's check_frame() must allow each call.
     cdef Atomic hurried  # Another node waits for its frames, so early replies do not park it.
     cdef Atomic length
     cdef Atomic handled

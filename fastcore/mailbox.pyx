@@ -46,7 +46,7 @@ cdef class Mailbox:
             self.hub.table.put(&self.entry)
 
     def post_call(self, function, outbound):
-        """Have function() run as a turn, after the frames now waiting, on behalf of a channel."""
+        """Have function() run as a turn, after the frames now waiting, for that connection."""
         payload = function, outbound
         cdef Frame* frame = new_frame(CALL, <void*>outbound, NULL, 0, now(), 0)
         Py_INCREF(payload)
@@ -111,15 +111,15 @@ cdef class Mailbox:
         self.hub.waking.one_id_queued()
 
     def guard(self, bint guarded):
-        """While it is guarded, the runner's gatekeeper is asked before each call."""
+        """While it is guarded, the runner asks check_frame() before each call."""
         store(&self.guarded, guarded)
 
     def hurry(self, bint hurried):
-        """Then have its channels look again. Their locks order this with Channel.park()."""
+        """Follow with look_again() on its connections, whose locks order this with park()."""
         poke(&self.hurried, hurried)
 
     def unpark(self):
-        """Once, after each time that the gatekeeper has parked it."""
+        """Call once for each time that check_frame() has parked it."""
         self.requeue()
 
     @property

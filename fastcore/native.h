@@ -66,3 +66,11 @@ static inline void bw_expect_many_waiters(void) {
         prctl(FUTEX_HASH, SET_SLOTS, (long)SLOTS, 0L, 0L);
 #endif
 }
+
+static inline void bw_name_thread(const char *name) {
+#if defined(__linux__)
+    prctl(PR_SET_NAME, name, 0L, 0L, 0L);
+#elif defined(__APPLE__)
+    pthread_setname_np(name);
+#endif
+}

@@ -23,7 +23,7 @@ cdef enum Output:
 
 cdef enum Stop:
     KEEP_READING
-    DRAIN  # Until the peer has no more to send: see Intake.follow_drain().
+    DRAIN  # Until the peer has no more to send: see Inbound.follow_drain().
     READ_WHAT_ARRIVED  # Up to what the kernel holds when the reader first sees this.
     READ_NO_MORE  # Whole frames already read are still handled.
     REFUSE_INPUT  # Even those are discarded.
@@ -55,9 +55,9 @@ cdef struct Status:
 cdef class Outbound:
     cdef Hub hub
     cdef public object connection
-    cdef NativeFramer framer  # Changes only while the channel is held.
+    cdef NativeFramer framer  # Changes only while a login pauses reading.
     cdef bint uses_login, uses_identify
-    cdef Link reader_call  # Guarded by the reader's bell.
+    cdef Link reader_call  # Guarded by the lock of reader_wakeups.
     cdef Link unflushed  # Guarded by the hub's unflushed_mutex.
     cdef Atomic will_flush
     cdef Atomic pending_commands  # How many of its devices are being asked something.

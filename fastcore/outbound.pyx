@@ -77,8 +77,8 @@ cdef class Outbound:
             return False
         mailbox.settle_length()
         lock(&self.mutex)
-        # Early replies wait for the oldest frame, so they must not make it wait for them. Nor a
-        # handover, which the oldest may be waiting for by way of another node.
+        # Early replies wait for the oldest frame, so parking that frame would deadlock. So would
+        # parking a handover, for which the oldest frame may be waiting on another node.
         cdef bint goes_first = self.frames.next == &frame.on_outbound or peek(&mailbox.hurried)
         cdef bint parked = (
             self.status.output == OPEN and not self.status.superseded
@@ -174,7 +174,7 @@ cdef class Outbound:
         return Raw(self.encode(reply))
 
     def expect_answers(self, change):
-        """While any are expected, the reader offers frames to their mailbox's question first."""
+        """While any are expected, the reader first offers each frame to the pending command."""
         fetch_add(&self.pending_commands, change)
 
     def stop_sending(self):
@@ -344,7 +344,7 @@ cdef class Outbound:
 
     cdef void attach_reader(self) noexcept nogil:
         # Until now no call reached the reader. If one had, the reader could have closed the
-        # connection already, and this call would queue an intake that is about to be freed.
+        # connection already, and this call would queue an Inbound that is about to be freed.
         lock(&self.mutex)
         self.has_reader = True
         self.call_reader()

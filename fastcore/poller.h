@@ -117,7 +117,7 @@ static inline int bw_poller_set(bw_poller *poller, bw_watch *watch, int fd, int 
 /* Set every revents, and return how many poll found ready. It may return before the time is up.
  *
  * poll can refuse a set, as macOS does one of more than 10,240. Then each half is polled by itself,
- * and only the first, which has the reader's doorbell, may block. A single socket that cannot be
+ * and only the first, which has the reader's wake-ups, may block. A single socket that cannot be
  * polled is reported as ready: it is non-blocking, so trying it is harmless. */
 static inline int bw_poll_all(struct pollfd *fds, int count, int milliseconds) {
     int ready = poll(fds, count, milliseconds);

@@ -16,7 +16,7 @@ cdef class Reader:
     cdef Atomic stopping
     cdef Atomic rounds
     cdef Atomic passes_left
-    cdef Atomic in_use  # Whoever sets it owns all that follows, and every intake.
+    cdef Atomic in_use  # Whoever sets it owns all that follows, and every Inbound.
 
     cdef Poller poller
     cdef Watch wakeups

@@ -31,8 +31,9 @@ from bucketwheel.fastcore.sockets cimport recv, unread, would_block
 from bucketwheel.fastcore.waking cimport Sleeper
 
 cdef int64_t SOON = 25 * MILLISECOND
-# Both the bell and the poller serve in turn. So after one lap of a marker through the bell, new
-# sockets are watched. The second may end just ahead of them, and the third ends behind them all.
+# catch_up() sends a marker through the wake-up queue three times. The queue and the poller are both
+# first in, first out. After the first pass, new sockets are watched. The second pass may end just
+# before they are read, and the third ends after they all are.
 cdef int64_t PASSES_TO_CATCH_UP = 3
 
 
@@ -52,7 +53,7 @@ cdef class Reader:
         inbound.outbound.attach_reader()
 
     def catch_up(self):
-        """Ring the loop's bell once each socket that has input now, and room, has had a read."""
+        """Wake the loop once each socket that has input now, and room, has had a read."""
         store(&self.passes_left, PASSES_TO_CATCH_UP)
         self.hub.reader_wakeups.notify(&self.hub.pass_marker)
 
@@ -144,7 +145,8 @@ cdef class Reader:
             if not is_linked(&(<Inbound>callers[index]).everyone):
                 link_last(&self.everyone, &(<Inbound>callers[index]).everyone)
                 # Not from the accept, since it may have waited for a thread.
-                (<Inbound>callers[index]).opened_at = (<Inbound>callers[index]).heard_at = self.clock
+                (<Inbound>callers[index]).opened_at = self.clock
+                (<Inbound>callers[index]).heard_at = self.clock
                 (<Inbound>callers[index]).read_at = self.clock
             make_due(<Inbound>callers[index], &self.due)
         return count
@@ -180,7 +182,8 @@ cdef class Reader:
                 and inbound.read_ahead(self.scratch)):
             self.close_socket(inbound)
             self.hub.loop_wakeups.notify(&inbound.progress_report.link)
-            self.hub.reader_wakeups.notify(&inbound.outbound.reader_call)  # For what has just been read.
+            # For what has just been read.
+            self.hub.reader_wakeups.notify(&inbound.outbound.reader_call)
             return
 
         if not inbound.ended:
@@ -232,5 +235,5 @@ cdef class Reader:
         link_remove(&inbound.everyone)
         link_remove(&inbound.due)
         inbound.outbound.close()
-        # The loop may free the intake from here on.
+        # The loop may free the Inbound from here on.
         self.hub.loop_wakeups.notify(&inbound.close_report.link)

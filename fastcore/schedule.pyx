@@ -43,9 +43,13 @@ cdef class Schedule:
                     self.add(self.ready, turn, time)
             if self.closed or not (self.waiting_logins or self.ready):
                 return None
-            self.login_is_next = bool(self.waiting_logins) and not (self.login_is_next and self.ready)
+            self.login_is_next = (
+                bool(self.waiting_logins) and not (self.login_is_next and self.ready)
+            )
             fetch_add(&self.runner.hub.table.held, -1)
-            return self.waiting_logins.popleft() if self.login_is_next else self.pick(self.ready, time)
+            if self.login_is_next:
+                return self.waiting_logins.popleft()
+            return self.pick(self.ready, time)
 
     cdef Turn choose(self, object ready, object inbox):
         """Among the turns of one thread that owns several devices, which has its own ready set."""

@@ -3,7 +3,7 @@
     mailbox -> stage 0 -> buffer -> stage 1 -> buffer -> stage 2 -> reply
 
 The buffers belong to the device, and so to whoever has its turn. A frame stays pending on its
-channel until it is dropped or leaves the last stage, which keeps replies in order and counts it
+connection until it is dropped or leaves the last stage, which keeps replies in order and counts it
 in the backlog. A stage is not run while the buffer after it is full.
 """
 

@@ -40,12 +40,13 @@ cdef class Timeouts:
         self.hub.reader_wakeups.notify(NULL)
 
     cdef int64_t sweep(self, Link* everyone, Link* due, int64_t time) noexcept nogil:
-        """Add the intakes that need attention to `due`. Returns when to sweep again."""
+        """Add the Inbounds that need attention to `due`. Returns when to sweep again."""
         cdef Link* link = everyone.next
         cdef bint is_closing = False
         self.under_memory_pressure = is_linked(&self.hub.grant_queue)
         while link != everyone:
-            if self.inspect(<Inbound>link.member, time) or self.may_close(<Inbound>link.member, time):
+            if (self.inspect(<Inbound>link.member, time)
+                    or self.may_close(<Inbound>link.member, time)):
                 make_due(<Inbound>link.member, due)
             is_closing |= waits_to_close(<Inbound>link.member)
             link = link.next
@@ -75,7 +76,7 @@ cdef class Timeouts:
             return False
         cdef bint login_is_late = time - inbound.opened_at > self.login_timeout
         if inbound.logins > FREE_LOGINS:
-            # It may be held at every sweep, so the intake acts on this between two attempts.
+            # It may be held at every sweep, so the Inbound acts on this between two attempts.
             inbound.login_is_late = login_is_late
         if status.is_held:
             return False
@@ -121,7 +122,7 @@ cdef class Timeouts:
         return time - max(inbound.status.blocked_since, inbound.took_at) > limit
 
     cdef bint is_stalled(self, Inbound inbound, int64_t time) noexcept nogil:
-        """Whether it has stalled in a large frame, or only trickles while it has the favour."""
+        """Whether it has stalled in a large frame, or only trickles while it holds the grant."""
         cdef int64_t progress_at = inbound.heard_at
         if inbound.grant == GRANTED:
             if inbound.received - inbound.grant_progress_bytes >= RATION_BYTES:

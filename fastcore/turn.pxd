@@ -35,7 +35,7 @@ cdef class Runner:
     cdef Mutex mutex  # Guards what follows, and each turn's phase and link.
     cdef void* issuer  # Who may issue turns now, or NULL.
     cdef Link issued, running  # Turns.
-    cdef Py_ssize_t login_turns, max_login_turns  # Turns of lobbies.
+    cdef Py_ssize_t login_turns, max_login_turns  # Turns of login mailboxes.
     cdef Link waiting_logins  # Mailboxes that wait for one of those to end.
 
     cdef Turn issue(self, void* issuer, TurnOptions options)
@@ -54,7 +54,7 @@ cdef class Turn:
     cdef readonly object device  # None for a connection that has none yet, as in a login.
     cdef public object stage  # A strategy's choice among a pipeline's stages, or None.
     cdef Outbound outbound  # The one that carried the present frame.
-    cdef object refusal  # What the gatekeeper has the present frame fail with, or None.
+    cdef object refusal  # The exception from check_frame() for the present frame, or None.
     cdef Phase phase
     cdef Link link
     cdef Atomic is_at_desk  # Or is about to be given to one.

@@ -34,7 +34,7 @@ cdef class Runner:
 
     on_login(request) and on_failure(request, error) each finish the request they are given.
 
-    For a guarded mailbox, or any once the hub has halted, gatekeeper(mailbox, connection,
+    For a guarded mailbox, or any once the hub has halted, check_frame(mailbox, connection,
     arrived_at, is_call) returns True to run the next frame, an exception to fail it with, or False
     if it has parked the mailbox.
     """
@@ -117,7 +117,7 @@ cdef class Runner:
         unlock(&self.mutex)
 
     cdef bint acquire_login_slot(self, Mailbox login_mailbox) noexcept:
-        """Count a lobby's turn in, or take over the lobby until there is room for it."""
+        """Take a login slot, or queue this mailbox until one is free."""
         if login_mailbox.has_login_slot:
             login_mailbox.has_login_slot = False
             return True
@@ -159,7 +159,7 @@ cdef class Runner:
 
 
 cdef inline void pass_login_slot(Mailbox login_mailbox) noexcept nogil:
-    login_mailbox.has_login_slot = True  # So that a later lobby cannot take its place.
+    login_mailbox.has_login_slot = True  # So that a later login cannot take the slot.
     login_mailbox.requeue()
 
 
@@ -219,6 +219,8 @@ def current_turn():
 
 @cython.no_gc_clear  # __dealloc__ needs the runner and the mailbox.
 cdef class Turn:
+    """The right to run a few frames of one device, on whichever thread calls run()."""
+
     def __dealloc__(self):
         if self.runner is not None and self.started_at == 0:
             lock(&self.runner.mutex)
@@ -307,7 +309,9 @@ cdef class Turn:
         end_run(&hub.handler_time, &self.handlings)
         tally(&hub.frames, frames)
         tally(&self.mailbox.handled, frames)
-        hub.waking.turn_ended(self.call_started_at - self.started_at, calls, self.options.hands_over)
+        hub.waking.turn_ended(
+            self.call_started_at - self.started_at, calls, self.options.hands_over
+        )
         if self.owes_flush and hub.waking.should_defer_flush(self.options.hands_over):
             self.outbound.flush_soon()
         else:
@@ -351,13 +355,13 @@ cdef class Turn:
 
     cdef bint passes_check(self, Frame* frame) except -1:
         self.mailbox.settle_length()
-        verdict = self.runner.check_frame(
+        decision = self.runner.check_frame(
             self.mailbox, self.outbound.connection, frame.arrived_at / 1e9, frame.kind == CALL
         )
-        if verdict is False:
+        if decision is False:
             self.holds_mailbox = False
-        elif verdict is not True:
-            self.refusal = verdict
+        elif decision is not True:
+            self.refusal = decision
         return self.holds_mailbox
 
     cdef bint may_add(self, Frame* frame) noexcept:

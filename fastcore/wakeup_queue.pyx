@@ -1,6 +1,6 @@
 """Get the attention of a thread that sleeps in poll, from any thread, without the GIL.
 
-A caller is listed once however often it rings, so the list is bounded and ringing never blocks.
+A caller is listed once however often it notifies, so the list is bounded and notify() never blocks.
 """
 
 import os
@@ -36,7 +36,7 @@ cdef class WakeupQueue:
         unlock(&self.mutex)
 
     cdef int drain(self, void** callers, int most) noexcept nogil:
-        """Take up to `most` callers, oldest first. The bell rings on while any are left."""
+        """Take up to `most` callers, oldest first. `fd` stays readable while any are left."""
         cdef int count = 0
         cdef char byte
         lock(&self.mutex)

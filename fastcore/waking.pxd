@@ -9,7 +9,7 @@ cdef struct Sleeper:
     Link link
     Condition condition
     bint woken
-    void* wakeups  # The Doorbell that wakes it, while it waits in poll instead; else NULL.
+    void* wakeups  # The WakeupQueue that wakes it, while it waits in poll instead; else NULL.
     Sleeper** address  # Where others can find this sleeper to wake it by name, or NULL.
 
 

@@ -54,7 +54,7 @@ cdef class Sleepers:
         return sleeper
 
     cdef bint listen_to(self, Sleeper* sleeper, WakeupQueue wakeups) noexcept nogil:
-        """Be woken by this bell from now on. False if the wake-up has come already."""
+        """Be woken through this queue from now on. False if the wake-up has come already."""
         lock(&self.mutex)
         sleeper.wakeups = <void*>wakeups
         cdef bint woken = sleeper.woken

@@ -94,7 +94,7 @@ cdef class Device:
     cdef Script script
     cdef Script login  # Of one line, or None.
     cdef NativeFramer framer
-    cdef object tunnel
+    cdef object tls_client
     cdef Cursor cursor
     cdef Watch watch
     cdef int fd
@@ -114,7 +114,7 @@ cdef class Generator:
 
     cdef list devices
     cdef Buffer pointers  # To the devices, for use without the GIL.
-    cdef object opening_framing, reply_framing, new_tunnel
+    cdef object opening_framing, reply_framing, new_tls_client
     cdef bint greeting, login_reply, reconnect, tls
     cdef int port, depth
     cdef double mean_gap  # Between arrivals, in nanoseconds. 0 in a closed loop.
@@ -131,7 +131,7 @@ cdef class Generator:
     cdef char[READ_SIZE] chunk
 
     def __init__(self, int port, devices, *, opening_framing, reply_framing, bint greeting,
-                 bint login_reply, int depth, rate, bint reconnect, new_tunnel, seed):
+                 bint login_reply, int depth, rate, bint reconnect, new_tls_client, seed):
         cdef void* pointer
         self.devices = list(devices)
         self.size = len(self.devices)
@@ -147,8 +147,8 @@ cdef class Generator:
         self.mean_gap = SECOND / <double>rate if rate else 0
         self.next_arrival = NEVER
         self.reconnect = reconnect
-        self.new_tunnel = new_tunnel
-        self.tls = new_tunnel is not None
+        self.new_tls_client = new_tls_client
+        self.tls = new_tls_client is not None
         self.random_state = seed
         self.is_open = poller_open(&self.poller)
         if not self.is_open:
@@ -157,14 +157,14 @@ cdef class Generator:
     def __dealloc__(self):
         buffer_clear(&self.pointers)
 
-    def join(self, patience):
-        """Connect and log in every device. Give up once none has got in for `patience` seconds."""
+    def join(self, timeout):
+        """Connect and log in every device. Give up once none has got in for `timeout` seconds."""
         cdef Device device
         cdef Py_ssize_t settled = -1
         cdef int64_t deadline = 0
         while not self.reconnect and (self.joining or self.dialled < self.size):
             if settled != self.dialled - self.joining:
-                settled, deadline = self.dialled - self.joining, deadline_after(patience)
+                settled, deadline = self.dialled - self.joining, deadline_after(timeout)
             elif now() > deadline:
                 break
             while self.joining < JOINING_AT_ONCE and self.dialled < self.size:
@@ -211,13 +211,13 @@ cdef class Generator:
                     self.step(until)
             PyErr_CheckSignals()
 
-    def finish(self, patience):
+    def finish(self, timeout):
         """Await the last replies. They add to the latencies, since they may be the slowest."""
         cdef Device device
         cdef Request request
         self.asking = self.counting = False
         self.next_arrival = NEVER
-        self.run(patience)
+        self.run(timeout)
         for device in self.devices:
             if device.state != CLOSED and device.state != READY:
                 self.fail(device, CONNECT, "no connection in time")
@@ -306,7 +306,7 @@ cdef class Generator:
         device.cursor = Cursor(0, False, 0)
         with gil:
             device.framer = for_one_stream(self.opening_framing)
-            device.tunnel = self.new_tunnel() if self.tls else None
+            device.tls_client = self.new_tls_client() if self.tls else None
         if self.greeting:
             device.state = AWAITING_GREETING
         else:
@@ -352,7 +352,7 @@ cdef class Generator:
     cdef void write(self, Device device, Text text) noexcept nogil:
         if self.tls:
             with gil:
-                device.tunnel.write(text.data[:text.size])
+                device.tls_client.write(text.data[:text.size])
         else:
             buffer_append(&device.output, text.data, text.size)
 
@@ -360,7 +360,7 @@ cdef class Generator:
         cdef Py_ssize_t sent
         if self.tls:
             with gil:
-                records = device.tunnel.outgoing()
+                records = device.tls_client.outgoing()
                 buffer_append(&device.output, records, len(records))
         if device.output.size:
             sent = send(device.fd, device.output.data, device.output.size)
@@ -381,7 +381,7 @@ cdef class Generator:
         if self.tls:
             with gil:
                 try:
-                    plain = device.tunnel.feed(self.chunk[:size])
+                    plain = device.tls_client.feed(self.chunk[:size])
                 except OSError as error:
                     reason = str(error).encode()
                     self.fail(device, CONNECT, reason)

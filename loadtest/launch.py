@@ -86,7 +86,7 @@ class Launched:
         return 0.0
 
     def is_listening(self) -> bool:
-        # Not a trial connection, which would run the app's hooks, and might reach a stranger.
+        # Not a trial connection, which would run the app's hooks, and might reach another program.
         with suppress(psutil.Error):
             return any(
                 each.status == psutil.CONN_LISTEN and each.laddr.port == self.port

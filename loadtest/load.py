@@ -18,7 +18,7 @@ from functools import partial
 from bucketwheel.clients.descriptors import allow_connections
 from bucketwheel.fastcore import Framer, FrameStream, Lines
 from bucketwheel.loadtest.generator import Device, Generator, Script
-from bucketwheel.loadtest.tls import Tunnel
+from bucketwheel.loadtest.tls import TlsClient
 
 DEVICE = re.compile(rb"\{device(?::(0\d\d?))?\}")
 BUSY_SHARE = 0.85  # Of a core. Past this the generator, not the server, may set the pace.
@@ -162,7 +162,7 @@ def _generator(port: int, load: Load) -> Generator:
         depth=load.depth,
         rate=load.rate,
         reconnect=load.reconnect,
-        new_tunnel=partial(Tunnel, load.tls) if load.tls else None,
+        new_tls_client=partial(TlsClient, load.tls) if load.tls else None,
         seed=load.seed,
     )
 

@@ -4,7 +4,7 @@ import ssl
 from contextlib import suppress
 
 
-class Tunnel:
+class TlsClient:
     def __init__(self, context: ssl.SSLContext) -> None:
         self._in, self._out = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._tls = context.wrap_bio(self._in, self._out, server_hostname="localhost")

@@ -42,7 +42,7 @@ class DeviceUser(User):
     def __init__(self, environment: Environment) -> None:
         super().__init__(environment)
         # Random, since workers on other machines share no counter, and a repeated id would
-        # unseat its twin.
+        # disconnect its twin.
         self.device_id = f"locust-{uuid.uuid4().hex}"
         if self.commands:
             # locust has no hook for its pause between tasks, but this that says how long it is.

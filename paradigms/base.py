@@ -15,6 +15,8 @@ from bucketwheel.paradigms.threads import Threads
 
 @dataclass(frozen=True)
 class Options:
+    """The values of --min-threads and --objects-per-thread."""
+
     min_threads: int = 1
     objects_per_thread: int = 1
 

@@ -11,6 +11,8 @@ from bucketwheel.paradigms.threads import Threads
 
 
 class ThreadPerConnection(Paradigm):
+    """A frame runs on the thread of the connection that carried it."""
+
     default_threads = 10_000
     one_connection_per_turn = True
 
@@ -29,8 +31,8 @@ class ThreadPerConnection(Paradigm):
         return self.threads.room
 
     def connection_opened(self, connection: object) -> bool:
-        desk = Desk()
-        if not self.threads.try_start(self.turns.serve, desk, self._owner_of):
+        desk, name = Desk(), f"connection-{connection}"
+        if not self.threads.try_start(self.turns.serve, desk, self._owner_of, name=name):
             return False
         self._desks[connection] = desk
         return True
@@ -47,5 +49,5 @@ class ThreadPerConnection(Paradigm):
         if desk := self._desks.get(turn.connection):
             return desk
         # A call on a device that is offline, or a frame whose socket was closed early.
-        self.threads.start(turn.run, counted=False)
+        self.threads.start(turn.run, counted=False, name="offline-device")
         return None

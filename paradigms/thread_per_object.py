@@ -15,6 +15,8 @@ MAX_LOGINS = 64
 
 
 class ThreadPerObject(Paradigm):
+    """One thread runs all of a device's turns, across reconnects."""
+
     default_threads = 1000
 
     def __init__(self, turns: Turns, threads: Threads, options: Options) -> None:
@@ -41,19 +43,19 @@ class ThreadPerObject(Paradigm):
             return desk
         if turn.device is None:
             # A login has no object yet, and must not hold up the thread of one.
-            self.threads.start(turn.run, counted=False)
+            self.threads.start(turn.run, counted=False, name="login")
             return None
         with self._lock:
-            desk = self._owners[turn.device] = self._choose_desk()
+            desk = self._owners[turn.device] = self._choose_desk(f"device-{turn.device.id}")
             self._set_load(desk, self._loads.get(desk, 0) + 1)
             return desk
 
-    def _choose_desk(self) -> Desk:
+    def _choose_desk(self, name: str) -> Desk:
         if self._with_room:
             return self._with_room.pop()
         desk = Desk()
         start = self.threads.try_start if self._loads else self.threads.start
-        if start(self.turns.serve, desk, self._owner_of):
+        if start(self.turns.serve, desk, self._owner_of, name=name):
             return desk
         return min(self._loads, key=self._loads.__getitem__, default=desk)
 

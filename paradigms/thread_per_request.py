@@ -12,6 +12,8 @@ from bucketwheel.paradigms.threads import Threads
 
 
 class ThreadPerRequest(Paradigm):
+    """Every call of a handler gets a new thread."""
+
     default_threads = 256
     one_call_per_turn = True
     overlaps = True

@@ -7,6 +7,8 @@ from bucketwheel.paradigms.base import Paradigm
 
 
 class ThreadPool(Paradigm):
+    """Any worker runs any turn."""
+
     default_threads = 64
     overlaps = True
     idle_seconds = 10.0

@@ -11,6 +11,8 @@ import time
 from collections import deque
 from collections.abc import Callable
 
+from bucketwheel.paradigms.os_threads import NamedThread, run_on_bare_thread
+
 log = logging.getLogger("bucketwheel")
 
 RETRY_SECONDS = 0.1
@@ -18,23 +20,9 @@ RETRY_SECONDS = 0.1
 Work = Callable[..., object]
 
 
-class _NotWaitedFor(threading.Event):
-    """Thread.start() waits for the new thread to run, which gives up the GIL twice. Beside a
-    computing handler that is 10 ms for each thread, so ours do not wait."""
-
-    def wait(self, timeout: float | None = None) -> bool:
-        return True
-
-
-def _remove_dummy_thread() -> None:
-    """On a bare thread, current_thread() makes a stand-in, which would seem alive for ever."""
-    listed = threading._active  # type: ignore[attr-defined]
-    if dummy := listed.pop(threading.get_ident(), None):
-        dummy.is_alive = lambda: False
-        dummy.join = lambda timeout=None: None
-
-
 class Threads:
+    """Starts a paradigm's threads, and keeps their number within `limit`."""
+
     def __init__(self, limit: int, on_room: Callable[[], None] = lambda: None) -> None:
         """on_room is called when a thread that ends takes the count below the limit."""
         self.limit = limit
@@ -58,16 +46,15 @@ class Threads:
     def room(self) -> int:
         return max(0, self.limit - self._counted)
 
-    def try_start(self, work: Work, *args: object, counted: bool = True) -> bool:
-        """Run work(*args) on a new thread, if that can be done now."""
-        name = f"bucketwheel-worker-{next(self._numbers)}"
-        thread = threading.Thread(None, self._run, name, (work, args, counted), daemon=True)
-        thread._started = _NotWaitedFor()  # type: ignore[attr-defined]
-        return self._launch(counted, thread.start)
+    def try_start(self, work: Work, *args: object, counted: bool = True, name: str = "") -> bool:
+        """Run work(*args) on a new thread, if that can be done now. `name` says what it owns."""
+        role = name or f"worker-{next(self._numbers)}"
+        thread = NamedThread(role, self._run, work, args, counted)
+        return self._launch(counted, thread.start_without_waiting)
 
-    def start(self, work: Work, *args: object, counted: bool = True) -> bool:
+    def start(self, work: Work, *args: object, counted: bool = True, name: str = "") -> bool:
         """Like try_start, but waits until it can. False only if the server stopped first."""
-        while not self.try_start(work, *args, counted=counted):
+        while not self.try_start(work, *args, counted=counted, name=name):
             with self._lock:
                 if self._closed:
                     return False
@@ -165,9 +152,8 @@ class Threads:
 
     def _run_bare(self, work: Work) -> None:
         try:
-            work()
+            run_on_bare_thread("request", work)
         finally:
-            _remove_dummy_thread()
             self._end(True)
 
     def _end(self, counted: bool) -> None:

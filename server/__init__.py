@@ -16,9 +16,12 @@ from bucketwheel.server.app import App
 from bucketwheel.server.devices.connection import CloseReason, Connection
 from bucketwheel.server.devices.device import Device
 from bucketwheel.server.devices.handlers import Accept, Reject, Stage
-from bucketwheel.server.errors import LockLost, StartupError, Superseded
+from bucketwheel.server.errors import LockLost, SettingError, StartupError, Superseded
+from bucketwheel.server.jobs.placement import Places
+from bucketwheel.server.locks import Lock
 from bucketwheel.server.server import Server
 from bucketwheel.server.settings import Settings
+from bucketwheel.server.statistics import Statistics
 
 __all__ = [
     "MLLP",
@@ -33,14 +36,18 @@ __all__ = [
     "FramingError",
     "LengthField",
     "Lines",
+    "Lock",
     "LockLost",
+    "Places",
     "Raw",
     "Reject",
     "Reply",
     "Server",
+    "SettingError",
     "Settings",
     "Stage",
     "StartupError",
+    "Statistics",
     "Superseded",
     "Syslog",
 ]

@@ -20,9 +20,8 @@ from bucketwheel.server.logs import log
 from bucketwheel.server.statistics import Counts
 
 RETRY_SECONDS = 0.1
-TURN_SECONDS = (
-    0.001  # Between looks at the allowance, while a connection waits for another process.
-)
+# Between checks of the allowance, while another process should accept.
+RECHECK_SECONDS = 0.001
 AT_LIMIT = "at the limit of connections: see --max-connections and --threads"
 
 
@@ -124,7 +123,7 @@ class Acceptor:
                 self._policy.used_allowance(accepted)
         else:
             self._loop.remove_reader(listener.fileno())
-            self._loop.call_later(TURN_SECONDS, self._watch, listener)
+            self._loop.call_later(RECHECK_SECONDS, self._watch, listener)
             return
         self._admit_waiting()
 

@@ -6,26 +6,45 @@ function unchanged, so a test can call it directly.
 
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, TypeVar, overload
 
 from bucketwheel.fastcore import Framer, Lines
-from bucketwheel.server.devices.device import (
-    Device,
-)
-from bucketwheel.server.devices.handlers import Handlers, Secret, Stage, name_of
+from bucketwheel.server.devices.connection import CloseReason, Connection
+from bucketwheel.server.devices.device import Device
+from bucketwheel.server.devices.handlers import Accept, Handlers, Reject, Secret, Stage, name_of
 from bucketwheel.server.errors import StartupError
 from bucketwheel.server.jobs.placement import Dispatch
 from bucketwheel.server.jobs.polling import SHORTEST_PERIOD_SECONDS, Poll
 from bucketwheel.server.jobs.templates import Combine, Split, Template
 from bucketwheel.server.locks import Lock, Locks
+from bucketwheel.server.settings import Settings
 
+Bytes = bytes | bytearray | memoryview
+
+# One for each hook, so that a type checker tests the function and keeps its own signature.
 F = TypeVar("F", bound=Callable[..., Any])
+MessageHook = TypeVar("MessageHook", bound=Callable[[Device, bytes], Bytes | None])
+BatchHook = TypeVar(
+    "BatchHook", bound=Callable[[Device, list[bytes]], Sequence[Bytes | None] | None]
+)
+LoginHook = TypeVar("LoginHook", bound=Callable[[Connection, bytes], Accept | Reject | None])
+IdentifyHook = TypeVar("IdentifyHook", bound=Callable[[Connection, bytes], str | int])
+ConnectHook = TypeVar("ConnectHook", bound=Callable[[Connection], Bytes | None])
+DisconnectHook = TypeVar("DisconnectHook", bound=Callable[[Device, CloseReason], object])
+# The error is Any, so that a hook may annotate it as Exception or as BaseException.
+ErrorHook = TypeVar("ErrorHook", bound=Callable[[Connection, bytes, Any], Bytes | None])
+DispatchHook = TypeVar("DispatchHook", bound=Dispatch)
+PollHook = TypeVar("PollHook", bound=Callable[[Device], object])
+SetupHook = TypeVar("SetupHook", bound=Callable[[Settings, list[str]], object])
+LifespanHook = TypeVar("LifespanHook", bound=Callable[[], Iterator[object]])
 
 ONE_HANDLER = "An app has one @app.message hook or one app.pipeline(...), and no more."
 
 
 class App(Handlers):
+    """A framer and the hooks that run on its frames. Each decorator registers one hook."""
+
     def __init__(
         self,
         framing: Framer | None = None,
@@ -34,7 +53,11 @@ class App(Handlers):
         replies: Literal["in-order", "as-ready"] = "in-order",
         resends: bool = True,
     ) -> None:
-        """resends=False says that devices never send a frame again for want of its reply."""
+        """`framing` cuts the bytes into frames, and is Lines() by default.
+
+        ordered=False lets one device's frames overlap. replies="as-ready" sends each reply as it is
+        finished. resends=False says that devices never send an unanswered frame again.
+        """
         if replies not in ("in-order", "as-ready"):
             raise StartupError(f'replies must be "in-order" or "as-ready", not {replies!r}.')
         framing = Lines() if framing is None else _checked_framer(framing)
@@ -45,9 +68,11 @@ class App(Handlers):
         self.locks = Locks()
 
     @overload
-    def message(self, function: F, /) -> F: ...
+    def message(self, function: MessageHook, /) -> MessageHook: ...
     @overload
-    def message(self, /, *, batch: int | None = None) -> Callable[[F], F]: ...
+    def message(self, /, *, batch: None = None) -> Callable[[MessageHook], MessageHook]: ...
+    @overload
+    def message(self, /, *, batch: int) -> Callable[[BatchHook], BatchHook]: ...
     def message(self, function: Any = None, /, *, batch: int | None = None) -> Any:
         """(device, frame) -> reply or None. With batch=N, (device, frames) -> a reply for each."""
         _check_count("batch", batch)
@@ -79,11 +104,11 @@ class App(Handlers):
         self.stages = checked
 
     @overload
-    def login(self, function: F, /) -> F: ...
+    def login(self, function: LoginHook, /) -> LoginHook: ...
     @overload
     def login(
         self, /, *, framing: Framer | None = None, secret: Secret = False
-    ) -> Callable[[F], F]: ...
+    ) -> Callable[[LoginHook], LoginHook]: ...
     def login(
         self, function: Any = None, /, *, framing: Framer | None = None, secret: Secret = False
     ) -> Any:
@@ -101,19 +126,19 @@ class App(Handlers):
 
         return register if function is None else register(function)
 
-    def identify(self, function: F, /) -> F:
+    def identify(self, function: IdentifyHook, /) -> IdentifyHook:
         """(connection, frame) -> the id of the frame's device. It must not block."""
         return self._register("identify", function, "connection", "frame")
 
-    def connect(self, function: F, /) -> F:
+    def connect(self, function: ConnectHook, /) -> ConnectHook:
         """(connection) -> bytes to say first, or None. Runs before any frame."""
         return self._register("connect", function, "connection")
 
-    def disconnect(self, function: F, /) -> F:
+    def disconnect(self, function: DisconnectHook, /) -> DisconnectHook:
         """(device, reason). Runs after the device's last frame, unless it has logged in again."""
         return self._register("disconnect", function, "device", "reason")
 
-    def error(self, function: F, /) -> F:
+    def error(self, function: ErrorHook, /) -> ErrorHook:
         """(connection, frame, error) -> the reply, or None to send nothing more on it, ever."""
         return self._register("error", function, "connection", "frame", "error")
 
@@ -160,13 +185,13 @@ class App(Handlers):
 
         return register if function is None else register(function)
 
-    def dispatch(self, function: F, /) -> F:
+    def dispatch(self, function: DispatchHook, /) -> DispatchHook:
         """(job name, key, places) -> one of places, or None for the usual. It must not block."""
         _check_hook("dispatch", self.job_dispatch, function, "name", "key", "places")
         self.job_dispatch = function
         return function
 
-    def every(self, seconds: float) -> Callable[[F], F]:
+    def every(self, seconds: float) -> Callable[[PollHook], PollHook]:
         """(device). Runs once a period for each connected device, on the jobs' threads."""
         if type(seconds) not in (int, float) or not SHORTEST_PERIOD_SECONDS <= seconds < math.inf:
             raise StartupError(
@@ -174,18 +199,18 @@ class App(Handlers):
                 f"not {seconds!r:.80}."
             )
 
-        def register(function: F) -> F:
+        def register(function: PollHook) -> PollHook:
             _check_function(function, "an @app.every function", "device")
             self.polls.append(Poll(name_of(function), function, seconds))
             return function
 
         return register
 
-    def setup(self, function: F, /) -> F:
+    def setup(self, function: SetupHook, /) -> SetupHook:
         """(settings, hosts it is bound to). Runs first of all, and may raise StartupError."""
         return self._register("setup", function, "settings", "hosts")
 
-    def lifespan(self, function: F, /) -> F:
+    def lifespan(self, function: LifespanHook, /) -> LifespanHook:
         """A generator: open resources, yield, and close them after the drain."""
         return self._register("lifespan", function)
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import socket
-import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -14,6 +13,7 @@ from bucketwheel.fastcore.stages import StagedRunner, Step
 from bucketwheel.fastcore.timeouts import Timeouts
 from bucketwheel.fastcore.turn import Runner, Turn
 from bucketwheel.fastcore.watchdog import Watchdog
+from bucketwheel.paradigms.os_threads import NamedThread
 from bucketwheel.server.acceptor import Acceptor, AcceptPolicy
 from bucketwheel.server.devices.connection import CloseReason, Connection
 from bucketwheel.server.devices.connections import Connections
@@ -40,7 +40,7 @@ class Engine:
         self,
         app: Handlers,
         settings: Settings,
-        choice: ExecutorConfig,
+        config: ExecutorConfig,
         listeners: list[socket.socket],
         filters: Filters,
         loop_calls: LoopCalls,
@@ -84,7 +84,7 @@ class Engine:
             check_frame=ownership.check_frame,
         )
         self._executor = Executor(
-            choice,
+            config,
             self._runner,
             self._reader,
             self.steps,
@@ -118,8 +118,8 @@ class Engine:
             policy=accept_policy,
         )
         self._threads = [
-            threading.Thread(target=self._reader.run, name="bucketwheel-reader", daemon=True),
-            threading.Thread(target=self._watchdog.run, name="bucketwheel-watchdog", daemon=True),
+            NamedThread("reader", self._reader.run),
+            NamedThread("watchdog", self._watchdog.run),
         ]
 
     def start(self) -> None:
@@ -137,8 +137,8 @@ class Engine:
         self.slow_handlers.log_new()
         self.registry.socket_limit.trim_identified()
 
-    async def change(self, choice: ExecutorConfig, give_up: Callable[[], bool]) -> None:
-        await self._executor.change(choice, self.registry.connections, give_up)
+    async def change(self, config: ExecutorConfig, give_up: Callable[[], bool]) -> None:
+        await self._executor.change(config, self.registry.connections, give_up)
         self._acceptor.resume()
 
     async def stop(self, deadline: float, give_up: Callable[[], bool]) -> bool:

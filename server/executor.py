@@ -65,7 +65,7 @@ class ExecutorConfig:
 class Executor(DeviceObserver):
     def __init__(
         self,
-        choice: ExecutorConfig,
+        config: ExecutorConfig,
         runner: Runner,
         reader: Reader,
         steps: Sequence[Step],
@@ -73,18 +73,20 @@ class Executor(DeviceObserver):
         on_room: Callable[[], None],
         on_crash: Callable[[], None],
     ) -> None:
-        self.choice = choice
+        self.config = config
         self._runner = runner
         self._reader = reader
         self._steps = steps
         self._on_room = on_room
         self._on_crash = on_crash
-        self.paradigm = self._new_paradigm(choice)
-        self._schedule = self._new_schedule(choice)
+        self.paradigm = self._new_paradigm(config)
+        self._schedule = self._new_schedule(config)
 
     def start(self) -> None:
         self._resume(self._schedule)
-        self.paradigm.threads.start(self._guarded, self.paradigm.run, None, counted=False)
+        self.paradigm.threads.start(
+            self._guarded, self.paradigm.run, None, counted=False, name="paradigm"
+        )
 
     def stop(self, *, wait: bool) -> None:
         self.paradigm.turns.pause()
@@ -92,21 +94,21 @@ class Executor(DeviceObserver):
 
     async def change(
         self,
-        choice: ExecutorConfig,
+        config: ExecutorConfig,
         connections: Callable[[], list[Connection]],
         give_up: Callable[[], bool],
     ) -> None:
-        """Switch to another choice, or raise SettingError and leave everything as it was."""
-        old, schedule = self.choice, self._new_schedule(choice)
-        same_threads = (choice.paradigm, choice.options) == (old.paradigm, old.options)
-        if same_threads and choice.threads >= old.threads:
+        """Switch to another configuration, or raise SettingError and leave everything as it was."""
+        old, schedule = self.config, self._new_schedule(config)
+        same_threads = (config.paradigm, config.options) == (old.paradigm, old.options)
+        if same_threads and config.threads >= old.threads:
             # No thread has to go, so this need not wait, and works while handlers are stuck.
-            self.choice = choice
-            self.paradigm.threads.raise_limit(choice.threads)
+            self.config = config
+            self.paradigm.threads.raise_limit(config.threads)
             self._resume(schedule)
             return
 
-        successor = self._new_paradigm(choice)
+        successor = self._new_paradigm(config)
         _check_room(successor, len(connections()))
         fallback = self._new_schedule(old)
         self.paradigm.turns.pause()
@@ -119,7 +121,7 @@ class Executor(DeviceObserver):
             self._resume(fallback)
             raise
         _dismiss(self.paradigm, JOIN_SECONDS)
-        self.paradigm, self.choice, self._schedule = successor, choice, schedule
+        self.paradigm, self.config, self._schedule = successor, config, schedule
         self.start()
 
     def room_for_connections(self) -> int:
@@ -137,8 +139,8 @@ class Executor(DeviceObserver):
     def device_forgotten(self, device: Device) -> None:
         self._guarded(partial(self.paradigm.device_forgotten, device), None)
 
-    def _new_paradigm(self, choice: ExecutorConfig) -> Paradigm:
-        kind = choice.paradigm
+    def _new_paradigm(self, config: ExecutorConfig) -> Paradigm:
+        kind = config.paradigm
         turns = Turns(
             self._runner,
             self._reader,
@@ -147,23 +149,23 @@ class Executor(DeviceObserver):
             overlap=kind.overlaps,
         )
         with _making(f"paradigm {names.paradigms.name_of(kind)}"):
-            return kind(turns, Threads(choice.threads, self._on_room), choice.options)
+            return kind(turns, Threads(config.threads, self._on_room), config.options)
 
-    def _new_schedule(self, choice: ExecutorConfig) -> Schedule | None:
-        kind, tuning = choice.strategy, Tuning(choice.ageing, self._steps)
+    def _new_schedule(self, config: ExecutorConfig) -> Schedule | None:
+        kind, tuning = config.strategy, Tuning(config.ageing, self._steps)
         if kind is RoundRobin:
             return None  # The table's own order.
         with _making(f"strategy {names.strategies.name_of(kind)}"):
             kind(tuning)  # Refused now, rather than replaced by round robin later.
         return Schedule(
             self._runner,
-            lambda: ReadySet(lambda: kind(tuning), choice.max_wait),
+            lambda: ReadySet(lambda: kind(tuning), config.max_wait),
             one_call=kind.one_call_per_turn,
             watches_growth=kind.grew is not Strategy.grew,
         )
 
     def _resume(self, schedule: Schedule | None) -> None:
-        if self.choice.threads > MANY_THREADS:
+        if self.config.threads > MANY_THREADS:
             prepare_for_many_threads()
         self._runner.limit_logins(self.paradigm.max_logins())
         self.paradigm.turns.resume(schedule)

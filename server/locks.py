@@ -26,7 +26,7 @@ class _Held(threading.local):
 
 
 class LockProvider:
-    """One server's way to its locks."""
+    """Connects one server's locks to its node, or to a lone node that starts on first use."""
 
     def __init__(self, node: "Node | None", folder: Path | None) -> None:
         self._node = node

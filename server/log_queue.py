@@ -17,6 +17,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
+from bucketwheel.paradigms.os_threads import NamedThread
 from bucketwheel.server.signals import stop_signals_blocked
 
 CAPACITY_BYTES = 4 * 2**20
@@ -43,7 +44,7 @@ class LogQueue(Generic[T]):
         self._unreported = 0
         self._is_writing = False
         self._is_closed = False
-        self._thread = threading.Thread(target=self._run, name="bucketwheel-log", daemon=True)
+        self._thread = NamedThread("log", self._run)
         # It inherits the mask, and must not take a signal that the main thread is holding back.
         with stop_signals_blocked():
             self._thread.start()

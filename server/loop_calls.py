@@ -6,13 +6,13 @@ free-threaded Python.
 
 import asyncio
 import socket
-import threading
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from typing import Any, Generic, TypeVar
 
+from bucketwheel.paradigms.os_threads import NamedThread
 from bucketwheel.server.errors import RequestError
 
 T = TypeVar("T")
@@ -45,7 +45,7 @@ class LoopCalls:
         if (sender := self._sender) is None:
             return False
         self._calls.append(function)
-        with suppress(OSError):  # Full, so it is ringing already; or closed just now.
+        with suppress(OSError):  # If full, the loop will wake anyway. Or it has just closed.
             sender.send(b"!")
         return self._sender is not None
 
@@ -116,11 +116,13 @@ async def on_a_thread(function: Callable[[], T], calls: LoopCalls) -> T:
         except BaseException as error:
             outcome.set_exception(error)
 
-    threading.Thread(target=run, name="bucketwheel-request", daemon=True).start()
+    NamedThread("admin-request", run).start()
     return await result_of(outcome, calls)
 
 
 class Inbox(Generic[T]):
+    """Items from any thread for a task on the loop, which is woken once for many."""
+
     def __init__(self, calls: LoopCalls) -> None:
         self.has_news = asyncio.Event()  # The loop may set it too, for reasons of its own.
         self._calls = calls

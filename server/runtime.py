@@ -21,7 +21,7 @@ class Runtime:
     def __init__(self, app: Handlers, settings: Settings) -> None:
         self.app = app
         self.settings = settings
-        self.choice = ExecutorConfig.of(settings)
+        self.executor_config = ExecutorConfig.of(settings)
         self.address = ""  # Where devices connect, once the port is bound.
         self.engine: Engine | None = None  # Until the app's lifespan has begun.
         self.loop_calls = LoopCalls()
@@ -37,11 +37,11 @@ class Runtime:
 
     @property
     def paradigm_name(self) -> str:
-        return names.paradigms.name_of(self.choice.paradigm)
+        return names.paradigms.name_of(self.executor_config.paradigm)
 
     @property
     def strategy_name(self) -> str:
-        return names.strategies.name_of(self.choice.strategy)
+        return names.strategies.name_of(self.executor_config.strategy)
 
     @property
     def is_stopping(self) -> bool:
@@ -81,20 +81,20 @@ class Runtime:
         return settings, ExecutorConfig.of(settings)
 
     def change_before_start(self, changes: Mapping[str, Any]) -> None:
-        self.settings, self.choice = self.checked(changes)
+        self.settings, self.executor_config = self.checked(changes)
 
     async def change(self, changes: Mapping[str, Any]) -> None:
         self._refuse_if_stopping()  # Or it would wait for the drain, which holds the lock.
         async with self.changing:
             self._refuse_if_stopping()
-            settings, choice = self.checked(changes)
-            await self.running_engine.change(choice, give_up=lambda: self.is_stopping)
-            self.settings, self.choice = settings, choice
+            settings, config = self.checked(changes)
+            await self.running_engine.change(config, give_up=lambda: self.is_stopping)
+            self.settings, self.executor_config = settings, config
         log.info(
             "now %s with %s, on up to %d threads",
             self.paradigm_name,
             self.strategy_name,
-            choice.threads,
+            config.threads,
         )
 
     def _refuse_if_stopping(self) -> None:

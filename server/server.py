@@ -10,10 +10,10 @@ An exception on its loop stops it as a signal would: it drains, and only then en
 
 import asyncio
 import socket
-import threading
 import time
 import traceback
 from collections.abc import Callable, Coroutine, Iterator, Sequence
+from concurrent import futures
 from concurrent.futures import Future
 from contextlib import (
     AsyncExitStack,
@@ -21,12 +21,13 @@ from contextlib import (
     contextmanager,
     suppress,
 )
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 import uvloop
 
 from bucketwheel.clients.descriptors import raise_descriptor_limit
 from bucketwheel.fastcore.turn import current_turn
+from bucketwheel.paradigms.os_threads import NamedThread
 from bucketwheel.server import forks
 from bucketwheel.server.admin.listeners import AdminListener
 from bucketwheel.server.app import App
@@ -43,6 +44,7 @@ from bucketwheel.server.logs import RateLimit, log
 from bucketwheel.server.net.listeners import format_address, listen, unmapped
 from bucketwheel.server.queued_logging import queued_server_log
 from bucketwheel.server.runtime import Runtime
+from bucketwheel.server.setting_types import AllSettings, ChangeableSettings
 from bucketwheel.server.settings import Settings
 from bucketwheel.server.statistics import Statistics
 from bucketwheel.server.wiring import Wiring
@@ -55,6 +57,8 @@ JOBS_SHARE_OF_DRAIN = 0.8  # So that a stuck job leaves time for the frames that
 
 
 class Server:
+    """Serves an App on threads of its own. Use it in a `with` block, or call start() and stop()."""
+
     host: str  # These three are set by start().
     port: int
     jobs: Jobs
@@ -69,7 +73,7 @@ class Server:
         *,
         sockets: Sequence[socket.socket] = (),
         wiring: Callable[[Runtime], Wiring] | None = None,
-        **overrides: Any,
+        **overrides: Unpack[AllSettings],
     ) -> None:
         """Each other keyword is a field of Settings.
 
@@ -88,7 +92,7 @@ class Server:
                 "A Server runs in this one process, so it cannot take processes. "
                 "Use the command: bucketwheel serve MODULE:APP --processes N."
             )
-        self._thread = threading.Thread(target=self._serve, name="bucketwheel-loop", daemon=True)
+        self._thread = NamedThread("loop", self._serve)
         self._started: Future[None] = Future()
         self._rate_limit = RateLimit()
         self._pool = Pool(self.settings.job_threads)
@@ -107,7 +111,7 @@ class Server:
     @property
     def threads(self) -> int:
         """The limit in force."""
-        return self._runtime.choice.threads
+        return self._runtime.executor_config.threads
 
     @property
     def settings(self) -> Settings:
@@ -133,6 +137,7 @@ class Server:
         return max(self.settings.drain_timeout, LEAST_CLOSING_SECONDS)
 
     def statistics(self) -> Statistics:
+        """A snapshot of the counters, from any thread."""
         return self._engine.statistics()
 
     def start(self) -> None:
@@ -145,14 +150,16 @@ class Server:
                 "Check tokens in its own @app.login hook."
             )
         self._thread.start()
+        while not futures.wait([self._started], TICK_SECONDS).done:
+            pass  # In slices: a signal that comes just before an endless wait is never handled.
         if error := self._started.exception():
             self._thread.join()
             raise error
 
-    def change(self, **changes: Any) -> None:
-        """Change any of CHANGEABLE while it runs, or raise SettingError and change nothing.
+    def change(self, **changes: Unpack[ChangeableSettings]) -> None:
+        """Change settings while it runs, or raise SettingError and change nothing.
 
-        A new paradigm, or fewer threads, waits for running turns to end. So not from a hook.
+        A new paradigm, or fewer threads, waits for running turns to end. So a hook may not call it.
         """
         if current_turn() is not None:
             raise SettingError("A hook cannot change the server: it would wait for itself.")
@@ -293,7 +300,7 @@ class Server:
         runtime.engine = Engine(
             self.app,
             runtime.settings,
-            runtime.choice,
+            runtime.executor_config,
             listeners,
             filters,
             runtime.loop_calls,

@@ -7,7 +7,7 @@ Parsing a parsed value changes nothing. A bad value raises ValueError.
 import math
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
 from ipaddress import IPv4Network, IPv6Network, ip_network
@@ -15,11 +15,10 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-Units = Mapping[str, int | Fraction]
+from bucketwheel.clients.units import BYTES_IN, SECONDS_IN, Units
+
 Networks = tuple[IPv4Network | IPv6Network, ...]
 
-BYTES_IN = {"B": 1, "kB": 10**3, "MB": 10**6, "GB": 10**9, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
-SECONDS_IN: Units = {"ms": Fraction(1, 1000), "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 SWITCH_WORDS = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(
     ["false", "no", "off", "0"], False
 )

@@ -9,6 +9,7 @@ config file (max_buffered) and a keyword of Server. A Settings object that exist
 import socket
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
+from enum import StrEnum
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -37,8 +38,21 @@ from bucketwheel.server.setting_kinds import (
 T = TypeVar("T")
 
 
+class Topic(StrEnum):
+    """The headings of `serve --help`, in order."""
+
+    LISTENING = "Listening"
+    SCHEDULING = "Paradigm, threads and strategy"
+    OPERATING = "Data, admin API and logs"
+    MEMORY = "Memory"
+    TIMEOUTS = "Time-outs"
+    SECURITY = "TLS, proxies and tokens"
+    CLUSTER = "Processes and clusters"
+
+
 @dataclass(frozen=True)
 class Declaration:
+    topic: Topic
     default: object
     kind: Kind
     help: str
@@ -55,163 +69,274 @@ class Declaration:
             raise SettingError(f"{source} must be {self.kind.expected}, not {shown}.") from None
 
 
-def setting(default: T, kind: Kind, help: str) -> T:
-    return field(default=default, metadata={"declaration": Declaration(default, kind, help)})
+def setting(topic: Topic, default: T, kind: Kind, help: str, *, is_changeable: bool = False) -> T:
+    declaration = Declaration(topic, default, kind, help, is_changeable)
+    return field(default=default, metadata={"declaration": declaration})
 
 
-def changeable(default: T, kind: Kind, help: str) -> T:
-    return field(default=default, metadata={"declaration": Declaration(default, kind, help, True)})
+def changeable(topic: Topic, default: T, kind: Kind, help: str) -> T:
+    return setting(topic, default, kind, help, is_changeable=True)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     """How a server runs. Each field also takes its text form, such as "256MiB" or "20ms"."""
 
-    host: str = setting("127.0.0.1", ADDRESS, "Address to listen on.")
-    port: int = setting(7450, whole_number(0, 65535), "Port to listen on; 0 picks a free one.")
+    host: str = setting(Topic.LISTENING, "127.0.0.1", ADDRESS, "Address to listen on.")
+    port: int = setting(
+        Topic.LISTENING, 7450, whole_number(0, 65535), "Port to listen on; 0 picks a free one."
+    )
     data_dir: Path | None = setting(
-        None, PATH, "Folder to make, lock and keep data in; the command uses ./bucketwheel-data."
+        Topic.OPERATING,
+        None,
+        PATH,
+        "Folder to make, lock and keep data in; the command uses ./bucketwheel-data.",
     )
     admin_port: int | None = setting(
-        None, whole_number(0, 65535), "Also serve the admin API on this TCP port, with a token."
+        Topic.OPERATING,
+        None,
+        whole_number(0, 65535),
+        "Also serve the admin API on this TCP port, with a token.",
     )
-    admin_host: str = setting("127.0.0.1", ADDRESS, "Address that the admin port listens on.")
+    admin_host: str = setting(
+        Topic.OPERATING, "127.0.0.1", ADDRESS, "Address that the admin port listens on."
+    )
     paradigm: str | type[Any] = changeable(
+        Topic.SCHEDULING,
         "thread-pool",
         NAME_OR_CLASS,
-        "Which thread runs a frame: thread-pool, thread-per-connection, thread-per-request, "
-        "thread-per-object, or your own module:Class.",
+        "Which thread runs a frame: one of the four above, or your own module:Class.",
     )
     threads: int | None = changeable(
-        None, COUNT, "Most threads that run handlers; each paradigm has its own default."
+        Topic.SCHEDULING,
+        None,
+        COUNT,
+        "Most threads that run handlers; each paradigm has its own default.",
     )
-    min_threads: int = changeable(1, COUNT, "Threads that thread-pool keeps when idle.")
+    min_threads: int = changeable(
+        Topic.SCHEDULING, 1, COUNT, "Threads that thread-pool keeps when idle."
+    )
     objects_per_thread: int = changeable(
-        1, COUNT, "Devices that thread-per-object gives a thread before it starts the next."
+        Topic.SCHEDULING,
+        1,
+        COUNT,
+        "Devices that thread-per-object gives a thread before it starts the next.",
     )
     job_threads: int = setting(
-        256, whole_number(1, 10_000), "Most threads that run jobs and polls."
+        Topic.SCHEDULING, 256, whole_number(1, 10_000), "Most threads that run jobs and polls."
     )
     strategy: str | type[Any] = changeable(
+        Topic.SCHEDULING,
         "round-robin",
         NAME_OR_CLASS,
         "Whose turn is next: round-robin, fair, priority, deadline, biggest-queue, min-latency, "
         "min-cost, chain, or your own module:Class.",
     )
     max_wait: float = changeable(
-        5.0, DURATION, "Devices that have waited this long get every fourth turn; 0 turns that off."
+        Topic.SCHEDULING,
+        5.0,
+        DURATION,
+        "Devices that have waited this long get every fourth turn; 0 turns that off.",
     )
     ageing: float = changeable(
-        1.0, NUMBER, "Priority that a device gains for each second it waits; 0 is strict priority."
+        Topic.SCHEDULING,
+        1.0,
+        NUMBER,
+        "Priority that a device gains for each second it waits; 0 is strict priority.",
     )
-    buckets: int = setting(64, whole_number(1, 65536), "Buckets in the table of waiting devices.")
-    backlog: int = setting(4096, COUNT, "Connections that may wait in the OS to be accepted.")
+    buckets: int = setting(
+        Topic.SCHEDULING, 64, whole_number(1, 65536), "Buckets in the table of waiting devices."
+    )
+    backlog: int = setting(
+        Topic.LISTENING, 4096, COUNT, "Connections that may wait in the OS to be accepted."
+    )
     max_buffered: int = setting(
-        256 * 2**20, size(1024), "Bytes that the whole server may buffer before reading pauses."
+        Topic.MEMORY,
+        256 * 2**20,
+        size(1024),
+        "Bytes that the whole server may buffer before reading pauses.",
     )
     device_backlog: int = setting(
-        1024, COUNT, "Frames that may wait for one device before its reading pauses."
+        Topic.MEMORY, 1024, COUNT, "Frames that may wait for one device before its reading pauses."
     )
-    forget_after: float = setting(3600.0, DURATION, "How long an offline device's state is kept.")
+    forget_after: float = setting(
+        Topic.MEMORY, 3600.0, DURATION, "How long an offline device's state is kept."
+    )
     max_offline_devices: int = setting(
-        100_000, whole_number(0), "Most offline devices whose state is kept."
+        Topic.MEMORY, 100_000, whole_number(0), "Most offline devices whose state is kept."
     )
     max_devices: int = setting(
-        500_000, COUNT, "Most devices that identify keeps online; past it, idle ones go offline."
+        Topic.MEMORY,
+        500_000,
+        COUNT,
+        "Most devices that identify keeps online; past it, idle ones go offline.",
     )
     login_timeout: float = setting(
-        30.0, DURATION, "How long a peer may take to log in, TLS included; 0 is no limit."
+        Topic.TIMEOUTS,
+        30.0,
+        DURATION,
+        "How long a peer may take to log in, TLS included; 0 is no limit.",
     )
     frame_timeout: float = setting(
-        60.0, DURATION, "How long a peer may be silent in mid-frame; 0 is no limit."
+        Topic.TIMEOUTS, 60.0, DURATION, "How long a peer may be silent in mid-frame; 0 is no limit."
     )
     write_timeout: float = setting(
-        60.0, DURATION, "How long a peer may take none of its waiting replies; 0 is no limit."
+        Topic.TIMEOUTS,
+        60.0,
+        DURATION,
+        "How long a peer may take none of its waiting replies; 0 is no limit.",
     )
     idle_timeout: float = setting(
-        0.0, DURATION, "How long a peer may be silent between frames; 0 is no limit."
+        Topic.TIMEOUTS,
+        0.0,
+        DURATION,
+        "How long a peer may be silent between frames; 0 is no limit.",
     )
     keepalive_idle: int = setting(
-        120, whole_seconds(0, 32767), "Silence before TCP keepalive probes a peer; 0 turns it off."
+        Topic.TIMEOUTS,
+        120,
+        whole_seconds(0, 32767),
+        "Silence before TCP keepalive probes a peer; 0 turns it off.",
     )
-    keepalive_interval: int = setting(30, whole_seconds(1, 32767), "Time between keepalive probes.")
+    keepalive_interval: int = setting(
+        Topic.TIMEOUTS, 30, whole_seconds(1, 32767), "Time between keepalive probes."
+    )
     keepalive_probes: int = setting(
-        4, whole_number(1, 127), "Unanswered keepalive probes that close a connection."
+        Topic.TIMEOUTS,
+        4,
+        whole_number(1, 127),
+        "Unanswered keepalive probes that close a connection.",
     )
     max_connections: int | None = setting(
-        None, COUNT, "Most open connections; the default comes from the descriptor limit."
+        Topic.LISTENING,
+        None,
+        COUNT,
+        "Most open connections; the default comes from the descriptor limit.",
     )
     slow_handler: float = setting(
-        30.0, DURATION, "How long a handler may run before its stack is logged; 0 is no limit."
+        Topic.OPERATING,
+        30.0,
+        DURATION,
+        "How long a handler may run before its stack is logged; 0 is no limit.",
     )
     log_format: str = setting(
-        "text", one_of("text", "json"), "How the command writes its log: text or json."
+        Topic.OPERATING,
+        "text",
+        one_of("text", "json"),
+        "How the command writes its log: text or json.",
     )
     log_level: str = setting(
+        Topic.OPERATING,
         "info",
         one_of("debug", "info", "warning", "error"),
         "The least that the command logs: debug, info, warning or error.",
     )
     drain_timeout: float = setting(
-        30.0, DURATION, "How long a stop, or a new login, may take to drain its sockets."
+        Topic.TIMEOUTS,
+        30.0,
+        DURATION,
+        "How long a stop, or a new login, may take to drain its sockets.",
     )
     tls_cert: Path | None = setting(
-        None, PATH, "Serve TLS with this PEM certificate chain. A renewed file needs no restart."
+        Topic.SECURITY,
+        None,
+        PATH,
+        "Serve TLS with this PEM certificate chain. A renewed file needs no restart.",
     )
-    tls_key: Path | None = setting(None, PATH, "Its PEM private key, unless that is in its file.")
+    tls_key: Path | None = setting(
+        Topic.SECURITY, None, PATH, "Its PEM private key, unless that is in its file."
+    )
     tls_client_ca: Path | None = setting(
-        None, PATH, "Require a client certificate from an authority in this PEM file."
+        Topic.SECURITY,
+        None,
+        PATH,
+        "Require a client certificate from an authority in this PEM file.",
     )
     tls_ciphers: str | None = setting(
-        None, CIPHERS, "The TLS 1.2 cipher suites to accept, in place of Python's own list."
+        Topic.SECURITY,
+        None,
+        CIPHERS,
+        "The TLS 1.2 cipher suites to accept, in place of Python's own list.",
     )
     proxy_from: Networks | None = setting(
-        None, NETWORKS, "Peers that must send a PROXY header, and are believed. May be repeated."
+        Topic.SECURITY,
+        None,
+        NETWORKS,
+        "Peers that must send a PROXY header, and are believed. May be repeated.",
     )
     device_secret_file: Path | None = setting(
-        None, PATH, "The secret behind the tokens that the collector then requires."
+        Topic.SECURITY, None, PATH, "The secret behind the tokens that the collector then requires."
     )
     allow_anonymous: bool = setting(
-        False, SWITCH, "Let the collector listen beyond loopback with no secret or client CA."
+        Topic.SECURITY,
+        False,
+        SWITCH,
+        "Let the collector listen beyond loopback with no secret or client CA.",
     )
 
     processes: int | None = setting(
+        Topic.CLUSTER,
         None,
         whole_number(1, 256),
         "Serve from this many worker processes, under a supervisor. Limits count for each.",
     )
     etcd: tuple[str, ...] | None = setting(
-        None, URLS, "Join the cluster whose nodes share this etcd: its members' client URLs."
+        Topic.CLUSTER,
+        None,
+        URLS,
+        "Join the cluster whose nodes share this etcd: its members' client URLs.",
     )
-    etcd_prefix: str = setting("bucketwheel", WORD, "Sets apart clusters that share an etcd.")
+    etcd_prefix: str = setting(
+        Topic.CLUSTER, "bucketwheel", WORD, "Sets apart clusters that share an etcd."
+    )
     etcd_ca: Path | None = setting(
-        None, PATH, "Trust etcd by the authorities in this PEM file, in place of the system's."
+        Topic.CLUSTER,
+        None,
+        PATH,
+        "Trust etcd by the authorities in this PEM file, in place of the system's.",
     )
-    etcd_cert: Path | None = setting(None, PATH, "The PEM certificate chain to show to etcd.")
-    etcd_key: Path | None = setting(None, PATH, "Its PEM private key, unless that is in its file.")
-    etcd_user: str | None = setting(None, TEXT, "Log in to etcd as this user.")
-    etcd_password_file: Path | None = setting(None, PATH, "The file that holds its password.")
+    etcd_cert: Path | None = setting(
+        Topic.CLUSTER, None, PATH, "The PEM certificate chain to show to etcd."
+    )
+    etcd_key: Path | None = setting(
+        Topic.CLUSTER, None, PATH, "Its PEM private key, unless that is in its file."
+    )
+    etcd_user: str | None = setting(Topic.CLUSTER, None, TEXT, "Log in to etcd as this user.")
+    etcd_password_file: Path | None = setting(
+        Topic.CLUSTER, None, PATH, "The file that holds its password."
+    )
     node_name: str | None = setting(
-        None, WORD, "This node's name in the cluster; the default is the machine's."
+        Topic.CLUSTER, None, WORD, "This node's name in the cluster; the default is the machine's."
     )
-    node_host: str = setting("127.0.0.1", ADDRESS, "Address to listen on for other nodes.")
+    node_host: str = setting(
+        Topic.CLUSTER, "127.0.0.1", ADDRESS, "Address to listen on for other nodes."
+    )
     node_port: int = setting(
-        0, whole_number(0, 65535), "Port to listen on for other nodes; 0 picks a free one."
+        Topic.CLUSTER,
+        0,
+        whole_number(0, 65535),
+        "Port to listen on for other nodes; 0 picks a free one.",
     )
     node_advertise: str | None = setting(
-        None, ADDRESS, "Address at which other nodes reach this one, if it is not node-host."
+        Topic.CLUSTER,
+        None,
+        ADDRESS,
+        "Address at which other nodes reach this one, if it is not node-host.",
     )
     node_tls_cert: Path | None = setting(
-        None, PATH, "Use TLS between nodes, with this PEM certificate chain."
+        Topic.CLUSTER, None, PATH, "Use TLS between nodes, with this PEM certificate chain."
     )
     node_tls_key: Path | None = setting(
-        None, PATH, "Its PEM private key, unless that is in its file."
+        Topic.CLUSTER, None, PATH, "Its PEM private key, unless that is in its file."
     )
     node_tls_ca: Path | None = setting(
-        None, PATH, "The authority behind the other nodes' certificates, in PEM."
+        Topic.CLUSTER, None, PATH, "The authority behind the other nodes' certificates, in PEM."
     )
     lease: int = setting(
-        10, whole_seconds(2, 3600), "How long a node that is not heard from keeps its devices."
+        Topic.CLUSTER,
+        10,
+        whole_seconds(2, 3600),
+        "How long a node that is not heard from keeps its devices.",
     )
 
     def __post_init__(self) -> None:

@@ -2,43 +2,59 @@
 
 import sys
 from importlib.metadata import version
+from typing import Literal
 
 from cyclopts import App, CycloptsError
 
-COMMANDS = {
-    "bucketwheel.server.cli.serve:serve": "Run your app, or the collector.",
-    "bucketwheel.server.cli.readings:readings": "Show what the collector has stored.",
-    "bucketwheel.server.cli.status:status": "Show how a running server is doing.",
-    "bucketwheel.server.cli.top:top": "Watch a running server.",
-    "bucketwheel.server.cli.cluster:cluster": "List the nodes of a cluster.",
-    "bucketwheel.server.cli.devices:devices": "List a running server's devices.",
-    "bucketwheel.server.cli.devices:disconnect": "Close a device's connections.",
-    "bucketwheel.server.cli.devices:send": "Send a device a command.",
-    "bucketwheel.server.cli.job:job": "Submit jobs to a running server, watch them and steer them.",
-    "bucketwheel.server.cli.change:set": "Change a running server's paradigm, strategy or threads.",
-    "bucketwheel.server.cli.readings:token": "Print a device's token for the collector.",
-    "bucketwheel.clients.cli:simulate": "Load a server with a fleet of simulated devices.",
-    "bucketwheel.loadtest.plan.command:plan": "Predict waits, drops and the threads you need.",
-    "bucketwheel.loadtest.compare.cli:compare": "Find the best paradigm for your app.",
-}
+# Where each command is, what it does, and an example of its arguments.
+COMMANDS = [
+    ("server.cli.serve:serve", "Run your app, or the collector.", "app.py --paradigm thread-pool"),
+    ("server.cli.readings:readings", "Show what the collector has stored.", "meter-1 --follow"),
+    ("server.cli.status:status", "Show how a running server is doing.", "--json"),
+    ("server.cli.top:top", "Watch a running server.", "--interval 500ms"),
+    ("server.cli.cluster:cluster", "List the nodes of a cluster.", "--etcd http://127.0.0.1:2379"),
+    ("server.cli.devices:devices", "List a running server's devices.", "meter-1"),
+    ("server.cli.devices:disconnect", "Close a device's connections.", "meter-1"),
+    ("server.cli.devices:send", "Send a device a command.", "meter-1 STATUS --wait --timeout 1m"),
+    ("server.cli.change:set", "Change a running server's paradigm, strategy or threads.", "--paradigm thread-per-object --threads 200"),
+    ("server.cli.readings:token", "Print a device's token for the collector.", "meter-1 --device-secret-file secret.txt"),
+    ("clients.cli:simulate", "Load a server with a fleet of simulated devices.", "--devices 1000 --seconds 1m"),
+    ("loadtest.plan.command:plan", "Predict waits, drops and the threads you need.", "--arrival-rate 500 --service-time 20ms --target-p99 50ms"),
+    ("loadtest.compare.cli:compare", "Find the best paradigm for your app.", "app.py --send 21.5"),
+]
 
 
-def main() -> None:
+def command_line() -> App:
     app = App(
         name="bucketwheel",
         help="A TCP server for fleets of devices.",
         version=lambda: version("bucketwheel"),
     )
-    for path, summary in COMMANDS.items():
-        app.command(path, help=summary)
+    for path, summary, arguments in COMMANDS:
+        example = f"Example: `bucketwheel {path.partition(':')[2]} {arguments}`"
+        app.command(f"bucketwheel.{path}", help=summary, help_epilogue=example)
+    app.command(
+        "bucketwheel.server.cli.job:job",
+        help="Submit jobs to a running server, watch them and steer them.",
+    )
     app.command(
         "bucketwheel.loadtest.locust_command:locust",
         help="Load a server with locust. Takes locust's own flags.",
         help_flags=[],  # locust answers these too.
         version_flags=[],
     )
+
+    @app.command(help_epilogue="Example: `source <(bucketwheel completion bash)`")
+    def completion(shell: Literal["bash", "zsh", "fish"], /) -> None:
+        """Print a script that makes your shell complete commands and flags."""
+        print(app.generate_completion(shell=shell))
+
+    return app
+
+
+def main() -> None:
     try:
-        app(print_error=False, exit_on_error=False)
+        command_line()(print_error=False, exit_on_error=False)
     except CycloptsError as error:
         from bucketwheel.server.errors import without_password
 

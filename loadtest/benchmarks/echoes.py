@@ -17,7 +17,7 @@ from bucketwheel.loadtest.benchmarks.trials import Trial
 from bucketwheel.loadtest.generator import Device, Generator, Script
 from bucketwheel.loadtest.launch import Launched
 from bucketwheel.loadtest.load import BUSY_SHARE
-from bucketwheel.loadtest.tls import Tunnel
+from bucketwheel.loadtest.tls import TlsClient
 
 PATIENCE_SECONDS = 30
 
@@ -67,7 +67,7 @@ def _generator(port: int, trial: Trial, tls: ssl.SSLContext | None) -> Generator
         depth=trial.depth,
         rate=None,
         reconnect=trial.reconnect,
-        new_tunnel=partial(Tunnel, tls) if tls else None,
+        new_tls_client=partial(TlsClient, tls) if tls else None,
         seed=0,
     )
 

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing.connection import Connection as Pipe
 from statistics import mean, median
-from typing import Any
+from typing import Any, cast
 
 from bucketwheel.loadtest.benchmarks.bursts import Sender, send_burst
 from bucketwheel.paradigms.strategies import STRATEGIES
@@ -146,7 +146,7 @@ def app_for(load: Load) -> App:
         )
 
     if len(load.stages) == 1:
-        app.message(load.stages[0].function)
+        app.message(cast(Callable[[Device, bytes], bytes], load.stages[0].function))
     else:
         app.pipeline(*load.stages)
     return app

@@ -18,15 +18,16 @@ from cyclopts import Parameter
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeElapsedColumn
 
-from bucketwheel.clients.cli import BAD_USAGE, FAILED, Whole
+from bucketwheel.clients.cli import BAD_USAGE, FAILED
 from bucketwheel.clients.descriptors import allow_connections
 from bucketwheel.clients.errors import quote
+from bucketwheel.clients.flag_types import Count, Switch, Time
 from bucketwheel.loadtest.compare.drivers import Driver, Locust, Native
 from bucketwheel.loadtest.compare.frames import after_login, fitted, parse, read
 from bucketwheel.loadtest.compare.recommendation import judge
 from bucketwheel.loadtest.compare.report import Report
 from bucketwheel.loadtest.compare.results import CannotCompare
-from bucketwheel.loadtest.compare.rounds import Announce, hold, rehearsed
+from bucketwheel.loadtest.compare.rounds import Announce, hold, preflighted
 from bucketwheel.loadtest.extras import MissingExtra, require
 from bucketwheel.loadtest.launch import LaunchError
 from bucketwheel.loadtest.load import DEVICE, Load, for_device
@@ -39,7 +40,6 @@ from bucketwheel.server.process.loading import load_app
 COLLECTOR_LOGIN, COLLECTOR_FRAME = b"HELLO device-{device}", b"temperature=21.5"
 WARMUP_SHARE = 0.15
 
-Switch = Annotated[bool, Parameter(negative=())]
 File = Annotated[Path | None, Parameter(metavar="FILE")]
 Text = Annotated[str | None, Parameter(metavar="TEXT", allow_leading_hyphen=True)]
 
@@ -54,11 +54,11 @@ def compare(
     expect: Text = None,
     hex: Switch = False,
     locustfile: File = None,
-    devices: Whole = 100,
-    seconds: float = 1.5,
-    rounds: Whole = 3,
-    threads: Whole | None = None,
-    timeout: float = 10.0,
+    devices: Count = 100,
+    seconds: Time = 1.5,
+    rounds: Count = 3,
+    threads: Count | None = None,
+    timeout: Time = 10.0,
     json: File = None,
     html: File = None,
     yes: Switch = False,
@@ -86,11 +86,11 @@ def compare(
     seconds
         How long to measure each paradigm in each round.
     rounds
-        How many turns each paradigm gets. Their spread shows the noise.
+        How often each paradigm is measured. Their spread shows the noise.
     threads
         Give every paradigm this limit. Without it, one that reaches its own is tried with more.
     timeout
-        Seconds after which a reply counts as missing.
+        How long until a reply counts as missing.
     json
         Write every figure to this file.
     html
@@ -129,7 +129,7 @@ def compare(
         if locustfile:
             driver, described = Locust(locustfile, devices, seconds), f"the users of {locustfile}"
         else:
-            driver = Native(rehearsed(app, _fitted_to(app, load)))
+            driver = Native(preflighted(app, _fitted_to(app, load)))
             what = f"the frames of {frames}" if frames else quote(load.frames[0])
             described = f"each sends {what} and waits for each reply"
         _say(f"Comparing {app or 'the collector'} with {counted(devices, 'device')}: {described}.")
@@ -151,7 +151,7 @@ def compare(
             machine=f"Python {platform.python_version()} on {platform.system()} "
             f"{platform.machine()}, {counted(os.cpu_count() or 1, 'core')}",
             contenders=contenders,
-            verdict=judge(contenders),
+            recommendation=judge(contenders),
         )
         report.show()
         if json:
@@ -160,7 +160,7 @@ def compare(
             from bucketwheel.loadtest.compare.page import render  # Only this needs matplotlib.
 
             _write(html, render(report))
-    if report.verdict.flags is None:
+    if report.recommendation.flags is None:
         sys.exit(FAILED)
 
 
@@ -224,7 +224,7 @@ def _fitted_to(target: str | None, load: Load) -> Load:
     elif login is not None:
         raise CannotCompare(f"{target} has no @app.login hook, so leave out --login.")
     if login is not None and load.devices > 1 and not DEVICE.search(login):
-        _say("Every device has the same login. If that makes them unseat each other, add {device}.")
+        _say("Every device has the same login. If they then replace each other, add {device}.")
     frames = [fitted(frame, framers) for frame in load.frames]
     return replace(
         load, frames=frames, framing=framers[0], login=login, login_framing=login_framing

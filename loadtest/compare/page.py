@@ -42,7 +42,7 @@ BARS: dict[str, tuple[Callable[[Trial], float | None], Callable[[float], str]]] 
 
 
 def render(report: Report) -> str:
-    verdict, title = report.verdict, f"Paradigms compared for {_text(report.app)}"
+    recommendation, title = report.recommendation, f"Paradigms compared for {_text(report.app)}"
     method = (
         f"{counted(report.devices, 'device')}; {report.load}; {counted(report.rounds, 'round')} of "
         f"{report.seconds:g} s for each paradigm. {report.machine}."
@@ -61,8 +61,8 @@ def render(report: Report) -> str:
 <h1>{title}</h1>
 <p class="aside">{_text(method)}</p>
 <section class="verdict">
-<h2>{_text(verdict.headline)}</h2>
-{_each("p", [verdict.reason, *verdict.notes])}
+<h2>{_text(recommendation.headline)}</h2>
+{_each("p", [recommendation.reason, *recommendation.notes])}
 </section>
 <div class="wide">{_table(report)}</div>
 <p class="aside">{LEGEND}</p>
@@ -77,7 +77,7 @@ def render(report: Report) -> str:
 def _table(report: Report) -> str:
     rows = []
     for contender, cells in zip(report.contenders, report.rows(), strict=True):
-        is_chosen = contender.flags == report.verdict.flags
+        is_chosen = contender.flags == report.recommendation.flags
         kind = "failed" if contender.failure else "chosen" if is_chosen else ""
         rows.append(f'<tr class="{kind}">{_each("td", cells)}</tr>')
     return f"<table><tr>{_each('th', COLUMNS)}</tr>{''.join(rows)}</table>"

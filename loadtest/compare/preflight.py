@@ -35,7 +35,7 @@ class AppFailed(CannotCompare):
     """It may yet work under another paradigm."""
 
 
-def rehearse(server: Launched, load: Load) -> Load:
+def preflight(server: Launched, load: Load) -> Load:
     """Return the load, told what the app says and how to count its replies."""
     login_framing = load.login_framing or load.framing
     frames = load.frames[:FRAMES]

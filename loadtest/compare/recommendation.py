@@ -24,7 +24,7 @@ IDLE_CPU_SHARE = 0.5  # Of a core. A few devices may keep a server busy while th
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Recommendation:
     flags: str | None  # None if every contender failed.
     within_noise: bool
     reason: str
@@ -35,7 +35,7 @@ class Verdict:
         return f"Recommended: {self.flags}" if self.flags else "No recommendation"
 
 
-def judge(contenders: Sequence[Contender]) -> Verdict:
+def judge(contenders: Sequence[Contender]) -> Recommendation:
     sound = sorted((each for each in contenders if not each.failure), key=lambda each: -each.rate)
     failures = [
         f"{each.name} is ruled out ({each.failure})." for each in contenders if each.failure
@@ -43,7 +43,7 @@ def judge(contenders: Sequence[Contender]) -> Verdict:
     if any("unanswered" in each.errors for each in contenders):
         failures.append("If the app is only slow, raise --timeout or use fewer --devices.")
     if not sound:
-        return Verdict(None, False, "The app failed under every paradigm.", failures)
+        return Recommendation(None, False, "The app failed under every paradigm.", failures)
     fastest = [each for each in sound if not any(_is_faster(other, each) for other in sound)]
     best = [each for each in fastest if not any(_is_prompter(other, each) for other in fastest)]
     # Among equals the default is the safest: its idle devices cost no thread.
@@ -55,7 +55,7 @@ def judge(contenders: Sequence[Contender]) -> Verdict:
     else:
         choice = best[0]
     notes = [*failures, *_caveats(choice, sound)]
-    return Verdict(choice.flags, len(best) > 1, _reason(choice, best, fastest, sound), notes)
+    return Recommendation(choice.flags, len(best) > 1, _reason(choice, best, fastest, sound), notes)
 
 
 def _is_faster(one: Contender, other: Contender) -> bool:

@@ -7,7 +7,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from bucketwheel.loadtest.compare.recommendation import Verdict, is_generator_bound
+from bucketwheel.loadtest.compare.recommendation import Recommendation, is_generator_bound
 from bucketwheel.loadtest.compare.results import Contender
 from bucketwheel.server.cli.figures import duration, rate, size
 from bucketwheel.server.logs import printable
@@ -39,29 +39,34 @@ class Report:
     rounds: int
     machine: str
     contenders: list[Contender]
-    verdict: Verdict
+    recommendation: Recommendation
 
     def rows(self) -> list[list[str]]:
         return [_row(each) for each in self.contenders]
 
     def to_json(self) -> str:
-        about = {name: value for name, value in vars(self).items() if name != "contenders"}
+        about = dict(vars(self))
+        del about["contenders"], about["recommendation"]
         results = [
             asdict(each.summary()) | {"generator_bound": is_generator_bound(each)}
             for each in self.contenders
         ]
-        return json.dumps(about | {"verdict": asdict(self.verdict), "results": results}, indent=2)
+        return json.dumps(
+            about | {"verdict": asdict(self.recommendation), "results": results}, indent=2
+        )
 
     def show(self) -> None:
         table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
         for index, heading in enumerate(COLUMNS):
             table.add_column(heading, justify="right" if index else "left", no_wrap=True)
         for contender, row in zip(self.contenders, self.rows(), strict=True):
-            table.add_row(*row, style="bold" if contender.flags == self.verdict.flags else None)
+            table.add_row(
+                *row, style="bold" if contender.flags == self.recommendation.flags else None
+            )
         console = Console(markup=False, highlight=False, emoji=False, width=TABLE_WIDTH)
         console.print("", table, LEGEND, "", sep="\n")
-        console.print(self.verdict.headline, style="bold")
-        for line in self.verdict.reason, *self.verdict.notes:
+        console.print(self.recommendation.headline, style="bold")
+        for line in self.recommendation.reason, *self.recommendation.notes:
             console.print(printable(line), soft_wrap=True)
 
 

@@ -7,7 +7,7 @@ other work falls on all of them and shows as spread.
 from collections.abc import Callable
 
 from bucketwheel.loadtest.compare.drivers import Driver
-from bucketwheel.loadtest.compare.preflight import AppFailed, rehearse
+from bucketwheel.loadtest.compare.preflight import AppFailed, preflight
 from bucketwheel.loadtest.compare.recommendation import DEFAULT
 from bucketwheel.loadtest.compare.results import Contender
 from bucketwheel.loadtest.compare.stage import serving
@@ -20,13 +20,13 @@ IN_ORDER = sorted(PARADIGMS, key=lambda name: name != DEFAULT)
 Announce = Callable[[str, int, int], None]  # What has just ended, steps done, and steps in all.
 
 
-def rehearsed(app: str | None, load: Load) -> Load:
+def preflighted(app: str | None, load: Load) -> Load:
     """An app may work under only some paradigms, so any one will do."""
     failures = []
     for paradigm in IN_ORDER:
         with serving(app, Contender(paradigm)) as server:
             try:
-                return rehearse(server, load)
+                return preflight(server, load)
             except AppFailed as failure:
                 failures.append(failure)
     raise failures[0]

@@ -31,7 +31,7 @@ def clean_environment() -> dict[str, str]:
 
 @contextmanager
 def serving(app: str | None, contender: Contender) -> Iterator[Launched]:
-    # With -P, a file of the user's named like a library does not unseat it.
+    # With -P, a file of the user's named like a library does not shadow it.
     command = [sys.executable, "-P", "-m", "bucketwheel", "serve", *([app] if app else [])]
     command += ["--port", "{port}", "--data-dir", "{scratch}", *contender.flags.split()]
     with launch(command, env=clean_environment(), timeout=START_SECONDS) as server:

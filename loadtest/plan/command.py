@@ -11,10 +11,10 @@ from typing import Any, NoReturn
 
 from bucketwheel.clients.admin import AdminClient, AdminError, NoServer
 from bucketwheel.clients.admin_files import TOKEN_FILE, read_token
+from bucketwheel.clients.flag_types import Count, Rate, Share, Switch, Time
 from bucketwheel.loadtest.plan.model import NoAnswer, Prediction, Queue, predict
 from bucketwheel.loadtest.plan.observing import Observation, observe
 from bucketwheel.loadtest.plan.search import fewest_threads
-from bucketwheel.loadtest.plan.values import Count, Rate, Share, Switch, Time
 
 WATCH_SECONDS, LONGEST_WATCH_SECONDS = 3.0, 86400
 NO_ANSWER, BAD_USAGE = 1, 2
@@ -22,15 +22,15 @@ NO_ANSWER, BAD_USAGE = 1, 2
 
 def plan(
     *,
-    arrival_rate: Rate = None,
-    service_time: Time = None,
-    threads: Count = None,
-    capacity: Count = None,
-    cpu_share: Share = None,
-    target_p99: Time = None,
-    target_drop: Share = None,
+    arrival_rate: Rate | None = None,
+    service_time: Time | None = None,
+    threads: Count | None = None,
+    capacity: Count | None = None,
+    cpu_share: Share | None = None,
+    target_p99: Time | None = None,
+    target_drop: Share | None = None,
     from_server: Switch = False,
-    watch: Time = None,
+    watch: Time | None = None,
     data_dir: Path | None = None,
     admin: str | None = None,
     token_file: Path | None = None,

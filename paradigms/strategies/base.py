@@ -53,11 +53,15 @@ class StageFigures(Protocol):
 
 @dataclass(frozen=True)
 class Tuning:
+    """What a strategy is given when it is made."""
+
     ageing: float = 1.0  # Priority gained for each second of waiting.
     stages: Sequence[StageFigures] = ()  # Live figures; empty unless the app is a pipeline.
 
 
 class Strategy(ABC):
+    """Subclass this and define add(), pick() and remove(). None of them may block."""
+
     # One handler call a turn makes every pick exact. Longer turns are cheaper.
     one_call_per_turn: ClassVar[bool] = True
 

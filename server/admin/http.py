@@ -28,7 +28,7 @@ MAX_REQUESTS = 256  # In progress.
 MAX_REQUESTS_OF_A_ROUTE = 192  # So that waiting commands leave room for /healthz and the rest.
 MAX_LINE_BYTES = 16 * MAX_ID_LENGTH  # A character can take 12 bytes in a URL.
 LAST_ANSWERS_SECONDS = 0.25  # For requests that are under way when the server has drained.
-# At doors that workers share, since there a client has no reason to expect a stop:
+# On listeners that workers share, since there a client has no reason to expect a stop:
 FIRST_BYTES_SECONDS = 0.25  # For a connection that was just accepted to make its request,
 SHARED_LAST_ANSWERS_SECONDS = 2.0  # and for that to be answered.
 POLL_SECONDS = 0.02
@@ -177,7 +177,7 @@ class _HttpListener:
 
 
 async def _make_way(listeners: Sequence[_HttpListener], is_relieved: IsRelieved) -> None:
-    """A worker that drains leaves the doors to the others, unless they are all draining too."""
+    """Stop accepting once this worker drains, unless all the others are draining too."""
     while True:
         may_close = await is_relieved()
         for listener in listeners:

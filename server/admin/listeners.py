@@ -1,4 +1,4 @@
-"""The ways in to the admin API: a Unix socket for the owner, and a TCP port with a token.
+"""The admin API's listeners: a Unix socket for the owner, and a TCP port with a token.
 
 The caller holds the data folder's lock, so whatever is found in the folder is from a past server.
 """

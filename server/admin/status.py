@@ -27,7 +27,11 @@ class NodeInfo(Protocol):
 
 
 def status_of(runtime: Runtime, node: NodeInfo | None) -> dict[str, Any]:
-    engine, settings, threads = runtime.running_engine, runtime.settings, runtime.choice.threads
+    engine, settings, threads = (
+        runtime.running_engine,
+        runtime.settings,
+        runtime.executor_config.threads,
+    )
     running = engine.running_turns()
     histograms = engine.histograms()
     waits, waiting_seconds = histograms["waiting_time"]

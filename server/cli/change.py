@@ -1,12 +1,13 @@
 """bucketwheel set: change how a running server schedules."""
 
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 from cyclopts import Parameter
 
 from bucketwheel.server.cli.figures import counted
 from bucketwheel.server.cli.remote import NEARBY, Target, reaching
+from bucketwheel.server.cli.sources import setting_flags
 from bucketwheel.server.errors import SettingError
 from bucketwheel.server.logs import printable
 from bucketwheel.server.settings import CHANGEABLE
@@ -14,17 +15,20 @@ from bucketwheel.server.settings import CHANGEABLE
 FORM = f"Give NAME=VALUE, as in threads=32. The names are {', '.join(CHANGEABLE)}."
 
 
-def set(*changes: Annotated[str, Parameter(metavar="NAME=VALUE")], target: Target = NEARBY) -> None:
+@setting_flags(CHANGEABLE)
+def set(
+    *changes: Annotated[str, Parameter(metavar="NAME=VALUE")], target: Target = NEARBY, **flags: str
+) -> None:
     """Change a running server, without dropping a connection. The config file is left alone.
 
     Parameters
     ----------
     changes
-        `NAME=VALUE` for any of paradigm, strategy, threads, min-threads, objects-per-thread,
-        ageing and max-wait. The value `default` puts one back to its default.
+        `threads=32` is the same as `--threads 32`.
+        The value `default` puts one back to its default.
     """
     with reaching(target) as server:
-        settings = _parse(changes)
+        settings = _parse((*changes, *map("=".join, flags.items())))
         try:
             now = server.change(**settings)
         except KeyboardInterrupt:
@@ -40,7 +44,7 @@ def set(*changes: Annotated[str, Parameter(metavar="NAME=VALUE")], target: Targe
         print(f"{printable(text)}.")
 
 
-def _parse(changes: tuple[str, ...]) -> dict[str, str | None]:
+def _parse(changes: tuple[str, ...]) -> dict[str, Any]:
     if not changes:
         raise SettingError(f"There is nothing to set. {FORM}")
     settings: dict[str, str | None] = {}

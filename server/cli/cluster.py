@@ -5,8 +5,9 @@ import json as jsonlib
 import sys
 
 from bucketwheel.clients.admin import Json
+from bucketwheel.clients.flag_types import Switch
 from bucketwheel.server.cli.figures import counted, duration, print_table
-from bucketwheel.server.cli.remote import NEARBY, Switch, Target, reaching
+from bucketwheel.server.cli.remote import NEARBY, Target, reaching
 from bucketwheel.server.cli.sources import load_settings, setting_flags, short_errors
 from bucketwheel.server.errors import SettingError, StartupError
 from bucketwheel.server.logs import printable

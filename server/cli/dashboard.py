@@ -5,8 +5,10 @@ Whatever comes from the server is made printable and wrapped in Text, so it is n
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 
-from rich.console import Console, OverflowMethod
+from rich.cells import cell_len, set_cell_size
+from rich.console import Console, ConsoleOptions, RenderResult
 from rich.table import Table
 from rich.text import Text
 
@@ -142,6 +144,21 @@ def _busiest(devices: list[Json], console: Console) -> list[Text]:
     return _table(console, headings, rows, keep=3) or [Text("No device is sending.", "dim")]
 
 
+@dataclass(frozen=True)
+class _Name:
+    """Loses its middle if its column is too narrow, since a fleet's ids often differ at one end."""
+
+    text: str
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        text, room = self.text, options.max_width - 1
+        if cell_len(text) > options.max_width:
+            start = set_cell_size(text, room // 2)
+            end = set_cell_size(text[::-1], room - room // 2)[::-1]
+            text = start + ("~" if options.ascii_only else "…") + end
+        yield Text(text)
+
+
 def _table(
     console: Console,
     headings: list[str],
@@ -150,18 +167,18 @@ def _table(
     keep: int,
     style: str = "bold",
 ) -> list[Text]:
-    """A name, which gives way when it is long, and figures. A narrow one has `keep` columns."""
+    """A column of names, then figures. A narrow terminal gets the first `keep` columns."""
     if not rows:
         return []
     shown = slice(None if console.width >= ROOMY_WIDTH else keep)
     width = min(console.width, WIDEST_TABLE)
     table = Table(box=None, pad_edge=False, width=width, header_style=style)
-    ending: OverflowMethod = "crop" if console.options.ascii_only else "ellipsis"
-    table.add_column(headings[0], no_wrap=True, ratio=1, overflow=ending)
+    table.add_column(headings[0], no_wrap=True, ratio=1, overflow="crop")
     for heading in headings[shown][1:]:
         table.add_column(heading, no_wrap=True, justify="right", max_width=width // 2)
     for row in rows:
-        table.add_row(*(Text(printable(cell)) for cell in row[shown]))
+        name, *figures = map(printable, row[shown])
+        table.add_row(_Name(name), *map(Text, figures))
     return [
         Text.assemble(*((part.text, part.style or "") for part in line))
         for line in console.render_lines(table, pad=False)

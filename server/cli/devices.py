@@ -5,8 +5,9 @@ import sys
 from operator import itemgetter
 
 from bucketwheel.clients.admin import LONGEST_WAIT_SECONDS, Json, Partial
+from bucketwheel.clients.flag_types import Switch, Time
 from bucketwheel.server.cli.figures import counted, duration, print_table
-from bucketwheel.server.cli.remote import NEARBY, Switch, Target, reaching
+from bucketwheel.server.cli.remote import NEARBY, Target, reaching
 from bucketwheel.server.logs import printable
 
 WAIT_SECONDS = 10.0
@@ -110,7 +111,7 @@ def send(
     hex: Switch = False,
     wait: Switch = False,
     match: str | None = None,
-    timeout: float | None = None,
+    timeout: Time | None = None,
     target: Target = NEARBY,
 ) -> None:
     """Send a device one frame now. An offline device is an error: nothing is queued.
@@ -128,7 +129,7 @@ def send(
     match
         Wait for the first frame that starts with this. It skips the handler, and gets no reply.
     timeout
-        Wait this many seconds for the answer, and not 10.
+        How long to wait for the answer; by default 10s.
     """
     if timeout is None and (wait or match is not None):
         timeout = WAIT_SECONDS

@@ -12,10 +12,22 @@ from typing import Annotated
 from cyclopts import App, Parameter
 
 from bucketwheel.clients.admin import AdminClient, AdminError, Json
+from bucketwheel.clients.flag_types import Switch
 from bucketwheel.server.cli import job_views
-from bucketwheel.server.cli.remote import NEARBY, Switch, Target, reaching
+from bucketwheel.server.cli.remote import NEARBY, Target, reaching
 
-job = App(name="job", help="Submit jobs to a running server, watch them and steer them.")
+SUBMISSION = "submit command text=REBOOT --devices 'meter-*' --wait"
+
+
+def _example(arguments: str) -> str:
+    return f"Example: `bucketwheel job {arguments}`"
+
+
+job = App(
+    name="job",
+    help="Submit jobs to a running server, watch them and steer them.",
+    help_epilogue=_example(SUBMISSION),
+)
 
 
 @Parameter(name="*")
@@ -101,7 +113,7 @@ def submit(
             _report(server, submitted, output)
 
 
-@job.command(name="list", sort_key=2)
+@job.command(name="list", sort_key=2, help_epilogue=_example("list --json"))
 def list_jobs(*, json: Switch = False, target: Target = NEARBY) -> None:
     """List the jobs, oldest first.
 
@@ -120,7 +132,7 @@ def list_jobs(*, json: Switch = False, target: Target = NEARBY) -> None:
             print("The server has no jobs.", file=sys.stderr)
 
 
-@job.command(sort_key=3)
+@job.command(sort_key=3, help_epilogue=_example("show 7"))
 def show(id: int, /, *, output: Output = PLAIN, target: Target = NEARBY) -> None:
     """Show a job and each of its partitions."""
     with reaching(target) as server:
@@ -130,28 +142,28 @@ def show(id: int, /, *, output: Output = PLAIN, target: Target = NEARBY) -> None
             job_views.print_job(server.job(id), server.partitions(id))
 
 
-@job.command(sort_key=4)
+@job.command(sort_key=4, help_epilogue=_example("stop 7"))
 def stop(id: int, /, *, output: Output = PLAIN, target: Target = NEARBY) -> None:
     """Start nothing more of a job, until it is resumed."""
     with reaching(target) as server:
         _report(server, server.stop_job(id), output)
 
 
-@job.command(sort_key=5)
+@job.command(sort_key=5, help_epilogue=_example("resume 7 --wait"))
 def resume(id: int, /, *, output: Output = PLAIN, target: Target = NEARBY) -> None:
     """Let a stopped job go on."""
     with reaching(target) as server:
         _report(server, server.resume_job(id), output)
 
 
-@job.command(sort_key=6)
+@job.command(sort_key=6, help_epilogue=_example("cancel 7"))
 def cancel(id: int, /, *, output: Output = PLAIN, target: Target = NEARBY) -> None:
     """Start nothing more of a job, ever."""
     with reaching(target) as server:
         _report(server, server.cancel_job(id), output)
 
 
-@job.command(sort_key=7)
+@job.command(sort_key=7, help_epilogue=_example("restart 7 --wait"))
 def restart(id: int, /, *, output: Output = PLAIN, target: Target = NEARBY) -> None:
     """Run again the partitions that did not succeed."""
     with reaching(target) as server:

@@ -13,6 +13,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
+from bucketwheel.clients.flag_types import Switch
 from bucketwheel.clients.tokens import device_token, read_secret
 from bucketwheel.server.cli.sources import (
     given_settings,
@@ -36,7 +37,7 @@ def readings(
     /,
     *,
     follow: Annotated[bool, Parameter(alias="-f", negative=False)] = False,
-    json: Annotated[bool, Parameter(negative=False)] = False,
+    json: Switch = False,
     config: Annotated[Path | None, Parameter(metavar="FILE.toml")] = None,
     **flags: str,
 ) -> None:

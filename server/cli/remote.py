@@ -17,8 +17,6 @@ from bucketwheel.server.cli.sources import TOKEN_VARIABLE, given_settings, serve
 from bucketwheel.server.errors import StartupError
 from bucketwheel.server.logs import printable
 
-Switch = Annotated[bool, Parameter(negative=False)]
-
 
 @Parameter(name="*", group="Finding the server")
 @dataclass(frozen=True, kw_only=True)

@@ -16,10 +16,12 @@ from typing import Annotated, NamedTuple, TypeVar
 from cyclopts import Parameter
 
 from bucketwheel.clients.admin_files import TOKEN_FILE
+from bucketwheel.clients.flag_types import Switch
 from bucketwheel.server import forks
 from bucketwheel.server.cli.sources import (
     DEFAULT_DATA_DIR,
     NODES_DIR,
+    config_file,
     folder_flag,
     given_settings,
     setting_flags,
@@ -63,6 +65,7 @@ def serve(
     /,
     *,
     config: Annotated[Path | None, Parameter(metavar="FILE.toml")] = None,
+    reload: Switch = False,
     **flags: str,
 ) -> None:
     """Run your app, or the collector.
@@ -70,14 +73,22 @@ def serve(
     Parameters
     ----------
     app
-        `MODULE:APP` or `FILE.py[:APP]`. Without it, the collector runs.
+        `MODULE:APP` or `FILE.py[:APP]`; by default the config file's `app`, or the collector.
     config
-        A TOML file of settings.
+        A TOML file of settings. Each flag below is also a key there (`data_dir`) and a variable
+        (`BUCKETWHEEL_DATA_DIR`). A flag outranks a variable, which outranks the file.
+    reload
+        For development: drain and start again whenever a Python file or the config file changes.
     """
     with short_errors():
         sockets = systemd.inherited_sockets()
         given = given_settings(flags, config)
         settings = with_defaults(given)
+        app = given.get("app") if app is None else app
+        if reload:
+            from bucketwheel.server.cli.reloading import Reloader  # watchfiles is slow to import.
+
+            sys.exit(Reloader(app, config_file(config), settings).run())
         if settings.data_dir is not None and settings.data_dir.parent == NODES_DIR:
             with suppress(OSError):  # The node's own folder will give the cause.
                 DEFAULT_DATA_DIR.mkdir(mode=0o700)

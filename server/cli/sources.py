@@ -11,6 +11,7 @@ import sys
 import tomllib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -19,7 +20,8 @@ from cyclopts import Group, Parameter
 from bucketwheel.clients.admin import AdminClient, AdminError, NoServer, Refused
 from bucketwheel.server.collector import DATABASE_FILE
 from bucketwheel.server.errors import SettingError, StartupError, did_you_mean, nearest
-from bucketwheel.server.settings import DECLARATIONS, Settings, own_name
+from bucketwheel.server.setting_kinds import TEXT
+from bucketwheel.server.settings import DECLARATIONS, Declaration, Settings, Topic, own_name
 
 PREFIX = "BUCKETWHEEL_"
 PROBE_SECONDS = 1.0
@@ -38,11 +40,18 @@ SERVICE_VARIABLE = re.compile(
 )
 DEFAULT_DATA_DIR = Path("bucketwheel-data")
 NODES_DIR = DEFAULT_DATA_DIR / "nodes"
-HELP_GROUP = Group(
-    "Settings",
-    help="Each is also a variable (`BUCKETWHEEL_DATA_DIR`) and a config key (`data_dir`). "
-    "A flag outranks a variable, which outranks the file.",
-)
+APP = replace(TEXT, expected='text such as "meters.py" or "meters:app"')
+FILE_KEYS = {**DECLARATIONS, "app": Declaration(Topic.OPERATING, None, APP, "The app to serve.")}
+PARADIGMS_HELP = """
+- `thread-pool`: any worker runs any device's frames. Start with this.
+- `thread-per-connection`: a thread for each socket, which ends with it.
+- `thread-per-object`: a thread for each device, across its reconnects.
+- `thread-per-request`: a new thread for each frame.
+"""
+HELP_GROUPS = {
+    topic: Group(topic, sort_key=place, help=PARADIGMS_HELP if topic is Topic.SCHEDULING else "")
+    for place, topic in enumerate(Topic, 1)
+}
 
 Command = TypeVar("Command", bound=Callable[..., object])
 
@@ -81,8 +90,13 @@ def load_settings(flags: Mapping[str, str], config: Path | None) -> Settings:
     return with_defaults(given_settings(flags, config))
 
 
+def config_file(flag: Path | None) -> Path | None:
+    named = flag or os.environ.get(CONFIG_VARIABLE)
+    return Path(named).expanduser() if named else None
+
+
 def given_settings(flags: Mapping[str, str], config: Path | None) -> dict[str, Any]:
-    """Only the settings that a source names."""
+    """Only the settings that a source names, and "app" if the config file has it."""
     # An empty variable counts as unset, as in `BUCKETWHEEL_PORT= bucketwheel serve`.
     variables = {
         key: text
@@ -90,9 +104,8 @@ def given_settings(flags: Mapping[str, str], config: Path | None) -> dict[str, A
         if key.startswith(PREFIX) and text and not SERVICE_VARIABLE.fullmatch(f"{key}={text}")
     }
     variables.pop(TOKEN_VARIABLE, None)
-    named_config = variables.pop(CONFIG_VARIABLE, None)
-    if config is None and named_config:
-        config = Path(named_config)
+    variables.pop(CONFIG_VARIABLE, None)
+    config = config_file(config)
     return (
         (_from_file(config) if config else {})
         | _from_variables(variables)
@@ -102,7 +115,7 @@ def given_settings(flags: Mapping[str, str], config: Path | None) -> dict[str, A
 
 def with_defaults(given: Mapping[str, Any]) -> Settings:
     """Each node of a cluster has a folder of its own, so that several can start in one place."""
-    settings = Settings().updated(given)
+    settings = Settings().updated({name: given[name] for name in given if name != "app"})
     folder = NODES_DIR / own_name(settings) if settings.etcd else DEFAULT_DATA_DIR
     return settings.updated({"data_dir": settings.data_dir or folder})
 
@@ -114,7 +127,7 @@ def _as_parameter(name: str) -> inspect.Parameter:
         help=declaration.help,
         metavar=declaration.kind.placeholder,
         show_default=False if default is None else declaration.kind.show(default),
-        group=HELP_GROUP,
+        group=HELP_GROUPS[declaration.topic],
         negative_iterable=(),
     )
     annotation = Annotated[declaration.kind.flag_type, described]  # type: ignore[name-defined]
@@ -138,7 +151,7 @@ def _from_variables(variables: Mapping[str, str]) -> dict[str, object]:
 
 def _from_file(path: Path) -> dict[str, object]:
     try:
-        table = tomllib.loads(path.expanduser().read_text(encoding="utf-8-sig"))
+        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise SettingError(
             f"Cannot read the config file {path}: {error.strerror}. "
@@ -157,12 +170,12 @@ def _from_file(path: Path) -> dict[str, object]:
         name = key.lower().replace("-", "_")
         if isinstance(value, dict):
             raise SettingError(f"{path} has a table [{key}]. Put settings at the top level.")
-        if name not in DECLARATIONS:
-            fix = did_you_mean(name, DECLARATIONS) or " See bucketwheel serve --help."
+        if name not in FILE_KEYS:
+            fix = did_you_mean(name, FILE_KEYS) or " See bucketwheel serve --help."
             raise SettingError(f"{key} in {path} is not a setting.{fix}")
         if name in values:
             raise SettingError(f"{path} sets {name} twice. Remove one of them.")
-        values[name] = DECLARATIONS[name].parse(value, f"{key} in {path}")
+        values[name] = FILE_KEYS[name].parse(value, f"{key} in {path}")
     return values
 
 

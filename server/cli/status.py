@@ -4,8 +4,9 @@ import json as jsonlib
 from collections.abc import Iterator
 
 from bucketwheel.clients.admin import Json
+from bucketwheel.clients.flag_types import Switch
 from bucketwheel.server.cli.figures import counted, duration, print_table, size, spread, threads
-from bucketwheel.server.cli.remote import NEARBY, Switch, Target, reaching
+from bucketwheel.server.cli.remote import NEARBY, Target, reaching
 from bucketwheel.server.logs import printable
 
 WORKER_COUNTS = {

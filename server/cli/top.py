@@ -16,11 +16,12 @@ import tty
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from rich.console import Console
+from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
 from bucketwheel.clients.admin import AdminClient, HungUp, Partial
+from bucketwheel.clients.flag_types import Time
 from bucketwheel.server.cli.dashboard import draw
 from bucketwheel.server.cli.remote import NEARBY, Target, reaching
 from bucketwheel.server.cli.trends import Sample, Trends
@@ -30,15 +31,16 @@ SHORTEST_SECONDS, LONGEST_SECONDS = 0.1, 60
 KEY_SECONDS = 0.05
 BUSIEST_ON_SCREEN, BUSIEST_IN_PRINT = 50, 10
 PRINTED_LINES = 1000
+KEYS = Text("q or Ctrl-C: quit", "dim", no_wrap=True, overflow="crop")
 
 
-def top(*, interval: float = 1.0, target: Target = NEARBY) -> None:
+def top(*, interval: Time = 1.0, target: Target = NEARBY) -> None:
     """Watch a running server, until q or Ctrl-C. Off a terminal, print one view and end.
 
     Parameters
     ----------
     interval
-        Seconds between views. Rates and percentiles are over that time.
+        The time between views. Rates and percentiles are over that time.
     """
     with reaching(target) as server:
         if not SHORTEST_SECONDS <= interval <= LONGEST_SECONDS:
@@ -93,7 +95,7 @@ def _watch(server: AdminClient, interval: float, trends: Trends, console: Consol
             elif console.size == drawn_at:
                 continue
             drawn_at = console.size
-            live.update(draw(trends, console, drawn_at.height), refresh=True)
+            live.update(Group(draw(trends, console, drawn_at.height - 1), KEYS), refresh=True)
 
 
 @contextmanager

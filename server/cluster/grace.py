@@ -1,6 +1,6 @@
 """The grace period of a lease that the store may have ended early. It runs on the node's loop.
 
-A node stays sure of its lease for up to one lease after its last renewal. If the store ends the
+A node trusts its lease for up to one lease after its last renewal. If the store ends the
 lease sooner and the node does not hear of it, the others must not take over until that time is up:
 
 1. On such a store a node writes a key for its lease, which is not deleted when the lease ends.
@@ -27,7 +27,7 @@ def grace_key(lease: int) -> str:
 
 
 async def give_up_lease(store: KeyValueStore, lease: int) -> None:
-    """End it with no grace period. Nothing may be running under it. Raises CoordinationError."""
+    """End it with no grace period. Nothing may be running under it. Raises StoreError."""
     await store.transact([Transaction({}, [Delete(grace_key(lease))])])
     await store.revoke(lease)
 
@@ -46,7 +46,7 @@ class Grace:
         self.ended: dict[int, Member] = {}  # The leases in their grace period.
         self.lock_rows: dict[str, Entry] = {}  # Theirs, which the store has deleted.
         self._leaders: set[int] = set()  # Those of them that led.
-        self._unseen: set[int] = set()  # Those that ended while the mirror was not following.
+        self._unseen: set[int] = set()  # Those that ended during a break in the watch.
         self._cache = cache
         self._nodes, self._leader_keys, self._locks = nodes, leader_keys, locks
         self._delete_later = delete_later
@@ -61,7 +61,7 @@ class Grace:
         return bool(self._unseen)
 
     def review(self) -> None:
-        """Call after each update of the mirror."""
+        """Call after each update of the watch cache."""
         if not (self.leases.rows or self.ended):
             return
         live = {member.lease for member in self._nodes.rows.values()}

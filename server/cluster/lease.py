@@ -1,7 +1,7 @@
 """A node's membership: join, renew, doubt and join again. It all runs on the node's loop.
 
-    sure --no renewal in time--> in doubt --a renewal succeeds--> sure
-                                    '--the lease has ended--> a new lease --> sure
+    valid --no renewal in time--> in doubt --a renewal succeeds--> valid
+                                     '--the lease has ended--> a new lease --> valid
 
 The others may take what a node holds once its lease has ended. The node counts the lease from
 before it asked, and stops short of the end, so it has always stopped by then. Where the store
@@ -46,7 +46,7 @@ class Format(msgspec.Struct):
 
 class Observer(Protocol):
     def lease_replaced(self) -> None:
-        """Nothing held under the old one is ours. The mirror is newer than its end."""
+        """The node has a new lease, and holds nothing. The watch cache shows the old one's end."""
 
     def lease_renewed(self) -> None:
         """`valid_until` has changed."""
@@ -86,7 +86,7 @@ class Lease:
         return now() < self.valid_until
 
     async def begin(self, store: KeyValueStore, give_up: Callable[[], bool]) -> None:
-        """Join for the first time. An earlier life of this node may have to run out first."""
+        """Join for the first time. The lease of this node's last run may have to end first."""
         self.store = store
         started = now()
         has_warned = False

@@ -1,6 +1,6 @@
 """Locks and semaphores as queues of keys under this node's lease.
 
-Each taker adds a key, and holds the lock once few enough older keys are left. So it is first come,
+Each waiter adds a key, and holds the lock once few enough older keys are left. So it is first come,
 first served, the key's revision is a fencing token, and a node that dies takes its keys with it.
 Those of a lease in its grace period keep their places in the queue until that is over.
 Any other thread calls acquire() and release(), which block. The rest runs on the node's loop.
@@ -156,7 +156,7 @@ class LockQueues:
             await node.cache.reach(revision or 0)
 
     def _holders(self, name: str) -> list[str]:
-        """Where takers disagree on the number of permits, the smallest counts."""
+        """Where waiters disagree on the number of permits, the smallest counts."""
         holders: list[str] = []
         permits = float("inf")
         for row, entry in self._queues.get(name, {}).items():

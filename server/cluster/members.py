@@ -25,7 +25,7 @@ class Member(msgspec.Struct, frozen=True, kw_only=True):
     started_at: float = 0
     lease_seconds: int = 0
     job_threads: int = 0
-    lease: int = 0  # Names one unbroken stay in the cluster. One that has ended never returns.
+    lease: int = 0  # Identifies this membership. An ended lease is never reused.
     revision: int = 0  # Of its key. Not stored.
 
 
@@ -39,7 +39,7 @@ class Role:
     name: str
     connect: Connect
     server: str  # The name that the workers of one supervisor share. Otherwise its own.
-    slot: int | None = None  # A worker's, in its supervisor's rota.
+    slot: int | None = None  # A worker's slot in the accept balancer.
 
 
 def role_in_etcd(settings: Settings) -> Role:

@@ -1,11 +1,10 @@
-"""This server as a member of a cluster: its lease, its mirror, and who leads.
+"""This server as a member of a cluster: its lease, its watch cache, and who leads.
 
 A node has a thread and an event loop of its own, so that it is there for the app's lifespan, and no
 storm of connections delays a renewal. Any thread may read its properties.
 """
 
 import asyncio
-import threading
 import time
 from collections.abc import Callable, Coroutine, Iterator, Mapping
 from concurrent.futures import Future
@@ -15,6 +14,7 @@ from typing import Any, TypeVar
 import msgspec
 import uvloop
 
+from bucketwheel.paradigms.os_threads import NamedThread
 from bucketwheel.server.cluster.grace import Grace
 from bucketwheel.server.cluster.lease import RETRY_SECONDS, Lease
 from bucketwheel.server.cluster.members import Member, State, decode_member
@@ -88,9 +88,9 @@ class Node:
 
     @property
     def term(self) -> int | None:
-        """While this node leads, and is sure of it: the revision of the leader's key.
+        """While this node leads, and its lease is valid: the revision of the leader's key.
 
-        A transaction that expects `offices.key(LEADER)` at that revision fails once another leads.
+        A transaction that expects the leader's key at that revision fails once another leads.
         """
         lease, revision = self.leader_keys.rows.get(LEADER, (0, 0))
         is_ours = lease == self.lease.id and not self.grace.holds_leadership
@@ -119,12 +119,12 @@ class Node:
             await asyncio.sleep(CATCH_UP_SECONDS)
 
     def announce(self, state: State) -> None:
-        """Only a running node stands for leader, and one that drains steps down."""
+        """Publish this node's state. Only a running node may become leader, or stay leader."""
         self.lease.me = msgspec.structs.replace(self.lease.me, state=state)
         self.calls.call(self._has_news.set)
 
     def lease_replaced(self) -> None:
-        """The mirror showed the new lease before it counted as ours, and may say no more."""
+        """Check our keys again: the watch cache showed the new lease before we adopted it."""
         self._has_news.set()
 
     def lease_renewed(self) -> None:
@@ -171,7 +171,7 @@ class Node:
                     raise
                 joined.set_exception(error)
 
-        thread = threading.Thread(target=run, name="bucketwheel-node", daemon=True)
+        thread = NamedThread("node", run)
         thread.start()
         try:
             joined.result()
@@ -204,7 +204,7 @@ class Node:
             await asyncio.sleep(1)
 
     def _follow_afresh(self) -> None:
-        """The watch cannot tell a wiped store that has passed its revision from the one before."""
+        """Restart the watch after the store was wiped, which a watch cannot always detect."""
         self._following.cancel()
         self.cache.restart()
         self._following = self.spawn(self.cache.follow(self.store))

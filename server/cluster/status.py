@@ -1,4 +1,4 @@
-"""The cluster as its coordinator has it: the nodes, the leader, and the devices that each holds."""
+"""The cluster as its store has it: the nodes, the leader, and the devices that each holds."""
 
 import asyncio
 import time
@@ -18,7 +18,7 @@ COUNTED = 20_000  # Records between pauses: a few milliseconds of work.
 async def cluster_status(
     members: Iterable[Member], leader: Member | None, records: Sequence[ClaimRecord]
 ) -> dict[str, Any]:
-    """What only a node can tell about itself is None."""
+    """Figures that only a node itself can give are left as None."""
     held: Counter[int] = Counter()
     for start in range(0, len(records), COUNTED):
         held.update(each.tickets[-1].lease for each in records[start : start + COUNTED])
@@ -44,7 +44,7 @@ async def cluster_status(
 
 
 async def read_cluster_status(store: KeyValueStore) -> dict[str, Any]:
-    """For one who is no member. Raises CoordinationError."""
+    """Read it from the store, without joining the cluster. Raises StoreError."""
     members = {each.lease: each for each in map(decode_member, await store.read(f"{LIVE}nodes/"))}
     leader_key = await store.read(f"{LIVE}offices/{LEADER}")
     records = list(map(decode_record, await store.read(f"{LIVE}devices/")))

@@ -4,7 +4,7 @@
     else with client certificates        HELLO <the certificate's common name>
     else, on loopback or if allowed      HELLO <any id>
 
-A refused login never becomes a device, so it cannot unseat the real one. A connection logs in
+A refused login never becomes a device, so it cannot disconnect the real one. A connection logs in
 once. A later HELLO is no reading either, since it may hold a token.
 """
 

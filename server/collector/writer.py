@@ -17,15 +17,15 @@ from contextlib import AbstractContextManager, contextmanager
 from itertools import pairwise
 from pathlib import Path
 
+from bucketwheel.paradigms.os_threads import NamedThread
 from bucketwheel.server.collector.database import open_for_writing
 from bucketwheel.server.database import DatabaseFiles, write_lock
 
 # A commit takes no further handler's lines once it has this many. With one more batch on top,
 # that stays well inside SQLite's 32,766 parameters to a statement.
 FULL_COMMIT_ROWS = 4096
-IDLE_CHECK_SECONDS = (
-    1.0  # How soon a writer with nothing to commit notices that its file has moved.
-)
+# How soon a writer with nothing to commit notices that its file has moved.
+IDLE_CHECK_SECONDS = 1.0
 
 Row = tuple[str, float, str | bytes]
 
@@ -60,9 +60,7 @@ class Writer:
             with lock:
                 database = open_for_writing(self._path)
                 files = DatabaseFiles(database, self._path)
-            thread = threading.Thread(
-                target=self._run, args=[database, files, lock], name="collector-writer", daemon=True
-            )
+            thread = NamedThread("readings-writer", self._run, database, files, lock)
             self._open = True
             thread.start()
             try:

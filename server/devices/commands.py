@@ -1,7 +1,7 @@
 """Send a device a command, and catch its answer. Only ask() blocks.
 
-The reader offers each of the device's frames to the open question before it posts it. So the answer
-is found at once, however long the device's handler takes, and never reaches that handler.
+The reader offers each of the device's frames to the pending command before it posts it. So the
+answer is found at once, however long the device's handler takes, and never reaches that handler.
 """
 
 import threading
@@ -30,11 +30,11 @@ class Recipient(Protocol):
 
 
 class Busy(TimeoutError):
-    """The device has another question open, so nothing was sent."""
+    """Another command to the device awaits its answer, so nothing was sent."""
 
 
-# Guards every mailbox's question and every connection's. Asks are few beside frames, so one lock
-# does for all.
+# Guards the pending commands of every mailbox and connection. Commands are far fewer than frames,
+# so one lock is enough.
 _changed = threading.Condition()
 
 
@@ -100,10 +100,10 @@ class PendingCommand:
 def asked(
     device: Recipient, data: bytes, match: Match | None, *, takes: bool = True, max_wait: float = 0
 ) -> Iterator[PendingCommand]:
-    """Send data, and keep a question open during the block. Raises Busy or ConnectionError.
+    """Send data, and await its answer during the block. Raises Busy or ConnectionError.
 
-    Waits up to `max_wait` for an earlier one to close. Unless it `takes` its answer, that frame
-    goes on to the handler too.
+    Waits up to `max_wait` for an earlier command to finish. Unless it `takes` its answer, that
+    frame goes on to the handler too.
     """
     mailbox = device._mailbox
     with _changed:
@@ -118,8 +118,8 @@ def asked(
     outbound.expect_answers(1)
     try:
         try:
-            # The reader ends the input and then looks for questions. We do the reverse, so one
-            # of us sees the other.
+            # The reader ends the input and then looks for pending commands. We do the reverse, so
+            # one of us sees the other.
             if not (outbound.can_receive and device._connections):
                 raise ConnectionError("it is offline")
             outbound.send(data)

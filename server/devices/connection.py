@@ -15,6 +15,8 @@ class _AwaitedAnswer(Protocol):
 
 
 class CloseReason(StrEnum):
+    """Why a connection closed, as the disconnect hook, the log and /metrics give it."""
+
     EOF = "eof"  # The peer closed.
     RESET = "reset"
     CLOSED = "closed"  # The app did.
@@ -37,6 +39,8 @@ class CloseReason(StrEnum):
 
 
 class Connection:
+    """One socket. Any thread may call its methods, and none blocks."""
+
     __slots__ = (
         "__weakref__",
         "_inbound",
@@ -58,9 +62,8 @@ class Connection:
         self.id: str | None = None  # What its login accepted.
         self.state: dict[Any, Any] = {}
         self._outbound = outbound
-        self._pending_commands: tuple[
-            _AwaitedAnswer, ...
-        ] = ()  # Replaced whole, for the reader's sake.
+        # Replaced whole, so that the reader needs no lock.
+        self._pending_commands: tuple[_AwaitedAnswer, ...] = ()
         self._on_input_end: Callable[[], None] | None = None
         self._lost_to: str | None = None  # The peer whose login superseded it.
 

@@ -1,6 +1,6 @@
-"""The two ends of a connection's life, both on the loop's thread.
+"""Set up each accepted connection, and clean up after it closes. Both run on the loop's thread.
 
-In between it is the reader's, which closes the descriptor and then reports back.
+In between, the reader owns the connection. It closes the descriptor and then reports back here.
 """
 
 import asyncio
@@ -108,10 +108,10 @@ class Connections:
                     self._on_closed(connection, inbound)
                 else:
                     self._registry.note_read_ahead(connection)
-            except Exception:  # No report comes twice, so the others must not go with this one.
+            except Exception:  # Reports are not repeated, so go on with the others.
                 self._on_crash()
                 log.exception("%s: could not be closed, so the server is stopping", connection)
-        if self._reader.has_caught_up:  # Only after the bell is answered, or its ring may be lost.
+        if self._reader.has_caught_up:  # Checked after the reports, or a wake-up could be lost.
             self._caught_up.set()
 
     def _on_closed(self, connection: Connection, inbound: Inbound) -> None:

@@ -22,6 +22,8 @@ T = TypeVar("T")
 
 
 class Device:
+    """One device, which may outlive its connections. Any thread may call its methods."""
+
     __slots__ = (
         "__weakref__",
         "_connections",
@@ -64,9 +66,7 @@ class Device:
         self._counts = counts
         # The registry's lock guards changes to these.
         self._connections: dict[Connection, None] = {}  # The open ones, oldest first.
-        self._login_connection: Connection | None = (
-            None  # The open one that last logged in with this id.
-        )
+        self._login_connection: Connection | None = None  # Of its newest login, while open.
         self._login_close_reason: CloseReason | None = None
         self._latest = connection
         self._was_named_again = False  # By identify, since _use_second_chance().

@@ -1,4 +1,4 @@
-"""Notice two devices that share an id, and so keep unseating each other. For the loop's thread.
+"""Notice two devices that share an id, and so keep superseding each other. Runs on the loop.
 
 A device that reconnects and leaves its old socket open looks the same, once. So it takes several
 takeovers in a row, each soon after the last, of sockets that their peers had not closed.
@@ -13,7 +13,7 @@ from bucketwheel.server.net.listeners import format_address
 from bucketwheel.server.statistics import Counts
 
 TAKEOVERS = 3
-CALM_SECONDS = 120.0  # This long without a takeover ends a rivalry.
+CALM_SECONDS = 120.0  # After this long without a takeover, the count starts again.
 
 
 class DuplicateIdDetector:
@@ -31,7 +31,7 @@ class DuplicateIdDetector:
             self._counts.add("id_conflicts")
         if streak == TAKEOVERS:
             log.warning(
-                "device %r: %s and %s keep unseating each other. Do two devices share this id?",
+                "device %r: %s and %s keep replacing each other. Do two devices share this id?",
                 device.id,
                 format_address(*loser),
                 winner,

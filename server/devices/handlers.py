@@ -20,9 +20,12 @@ Secret = bool | Callable[[bytes], bool]
 
 @dataclass(frozen=True)
 class Accept:
-    """A login's yes. With handle=True the login frame also goes to the message hook."""
+    """A login hook returns this to log the connection in as `id`.
 
-    id: str
+    With handle=True the login frame also goes to the message hook.
+    """
+
+    id: str | int  # A number stands for its digits.
     reply: bytes | None = None
     _: KW_ONLY
     handle: bool = False
@@ -41,7 +44,7 @@ class Accept:
 
 @dataclass(frozen=True)
 class Reject:
-    """A login's no: the reply is sent, and the connection closed."""
+    """A login hook returns this to send `reply` and close the connection."""
 
     reply: bytes | None = None
 
@@ -61,7 +64,7 @@ class Stage:
 class Hooks:
     message: Callable[[Device, Any], object] | None = None
     login: Callable[[Connection, bytes], Accept | Reject | None] | None = None
-    identify: Callable[[Connection, bytes], str] | None = None
+    identify: Callable[[Connection, bytes], str | int] | None = None
     connect: Callable[[Connection], bytes | None] | None = None
     disconnect: Callable[[Device, CloseReason], object] | None = None
     error: Callable[[Connection, bytes, BaseException], bytes | None] | None = None

@@ -57,29 +57,29 @@ class HookRunner:
         connection: Connection = request.connection
         inbound = connection._inbound
         try:
-            verdict = self._hooks.login(connection, request.data)
-            if not isinstance(verdict, Accept | Reject | None):
-                raise TypeError(f"login must return Accept, Reject or None, not {verdict!r:.80}")
-            if isinstance(verdict, Accept) and self._app.login_framing:
+            decision = self._hooks.login(connection, request.data)
+            if not isinstance(decision, Accept | Reject | None):
+                raise TypeError(f"login must return Accept, Reject or None, not {decision!r:.80}")
+            if isinstance(decision, Accept) and self._app.login_framing:
                 inbound.prepare(self._app.framing)
-            reply = verdict and verdict.reply
+            reply = decision and decision.reply
             reply = None if reply is None else connection._outbound.wire_form(reply)
         except BaseException as error:
             self.failure(request, error)
         else:
-            if not isinstance(verdict, Accept):
+            if not isinstance(decision, Accept):
                 request.answer(reply)
-                if verdict is not None:
+                if decision is not None:
                     connection._outbound.refuse(CloseReason.REJECTED)
-            elif self._registry.socket_limit.admit(verdict.id, connection):
+            elif self._registry.socket_limit.admit(str(decision.id), connection):
                 self._repeated_logins.wait_for_earlier(inbound)
-                self._admit(Login(request.keep(), verdict, reply, self._registry, self.failure))
+                self._admit(Login(request.keep(), decision, reply, self._registry, self.failure))
             else:
                 log.warning(
                     "%s: refused a login as %r, whose earlier connections still wait for its "
                     "handler",
                     connection,
-                    verdict.id,
+                    decision.id,
                 )
                 request.answer(None)
                 connection._outbound.refuse(CloseReason.DEVICE_BUSY)

@@ -1,7 +1,7 @@
 """A login that the hook has accepted, until it takes effect. Its connection is held meanwhile.
 
-A lone server completes it at once. A node of a cluster takes the steps apart: it seats the login
-once its claim is recorded, and lets its frames in once the device is free. None of them blocks.
+A lone server completes it at once. A node of a cluster takes two steps: attach() once its claim is
+recorded, and resume_reading() once no other node has the device. No step blocks.
 """
 
 import threading
@@ -19,21 +19,21 @@ EARLIER_LOGIN_SECONDS = 0.5  # Without one of them returning, after which a logi
 
 
 class Login:
-    accepted_at = 0  # For a worker, which shares its port: the connection's place in that queue.
+    accepted_at = 0  # Under --processes, orders the connections of the shared port.
 
     def __init__(
         self,
         request: Request,
-        verdict: Accept,
+        decision: Accept,
         reply: bytes | None,
         registry: Registry,
         on_failure: Callable[[Request, BaseException], None],
     ) -> None:
-        self.id = verdict.id
+        self.id = str(decision.id)
         self.connection: Connection = request.connection
         self.number = self.connection._inbound.login_number
         self._request = request
-        self._verdict = verdict
+        self._decision = decision
         self._reply = reply
         self._registry = registry
         self._on_failure = on_failure
@@ -41,27 +41,27 @@ class Login:
 
     @property
     def arrived_at(self) -> float:
-        """Before it is seated. A frozen process reads a login long after the device sent it."""
+        """When the login reached the kernel, which is long before a frozen process reads it."""
         heard_at = self.connection._outbound.last_heard_at + KERNEL_TICK_SECONDS
         return min(self._request.arrived_at, heard_at)
 
     def complete(self) -> None:
-        """In the hook's turn, which sends the reply."""
+        """Take both steps. Call it in the login hook's turn, whose end sends the reply."""
         self.attach()
         self.resume_reading()
 
     def attach(self) -> Device:
-        connection, inbound, verdict = self.connection, self.connection._inbound, self._verdict
-        # Both before the device can be found, or a command could get ahead of the reply, or get
-        # the login's framing.
+        connection, inbound, decision = self.connection, self.connection._inbound, self._decision
+        # Reply and switch framing before other threads can find the device. Otherwise a command
+        # could overtake the reply, or be sent in the login's framing.
         self._request.answer(self._reply)
         inbound.switch_framing()
         connection.id = self.id
         device = self._registry.log_in(self.id, connection)
         for term in ("group", "priority", "deadline"):
-            if (value := getattr(verdict, term)) is not None:
+            if (value := getattr(decision, term)) is not None:
                 setattr(device, term, value)
-        inbound.admit(device._mailbox, self._request.data if verdict.handle else None)
+        inbound.admit(device._mailbox, self._request.data if decision.handle else None)
         self._registry.note_login_settled(self.connection)
         return device
 
@@ -72,7 +72,7 @@ class Login:
         self.connection._outbound.grant_ownership()
 
     def reject(self, error: Exception) -> None:
-        """Instead of all the above: tell the error hook, and close."""
+        """Refuse the login after all: call the error hook, and close the connection."""
         outbound = self.connection._outbound
 
         def fail() -> None:
@@ -86,6 +86,8 @@ class Login:
 
 
 class RepeatedLogins:
+    """Login hooks run in parallel. Keep those with the same bytes in the order of their reads."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()  # Guards the next.
         # By the hash of their bytes, and then by their number.

@@ -39,7 +39,7 @@ class DeviceObserver:
     """Override the events that you need. Most come with the registry's lock held: never block."""
 
     def device_arrived(self, id: str) -> None:
-        """It may have come online."""
+        """A connection has attached to the device or left it, so it may be online now."""
 
     def device_forgotten(self, device: Device) -> None:
         """It has had its last turn."""
@@ -72,7 +72,7 @@ class Registry:
         on_disconnect: OnDisconnect | None,
         node_name: str | None,
     ) -> None:
-        """farewell runs as a device's turn, after its last connection has closed.
+        """on_disconnect runs as a device's turn, after its last connection has closed.
 
         On a node of a cluster, a device with an id of its own starts guarded, until it is claimed.
         """
@@ -168,7 +168,7 @@ class Registry:
             device = self._named(id, connection)
             logged_in = device._login_connection
             if logged_in and logged_in._inbound.login_number > connection._inbound.login_number:
-                connection._outbound.hand_over(None)  # Its look-up was slow, and it has lost.
+                connection._outbound.hand_over(None)  # Its hook was slow, and a newer login won.
                 return device
             if logged_in:
                 logged_in._note_superseded_by(format_address(*connection.peer))
@@ -308,9 +308,8 @@ class Registry:
         self._offline[device] = time.monotonic()  # It is not forgotten until its mailbox is idle.
         self._identified.pop(device, None)
         if self._on_disconnect is not None and not was_silent:  # A port probe was never a device.
-            reason = (
-                device._login_close_reason or reason
-            )  # A superseded one may be the last to close.
+            # A superseded connection may close last. Report why the newest login closed.
+            reason = device._login_close_reason or reason
             self._connections[connection].count += 1
             device._mailbox.post_call(
                 lambda: self._run_on_disconnect(device, connection, reason), connection._outbound
@@ -339,7 +338,7 @@ class Registry:
 
     def _run_call(
         self,
-        device: Device,  # Held, so that its mailbox outlives this even if it is forgotten.
+        device: Device,  # Keeps its mailbox alive, even if the device is forgotten meanwhile.
         connection: Connection | None,
         function: Callable[[], Any],
         outcome: Future[Any],

@@ -1,8 +1,8 @@
-"""A job that has not ended: every step that one of its partitions takes.
+"""Schedule the partitions of one job that has not ended.
 
-Only the scheduler's thread calls. A partition is scanned from the store into a line, offered to a
-site, begun when a thread there has claimed it, and ended. Until it begins it is still waiting, so a
-stop, a cancel or a lost device can turn it back.
+Only the scheduler's thread calls. A partition is read from the store into a queue, and offered to a
+site (a server's job runner). It begins when a thread there has claimed it. Until then it counts as
+waiting, so a stop, a cancel or a lost device can withdraw it.
 """
 
 import time
@@ -21,7 +21,8 @@ from bucketwheel.server.jobs.store import PAGE, Store
 from bucketwheel.server.jobs.templates import Key
 from bucketwheel.server.logs import log
 
-# A device's partition mostly waits. These may compute, and each then competes with the handlers.
+# The default concurrency for a template with partitions=. These may compute, and so compete with
+# the handlers, whereas a device's partition mostly waits.
 OWN_PARTITIONS_AT_ONCE = 64
 RETRY_PAUSE_SECONDS = 0.25
 HANDOVER_PAUSE_SECONDS = 0.05  # For a device that is between two nodes.
@@ -37,7 +38,7 @@ class Attempt:
     site: int
     thread: int | None = None  # Where it must run, and once begun where it does.
     home: int | None = None  # Its key's digest, if the key is to stay where this runs.
-    token: int = 0  # It stays 0 for one that an earlier scheduler began, until that is adopted.
+    token: int = 0  # 0 for an attempt of an earlier scheduler, until adopt() takes it over.
     has_news: bool = False  # Its device has arrived somewhere since the offer.
 
     @property
@@ -89,7 +90,7 @@ class ActiveJob:
         self._backlog.start_over(self.attempts.keys() - {COMBINE})
 
     def note_fit(self, site: int, answer: Traits | str) -> None:
-        """Where two versions of the app differ, take the more careful."""
+        """Record whether a site can run the job. If sites differ in its traits, use the safer."""
         if isinstance(answer, str):
             self.refusals[site] = answer
             self.replan()
@@ -109,7 +110,7 @@ class ActiveJob:
         room = {id: max(at.threads - used[id], 0) for id, at in self._sites.items() if at.is_ready}
         if (most := self._most(sum(room.values()))) <= 0:
             return [], False
-        for number, key in self._backlog.each_rested(time.monotonic()):
+        for number, key in self._backlog.each_due(time.monotonic()):
             self._route(number, key)
         busy = {(each.site, each.thread) for each in self.attempts.values()}
         taken = self._backlog.take(most, busy, room)
@@ -120,7 +121,7 @@ class ActiveJob:
             partitions = self._store.load(self.job.id, taken)
         except Unavailable:
             for number, place in taken.items():
-                self._backlog.line_up(number, place)
+                self._backlog.enqueue(number, place)
             raise
         attempts = [self._attempt(each, taken[each.number], room) for each in partitions]
         return [each for each in attempts if each], is_short or not all(attempts)
@@ -154,7 +155,8 @@ class ActiveJob:
         if attempt.home is not None:
             place = self._placement.sites[attempt.site].place(thread)
             if self._home(attempt.home) not in (None, place):
-                return False  # Another partition with its key has settled elsewhere meanwhile.
+                # Another partition has bound this key to a different thread meanwhile.
+                return False
             self._placement.homes.settle(attempt.home, place)
         attempt.thread = thread
         self._allowance -= 1
@@ -163,7 +165,7 @@ class ActiveJob:
         return True
 
     def withdraw(self, attempt: Attempt, obstacle: Obstacle | None = None) -> None:
-        """Its function was not called, and will not be."""
+        """Take back an attempt whose function was never called."""
         partition = attempt.partition
         number, key = partition.number, partition.key
         del self.attempts[number]
@@ -198,7 +200,7 @@ class ActiveJob:
             self._finish(partition, State.SUCCEEDED if outcome.succeeded else State.FAILED)
 
     def recover_orphans(self, *, may_repeat: bool) -> None:
-        """Deal with those that were running at a site that is gone. They may have done anything."""
+        """Requeue or interrupt the partitions of sites that are gone. Their effects are unknown."""
         for attempt in [x for x in self.attempts.values() if x.site not in self._placement.sites]:
             partition = attempt.partition
             if partition.number == COMBINE or (may_repeat and self.job.state in OPEN):
@@ -208,7 +210,10 @@ class ActiveJob:
                 self._finish(partition, State.INTERRUPTED)
 
     def expire(self) -> bool:
-        """Give up on a page of those that wait for a device, if it is time. True if any did."""
+        """Past --expires, expire one page of partitions that await a device.
+
+        True if any expired.
+        """
         if not self._is_late():
             return False
         numbers = list(islice(self._backlog.each_parked(), PAGE))
@@ -248,7 +253,7 @@ class ActiveJob:
         return self.job.state is JobState.RUNNING and time.time() >= self.job.expires_at
 
     def _can_place(self) -> bool:
-        """A key's home may be at a site that has yet to say so."""
+        """Keyed partitions wait for every site's Hello, which lists the keys that it has run."""
         return self.traits is not None and (self.job.is_per_device or self._all_have_greeted())
 
     def _all_have_greeted(self) -> bool:
@@ -268,7 +273,7 @@ class ActiveJob:
         return min(most, int(self._allowance) - not_begun)
 
     def _scan(self) -> bool:
-        """Take in the next page. False if there is none."""
+        """Queue the next page of stored partitions. False if there is none."""
         backlog = self._backlog
         if backlog.scanned >= len(backlog.marks):
             return False
@@ -288,7 +293,7 @@ class ActiveJob:
                 return
             place = site.place(None)
         try:
-            # With no site there is nothing to choose from. The next survey will route it again.
+            # With no site there is nothing to choose from. The next replan() routes it again.
             if (dispatch := self._placement.dispatch) and self._sites:
                 places = Places([site]) if site else self._places
                 place = dispatched(dispatch, self.job.name, key, places) or place
@@ -299,10 +304,10 @@ class ActiveJob:
             else:
                 self._backlog.release(number)  # It is cancelled already.
         else:
-            self._backlog.line_up(number, place)
+            self._backlog.enqueue(number, place)
 
     def _attempt(self, partition: Partition, place: Place, room: dict[int, int]) -> Attempt | None:
-        """None if it belongs in another line, as things stand now."""
+        """Returns None, and requeues the partition, if its device or key is now elsewhere."""
         named_key = self.job.name, partition.key
         digest = None if self.job.is_per_device else self._placement.digest(named_key)
         if place.site is not None:
@@ -314,7 +319,7 @@ class ActiveJob:
             return self._add(partition, self._sites[place.site], place.thread, home)
         assert digest is not None
         if settled := self._home(digest):
-            self._backlog.line_up(partition.number, settled)
+            self._backlog.enqueue(partition.number, settled)
             return None
         site = _least_loaded([self._sites[id] for id, free in room.items() if free])
         room[site.id] -= 1
@@ -350,7 +355,7 @@ EXPIRE = {State.WAITING: State.EXPIRED}
 
 
 def settle(run: ActiveJob, store: Store) -> bool:
-    """Take whichever of those steps is due. True if the job has ended."""
+    """Recover orphans, apply --abort-after, and end the job if it is done. True if it has ended."""
     job = run.job
     if obstacle := run.obstacle:
         log.error("job %d (%s) cannot go on: %s", job.id, job.name, obstacle)

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from bucketwheel.paradigms.os_threads import NamedThread
 from bucketwheel.server.devices.registry import Registry
 from bucketwheel.server.errors import StartupError
 from bucketwheel.server.jobs import requests
@@ -25,7 +26,7 @@ from bucketwheel.server.jobs.store import Store
 class JobsAlone(Jobs):
     _store: Store  # These are set by opened(),
     _scheduler: Scheduler
-    _desk: RequestHandler
+    _request_handler: RequestHandler
     _opened_at: float
     _runner: JobRunner  # and these by start().
     _thread: threading.Thread | None = None
@@ -40,7 +41,7 @@ class JobsAlone(Jobs):
                 self._scheduler = Scheduler(self._store, placement, up_since=self._opened_at)
             except Unavailable as error:
                 raise StartupError(str(error)) from None
-            self._desk = RequestHandler(self._scheduler)
+            self._request_handler = RequestHandler(self._scheduler)
             yield
 
     def start(self, registry: Registry) -> None:
@@ -53,10 +54,8 @@ class JobsAlone(Jobs):
         site = Site(self._site(), "", len(self._pool.places), self._runner.carry_out_order)
         self._runner.attach(partial(scheduler.hear, site))
         scheduler.add_site(site)
-        scheduler.catch_up()  # So that the first request sees what the last server left put right.
-        self._thread = threading.Thread(
-            target=scheduler.serve, name="bucketwheel-jobs", daemon=True
-        )
+        scheduler.catch_up()  # Recover from the last run before the first request can look.
+        self._thread = NamedThread("job-scheduler", scheduler.serve)
         self._thread.start()
 
     def device_arrived(self, id: str) -> None:
@@ -79,7 +78,7 @@ class JobsAlone(Jobs):
                     raise Unavailable(STOPPING)
         try:
             if self._thread is not None:
-                return self._scheduler.call(partial(self._desk.answer, request))
+                return self._scheduler.call(partial(self._request_handler.answer, request))
         except LeadershipLost:
             pass
         raise Unavailable(STOPPING)

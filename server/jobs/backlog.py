@@ -1,6 +1,6 @@
-"""Which of a job's waiting partitions are in hand, and what each waits for. It does no I/O.
+"""The queues of a job's waiting partitions, and what each waits for. It does no I/O.
 
-It holds only numbers: a byte for each partition, and four more for one that is in a line.
+It holds only numbers: a byte for each partition, and four more for one that is queued.
 """
 
 from array import array
@@ -10,9 +10,9 @@ from collections.abc import Container, Iterable, Iterator
 from bucketwheel.server.jobs.placement import Place
 from bucketwheel.server.jobs.templates import Key
 
-# A parked one waits for its device, and may expire. A detained one's device is at a node that is
-# draining, so it waits for the device to move, and that does not count against it.
-STORED, IN_HAND, PARKED, DETAINED = range(4)
+# A PARKED partition waits for its device, and may expire. A DETAINED one's device is on a draining
+# node, so it waits for the device to move, and does not expire.
+STORED, QUEUED, PARKED, DETAINED = range(4)
 
 
 class NumberQueue:
@@ -39,27 +39,27 @@ class Backlog:
         self.marks = bytearray(total)
         self.scanned = 0  # The store has been read up to this number.
         self.parked = 0  # Or detained.
-        self._lines: dict[Place, NumberQueue] = {}  # The one served longest ago comes first.
+        self._queues: dict[Place, NumberQueue] = {}  # The one served longest ago comes first.
         self._pausing: deque[tuple[float, int, Key]] = deque()
 
     def start_over(self, offered: Iterable[int]) -> None:
         """Put back all but those offered or pausing, to be scanned and given a place again."""
         self.marks = bytearray(len(self.marks))
         self.scanned = self.parked = 0
-        self._lines.clear()
+        self._queues.clear()
         for number in *offered, *(number for _, number, _ in self._pausing):
-            self.marks[number] = IN_HAND
+            self.marks[number] = QUEUED
 
-    def line_up(self, number: int, place: Place) -> None:
-        self._mark(number, IN_HAND)
-        if place not in self._lines:
-            self._lines[place] = NumberQueue()
-        self._lines[place].add(number)
+    def enqueue(self, number: int, place: Place) -> None:
+        self._mark(number, QUEUED)
+        if place not in self._queues:
+            self._queues[place] = NumberQueue()
+        self._queues[place].add(number)
 
     def pause(self, number: int, key: Key, until: float) -> None:
         self._pausing.append((until, number, key))
 
-    def each_rested(self, now: float) -> Iterator[tuple[int, Key]]:
+    def each_due(self, now: float) -> Iterator[tuple[int, Key]]:
         while self._pausing and self._pausing[0][0] <= now:
             yield self._pausing.popleft()[1:]
 
@@ -83,7 +83,7 @@ class Backlog:
         Those bound for a site use up its `room`.
         """
         taken: dict[int, Place] = {}
-        for place in list(self._lines):
+        for place in list(self._queues):
             if (wanted := most - len(taken)) <= 0:
                 break
             if place.site is not None:
@@ -92,13 +92,13 @@ class Backlog:
                 wanted = min(wanted, int(place not in busy))
             if wanted <= 0:
                 continue
-            line, before = self._lines.pop(place), len(taken)
+            line, before = self._queues.pop(place), len(taken)
             while line and len(taken) < before + wanted:
                 taken[line.take()] = place
             if place.site is not None:
                 room[place.site] -= len(taken) - before
             if line:
-                self._lines[place] = line
+                self._queues[place] = line
         return taken
 
     def _mark(self, number: int, mark: int) -> None:

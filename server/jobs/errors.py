@@ -26,7 +26,7 @@ class DraftLost(JobError):
 
 
 class LeadershipLost(Exception):
-    """This scheduler may no longer use its store. What it was writing may have been stored."""
+    """This scheduler must stop using its store. What it was writing may have been stored."""
 
 
 STOPPING = "The server is stopping."

@@ -28,7 +28,7 @@ COMBINE = -1  # In place of a partition's number.
 class Obstacle(StrEnum):
     OFFLINE = auto()  # The device. The runner will say when it arrives.
     NOT_HELD = auto()  # The device is here, but is not this node's: not yet, or no longer.
-    NOT_NOW = auto()  # The runner is in doubt, stopping, out of threads or out of patience.
+    NOT_NOW = auto()  # The runner is in doubt of its lease, stopping, out of threads, or timed out.
     UNFIT = auto()
 
 

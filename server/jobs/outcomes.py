@@ -44,7 +44,8 @@ def run_partition(
             arguments = template.arguments_of(partition.key, partition.parameters, shared)
             value = template.function(**arguments)
     except BaseException as error:
-        if not isinstance(error, TimeoutError | ConnectionError):  # Those are a fleet's weather.
+        # Time-outs and disconnects are routine, so they get no traceback.
+        if not isinstance(error, TimeoutError | ConnectionError):
             log.exception("job %s: partition %r failed", template.name, partition.key)
         has_sent = sent_commands.count != sent
         return Outcome(

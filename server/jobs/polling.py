@@ -14,6 +14,7 @@ from functools import partial
 from hashlib import blake2b
 from operator import itemgetter
 
+from bucketwheel.paradigms.os_threads import NamedThread
 from bucketwheel.server.devices.device import Device
 from bucketwheel.server.jobs.pool import Pool
 from bucketwheel.server.logs import log
@@ -54,7 +55,7 @@ class Poller:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        thread = threading.Thread(target=self._keep_time, name="bucketwheel-poller", daemon=True)
+        thread = NamedThread("poller", self._keep_time)
         thread.start()
         try:
             yield

@@ -10,6 +10,7 @@ import threading
 from collections import Counter, deque
 from collections.abc import Callable, Hashable
 
+from bucketwheel.paradigms.os_threads import NamedThread
 from bucketwheel.server.logs import log
 
 Lanes = dict[Hashable, deque[Callable[[], object]]]  # The one served longest ago comes first.
@@ -80,9 +81,9 @@ class Pool:
             self._wake(next(iter(self._idle)))
 
     def _start(self, place: int) -> bool:
-        name = f"bucketwheel-job-{place}"
+        name = f"job-{place}"
         try:
-            threading.Thread(target=self._work, args=[place], name=name, daemon=True).start()
+            NamedThread(name, self._work, place).start()
         except RuntimeError as error:
             log.warning("cannot start a job thread: %s", error)
             if self._idle:

@@ -32,7 +32,8 @@ class RunnerContext:
     find: Callable[[str], Device | None]
     rows: Callable[[int, int], list[list[Any]]]  # A page of a job's results. It blocks.
     max_wait: float | None = None  # Seconds that a thread waits for Go.
-    # Then the scheduler cannot see who is online, and a later one must learn the keys' homes.
+    # In a cluster the scheduler cannot see who is online, and a new leader must be told which
+    # thread each key is bound to.
     is_cluster: bool = False
 
 
@@ -58,9 +59,7 @@ class Task:
     stage: TaskStage = TaskStage.OFFERED
     thread: int | None = None  # Once claimed.
     how: Outcome | Obstacle | None = None  # Once ended.
-    granted: SimpleQueue[bool] = field(
-        default_factory=SimpleQueue
-    )  # Whether its claim was granted.
+    granted: SimpleQueue[bool] = field(default_factory=SimpleQueue)  # The claim's answer.
 
 
 class JobRunner:
@@ -90,7 +89,7 @@ class JobRunner:
             self._send = send
             held = list(self._tasks.values())
             for index, task in enumerate(held):
-                task.token = -1 - index  # The scheduler's own count upwards.
+                task.token = -1 - index  # Negative, since the scheduler's own tokens are positive.
             self._tasks = {task.token: task for task in held}
             names = [(x.token, x.offer.job, x.offer.number, x.thread) for x in held]
             send(messages.Hello(names, list(self._homes.items())))
@@ -125,7 +124,7 @@ class JobRunner:
                 case messages.Go(tokens):
                     for task in map(self._tasks.get, tokens):
                         if task and task.stage is TaskStage.CLAIMED:
-                            self._let_go(task)
+                            self._start_task(task)
                 case messages.Forget(tokens):
                     for token in tokens:
                         if task := self._tasks.pop(token, None):
@@ -152,7 +151,7 @@ class JobRunner:
             self._end(task, Obstacle.NOT_NOW)
 
     def _look(self, job: Opened, offer: Offer) -> Device | Obstacle | None:
-        """What is in the way of starting it now. Otherwise its device, if it has one."""
+        """Return the Obstacle to starting the partition now, or else its device, if it has one."""
         if not self._context.may_start():
             return Obstacle.NOT_NOW
         if not job.template.is_per_device or offer.number == COMBINE:
@@ -226,7 +225,7 @@ class JobRunner:
         self._jobs[job.job] = Opened(template, shared, job.total)
         return Traits(template.idempotent, template.combine is not None)
 
-    def _let_go(self, task: Task) -> None:
+    def _start_task(self, task: Task) -> None:
         if self._context.is_cluster and task.offer.home is not None and task.thread is not None:
             self._homes.settle(task.offer.home, task.thread)
         self._advance(task, TaskStage.RUNNING)

@@ -37,7 +37,7 @@ T = TypeVar("T")
 
 class Scheduler:
     def __init__(self, store: Store, placement: Placement, up_since: float) -> None:
-        """Take up what the store holds. Raises Unavailable."""
+        """Resume the unended jobs in the store. Raises Unavailable."""
         self.store = store
         self.placement = placement
         self._posted: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
@@ -58,7 +58,7 @@ class Scheduler:
         store.prune(time.time())
 
     def serve(self) -> None:
-        """Be the scheduler's thread until close(). Raises Deposed."""
+        """Run rounds on the calling thread until close(). Raises LeadershipLost."""
         try:
             pause: float | None = 0
             while self._run_posted(pause):
@@ -89,7 +89,10 @@ class Scheduler:
             return self._is_open
 
     def ask(self, function: Callable[[], T]) -> Future[T]:
-        """Have the scheduler's thread run function(). If that stops first, it is Deposed."""
+        """Run function() on the scheduler's thread.
+
+        Fails with LeadershipLost if that stops first.
+        """
         outcome: Future[T] = Future()
 
         def run() -> None:
@@ -145,7 +148,7 @@ class Scheduler:
                 run.replan()
 
     def remove_site(self, site: Site) -> None:
-        """Its lease has ended. What had begun there is buried in the next round."""
+        """The site's lease has ended. The next round recovers the partitions that ran there."""
         self.update_site(site, is_closing=True)
         del self.placement.sites[site.id]
         for attempt in self._attempts_at(site):
@@ -184,11 +187,14 @@ class Scheduler:
                 attempt.token, attempt.thread = token, thread
                 self._attempts[site.id, token] = attempt
             else:
-                site.send(Forget([token]))  # Its end is stored already, or it has been buried.
+                # Its outcome is stored, or it was recovered as an orphan.
+                site.send(Forget([token]))
         for run in self.runs.values():
             for attempt in list(run.attempts.values()):
                 if attempt.site == site.id and not attempt.token:
-                    run.withdraw(attempt)  # A leader that could not tell if it was stored said no.
+                    # The last leader's commit had an unknown result, so it never started this
+                    # partition. Queue it again.
+                    run.withdraw(attempt)
 
     def _end(self, site: Site, token: int, how: Outcome | Obstacle | None) -> None:
         """`how` is None where it is the scheduler that turns a claim down."""

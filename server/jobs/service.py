@@ -1,9 +1,10 @@
 """A server's jobs, as `server.jobs` and the admin API offer them.
 
 Any thread may call but a loop's. Each call blocks until its change is stored, or raises a JobError
-having changed nothing. The one exception says so: a cluster whose leader gave no answer.
+having changed nothing. If a cluster's leader gave no answer, the error says that the change may
+have been made.
 
-    Jobs --requests--> Desk, Scheduler and Store --messages--> a Runner for each server
+    Jobs --requests--> RequestHandler, Scheduler, Store --messages--> each server's JobRunner
 
 alone.py puts them all in one process, and cluster/jobs/ has the middle part on the leader.
 """
@@ -47,7 +48,7 @@ Json = dict[str, Any]
 
 
 class Jobs(DeviceObserver):
-    """As it stands, it serves a single server whose app has no jobs, and loads no scheduler."""
+    """`server.jobs`. This base class serves an app with no jobs, and loads no scheduler."""
 
     _registry: Registry  # Set by start().
 
@@ -236,7 +237,7 @@ def _checked(id: int) -> int:
 
 
 def _storable(parameters: Mapping[str, object]) -> Json:
-    """As they will be after a restart."""
+    """Pass the parameters through JSON, so that they are the same now as after a restart."""
     try:
         text = json.dumps(dict(parameters), allow_nan=False)
     except (TypeError, ValueError) as error:

@@ -1,1 +1,1 @@
-"""Listening and accepting."""
+"""Listening sockets, TLS and the PROXY protocol."""

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from typing import NoReturn
 
+from bucketwheel.paradigms.os_threads import NamedThread
 from bucketwheel.server.log_queue import close_logs, flush_logs
 from bucketwheel.server.logs import log
 from bucketwheel.server.server import (
@@ -71,4 +72,4 @@ def _limit_exit(seconds: float, is_hurried: Callable[[], bool]) -> None:
         )
         exit_now(1)
 
-    threading.Thread(target=watch, name="bucketwheel-exit", daemon=True).start()
+    NamedThread("exit", watch).start()

@@ -45,7 +45,8 @@ def _import_file(path: Path) -> ModuleType:
         raise StartupError(f"There is no file {path}. {fix}")
     sys.path.insert(0, str(path.resolve().parent))  # As `python FILE.py` does, for its siblings.
     module = importlib.util.module_from_spec(spec)
-    sys.modules.setdefault(spec.name, module)  # A queue.py must not unseat the real one.
+    # A user's queue.py must not replace the standard module.
+    sys.modules.setdefault(spec.name, module)
     spec.loader.exec_module(module)
     return module
 

@@ -1,13 +1,13 @@
-"""Whose turn it is to accept, among processes that share a listening socket.
+"""Spread connections evenly over the processes that share a listening socket.
 
-Left to the kernel, the process that wakes first takes nearly everything. So connections are dealt
-like cards: of N places, place p holds the tickets p, p + N, p + 2N and so on, and uses one for each
+Left to the kernel, the process that wakes first takes nearly everything. So they accept in
+rotation: of N places, place p holds the tickets p, p + N, p + 2N and so on, and uses one for each
 connection. It may run ahead of the slowest of the others, but only by `lead` tickets.
 
-    shared memory:  phase | each seat's next ticket, or AWAY | when its oldest newcomer came
+    shared memory:  phase | each slot's next ticket, or AWAY | its oldest pending login's time
 
-Each process writes only its own seat, with no lock. Tickets only rise, so a stale read errs towards
-waiting. One that holds up the queue is passed over until it moves.
+Each process writes only its own slot, with no lock. Tickets only rise, so a stale read errs towards
+waiting. A process that holds up the queue is ignored until it accepts again.
 """
 
 import mmap
@@ -59,7 +59,7 @@ def new_balancer_file(slots: int) -> BinaryIO:
 
 
 def _memory_file() -> BinaryIO:
-    return open(os.memfd_create("bucketwheel-rota"), "rb+")
+    return open(os.memfd_create("bucketwheel-balancer"), "rb+")
 
 
 class AcceptBalancer:
@@ -89,9 +89,9 @@ class AcceptBalancer:
 
 
 class WorkerSlot:
-    """One process's part. Any thread may retire() or deal with newcomers, and one does the rest.
+    """One worker's slot. Any thread may retire() or publish pending logins; one does the rest.
 
-    A process and its replacement have the same place, and seats of their own.
+    A process and its replacement have the same place, and separate slots.
     """
 
     def __init__(
@@ -110,7 +110,7 @@ class WorkerSlot:
         self._clock = clock
         self._lead = greatest_lead(places)
         self._ticket = places + place  # Never AWAY.
-        self._passed_over: dict[int, int] = {}  # A seat, and the ticket that it was stuck at.
+        self._passed_over: dict[int, int] = {}  # A slot, and the ticket that it was stuck at.
         self._last_seen: dict[int, int] = {}
         self._last_change = clock()
 
@@ -119,7 +119,7 @@ class WorkerSlot:
         return self._balancer.phase == Phase.CLOSING
 
     def join_rotation(self) -> None:
-        """From now the others leave this process its share. It is owed nothing for its absence."""
+        """Have the others leave this process its share, with no credit for the time it was away."""
         behind = max(self._balancer.tickets) - self._lead - self._places - self._ticket
         self.took(max(0, -(-behind // self._places)))
 

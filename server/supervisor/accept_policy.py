@@ -23,14 +23,14 @@ class PendingLogin:
 
     @property
     def mark(self) -> int | None:
-        """What is known of who it is. If two share a mark by chance, one only waits a moment."""
+        """A hash of its id, or else of its login's bytes. A collision only delays a login."""
         return self.inbound.last_login_hash if self.id_hash is None else self.id_hash
 
 
 class PendingLogins:
     def __init__(self, slot: WorkerSlot) -> None:
         self.slot = slot
-        self._lock = threading.Lock()  # Guards the rest, and what the seat shows.
+        self._lock = threading.Lock()  # Guards the rest, and what the slot publishes.
         self._oldest_first: OrderedDict[Connection, PendingLogin] = OrderedDict()
         self._accepting_since = NO_PENDING_LOGIN
 

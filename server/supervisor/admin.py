@@ -41,10 +41,10 @@ class WorkerBackend(ClusterBackend):
         self,
         runtime: Runtime,
         peers: Peers,
-        answers: AdminHandlers,
+        handlers: AdminHandlers,
         shared_settings: SharedSettings,
     ) -> None:
-        super().__init__(runtime, peers, answers)
+        super().__init__(runtime, peers, handlers)
         self._shared_settings = shared_settings
 
     @property

@@ -151,7 +151,7 @@ def _start_process(config: WorkerConfig, control: int) -> subprocess.Popen[bytes
         inherited.append(config.store)
     # Such as -O and -X gil=0, as multiprocessing passes them on.
     options = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-    # With -P, a queue.py in the current folder does not unseat the real one.
+    # With -P, a queue.py in the current folder does not shadow the standard module.
     command = [sys.executable, *options, "-P", "-m", "bucketwheel.server.supervisor.worker"]
     arguments = [str(each) for each in (VERSION, os.getpid(), control)]
     with stop_signals_blocked():  # Until it has its handlers.

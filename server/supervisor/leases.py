@@ -53,7 +53,9 @@ async def revoke_in_etcd(connect: Connect, lease: int, name: str) -> None:
 
 
 async def wait_for_name(connect: Connect, server: str) -> None:
-    """Let an earlier life's workers run out. Raises StartupError if a live server has the name.
+    """Wait for the leases of this server's last run to end.
+
+    Raises StartupError if a live server has the name.
 
     The workers' own names would not show that, since each has a number added.
     """

@@ -1,13 +1,13 @@
-"""Has the workers of one port claim a device's logins in the order of their connections.
+"""Make the workers of one port claim a device's logins in the order of their connections.
 
 A device that sends, hangs up and reconnects without waiting has logins on several workers at once:
 
     1. Worker a accepts the first connection, and is slow to read it.
     2. Worker b accepts the second, and its hook accepts the login.
-    3. If b claimed now, its frames would run first, and then the older login would unseat it.
+    3. If b claimed now, its frames would run first, and then the older login would supersede it.
 
-So b first asks each worker that has an older newcomer whether that is the same device. admit() is
-for any thread, and the rest runs on the node's loop.
+So b first asks each worker that has an older pending login whether that is the same device. admit()
+is for any thread, and the rest runs on the node's loop.
 """
 
 import asyncio
@@ -36,7 +36,7 @@ SHORTEST_PAUSE_SECONDS = 0.001
 LONGEST_PAUSE_SECONDS = 0.05
 MARKS_IN_A_CALL = 40_000  # So that the question and its answer fit in a message.
 
-Oldest = list[tuple[int, int]]  # A mark, and when the first newcomer with it was accepted.
+Oldest = list[tuple[int, int]]  # A mark, and when the first pending login with it was accepted.
 PENDING_LOGINS = Call("newcomers", set[int], Oldest)
 
 
@@ -49,7 +49,11 @@ class _Waiter:
     gives_up_at: float = 0
 
     def is_next(self, oldest: Mapping[int, int]) -> bool:
-        """It waits for the same id's claim however long, but for a hook only as on one server."""
+        """Whether it may claim now.
+
+        It waits without limit behind a login with the same id, but only EARLIER_LOGIN_SECONDS
+        behind a hook that has yet to return.
+        """
         accepted_at = self.login.accepted_at
         hook_ahead = oldest.get(self.login_hash, NEVER_NS)
         if hook_ahead != self.hook_ahead:

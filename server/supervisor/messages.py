@@ -1,6 +1,6 @@
 """What a supervisor and a worker tell each other, over a socket that only the two of them have.
 
-    supervisor:  a Brief, pickled, then Orders of one byte each
+    supervisor:  a WorkerConfig, pickled, then Orders of one byte each
     worker:      Reports, as one JSON object on each line
 
 Settings go this way, and not as arguments, which any user of the machine can read.

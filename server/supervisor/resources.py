@@ -1,4 +1,4 @@
-"""What a supervisor opens once, and all its workers share: the folder, the doors and the port."""
+"""What a supervisor opens once, and all its workers share: the folder and the listeners."""
 
 import select
 import socket
@@ -49,9 +49,9 @@ def open_shared_resources(
         address = settings.admin_host, settings.admin_port
         admin_listeners = opened.enter_context(open_admin_listeners(settings.data_dir, *address))
         for admin_listener in admin_listeners:
-            admin_listener.listener.listen()  # So that a request waits for a worker that is starting.
+            admin_listener.listener.listen()  # So that a request waits while the workers start.
         listeners = opened.enter_context(listen(settings, sockets))
-        # Spare seats: for a replacement, and for a worker that only empties the queue at the stop.
+        # Spare slots: for a replacement, and for a worker that only empties the queue at the stop.
         balancer = opened.enter_context(new_balancer_file(settings.processes + 2)).fileno()
         yield SharedResources(
             lock, admin_listeners, listeners, not sockets, AcceptBalancer(balancer), balancer

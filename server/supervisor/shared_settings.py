@@ -1,6 +1,6 @@
-"""What `set` has changed under one supervisor. The coordinator keeps it, and each worker follows.
+"""What `set` has changed under one supervisor. The store keeps it, and each worker applies it.
 
-So a worker that starts later, or that was frozen at the time, has it too. The record names one life
+So a worker that starts later, or that was frozen at the time, has it too. The record names one run
 of the supervisor, and means nothing to the workers of the next. All but adopt_at_start() runs on
 the node's loop.
 """
@@ -72,9 +72,9 @@ class SharedSettings:
                 latest, before = self._current()
                 revision = await self._write(latest, before | changes)
         except (StoreError, TimeoutError) as error:
-            cause = str(error).rstrip(".") or "the coordinator is slow"
+            cause = str(error).rstrip(".") or "the cluster's store is slow"
             raise RequestError(f"The change may not have been made: {cause}.", 503) from None
-        # The mirror now shows every worker that joined too early to start with the change.
+        # The watch cache now shows every worker that joined too early to start with the change.
         workers = broadcast.workers(self._peers)
         answers, failures = await broadcast.ask_all(self._peers, workers, ADOPT, revision, None)
         changed = [member.name for member, is_running in answers.items() if is_running]
@@ -105,7 +105,10 @@ class SharedSettings:
         return revision, record.changes if record and is_ours else {}
 
     async def _write(self, expected: int, changes: Json) -> int | None:
-        """None if another got in first. Either way, the mirror has moved on."""
+        """Returns None if another worker wrote first.
+
+        Either way, the watch cache shows the write.
+        """
         key = self._table.key(self._node.lease.me.server)
         put = Put(key, msgspec.json.encode(SettingsRecord(self._supervisor, changes)))
         (revision,) = await self._node.store.transact([Transaction({key: expected}, [put])])
@@ -125,9 +128,7 @@ class SharedSettings:
             async with asyncio.timeout(self._given.lease):
                 await self._node.cache.reach(revision)
         except TimeoutError:
-            raise RequestError(
-                "it has yet to hear of the change from the coordinator", 503
-            ) from None
+            raise RequestError("it has yet to hear of the change", 503) from None
         await self._follow()
         if self._is_running and self._failure:
             raise RequestError(self._failure, REFUSED)

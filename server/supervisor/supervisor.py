@@ -62,9 +62,7 @@ class Supervisor:
         self._stopping = asyncio.Event()
         self._reload_wanted = asyncio.Event()
         self._tasks = asyncio.TaskGroup()
-        self._stoppable_tasks: set[asyncio.Task[None]] = (
-            set()
-        )  # The tasks that end when the stop begins.
+        self._stoppable_tasks: set[asyncio.Task[None]] = set()  # Cancelled by a stop.
 
     async def run(self, on_ready: Callable[[Ready], None]) -> bool:
         """Serve until a signal. False if anything was abandoned. Raises StartupError."""

@@ -4,7 +4,6 @@ It acts on no signal by itself. A terminal and systemd signal every process of t
 must count once.
 """
 
-import ctypes
 import io
 import os
 import pickle
@@ -19,6 +18,7 @@ from typing import NoReturn
 
 import msgspec
 
+from bucketwheel.paradigms.os_threads import NamedThread
 from bucketwheel.server import forks
 from bucketwheel.server.admin.listeners import AdminListener
 from bucketwheel.server.cluster.members import Role, role_in_etcd
@@ -30,6 +30,7 @@ from bucketwheel.server.process.loading import served_app
 from bucketwheel.server.process.log_formats import log_to_stderr, queue_root_handlers, queue_stderr
 from bucketwheel.server.server import Server
 from bucketwheel.server.settings import Settings
+from bucketwheel.server.signals import end_with_parent
 from bucketwheel.server.supervisor.accept_balancer import AcceptBalancer, WorkerSlot
 from bucketwheel.server.supervisor.messages import (
     HEARTBEATS,
@@ -44,7 +45,6 @@ from bucketwheel.server.supervisor.messages import (
 )
 from bucketwheel.server.supervisor.wiring import WorkerWiring
 
-PR_SET_PDEATHSIG = 1
 FIRST_BYTES_SECONDS = 0.5  # For a connection that was accepted just before a worker retires.
 
 
@@ -72,7 +72,7 @@ class Worker:
         queue_stderr(self._settings, self._config.name)
         ending = Exit()
         self._take_signals()
-        threading.Thread(target=self._follow_orders, name="bucketwheel-orders", daemon=True).start()
+        NamedThread("orders", self._follow_orders).start()
         try:
             server = self._start()
         except BaseException as error:
@@ -80,9 +80,7 @@ class Worker:
         self._has_started = True
         self._report(self._heartbeat(server))
         self._report(Ready(server.paradigm_name, server.threads))
-        threading.Thread(
-            target=self._send_heartbeats, args=[server], name="bucketwheel-beats", daemon=True
-        ).start()
+        NamedThread("heartbeat", self._send_heartbeats, server).start()
         ending.after(server)
 
     def _take_signals(self) -> None:
@@ -98,9 +96,8 @@ class Worker:
         admin_listeners = [
             AdminListener(_listener(fd), token, url) for fd, token, url in config.admin_listeners
         ]
-        forks.guard(
-            [*listeners, *(admin_listener.listener for admin_listener in admin_listeners)]
-        )  # The import may fork.
+        # Now, since importing the app may fork.
+        forks.guard([*listeners, *(each.listener for each in admin_listeners)])
         if config.store is None:
             connect = role_in_etcd(settings).connect
         else:
@@ -187,20 +184,12 @@ def _listener(fd: int) -> socket.socket:
     return listener
 
 
-def _end_with(supervisor: int) -> None:
-    """By the kernel, where it can, since a handler may never let go of the GIL."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-    if os.getppid() != supervisor:
-        os._exit(1)
-
-
 def main() -> None:
     version, *arguments = map(int, sys.argv[1:])
     if version != VERSION:
         sys.exit("bucketwheel: This version needs a supervisor of its own. Restart the server.")
     supervisor, control = arguments
-    _end_with(supervisor)
+    end_with_parent(supervisor, signal.SIGKILL)  # A handler may never let go of the GIL.
     Worker(_socket(control)).run()
 
 

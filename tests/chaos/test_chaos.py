@@ -81,7 +81,7 @@ class Device(threading.Thread):
                 self._visit(link)
             if left_open:
                 left_open.close()
-            left_open = link  # As a modem does, so that the next login has a socket to unseat.
+            left_open = link  # As a modem does, so that the next login has a socket to supersede.
             time.sleep(0.01)
         left_open.close()
 

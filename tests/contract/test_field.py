@@ -21,7 +21,7 @@ def meters():
     return app
 
 
-def test_devices_that_keep_unseating_each_other_get_one_warning(serve, meters, caplog):
+def test_devices_that_keep_replacing_each_other_get_one_warning(serve, meters, caplog):
     server = serve(meters)
     peers = [server.log_in("twin")]
     for _ in range(6):

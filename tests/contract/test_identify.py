@@ -72,7 +72,7 @@ def test_devices_on_one_socket_share_its_backpressure(serve, gate):
     assert peer.finish() == lines([*frames, b"late b"])
 
 
-def test_many_sockets_feed_many_devices_one_frame_at_a_time_and_unseat_nobody(serve):
+def test_many_sockets_feed_many_devices_one_frame_at_a_time_and_supersede_nobody(serve):
     app = by_last_word(App())
 
     @app.message

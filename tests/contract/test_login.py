@@ -129,7 +129,7 @@ def test_a_login_that_returns_no_verdict_lets_nobody_in(serve, verdict):
     assert handled == []
 
 
-def test_a_second_login_wins_and_the_old_closing_does_not_unseat_it(serve):
+def test_a_second_login_wins_and_the_old_closing_does_not_supersede_it(serve):
     app = app_with_login()
     app.message(lambda device, frame: device.send(b"pushed"))
     disconnects = note_disconnects(app)
@@ -175,7 +175,7 @@ def test_of_many_racing_logins_exactly_one_stays(serve):
     assert server.statistics().offline_devices == 0
 
 
-def test_an_older_login_that_finishes_late_does_not_unseat_the_newer(serve, gate):
+def test_an_older_login_that_finishes_late_does_not_supersede_the_newer(serve, gate):
     app = App()
     handled = echo(app)
 

@@ -4,8 +4,11 @@ Threads are compared as objects, since the system reuses the number of a thread 
 """
 
 import collections
+import re
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -50,9 +53,31 @@ def test_workers_are_named_daemons_with_the_documented_limit(serve, paradigm, li
     server = serve(app, paradigm=paradigm)
     server.connect().ask(b"a")
     assert only(threads[b"a"]).daemon
-    if paradigm != "thread-per-request":  # Its threads are bare, and Python names them.
-        assert only(threads[b"a"]).name.startswith("bucketwheel")
+    assert only(threads[b"a"]).name.startswith("bucketwheel")
     assert server.server.threads == limit
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize(
+    ("paradigm", "in_python", "in_top"),
+    [
+        ("thread-pool", r"worker-\d+", r"worker-\d+"),
+        ("thread-per-connection", r"connection-127.0.0.1:PORT", r"conn~[.\d]+:PORT"),
+        ("thread-per-object", r"device-\\x1b\[2Jmeter-000017", r"devi~ter-000017"),
+        ("thread-per-request", "request", "request"),
+    ],
+)
+def test_a_threads_name_says_what_it_owns(serve, paradigm, in_python, in_top):
+    app = app_with_login()
+
+    @app.message
+    def names(device, frame):
+        comm = Path("/proc/thread-self/comm").read_text().strip()
+        return f"{threading.current_thread().name} {comm}".encode()
+
+    peer = serve(app, paradigm=paradigm).log_in("\x1b[2Jmeter-000017")
+    expected = f"bucketwheel-{in_python} {in_top}".replace("PORT", str(peer.address[1]))
+    assert re.fullmatch(expected, peer.ask(b"?").decode())
 
 
 def test_per_connection_gives_each_connection_one_thread_that_ends_with_it(serve):

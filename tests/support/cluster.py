@@ -94,7 +94,7 @@ class Cluster:
         self._names = (f"node-{number}" for number in itertools.count(1))
 
     def add(self, app, name=None, server=None, admin_listeners=None, slot=None, **settings):
-        """Start a node, or with `admin_listeners` a worker. Its Harness also has `node` and `link`."""
+        """Start a node, or a worker if given admin_listeners. Its Harness has `node` and `link`."""
         name = name or next(self._names)
         link = Link(self.store.connect, self.may_end_leases_early)
         role = Role(name, link.connect, server or name, slot and slot.number)

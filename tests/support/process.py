@@ -12,6 +12,12 @@ from pathlib import Path
 from support.waiting import PATIENCE
 
 COMMAND = str(Path(sys.executable).with_name("bucketwheel"))
+IN_OWN_GROUP = (
+    sys.executable,
+    "-c",
+    "import os, sys; os.setsid(); os.execv(sys.argv[1], sys.argv[1:])",
+    COMMAND,
+)
 
 
 def environment(extra=None):

@@ -33,19 +33,18 @@ T = TypeVar("T")
 
 
 class ClusterBackend(AdminBackend):
-    def __init__(self, runtime: Runtime, peers: Peers, answers: AdminHandlers) -> None:
+    def __init__(self, runtime: Runtime, peers: Peers, handlers: AdminHandlers) -> None:
         super().__init__(runtime, peers.node)
         self._peers = peers
-        self._answers = answers
+        self._handlers = handlers
 
     async def cluster(self) -> Json:
         return await self._on_node(self._cluster_status)
 
     async def devices(self) -> tuple[AsyncIterable[list[Json]], Json | None]:
         rows, failures = await self._on_node(lambda: finding.list_all(self._peers))
-        return devices.in_slices(rows, devices.DESCRIBED), _shortfall(
-            failures
-        ) if failures else None
+        error = _shortfall(failures) if failures else None
+        return devices.in_slices(rows, devices.DESCRIBED), error
 
     async def find(self, id: str) -> Json:
         return whole(*await self._on_node(lambda: finding.find(self._peers, id)))
@@ -57,7 +56,7 @@ class ClusterBackend(AdminBackend):
         *_, wait = sending.parse(self._runtime.app.framing, body)
 
         async def pass_on() -> Json:
-            with self._answers.open_command():
+            with self._handlers.open_command():
                 return await finding.send(self._peers, id, COMMAND, (id, body), wait or 0)
 
         return await self._on_node(pass_on)
@@ -99,9 +98,9 @@ def _shortfall(failures: Failures) -> Json:
     return {"error": error, "missing": broadcast.missing(failures)}
 
 
-def send_anywhere(peers: Peers, answers: AdminHandlers, id: str, data: bytes) -> None:
+def send_anywhere(peers: Peers, handlers: AdminHandlers, id: str, data: bytes) -> None:
     """From any thread but the node's. It blocks only if the socket is on another node."""
-    if device := answers.to_command(id):
+    if device := handlers.to_command(id):
         device.send(data)
         return
     if not isinstance(data, bytes | bytearray | memoryview):

@@ -109,7 +109,7 @@ async def _with_socket(peers: Peers, id: str) -> Member:
 
 async def _holder_with_socket(peers: Peers, id: str) -> Member | None:
     """A login has its reply before the old node has let go, so this may wait for a handover."""
-    with suppress(TimeoutError, StoreError):  # Without the store, the mirror has to do.
+    with suppress(TimeoutError, StoreError):  # If the store is down, use the cache as it is.
         async with asyncio.timeout(HOLDER_SECONDS):
             await peers.node.catch_up_on(id)
     deadline = time.monotonic() + CALL_SECONDS

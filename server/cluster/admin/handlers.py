@@ -29,7 +29,7 @@ class DeviceInfo(Struct, array_like=True):
     row: Json
     is_held: bool
     takes_commands: bool
-    is_in_doubt: bool  # The node is.
+    is_in_doubt: bool  # The node's lease may have ended.
 
 
 class DevicePage(Struct):
@@ -46,7 +46,7 @@ class NodeHealth(Struct):
     state: str
     connections: int = 0
     online: int = 0
-    unclaimed: int = 0  # Devices that are only connections, so the coordinator knows nothing.
+    unclaimed: int = 0  # Devices that are only connections, which the store does not list.
 
 
 class SendRequest(Struct):

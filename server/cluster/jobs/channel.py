@@ -1,7 +1,8 @@
 """Carry messages between the leader and one node: once each, in order, and many to a call.
 
-A batch is sent until it is acknowledged, and the receiver skips what it has seen. A channel lasts
-for one reign and one lease. What it had not delivered by then is made up for by the next Hello.
+A batch is sent until it is acknowledged, and the receiver skips what it has seen. A stream lasts
+for one leader epoch and one lease. What it had not delivered by then is made up for by the next
+Hello.
 """
 
 import asyncio
@@ -23,7 +24,7 @@ from bucketwheel.server.jobs.templates import MAX_PARAMETER_BYTES
 
 BATCH_BYTES = 2 * 2**20  # By a rough count. Escaped for a call, they may take several times that.
 USUAL_MESSAGE_BYTES = 4096  # A key, or an error.
-FIRST_PAUSE_SECONDS = 0.005  # Mostly, the other's mirror is a moment behind ours.
+FIRST_PAUSE_SECONDS = 0.005  # Usually the other node's watch cache only lags for a moment.
 LONGEST_PAUSE_SECONDS = 0.25
 HICCUP_SECONDS = 0.5
 NOT_LEADER = 421
@@ -32,7 +33,7 @@ M = TypeVar("M", Order, Report)
 
 
 class LeaderEpoch(NamedTuple):
-    """One scheduler's time. A leader that has had to read its store again begins another."""
+    """Names one run of a scheduler. A leader that has to reread its store starts a new one."""
 
     term: int
     serial: int
@@ -101,7 +102,7 @@ class MessageStream(Generic[M]):
         self._task.cancel()
 
     async def _keep_sending(self) -> None:
-        """The first call is made even with nothing to say, since it opens the channel."""
+        """The first call is made even with nothing to say, since it opens the stream."""
         while True:
             with self._lock:
                 batch = next(batches(self._unacknowledged, _weight, BATCH_BYTES), [])

@@ -69,7 +69,7 @@ _events = msgspec.msgpack.Decoder(list[Event])
 
 @dataclass
 class JobLayout:
-    """Its methods count their steps as made."""
+    """The keys of one job. Its methods return steps, and assume that the caller writes them."""
 
     id: int
     size: int = 0  # Bytes in its log.
@@ -84,7 +84,7 @@ class JobLayout:
         return self._key(self.length or 0).removesuffix("0")
 
     def draft(self) -> Step:
-        return [Put(self._record_key, _squeezed(JobRecord()))]
+        return [Put(self._record_key, _compressed(JobRecord()))]
 
     def delete(self) -> Step:
         prefixes = _folder(RESULTS, self.id), _folder(LOGS, self.id)
@@ -95,7 +95,7 @@ class JobLayout:
         return map(self._append, batches(packed, len, VALUE_BYTES))
 
     def change(self, job: Job, sweeps: Sequence[Swept]) -> Iterator[Step]:
-        """Only the last step makes any difference."""
+        """The steps that store a changed job. The change takes effect with the last one."""
         result = b"" if job.result == "null" else zlib.compress(job.result.encode(), 1)
         starts = range(0, len(result), VALUE_BYTES)
         for index, start in enumerate(starts):
@@ -104,7 +104,7 @@ class JobLayout:
         self.result_size = len(result)
         swept = [change for step in self.append(sweeps) for change in step]
         record = JobRecord(encode_job(replace(job, result="null")), len(starts), self.size)
-        yield [*swept, Put(self._record_key, _squeezed(record))]
+        yield [*swept, Put(self._record_key, _compressed(record))]
 
     def take_in(self, entry: Entry) -> list[Event]:
         """The next key of the log."""
@@ -128,7 +128,7 @@ class JobLayout:
             self.size -= sum(size for _, size in self._loose)
             self.length -= FOLD_KEYS
             step += [Delete(self._key(self.length + n)) for n in range(1, FOLD_KEYS)]
-        value = _squeezed(events)
+        value = _compressed(events)
         step.append(Put(self._key(self.length), value))
         self.length += 1
         self.size += len(value)
@@ -155,5 +155,5 @@ def _folder(prefix: str, id: int) -> str:
     return f"{prefix}{id:019}/"
 
 
-def _squeezed(value: object) -> bytes:
+def _compressed(value: object) -> bytes:
     return zlib.compress(msgspec.msgpack.encode(value), 1)

@@ -1,7 +1,7 @@
 """Jobs in etcd. The leader's SQLite store is only an index, which it builds from the journal.
 
 A change counts once it is in the journal. If the two may have come apart, for whatever reason,
-Deposed is raised and the index is thrown away. An ended job's log is read only when needed.
+LeadershipLost is raised and the index is thrown away. An ended job's log is read only when needed.
 """
 
 from collections import defaultdict
@@ -39,7 +39,7 @@ class EtcdJobStore(Store):
             journal.write([[]])  # From here on, no earlier write can land.
             for layout, job in read_records(journal.read):
                 self._layouts[layout.id] = layout
-                self._take_up(layout.id, job)
+                self._index(layout.id, job)
         except BaseException:
             self.close()
             raise
@@ -49,7 +49,7 @@ class EtcdJobStore(Store):
         id = self._journal.last_job
         layout = self._layouts[id] = JobLayout(id)
         self._journal.write([layout.draft()])
-        self._take_up(id, None)
+        self._index(id, None)
         return id
 
     def delete(self, id: int) -> None:
@@ -111,7 +111,7 @@ class EtcdJobStore(Store):
 
     # From the journal into the index
 
-    def _take_up(self, id: int, job: Job | None) -> None:
+    def _index(self, id: int, job: Job | None) -> None:
         with self._transaction():
             self._db.execute("INSERT INTO jobs (id, state, record) VALUES (?, 'draft', '')", [id])
         if job is None:
@@ -125,7 +125,7 @@ class EtcdJobStore(Store):
             self._save(job)
 
     def _replay(self, id: int) -> dict[int, int]:
-        """Unless it has been already. Returns the leases of the partitions left running."""
+        """Load the job's log into the index, once. Returns the leases of running partitions."""
         layout = self._layouts[id]
         running_on: dict[int, int] = {}
         has_more = layout.length is None

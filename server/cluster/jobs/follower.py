@@ -1,7 +1,7 @@
 """Connect this node's runner to whichever node leads, itself included. It runs on the node's loop.
 
-Orders are taken only from the term that the mirror shows, and never from a reign older than one
-that has been heard from.
+Orders are accepted only from the term that the watch cache shows, and never from a leader epoch
+older than one already seen.
 """
 
 from bucketwheel.server.cluster.jobs.channel import (
@@ -43,12 +43,12 @@ class Follower:
         assert self._channel is not None
         for order in orders.messages[self._channel.count_in(orders.first, len(orders.messages))]:
             self._runner.carry_out_order(order)
-        if self._channel.is_failing:  # Else it would wait for us for ever.
+        if self._channel.is_failing:  # Or the leader would wait for our reports for ever.
             raise RequestError(f"node {self._node.name} cannot call the leader", 503)
 
     def _follow(self, leader_epoch: LeaderEpoch) -> None:
         leader, lease = self._node.leader, self._node.lease.id
-        assert leader is not None  # Its office ends with its lease, in one revision.
+        assert leader is not None  # The leader's key and its node's key are deleted together.
 
         async def deliver(first: int, reports: list[Report]) -> None:
             await self._peers.call(leader, REPORTS, Reports(leader_epoch, lease, first, reports))

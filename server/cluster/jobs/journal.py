@@ -1,8 +1,9 @@
 """The leader's writes to etcd: in order, fenced, and known to have happened. Calls block.
 
-Every transaction expects the leader's key at this term, and the head as we last wrote it, and rewrites the
-head. So a write whose answer was lost can be sent again, and none can land once a later reign has
-opened the journal. Any failure raises Deposed, and the journal must then be opened afresh.
+Every transaction expects the leader's key at this term, and the head as we last wrote it, and
+rewrites the head. So a write whose answer was lost can be sent again, and none can land once a
+later leader has opened the journal. Any failure raises LeadershipLost, and the journal must then be
+opened afresh.
 """
 
 import asyncio

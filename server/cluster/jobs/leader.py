@@ -1,7 +1,7 @@
 """Run a scheduler for as long as this node leads. All but close() is for the node's loop.
 
-Each reign has a thread, which opens the store and is then the scheduler's. Whatever goes wrong with
-the store, the remedy is that of a change of leader: read it again, and ask what the nodes hold.
+Each leader epoch has a thread, which opens the store and then runs the scheduler. Any failure of
+the store is handled like a change of leader: read it again, and ask the nodes what they hold.
 """
 
 import asyncio
@@ -16,6 +16,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from bucketwheel.paradigms.os_threads import NamedThread
 from bucketwheel.server.cluster.jobs.channel import (
     NOT_LEADER,
     ORDERS,
@@ -41,7 +42,7 @@ from bucketwheel.server.jobs.store import Store
 from bucketwheel.server.logs import log
 from bucketwheel.server.loop_calls import result_of
 
-TICK_SECONDS = 0.25  # Doubt comes with time, and nothing announces it.
+TICK_SECONDS = 0.25  # A lease becomes doubtful by time alone, with no event to wait for.
 HEARTBEATS = 8  # In the time of one lease.
 IN_DOUBT = 504
 PREFIX = "jobs/up-since/"
@@ -79,7 +80,7 @@ class JobLeader:
         self._leader_epoch = LeaderEpoch(0, 0)
         self._thread: threading.Thread | None = None
         self._scheduler: Scheduler | None = None
-        self._desk: RequestHandler | None = None
+        self._request_handler: RequestHandler | None = None
         self._links: dict[int, Link] = {}  # By lease.
         self._empty_term = 0  # One in which there was no store, and none was wanted.
         self._pause_cause = ""
@@ -112,15 +113,15 @@ class JobLeader:
                 self._scheduler.close()
         elif term and term != self._empty_term and not (self._thread or self._is_closed):
             self._leader_epoch = LeaderEpoch(term, next(self._serials))
-            thread = threading.Thread(target=self._rule, name="bucketwheel-jobs", daemon=True)
+            thread = NamedThread("job-scheduler", self._lead)
             try:
                 thread.start()
                 self._thread = thread
             except RuntimeError as error:
                 log.warning("cannot start the jobs' scheduler: %s", error)
 
-    def _rule(self) -> None:
-        """On the reign's thread."""
+    def _lead(self) -> None:
+        """The thread of one leader epoch."""
         term, is_wanted = self._leader_epoch.term, self._has_jobs
         try:
             if (store := self._open_store(term, is_wanted)) is None:
@@ -142,8 +143,12 @@ class JobLeader:
             self._node.calls.call(self._stop_leading)
 
     async def _start_leading(self, scheduler: Scheduler) -> None:
-        """The sites are posted before its first round, which buries what ran at any other."""
-        self._scheduler, self._desk, self._pause_cause = scheduler, RequestHandler(scheduler), ""
+        """Add the sites before the first round, which takes work at unknown sites for orphaned."""
+        self._scheduler, self._request_handler, self._pause_cause = (
+            scheduler,
+            RequestHandler(scheduler),
+            "",
+        )
         self._link_members(scheduler)
         self._review()
 
@@ -151,7 +156,7 @@ class JobLeader:
         for link in self._links.values():
             link.channel.close()
         self._links.clear()
-        self._thread = self._scheduler = self._desk = None
+        self._thread = self._scheduler = self._request_handler = None
         if self._has_jobs:
             self._empty_term = 0
 
@@ -219,13 +224,17 @@ class JobLeader:
         try:
             if self._node.term == self._empty_term and not self._has_jobs:
                 return answer_without_jobs(request)
-            if not (self._scheduler and self._desk and self._node.term == self._leader_epoch.term):
+            if not (
+                self._scheduler
+                and self._request_handler
+                and self._node.term == self._leader_epoch.term
+            ):
                 why = self._pause_cause or "it has not taken up the jobs"
                 raise RequestError(f"node {self._node.name} cannot answer: {why}", NOT_LEADER)
             if isinstance(request, Draft) and request.site not in self._links:
                 # It may be the only one with the template.
                 raise RequestError(f"node {self._node.name} does not know this node", NOT_LEADER)
-            outcome = self._scheduler.ask(partial(self._desk.answer, request))
+            outcome = self._scheduler.ask(partial(self._request_handler.answer, request))
             return await result_of(outcome, self._node.calls)
         except JobError as error:
             raise RequestError(str(error), STATUSES[type(error)]) from None
@@ -234,6 +243,8 @@ class JobLeader:
 
 
 class Uptime:
+    """Since when the cluster has had any node up. Each keeps a copy, which ends with its lease."""
+
     def __init__(self, node: Node) -> None:
         self._node = node
         node.lease.observers.append(self)

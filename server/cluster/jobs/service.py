@@ -1,9 +1,9 @@
 """The jobs of a node. Its requests go to the leader, and its runner serves the leader.
 
-any node                  the leader (office.py)                    every node (follower.py)
-ClusterJobs --requests--> Desk and Scheduler <--channel.py--> Runner
-                                   |
-                folder.py, or journalled.py with --etcd
+any node                   the leader (leader.py)                 every node (follower.py)
+ClusterJobs --requests-->  RequestHandler, Scheduler  <--channel.py-->  JobRunner
+                                         |
+                   shared_store.py, or etcd_store.py with --etcd
 """
 
 import time
@@ -46,9 +46,9 @@ class ClusterJobs(Jobs):
     _is_in_folder: bool
     _peers: Peers  # these by join(),
     _node: Node
-    _everyone: DeviceLister  # and these by start().
+    _device_lister: DeviceLister  # and these by start().
     _runner: JobRunner
-    _leader_key: JobLeader | None = None
+    _leader: JobLeader | None = None
 
     @contextmanager
     def opened(self, folder: Path | None) -> Iterator[None]:
@@ -94,14 +94,14 @@ class ClusterJobs(Jobs):
         return self._runner.awaits_confirmation
 
     def close(self) -> None:
-        if self._leader_key is not None:
-            self._leader_key.close()
+        if self._leader is not None:
+            self._leader.close()
 
     async def _start(self) -> None:
         has_jobs = bool(self._catalogue.templates)
-        self._everyone = DeviceLister(self._peers, super()._list_devices)
+        self._device_lister = DeviceLister(self._peers, super()._list_devices)
         Follower(self._peers, self._runner)
-        self._leader_key = JobLeader(
+        self._leader = JobLeader(
             self._peers, self._open_store, self._catalogue.dispatch, has_jobs=has_jobs
         )
 
@@ -156,7 +156,7 @@ class ClusterJobs(Jobs):
 
     def _list_devices(self) -> Groups:
         try:
-            return self._everyone.take(self._max_wait)
+            return self._device_lister.take(self._max_wait)
         except StoreError:
             raise Unavailable(STOPPING) from None
 

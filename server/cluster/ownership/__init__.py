@@ -1,1 +1,1 @@
-"""One node at a time handles a device. Read ../records.py, then gates, holding and keeper."""
+"""One node at a time handles a device. Read ../records.py, then gate, claims and manager."""

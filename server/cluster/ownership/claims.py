@@ -5,8 +5,8 @@
        |             '---------'  (each ticket before it has gone)
        '--> any of them is lost if the lease ends, and another node has claimed the device since
 
-advance() compares the claims with the mirror's record and acts here. write() says what the record
-needs. Neither depends on the outcome of an earlier write, which may never be known.
+advance() compares the claims with the record in the watch cache, and acts locally. write() says
+what the record needs. Neither depends on the outcome of an earlier write, which may never be known.
 """
 
 from collections.abc import Callable, Iterator
@@ -45,7 +45,7 @@ class LocalClaim:
     serial: int
     arrived_at: float  # Of the login, or of the frame, that asked for it.
     login: Login | None  # Until its frames are let in.
-    device: Device | None  # For a login, once it is seated.
+    device: Device | None  # For a login, None until it is attached.
     stage: ClaimStage = ClaimStage.UNWRITTEN
     revision: int = 0
     held_at: float = 0
@@ -66,10 +66,10 @@ class CurrentLogin:
 
 @dataclass
 class Context:
-    """What all the holdings of a node share."""
+    """What the claims on all devices share."""
 
     node: Node
-    gates: FrameGate
+    gate: FrameGate
     shares_sockets: bool  # Under identify.
     # From any thread: call the function, if there is one, and then advance that id.
     post: Callable[[str, Callable[[], None] | None], None]
@@ -101,7 +101,7 @@ class DeviceClaims:
         self._claims.append(LocalClaim(next(self._context.serials), arrived_at, login, None))
 
     def want(self, device: Device, arrived_at: float) -> None:
-        """It has a frame that no login has claimed it for. Such a claim unseats nobody."""
+        """Claim the device for a frame that came with no login. This supersedes no connection."""
         self._device = device
         if not any(claim.device and claim.stage <= ClaimStage.HELD for claim in self._claims):
             self._claims.append(LocalClaim(next(self._context.serials), arrived_at, None, device))
@@ -135,7 +135,7 @@ class DeviceClaims:
                 pause = self._leave_if_wanted(first, record)
             if first.stage is not ClaimStage.LEFT:
                 break
-            if first.device is not None and self._context.gates.is_running(first.device):
+            if first.device is not None and self._context.gate.is_running(first.device):
                 pause = POLL_SECONDS
                 break
             self._remove(first, record)
@@ -192,7 +192,7 @@ class DeviceClaims:
         return any(each.revision > since and each.lease not in leases for each in record.tickets)
 
     def _is_newest(self, login: Login, arrived_at: float, record: ClaimRecord) -> bool:
-        """As far as anyone can tell."""
+        """Whether no newer login for the device is known, on this node or another."""
         if self._current_login and self._current_login.number > login.number:
             return False
         node = self._context.node
@@ -210,7 +210,7 @@ class DeviceClaims:
         )
 
     def _check(self, claim: LocalClaim, record: ClaimRecord) -> Login | None:
-        """See whether it has been written, or lost. Returns its login if that is seated now."""
+        """See whether the claim is now written, or lost. Returns its login if that was attached."""
         if claim.is_lost or claim.stage is ClaimStage.LEFT:
             return None
         context = self._context
@@ -229,7 +229,7 @@ class DeviceClaims:
             self._lose(claim)
         elif ticket is not None and claim.stage is ClaimStage.UNWRITTEN:
             claim.stage, claim.revision = ClaimStage.WAITING, ticket.revision
-            context.gates.counts.add("claims")
+            context.gate.counts.add("claims")
             if claim.login is not None:
                 self._attach_login(claim, claim.login, record)
                 return claim.login
@@ -256,7 +256,7 @@ class DeviceClaims:
         # A record that has forgotten our login may have had a newer one, and forgotten that too.
         if record.login > current.revision or (was_away and record.login < current.revision):
             if was_away:
-                self._context.gates.refuse(current.device, current.connection)
+                self._context.gate.refuse(current.device, current.connection)
             current.connection._note_superseded_by("a peer of another node")
             self._supersede(current.connection)
             self._current_login = None
@@ -274,34 +274,33 @@ class DeviceClaims:
             self.want(current.device, now())
 
     def _lose(self, claim: LocalClaim) -> None:
-        gates, device, login = self._context.gates, claim.device, claim.login
+        gate, device, login = self._context.gate, claim.device, claim.login
         claim.is_lost, claim.login = True, None
         if device is None:
             assert login is not None
             login.reject(Superseded(LOST))
         else:
-            gates.refuse(device, None)
+            gate.refuse(device, None)
             if login is not None:
-                gates.refuse(device, login.connection)
+                gate.refuse(device, login.connection)
                 self._supersede(login.connection)
                 login.resume_reading()
         if device is not None and claim.stage >= ClaimStage.HELD:
-            gates.lose(device)
+            gate.lose(device)
             for connection in self._superseded:
                 if not self._is_held_back(connection):
-                    gates.refuse(device, connection)
+                    gate.refuse(device, connection)
             self._leave(claim, device)
         else:
             self._claims.remove(claim)
             if device is not None and claim.stage is ClaimStage.WAITING:
-                self._drop_inheritance(device)
+                self._drop_state(device)
 
-    def _drop_inheritance(self, device: Device) -> None:
-        """The state may have been kept for a claim that is now lost."""
+    def _drop_state(self, device: Device) -> None:
+        """Clear device.state, which may have been kept for a claim that is now lost."""
         if self._claims and self._claims[0].stage >= ClaimStage.HELD:
-            self._claims[0].is_lost |= (
-                self._claims[0].stage is ClaimStage.LEFT
-            )  # It goes with that.
+            # _remove() clears the state when it removes a lost claim.
+            self._claims[0].is_lost |= self._claims[0].stage is ClaimStage.LEFT
         else:
             device.state = {}
 
@@ -319,7 +318,7 @@ class DeviceClaims:
         assert claim.device is not None
         self._note_other_claims(record)
         claim.stage, claim.held_at = ClaimStage.HELD, now()
-        self._context.gates.open(claim.device, self._context.node.lease.origin + claim.revision)
+        self._context.gate.open(claim.device, self._context.node.lease.origin + claim.revision)
         if claim.login is not None:
             claim.login.resume_reading()
             claim.login = None
@@ -348,7 +347,7 @@ class DeviceClaims:
 
         if claim.stage is ClaimStage.HELD:
             claim.stage = ClaimStage.LEAVING
-            self._context.gates.shut(device, lambda: self._context.post(self._id, has_left))
+            self._context.gate.shut(device, lambda: self._context.post(self._id, has_left))
 
     def _remove(self, claim: LocalClaim, record: ClaimRecord) -> None:
         self._claims.remove(claim)
@@ -358,14 +357,17 @@ class DeviceClaims:
         following = next((each for each in record.tickets if each.revision > claim.revision), None)
         if claim.is_lost or following is None or following.lease not in self._context.leases:
             claim.device.state = {}
-            self._context.gates.counts.add("handovers")
+            self._context.gate.counts.add("handovers")
 
     def _first_ticket(self, record: ClaimRecord) -> Ticket | None:
         first = next((each for each in self._claims if each.device is self._device), None)
         return None if first is None or first.is_lost else self._ticket(first, record)
 
     def _note_other_claims(self, record: ClaimRecord) -> None:
-        """For the disconnect hook. So before any step that lets a connection close."""
+        """Tell the disconnect hook whether the device has moved.
+
+        Call before a connection can close.
+        """
         if self._device is not None:
             ticket = self._first_ticket(record)
             since = ticket.revision if ticket else 0
@@ -375,7 +377,7 @@ class DeviceClaims:
         if (device := self._device) is None:
             return
         ticket = self._first_ticket(record)
-        self._context.gates.note(
+        self._context.gate.note(
             device,
             is_claimed=any(c.device is device and c.stage < ClaimStage.HELD for c in self._claims),
             is_unconfirmed=ticket is not None and ticket.lease != self._context.node.lease.id,

@@ -25,10 +25,11 @@ LOST = "another node claimed the device while this one was out of touch"
 
 @dataclass(slots=True)
 class _GateState:
-    is_open: bool = False  # From a grant until the turn that ends it.
-    is_lost: bool = False  # What is left of that time is not ours after all.
-    is_unconfirmed: bool = False  # It may not be: the claim was made under an earlier lease.
-    is_claimed: bool = False  # A grant is on its way.
+    is_open: bool = False  # From the grant of a claim until the turn that releases it.
+    # Another node claimed the device while our lease had lapsed. Fail its frames.
+    is_lost: bool = False
+    is_unconfirmed: bool = False  # The claim was made under an earlier lease, and may be lost.
+    is_claimed: bool = False  # A claim is pending.
     is_parked: bool = False
     # Frames that belong to a claim that was lost, whatever claim comes after it.
     stale_before: float = 0
@@ -91,7 +92,10 @@ class FrameGate:
             self._change(device, is_lost=True)
 
     def shut(self, device: Device, then: Callable[[], None]) -> None:
-        """Behind the frames that wait now. then() is called on any thread, and must not block."""
+        """Close the gate after the frames now waiting.
+
+        then() runs on any thread, and must not block.
+        """
         with self._lock:
             device._mailbox.guard(True)  # So that a turn that begins now has to wait for the lock.
             if is_idle := device._mailbox.idle:
@@ -99,7 +103,8 @@ class FrameGate:
         if is_idle:
             then()
             return
-        # A reply that waits for an id that the other node holds must not keep this one from it.
+        # Avoid a deadlock: this device's replies may be queued behind those of a device that the
+        # other node holds, so they must not delay the handover.
         device._mailbox.hurry(True)
         for connection in device._connections.copy():  # With no GIL, only copy() is atomic.
             connection._outbound.look_again()
@@ -137,11 +142,11 @@ class FrameGate:
                 return False
             device: Device | None = mailbox.device
             if device is None or (device._is_held and device not in self._gates):
-                return True  # A lobby, or a connection that is its own device.
+                return True  # A login, or a connection that is its own device.
             gate = self._gate(device)
             if not gate.is_unconfirmed:
                 if is_call and (gate.is_open or not gate.is_claimed):
-                    return True  # It looks for itself whether the device is held.
+                    return True  # A call checks for itself whether the device is held.
                 if not is_call and _is_stale(gate, connection, arrived_at):
                     return Superseded(LOST)
                 if gate.is_open:

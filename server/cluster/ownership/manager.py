@@ -1,7 +1,7 @@
-"""Keeps every holding of a node moving, and writes their claims in batches.
+"""Advance this node's claims on every device, and write them to the store in batches.
 
-Other threads only post to it. A holding is advanced when its record, the membership or something
-here has changed; while one batch is being written, the next gathers.
+Other threads only post to it. A device's claims are advanced when its record, the membership or its
+local state changes. The next batch collects while one is being written.
 """
 
 import asyncio
@@ -28,13 +28,13 @@ from bucketwheel.server.runtime import Runtime
 ADVANCED_AT_ONCE = 500  # Between these, the loop gets to renew the lease.
 WRITTEN_AT_ONCE = 1000
 RETRY_SECONDS = 0.25
-KEEP_SECONDS = 3600.0
-PERIOD_SECONDS = 300.0
-LOOKED_AT_ONCE = 2000
+KEEP_SECONDS = 3600.0  # A device's record outlives its last claim's lease by this.
+SWEEP_SECONDS = 300.0
+SWEPT_AT_ONCE = 2000
 
 
 class ClusterOwnership(Ownership):
-    _gates: FrameGate  # These two are set by start().
+    _gate: FrameGate  # These two are set by start().
     _context: Context
 
     def __init__(self, node: Node, runtime: Runtime) -> None:
@@ -47,14 +47,14 @@ class ClusterOwnership(Ownership):
         self._due: dict[str, None] = {}
         self._timers: dict[str, asyncio.TimerHandle] = {}
         self._unwritten: dict[str, None] = {}
-        self._in_flight: set[str] = set()  # Written, and not yet in the mirror.
+        self._in_flight: set[str] = set()  # Written, and not yet in the watch cache.
         self._has_due, self._has_unwritten = self._posted.has_news, asyncio.Event()
         self._tasks: list[asyncio.Task[None]] = []
 
     def start(self, parts: EngineParts) -> None:
-        self._gates = FrameGate(parts, self._runtime.loop_calls, self._want)
+        self._gate = FrameGate(parts, self._runtime.loop_calls, self._want)
         shares_sockets = self._runtime.app.hooks.identify is not None
-        self._context = Context(self._node, self._gates, shares_sockets, self._post)
+        self._context = Context(self._node, self._gate, shares_sockets, self._post)
         self._node.run(self._start)
 
     def stop(self) -> None:
@@ -67,11 +67,11 @@ class ClusterOwnership(Ownership):
     def check_frame(
         self, mailbox: Mailbox, connection: Connection, arrived_at: float, is_call: bool
     ) -> bool | Exception:
-        return self._gates.check_frame(mailbox, connection, arrived_at, is_call)
+        return self._gate.check_frame(mailbox, connection, arrived_at, is_call)
 
     def device_forgotten(self, device: Device) -> None:
         def forget() -> None:
-            self._gates.forget(device)
+            self._gate.forget(device)
             self._device_claims(device.id).forget(device)
 
         if self._runtime.app.has_lasting_ids:  # Other devices are never claimed.
@@ -88,7 +88,7 @@ class ClusterOwnership(Ownership):
     async def _start(self) -> None:
         node = self._node
         self._context.leases.add(node.lease.id)
-        self._gates.halt_at(node.lease.valid_until)
+        self._gate.halt_at(node.lease.valid_until)
         node.lease.observers.append(self)
         node.devices.listeners.append(self._records_changed)
         for table in node.nodes, node.grace.leases:
@@ -105,7 +105,7 @@ class ClusterOwnership(Ownership):
             task.cancel()
 
     def lease_replaced(self) -> None:
-        """Every gate is told now, since the halt ends before this node has confirmed any claim."""
+        """Mark every claim as unconfirmed now, before the new lease lets handlers run again."""
         self._context.leases.add(self._node.lease.id)
         self._context.rejoined_at = now()
         self._in_flight.clear()
@@ -113,7 +113,7 @@ class ClusterOwnership(Ownership):
             self._advance_one(id)
 
     def lease_renewed(self) -> None:
-        self._gates.halt_at(self._node.lease.valid_until)
+        self._gate.halt_at(self._node.lease.valid_until)
         self._has_due.set()
         self._has_unwritten.set()
 
@@ -122,7 +122,7 @@ class ClusterOwnership(Ownership):
         self._mark(id for id in ids if id in self._claims_by_id or self._adopt(id))
 
     def _adopt(self, id: str) -> bool:
-        """A write that was given up on may land after its holding has gone, and block others."""
+        """Clean up after a timed-out write that landed late. Its ticket would block other nodes."""
         tickets = self._node.devices.rows.get(id, NOBODY).tickets
         if is_ours := any(ticket.lease == self._node.lease.id for ticket in tickets):
             self._device_claims(id)
@@ -177,7 +177,7 @@ class ClusterOwnership(Ownership):
                 await asyncio.sleep(0)
 
     def _transaction_for(self, id: str) -> Transaction | None:
-        # One that is due has yet to see its record, and will be back here once it has.
+        # A device that is due has not seen its latest record. It is queued here again once it has.
         if id in self._in_flight or id in self._due or id not in self._claims_by_id:
             return None
         transaction = self._claims_by_id[id].write()
@@ -192,7 +192,8 @@ class ClusterOwnership(Ownership):
         except StoreError as error:
             log.warning("claims are waiting: %s", error)
             revisions = [None] * len(transactions)
-        # The mirror will show why each of these failed, or that it did not. Else try it again.
+        # The watch cache usually shows why a write failed, which retries it. The timer covers the
+        # rest.
         if failed := [
             id for id, revision in zip(transactions, revisions, strict=True) if not revision
         ]:
@@ -207,14 +208,15 @@ def _take(ids: dict[str, None], most: int) -> list[str]:
 
 
 async def sweep(node: Node) -> None:
+    """On the leader, delete the records of devices that no node has claimed for long."""
     ended: dict[int, float] = {}  # When each lease was first seen to be gone.
     while True:
-        await asyncio.sleep(PERIOD_SECONDS)
+        await asyncio.sleep(SWEEP_SECONDS)
         known, ended = ended, {}
         ids = list(node.devices.rows)
-        for start in range(0, len(ids), LOOKED_AT_ONCE):
+        for start in range(0, len(ids), SWEPT_AT_ONCE):
             transactions = []
-            for id in ids[start : start + LOOKED_AT_ONCE]:
+            for id in ids[start : start + SWEPT_AT_ONCE]:
                 record = node.devices.rows.get(id)
                 if record and not any(node.may_be_working(each.lease) for each in record.tickets):
                     lease = record.tickets[-1].lease

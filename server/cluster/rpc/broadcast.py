@@ -1,4 +1,4 @@
-"""Put one question to many nodes, on the node's loop, and never lose count of who was silent."""
+"""Make one call to many nodes, on the node's loop, and report those that did not answer."""
 
 import asyncio
 import time
@@ -9,7 +9,7 @@ from bucketwheel.server.cluster.members import Member
 from bucketwheel.server.cluster.rpc.calls import Call, CallError
 from bucketwheel.server.cluster.rpc.peers import CALL_SECONDS, Peers
 
-LEAVING_SECONDS = 0.5  # A node's door closes a moment before the others hear that it has left.
+LEAVING_SECONDS = 0.5  # A node's port closes a moment before the others hear that it has left.
 POLL_SECONDS = 0.01
 
 Request = TypeVar("Request")

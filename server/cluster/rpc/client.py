@@ -1,4 +1,4 @@
-"""The end of a line that calls. It carries many calls at once, on the node's loop."""
+"""The calling end of a connection between nodes. It carries many calls at once."""
 
 import asyncio
 import os
@@ -19,10 +19,10 @@ Outcome = tuple[int, object]
 
 
 class RpcClient:
-    """Calls to one life of one node. Once it has ended, it stays so."""
+    """Calls to one node under one lease, on the node's loop. It never reconnects."""
 
     def __init__(self) -> None:
-        self.awaited: dict[int, asyncio.Future[Outcome | None]] = {}  # None: the line has ended.
+        self.awaited: dict[int, asyncio.Future[Outcome | None]] = {}  # None if it has closed.
         self.answers = 0
         self.why_ended = ""
         self.task: asyncio.Task[None] | None = None

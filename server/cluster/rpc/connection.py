@@ -1,14 +1,14 @@
 """One connection between two nodes, on which every message is signed. The node's loop uses it.
 
     caller: GREETING, its nonce  ->
-                                 <-  door: its nonce, its proof
+                                 <-  callee: its nonce, its proof
     caller: its proof            ->
     then, each way: length, signature, message
 
 Each direction's key comes from the cluster's secret, both nonces and the lease of the node that is
-called. So the secret never travels, and no other process that has come by the port can answer,
-not even a later life of the same node. A signature covers the message's place in the stream, so
-none can be replayed, dropped or reordered. Only TLS hides what is said.
+called. So the secret never travels, and no other process on that port can answer, not even the same
+node after a restart. A signature covers the message's place in the stream, so none can be replayed,
+dropped or reordered. Only TLS hides what is said.
 """
 
 import asyncio
@@ -24,7 +24,7 @@ NONCE_BYTES = 32
 SIGNATURE_BYTES = 32
 LENGTH_BYTES = 4
 
-BREAKS = (OSError, EOFError)  # All that a line raises. Stranger is among them.
+BREAKS = (OSError, EOFError)  # All that a connection raises, AuthenticationError included.
 
 
 class AuthenticationError(ConnectionError):

@@ -46,7 +46,7 @@ def open_node_listener(settings: Settings) -> Iterator[NodeListener]:
     if not settings.etcd:  # All the nodes are workers of one supervisor.
         host, port, advertised = LOOPBACK, 0, None
     with _listen(host, port, ports) as listener:
-        set_keepalive(listener, settings)  # So that the line of a vanished machine ends.
+        set_keepalive(listener, settings)  # To notice a machine that has vanished.
         bound, port = listener.getsockname()[:2]
         if _is_wildcard(advertised or bound):
             raise StartupError(

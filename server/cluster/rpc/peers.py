@@ -117,8 +117,8 @@ class Peers:
             if self._is_hidden_from(member):
                 raise StartupError(
                     f"Node {member.name} is on another machine, and could not call this one at "
-                    f"{self._node_listener.url}, which is loopback. Give --node-host an address that it "
-                    "can reach."
+                    f"{self._node_listener.url}, which is loopback. Give --node-host an address "
+                    "that it can reach."
                 )
         await self._secret.agree()
         self.node.spawn(self._secret.keep())
@@ -171,7 +171,7 @@ class Peers:
         finally:
             del client.awaited[number]
             if not client.awaited and self._current.get(member.lease) is not client:
-                client.end("is no longer called on this line")
+                client.end("is no longer called on this connection")
         raise failure(f"node {member.name} {why}")
 
     def _client_for(self, member: Member) -> RpcClient:

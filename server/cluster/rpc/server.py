@@ -1,4 +1,4 @@
-"""The end of a line that is called. It all runs on the node's loop.
+"""The answering end of connections between nodes. It runs on the node's loop.
 
 A call that has begun runs to its end, even if the caller gives up.
 
@@ -35,7 +35,7 @@ REFRESH_SECONDS = 1.0
 
 
 class Secret:
-    """For the node's loop."""
+    """The key that signs calls. The first node writes it to the store, and the rest read it."""
 
     def __init__(self, node: Node) -> None:
         self.value = secrets.token_hex(SECRET_BYTES).encode()
@@ -130,7 +130,7 @@ class RpcServer:
                 while self._under_way > 2 * MAX_CALLS:  # Not even the refusals are being read.
                     await asyncio.sleep(REFRESH_SECONDS)
         except AuthenticationError as error:
-            log.warning("refused %s at the door for nodes: %s", peer, error)
+            log.warning("refused %s at the port for nodes: %s", peer, error)
         except BREAKS:
             pass
         finally:

@@ -1,1 +1,1 @@
-"""Where the coordination interface keeps its keys: in memory, or in etcd."""
+"""The cluster's key-value store: its interface, in memory, over a Unix socket, and on etcd."""

@@ -1,7 +1,7 @@
 """All that nodes need of a lock service: leases, compare-and-set and watch.
 
 It is a store of keys with one revision, which rises with every change and across restarts. Every
-call is linearizable. One event loop uses a Coordinator, and may have many calls under way.
+call is linearizable. One event loop uses a KeyValueStore, and may have many calls under way.
 """
 
 from collections.abc import AsyncGenerator, Callable, Sequence

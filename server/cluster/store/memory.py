@@ -1,4 +1,4 @@
-"""The coordination interface in one process's memory. One event loop calls it.
+"""A KeyValueStore in one process's memory. One event loop calls it.
 
 Its keys end with the process, and only its revision goes on. That starts from the clock, in
 microseconds, or from what the data folder remembers if the clock has been set back.

@@ -1,10 +1,10 @@
-"""A coordinator served over Unix sockets, as the supervisor serves its memory to its workers.
+"""A KeyValueStore served over Unix sockets, as the supervisor serves its own to its workers.
 
     4 bytes of length, then MessagePack:  [number, request]  ->  [number, answer, error]
 
 Calls overlap, and a watch is a call that is answered again and again. A lease outlives the socket
 that asked for it, since a closed socket does not prove that a process has stopped its handlers.
-The server's end says which they were, for whoever does know.
+So serve() returns the leases, and the supervisor revokes them once the process has exited.
 """
 
 import asyncio

@@ -7,7 +7,7 @@ import pytest
 
 from bucketwheel.loadtest.compare.cli import _fitted_to
 from bucketwheel.loadtest.compare.drivers import Locust, Native
-from bucketwheel.loadtest.compare.preflight import rehearse
+from bucketwheel.loadtest.compare.preflight import preflight
 from bucketwheel.loadtest.compare.recommendation import is_nearly_idle
 from bucketwheel.loadtest.compare.results import CannotCompare, Contender
 from bucketwheel.loadtest.compare.stage import serving
@@ -77,7 +77,7 @@ def test_a_signal_leaves_nothing_behind(tmp_path, number):
 def test_a_rehearsal_names_the_cause(tmp_path, source, cause):
     load = Load(login=b"d{device}" if "login" in source else None)
     with served(tmp_path, source) as server, pytest.raises(CannotCompare, match=cause):
-        rehearse(server, load)
+        preflight(server, load)
 
 
 def test_a_greeting_a_silent_login_and_bare_replies_are_learnt(tmp_path):
@@ -87,7 +87,7 @@ app.login(lambda connection, frame: Accept(frame.decode()))
 app.message(lambda device, frame: Raw(b"ack"))
 """
     with served(tmp_path, source) as server:
-        load = rehearse(server, Load(login=b"d{device}", expect=b"ack", **QUICK))
+        load = preflight(server, Load(login=b"d{device}", expect=b"ack", **QUICK))
         assert (load.greeting, load.login_reply) == (True, False)
         assert Native(load).round(server).errors == {}
         curve = [(each.offered, each.errors) for each in Native(load).curve(server, 1000)]
@@ -159,7 +159,7 @@ app.login(lambda connection, frame: Accept(frame.decode(), reply={welcome}))
     finally:
         sys.modules.pop(path.stem, None)
     with serving(str(path), Contender("thread-pool")) as server:
-        trial = Native(rehearse(server, load)).round(server)
+        trial = Native(preflight(server, load)).round(server)
     assert trial.errors == {}
     assert trial.replies_per_second
 

@@ -83,7 +83,7 @@ def test_text_from_outside_stays_text(capsys):
     contenders = [made_up(POOL, [5, 7]), made_up(OBJECT, [0], errors={"x": 1}, first_error=text)]
     contenders[0].curve = [Trial(replies_per_second=3, offered=3, p50=0.001, p99=0.01)]
     about = {"app": text, "load": text, "machine": "", "devices": 1, "seconds": 1, "rounds": 2}
-    report = Report(**about, contenders=contenders, verdict=judge(contenders))
+    report = Report(**about, contenders=contenders, recommendation=judge(contenders))
     page = render(report)
     assert "<script" not in page
     assert "&lt;script&gt;" in page

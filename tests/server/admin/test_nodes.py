@@ -278,7 +278,7 @@ def test_a_command_straight_after_a_login_waits_for_the_handover(start, gate):
     assert old.read_to_end() == b"wait\n"
 
 
-def test_a_node_whose_mirror_lags_does_not_send_to_the_old_socket(start, monkeypatch):
+def test_a_node_whose_watch_cache_lags_does_not_send_to_the_old_socket(start, monkeypatch):
     monkeypatch.setattr(finding, "HOLDER_SECONDS", PATIENCE)
     a, b, c = start(app_of_any_id, "abc")
     old = logged_in(a, "meter")

@@ -27,10 +27,10 @@ def connect(server):
     return socket.create_connection(("127.0.0.1", port), PATIENCE)
 
 
-@pytest.mark.parametrize("door", ["socket", "port"])
-def test_a_hundred_waiting_commands_are_all_answered(serve, admin, threads, door):
+@pytest.mark.parametrize("listener", ["socket", "port"])
+def test_a_hundred_waiting_commands_are_all_answered(serve, admin, threads, listener):
     harness = serve(app_of_any_id())
-    if door == "port":
+    if listener == "port":
         admin = AdminClient(url=harness.server.admin_url, token=token_of(harness.server))
     peers = [harness.log_in(f"m{n}") for n in range(100)]
     sent = [threads.submit(admin.send, f"m{n}", "?", wait=PATIENCE) for n in range(100)]

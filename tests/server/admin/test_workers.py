@@ -1,4 +1,4 @@
-"""Any worker of a supervisor answers for all. Most here are threads that share the admin doors."""
+"""Any worker of a supervisor answers for all. Most here are threads that share their listeners."""
 
 import asyncio
 import itertools

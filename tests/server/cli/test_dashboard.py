@@ -71,3 +71,12 @@ def test_durations():
     seconds = None, 0, 2.5e-6, 0.0009996, 0.25, 0.9999, 61, 7260, 90000
     shown = "-", "0 us", "2.5 us", "1 ms", "250 ms", "1.0 s", "1m 01s", "2h 01m", "1d 1h"
     assert tuple(map(duration, seconds)) == shown
+
+
+@pytest.mark.parametrize("width", [50, 80, 200])
+@pytest.mark.parametrize("middle", ["x" * 300, "界" * 300])
+def test_a_long_id_keeps_both_ends(trends, width, middle):
+    trends.latest.busiest[0]["id"] = f"north/{middle}/meter-17"
+    lines = draw(trends, Console(width=width), 40).plain.splitlines()
+    (line,) = [each for each in lines if each.startswith("north/")]
+    assert "/meter-17" in line and cell_len(line) <= width

@@ -41,7 +41,7 @@ def test_each_form_finds_the_app(target, module, name):
     assert load_app(target) is getattr(sys.modules[module], name)
 
 
-def test_a_file_does_not_unseat_a_module_of_its_name():
+def test_a_file_does_not_supersede_a_module_of_its_name():
     load_app("queue.py")
     assert sys.modules["queue"] is queue
 

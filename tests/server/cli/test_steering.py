@@ -114,6 +114,7 @@ def test_top_leaves_the_terminal_as_it_was(harness, ending, code):
     process = subprocess.Popen([COMMAND, "top"], env=environment({"TERM": "xterm"}), **streams)
     try:
         expect(b"Frames/s")
+        expect(b"q or Ctrl-C: quit")
         if ending == "q":
             os.write(ours, b"q")
         elif ending == "ctrl-c":

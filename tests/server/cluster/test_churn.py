@@ -100,4 +100,4 @@ def test_every_frame_has_one_outcome_in_one_place(cluster, monkeypatch, kind, ou
     assert unseen == sum(node.statistics().discarded_bytes for node in nodes)
     for node in nodes:
         ownership = node.server._engine._ownership
-        eventually(lambda o=ownership: not (o._claims_by_id or o._gates._gates or o._in_flight))
+        eventually(lambda o=ownership: not (o._claims_by_id or o._gate._gates or o._in_flight))

@@ -60,7 +60,7 @@ def is_free(node, name="door", permits=1):
 
 
 @pytest.fixture
-def device_claims():
+def holding():
     """holding(lock) takes it until the test ends."""
     with suppress(LockLost), ExitStack() as held:
         yield held.enter_context
@@ -92,10 +92,10 @@ def test_a_node_resumes_its_own_devices_at_once(cluster, add):
     assert lease in a.node.grace.ended
 
 
-def test_a_lock_is_free_only_after_the_grace_period_and_others_at_once(cluster, add, device_claims):
+def test_a_lock_is_free_only_after_the_grace_period_and_others_at_once(cluster, add, holding):
     a, b = add("a"), add("b")
-    token = device_claims(a.server.app.lock("door"))
-    device_claims(a.server.app.semaphore("modems", 2))
+    token = holding(a.server.app.lock("door"))
+    holding(a.server.app.semaphore("modems", 2))
 
     def wait_for_door():
         with b.server.app.lock("door", timeout=PATIENCE) as token:
@@ -133,11 +133,9 @@ def test_a_lock_that_was_taken_and_lost_within_one_update_is_not_free(cluster, a
     assert is_free(b)
 
 
-def test_a_node_that_joins_in_a_grace_period_takes_no_lock_and_does_not_lead(
-    cluster, add, device_claims
-):
+def test_a_node_that_joins_in_a_grace_period_takes_no_lock_and_does_not_lead(cluster, add, holding):
     a = add("a")
-    device_claims(a.server.app.lock("door"))
+    holding(a.server.app.lock("door"))
     lease = end_early(cluster, a)
     b = add("b")
     assert not is_free(b) and stays(lambda: b.node.leader is None)
@@ -231,13 +229,13 @@ def test_which_releases_of_etcd_need_it(faulty, fixed):
 
 @pytest.mark.slow
 def test_on_a_real_etcd_a_lock_outlasts_its_holders_belief_in_the_lease(
-    serve, shared_etcd, etcd, device_claims
+    serve, shared_etcd, etcd, holding
 ):
     """A release without the fault ends a lease early only when told to, so nobody waits there."""
     with Relay(etcd["etcd"]) as relay:
         a = serve(fleet_app(), **etcd | {"etcd": relay.url}, node_name="a", lease=3)
         b = serve(fleet_app(), **etcd, node_name="b")
-        device_claims(a.server.app.lock("door"))
+        holding(a.server.app.lock("door"))
         lease = a.server.wiring.node.lease
         old = lease.id
         relay.cut()

@@ -198,13 +198,13 @@ def test_the_disconnect_hook_is_skipped_however_soon_the_old_socket_closes(fleet
     old = a.log_in("meter")
     supersede = claims.DeviceClaims._supersede
 
-    def unseat_and_stall(self, connection):
+    def supersede_and_stall(self, connection):
         supersede(self, connection)
         old.read_to_end()
         old.close()
         a.expect(connections=0)
 
-    monkeypatch.setattr(claims.DeviceClaims, "_supersede", unseat_and_stall)
+    monkeypatch.setattr(claims.DeviceClaims, "_supersede", supersede_and_stall)
     assert b.log_in("meter").ask(b"1") == b"1"
     assert fleet.disconnects["a"] == []
 
@@ -274,7 +274,7 @@ def test_any_id_can_be_claimed(cluster, id):
     assert a.node.holder_of(id).name == "b"
 
 
-def test_a_slow_login_has_its_frames_handled_and_unseats_nobody(fleet_of, monkeypatch):
+def test_a_slow_login_has_its_frames_handled_and_supersedes_nobody(fleet_of, monkeypatch):
     monkeypatch.setattr(claims, "LATE_SECONDS", 0)
     monkeypatch.setattr(claims, "SHORTEST_HOLD_SECONDS", 0)
     slow = Gate()
@@ -534,12 +534,12 @@ def test_forgotten_devices_leave_nothing_behind(cluster):
             peer.close()
     for node in (a, b):
         ownership = node.server._engine._ownership
-        eventually(lambda o=ownership: not (o._claims_by_id or o._gates._gates or o._in_flight))
+        eventually(lambda o=ownership: not (o._claims_by_id or o._gate._gates or o._in_flight))
     eventually(lambda: not a.node.devices.rows)
 
 
 def test_the_leader_sweeps_up_after_a_node_that_has_gone(fleet_of, monkeypatch):
-    monkeypatch.setattr(manager, "PERIOD_SECONDS", 0.01)
+    monkeypatch.setattr(manager, "SWEEP_SECONDS", 0.01)
     monkeypatch.setattr(manager, "KEEP_SECONDS", 0)
     _, a, b = fleet_of()
     a.log_in("gone")

@@ -228,7 +228,7 @@ def test_a_certificate_must_name_the_advertised_address(cluster, node_tls):
         ({"node_advertise": "0.0.0.0"}, "Give --node-advertise"),
     ],
 )
-def test_a_door_that_cannot_work_is_refused_at_the_start(cluster, node_tls, wrong, advice):
+def test_a_listener_that_cannot_work_is_refused_at_the_start(cluster, node_tls, wrong, advice):
     with pytest.raises(StartupError, match=advice):
         cluster.add(echo_app(), **node_tls | ETCD | wrong)
 

@@ -64,7 +64,7 @@ def test_an_app_that_would_ignore_the_secret_does_not_start(serve, secret_file):
         b"HELLO meter-1 %s" % TOKEN,
     ],
 )
-def test_a_failed_login_unseats_nobody_and_logs_no_token(
+def test_a_failed_login_supersedes_nobody_and_logs_no_token(
     serve, tmp_path, secret_file, caplog, attempt
 ):
     server = serve(collector(tmp_path), device_secret_file=secret_file)

@@ -180,7 +180,7 @@ def test_a_deposed_leader_cannot_write_to_the_folder_whatever_it_believes(tmp_pa
     with closing(SharedStore(tmp_path, lambda: True)) as old:
         assert old.add_draft() == 1
         with pytest.raises(LeadershipLost):
-            SharedStore(tmp_path, lambda: False)  # Frozen before it began: it unseats nobody.
+            SharedStore(tmp_path, lambda: False)  # Frozen before it began: it supersedes nobody.
         assert old.add_draft() == 2
         with closing(SharedStore(tmp_path, lambda: True)) as new:
             with pytest.raises(LeadershipLost):

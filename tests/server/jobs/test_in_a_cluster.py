@@ -452,7 +452,7 @@ def test_a_stop_that_cannot_hand_in_an_outcome_says_so(add, cluster, gate, caplo
     a.jobs.submit("held", {"count": 1})
     gate.expect(1)
     cluster.cut_off(a)
-    eventually(lambda: a.jobs._leader_key._thread is None)
+    eventually(lambda: a.jobs._leader._thread is None)
     gate.open()
     eventually(lambda: not a.server._pool.running)
     a.request_stop()

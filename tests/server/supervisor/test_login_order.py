@@ -157,7 +157,7 @@ def test_an_earlier_login_that_is_rejected_ends_the_wait(siblings):
     assert newer.read_lines(2) == [b"OK", b"2"]
 
 
-def test_a_stuck_hook_is_waited_for_only_so_long_and_then_unseats_nobody(siblings, monkeypatch):
+def test_a_stuck_hook_is_waited_for_only_so_long_and_then_supersedes_nobody(siblings, monkeypatch):
     monkeypatch.setattr(login_order, "EARLIER_LOGIN_SECONDS", 0.01)
     monkeypatch.setattr(claims, "LATE_SECONDS", 0)
     older = siblings.send_hastily(siblings.a, b"meter slow", b"1")

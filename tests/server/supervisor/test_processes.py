@@ -18,7 +18,7 @@ from bucketwheel.clients.admin import AdminClient
 from bucketwheel.server import App, Server, StartupError, data_dir
 from bucketwheel.server.errors import SettingError
 from support.peer import Peer
-from support.process import COMMAND, run, running, serving
+from support.process import IN_OWN_GROUP, run, running, serving
 from support.waiting import PATIENCE, eventually
 from support.workers import (
     device,
@@ -33,12 +33,6 @@ from support.workers import (
     write_app,
 )
 
-IN_OWN_GROUP = (
-    sys.executable,
-    "-c",
-    "import os, sys; os.setsid(); os.execv(sys.argv[1], sys.argv[1:])",
-    COMMAND,
-)
 SLOW_TO_RESTART = (
     sys.executable,
     "-c",

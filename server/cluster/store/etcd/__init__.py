@@ -1,4 +1,4 @@
-"""The coordination interface on etcd 3.4 or later, through its JSON gateway.
+"""A KeyValueStore on etcd 3.4 or later, through its JSON gateway.
 
 Importing this imports aiohttp, which is slow, so only a node with --etcd does.
 """

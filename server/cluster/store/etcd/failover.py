@@ -64,7 +64,7 @@ class Failover:
     def __init__(
         self, members: Sequence[EtcdMember], twins: Sequence[EtcdMember], timeouts: EtcdTimeouts
     ) -> None:
-        """`twins` are the members again, on connections that only checks use."""
+        """`twins` are second clients of the same members, which only the health checks use."""
         self.members = members
         self._twins = dict(zip(members, twins, strict=True))
         self.timeouts = timeouts

@@ -81,7 +81,7 @@ async def _check_access(etcd: Failover, keys: Keys, credentials: Credentials) ->
 
 
 async def _check_member(member: EtcdMember, seconds: float) -> None:
-    """Say now if a spare would not do. Only one of another etcd stops the start."""
+    """Warn now of an unusable member. Only a member of another etcd stops the start."""
     try:
         async with asyncio.timeout(seconds):
             await member.confirm()

@@ -1,4 +1,4 @@
-"""Keys as etcd has them, under /PREFIX/, and transactions as its transactions. No I/O."""
+"""Keys as etcd has them, under /PREFIX/, and our transactions as etcd's requests. No I/O."""
 
 from collections.abc import Iterator, Sequence
 
@@ -31,7 +31,7 @@ class Keys:
         return Entry(key, stored.value, stored.create_revision, stored.mod_revision)
 
     def transaction(self, transactions: Sequence[Transaction]) -> TxnRequest:
-        """One that holds a transaction for each transaction, so that they stand or fall singly."""
+        """One request, with each transaction nested in it, so that each succeeds or fails alone."""
         nested = [Operation(request_txn=self._nested(transaction)) for transaction in transactions]
         # etcd 3.4 does not hold nested writes to its quota, and would let them fill the disk. A
         # write in the branch that is never taken makes it look. Deleting stays possible when full.
@@ -41,7 +41,7 @@ class Keys:
         return TxnRequest([], nested, failure=[Operation(PutKey(self.root))] if writes else [])
 
     def batches(self, transactions: Sequence[Transaction]) -> Iterator[slice]:
-        """Divide them into runs that each fit one transaction."""
+        """Divide them into runs that each fit one request."""
         start = widest = total = 0
         for index, transaction in enumerate(transactions):
             width = max(len(transaction.expect), len(transaction.then))

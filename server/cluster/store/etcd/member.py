@@ -1,7 +1,7 @@
 """Calls to one member of etcd, over HTTP, logging in when it asks.
 
 Nothing here has a time-out, and nothing that may have been done is sent again: see failover.py.
-Every failure is raised as one of the kinds in faults.py or coordination.py.
+Every failure is raised as one of the kinds in faults.py or ../base.py.
 """
 
 import asyncio

@@ -1,4 +1,4 @@
-"""Leases and transactions as calls to etcd. coordination.py says what each promises."""
+"""Leases and transactions as calls to etcd. ../base.py says what each promises."""
 
 import asyncio
 from collections import deque

@@ -1,0 +1,68 @@
+"""Threads that are named for what they own, both for Python and for the operating system.
+
+Every use of the private names of `threading` is in this module.
+"""
+
+import threading
+from collections.abc import Callable
+
+from bucketwheel.fastcore.thread_name import name_thread
+
+PREFIX = "bucketwheel-"
+LONGEST_ROLE = 80
+LONGEST_OS_NAME = 15
+
+# So that a Python without these fails at the import, and not in the middle of a turn.
+_running: dict[int, threading.Thread] = threading._active  # type: ignore[attr-defined]
+assert isinstance(threading.Thread()._started, threading.Event)  # type: ignore[attr-defined]
+
+
+class NamedThread(threading.Thread):
+    """A daemon thread. Python shows it as bucketwheel-ROLE, and `top -H` as ROLE."""
+
+    def __init__(self, role: str, target: Callable[..., object], *args: object) -> None:
+        # The role may hold a device's id, and a name ends up in logs and terminals.
+        self._role = _shortened(ascii(role)[1:-1], LONGEST_ROLE)
+        super().__init__(None, target, PREFIX + self._role, args, daemon=True)
+
+    def run(self) -> None:
+        name_thread(_shortened(self._role, LONGEST_OS_NAME).encode())
+        super().run()
+
+    def start_without_waiting(self) -> None:
+        """start() waits for the new thread to run: 10 ms, if a handler is computing."""
+        self._started = _NotWaitedFor()
+        self.start()
+
+
+class _NotWaitedFor(threading.Event):
+    def wait(self, timeout: float | None = None) -> bool:
+        return True
+
+
+def run_on_bare_thread(role: str, work: Callable[[], object]) -> None:
+    """Name a thread that _thread started, run work() on it, and then unregister it.
+
+    current_thread() makes a stand-in for such a thread, which would otherwise seem alive for ever.
+    """
+    name_thread(role.encode())
+    stand_in = threading.current_thread()
+    stand_in.name = PREFIX + role
+    try:
+        work()
+    finally:
+        del _running[threading.get_ident()]
+        vars(stand_in).update(is_alive=_is_dead, join=_has_ended)
+
+
+def _is_dead() -> bool:
+    return False
+
+
+def _has_ended(timeout: float | None = None) -> None:
+    pass
+
+
+def _shortened(name: str, most: int) -> str:
+    """Keeps the end, which is where ids and addresses differ."""
+    return name if len(name) <= most else f"{name[:4]}~{name[5 - most :]}"

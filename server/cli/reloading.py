@@ -1,0 +1,109 @@
+"""serve --reload: run the server as a child process, and restart it when its code changes.
+
+watchfiles.run_process would send a second SIGINT after a Ctrl-C, which abandons the drain. Here the
+child has a session of its own, and gets each signal once, through this process.
+"""
+
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+
+from watchfiles import Change, PythonFilter, watch
+
+from bucketwheel.server.errors import StartupError
+from bucketwheel.server.logs import printable
+from bucketwheel.server.process.log_formats import say
+from bucketwheel.server.settings import Settings
+from bucketwheel.server.signals import STOP_SIGNALS, end_with_parent
+
+POLL_MILLISECONDS = 100
+
+
+class Reloader:
+    def __init__(self, app: str | None, config: Path | None, settings: Settings) -> None:
+        self._say = partial(say, settings=settings)
+        self._config = config and config.resolve()
+        self._folders = {Path.cwd()}
+        source = Path((app or "").partition(":")[0])
+        for file in source, self._config:
+            if file and file.is_file() and not file.resolve().is_relative_to(Path.cwd()):
+                self._folders.add(file.resolve().parent)
+        self._is_python = PythonFilter()
+        self._server: subprocess.Popen[bytes] | None = None
+        self._is_restarting = False
+        self._stop_requests = 0
+
+    def run(self) -> int:
+        """Returns the exit status, after a signal."""
+        for number in STOP_SIGNALS:
+            if signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, self._on_signal)
+        try:
+            self._restart_on_changes()
+        except OSError as error:
+            self._on_signal(signal.SIGTERM)
+            raise StartupError(f"Cannot watch for changes: {error}.") from None
+        finally:
+            status = 1 if self._server is None else self._server.wait()
+        return 1 if status else 0
+
+    def _restart_on_changes(self) -> None:
+        # The server starts only once the watch has, so that no change is missed.
+        is_outdated = True
+        for changes in watch(
+            *self._folders,
+            watch_filter=None,
+            rust_timeout=POLL_MILLISECONDS,
+            yield_on_timeout=True,
+            ignore_permission_denied=True,
+        ):
+            if changed := self._first_that_matters(changes):
+                self._say(f"{printable(changed)} has changed, so the server restarts.")
+                is_outdated = True
+            if is_outdated:
+                self._stop_server()
+            if self._stop_requests:
+                return
+            if is_outdated:
+                self._start_server()
+                is_outdated = False
+            elif self._server is not None and self._server.poll() is not None:
+                self._server = None
+                self._say("The server has exited. It starts again when a file changes.")
+
+    def _first_that_matters(self, changes: Iterable[tuple[Change, str]]) -> str | None:
+        for change, path in changes:
+            if self._is_python(change, path) or Path(path) == self._config:
+                return os.path.relpath(path)
+        return None
+
+    def _start_server(self) -> None:
+        arguments = [each for each in sys.orig_argv[1:] if each.partition("=")[0] != "--reload"]
+        self._server = subprocess.Popen(
+            [sys.executable, *arguments],
+            # Cached bytecode would hide an edit that keeps a file's size, within the same second.
+            env=os.environ | {"PYTHONDONTWRITEBYTECODE": "1"},
+            start_new_session=True,
+            preexec_fn=partial(end_with_parent, os.getpid(), signal.SIGTERM),
+        )
+        self._is_restarting = False
+        if self._stop_requests:  # It came while the process was being made.
+            self._server.terminate()
+
+    def _stop_server(self) -> None:
+        if self._server is not None and not self._stop_requests:
+            self._is_restarting = True
+            self._server.terminate()
+            self._server.wait()
+
+    def _on_signal(self, number: int, _: object = None) -> None:
+        """The first signal begins a drain, unless a restart has. The second abandons it."""
+        if number == signal.SIGHUP and self._stop_requests:
+            return  # A terminal that closes sends it twice.
+        self._stop_requests += 1
+        if self._server is not None and (self._stop_requests > 1 or not self._is_restarting):
+            self._server.terminate()
