@@ -169,3 +169,12 @@ def _tail(log: Path) -> str:
 def _free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return int(listener.getsockname()[1])
+
+
+def clean_environment() -> dict[str, str]:
+    """Ours, without what would tie a server to a real deployment."""
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith("BUCKETWHEEL_") and name != "NOTIFY_SOCKET"
+    }

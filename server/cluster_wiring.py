@@ -7,7 +7,7 @@ from bucketwheel.server import forks
 from bucketwheel.server.admin.backend import AdminBackend
 from bucketwheel.server.cluster.admin.backend import ClusterBackend, send_anywhere
 from bucketwheel.server.cluster.admin.handlers import AdminHandlers
-from bucketwheel.server.cluster.jobs.service import ClusterJobs
+from bucketwheel.server.cluster.jobs.scheduler_client import ClusterSchedulerClient
 from bucketwheel.server.cluster.members import Role, role_in_etcd
 from bucketwheel.server.cluster.node import Node
 from bucketwheel.server.cluster.ownership.manager import ClusterOwnership
@@ -15,14 +15,14 @@ from bucketwheel.server.cluster.rpc.listener import introduction, open_node_list
 from bucketwheel.server.cluster.rpc.peers import Peers
 from bucketwheel.server.jobs.catalogue import TemplateCatalogue
 from bucketwheel.server.jobs.pool import Pool
-from bucketwheel.server.jobs.service import Jobs
+from bucketwheel.server.jobs.scheduler_client import SchedulerClient
 from bucketwheel.server.ownership import Ownership
 from bucketwheel.server.runtime import Runtime
 from bucketwheel.server.wiring import Wiring
 
 
 class ClusterWiring(Wiring):
-    _jobs: ClusterJobs  # Set by jobs().
+    _scheduler_client: ClusterSchedulerClient  # Set by scheduler_client().
     node: Node  # These three are set by join_cluster().
     peers: Peers
     _handlers: AdminHandlers
@@ -32,9 +32,9 @@ class ClusterWiring(Wiring):
         super().__init__(runtime)
         self._role = role or role_in_etcd(runtime.settings)
 
-    def jobs(self, catalogue: TemplateCatalogue, pool: Pool) -> Jobs:
-        self._jobs = ClusterJobs(self._runtime, catalogue, pool)
-        return self._jobs
+    def scheduler_client(self, catalogue: TemplateCatalogue, pool: Pool) -> SchedulerClient:
+        self._scheduler_client = ClusterSchedulerClient(self._runtime, catalogue, pool)
+        return self._scheduler_client
 
     def join_cluster(self, resources: ExitStack) -> None:
         runtime, settings = self._runtime, self._runtime.settings
@@ -48,7 +48,7 @@ class ClusterWiring(Wiring):
         self._register_handlers()
         resources.enter_context(self.node.joined(lambda: runtime.is_stopping))
         self.peers.start()
-        self._jobs.join(self.peers)
+        self._scheduler_client.join(self.peers)
 
     def ownership(self) -> Ownership:
         return ClusterOwnership(self.node, self._runtime)

@@ -250,8 +250,9 @@ class Server:
             catalogue = TemplateCatalogue(
                 self.app.jobs, self.app.job_dispatch, self.app.has_lasting_ids
             )
-            self.jobs = self.wiring.jobs(catalogue, self._pool)
-            resources.enter_context(self.jobs.opened(folder))
+            self._scheduler = self.wiring.scheduler_client(catalogue, self._pool)
+            self.jobs = Jobs(catalogue, self._scheduler)
+            resources.enter_context(self._scheduler.opened(folder))
             filters = Filters(self.settings)
             listeners = resources.enter_context(listen(self.settings, self._sockets))
             admin_listeners = [admin_listener.listener for admin_listener in self._admin_listeners]
@@ -307,12 +308,12 @@ class Server:
             runtime.crash,
             ownership=self.wiring.ownership(),
             accept_policy=self.wiring.accept_policy(is_port_inherited=bool(self._sockets)),
-            observers=[self.jobs],
+            observers=[self._scheduler],
         )
         with self._runtime.loop_calls.serving():
             async with AsyncExitStack() as admin_api:
                 with self._failing_safely():
-                    self.jobs.start(self._engine.registry)
+                    self._scheduler.start(self._engine.registry)
                     await admin_api.enter_async_context(
                         self.wiring.admin_api(self._admin_listeners, self.jobs)
                     )
@@ -358,17 +359,17 @@ class Server:
         deadline = time.monotonic() + self.settings.drain_timeout * JOBS_SHARE_OF_DRAIN
         self._pool.close()
         with self._failing_safely():
-            self.jobs.drain()
+            self._scheduler.drain()
         while (
             self._pool.running
-            or self.jobs.has_unstored_outcomes
+            or self._scheduler.has_unstored_outcomes
             or self.wiring.has_commands_to_finish
         ):
             if time.monotonic() >= deadline or self.is_hurried:
                 break
             await asyncio.sleep(DRAIN_POLL_SECONDS)
-        running, is_owed = self._pool.running, self.jobs.has_unstored_outcomes
-        self.jobs.close()
+        running, is_owed = self._pool.running, self._scheduler.has_unstored_outcomes
+        self._scheduler.close()
         if running:
             log.error("abandoned %d partitions or polls that were still running", running)
         elif is_owed:

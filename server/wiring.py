@@ -13,6 +13,7 @@ from bucketwheel.server.acceptor import AcceptPolicy
 from bucketwheel.server.admin.listeners import AdminListener, open_admin_listeners
 from bucketwheel.server.jobs.catalogue import TemplateCatalogue
 from bucketwheel.server.jobs.pool import Pool
+from bucketwheel.server.jobs.scheduler_client import SchedulerClient
 from bucketwheel.server.jobs.service import Jobs
 from bucketwheel.server.ownership import Ownership
 from bucketwheel.server.runtime import Runtime
@@ -39,12 +40,13 @@ class Wiring:
             open_admin_listeners(folder, settings.admin_host, settings.admin_port)
         )
 
-    def jobs(self, catalogue: TemplateCatalogue, pool: Pool) -> Jobs:
+    def scheduler_client(self, catalogue: TemplateCatalogue, pool: Pool) -> SchedulerClient:
         if not catalogue.templates:
-            return Jobs(self._runtime, catalogue, pool)
-        from bucketwheel.server.jobs.alone import JobsAlone  # Only an app with jobs pays for it.
+            return SchedulerClient(self._runtime, catalogue, pool)
+        # Only now, so that an app with no jobs starts no slower.
+        from bucketwheel.server.jobs.local import LocalSchedulerClient
 
-        return JobsAlone(self._runtime, catalogue, pool)
+        return LocalSchedulerClient(self._runtime, catalogue, pool)
 
     def join_cluster(self, resources: ExitStack) -> None:
         """Called once the port is bound, and before the app's lifespan begins."""

@@ -4,7 +4,6 @@ A request never waits for another's reply, and is timed from when it was due.
 """
 
 import heapq
-import os
 import random
 import socket
 import subprocess
@@ -18,6 +17,7 @@ from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from bucketwheel.clients.admin import AdminClient, NoServer
+from bucketwheel.loadtest.launch import clean_environment
 from bucketwheel.loadtest.plan.model import Queue
 
 APP = "bucketwheel.loadtest.benchmarks.sleeper:app"
@@ -57,7 +57,7 @@ def ideal_times(trace: list[Request], threads: int) -> list[float]:
 @contextmanager
 def sleeping_server(paradigm: str, threads: int) -> Iterator[int]:
     """Serve in a process of its own, and yield the port."""
-    own = {key: text for key, text in os.environ.items() if not key.startswith("BUCKETWHEEL_")}
+    own = clean_environment()
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
         command = [sys.executable, "-m", "bucketwheel", "serve", APP, "--data-dir", folder]
         command += ["--port", "0", "--log-level", "error"]

@@ -20,7 +20,7 @@ from bucketwheel.clients.descriptors import allow_connections
 from bucketwheel.loadtest.benchmarks.echoes import measure_round
 from bucketwheel.loadtest.benchmarks.results import Cell, Column
 from bucketwheel.loadtest.benchmarks.trials import Trial
-from bucketwheel.loadtest.launch import Launched, LaunchError, launch
+from bucketwheel.loadtest.launch import Launched, LaunchError, clean_environment, launch
 
 TURN_SECONDS = 8.0  # To connect, be measured and answer what is left.
 SETTLE_SECONDS = 0.3  # Past this, starting a new server is quicker than waiting for the old.
@@ -70,8 +70,7 @@ def run_trial(trial: Trial, pace: Pace, folder: Path) -> Column:
 @contextmanager
 def started(command: list[str]) -> Iterator[Launched]:
     """A server that no BUCKETWHEEL_* variable reaches, and that is given no time to drain."""
-    env = {key: text for key, text in os.environ.items() if not key.startswith("BUCKETWHEEL_")}
-    with launch(command, env=env) as server:
+    with launch(command, env=clean_environment()) as server:
         try:
             goes_quiet(server)  # Listening need not be the last step of starting.
             yield server

@@ -11,8 +11,8 @@ from typing import Protocol
 import msgspec
 
 from bucketwheel.loadtest.compare.results import CannotCompare, Trial
-from bucketwheel.loadtest.compare.stage import START_SECONDS, clean_environment, observe
-from bucketwheel.loadtest.launch import Launched, LaunchError, running, wait_for
+from bucketwheel.loadtest.compare.stage import START_SECONDS, observe
+from bucketwheel.loadtest.launch import Launched, LaunchError, clean_environment, running, wait_for
 from bucketwheel.loadtest.load import Load, Result, drive
 
 RATE_SHARES = (0.1, 0.3, 0.5, 0.7, 0.9)  # Of the most that the contender did.

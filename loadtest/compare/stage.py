@@ -3,7 +3,6 @@
 Each server has a free loopback port and a scratch data folder, and sees no BUCKETWHEEL_ variable.
 """
 
-import os
 import re
 import sys
 from collections.abc import Callable, Iterator
@@ -12,21 +11,12 @@ from dataclasses import replace
 
 from bucketwheel.clients.admin import AdminClient, AdminError
 from bucketwheel.loadtest.compare.results import Contender, Trial
-from bucketwheel.loadtest.launch import Launched, launch
+from bucketwheel.loadtest.launch import Launched, clean_environment, launch
 from bucketwheel.loadtest.load import Result
-from bucketwheel.server.cli.sources import PREFIX
 
 START_SECONDS = 120.0  # An app may load a model.
 FEW_REPLIES = 5  # For each device: one more or less would move the rate by a fifth.
 NEAR_LIMIT = 0.9  # Sampling seldom catches short-lived threads at their very peak.
-
-
-def clean_environment() -> dict[str, str]:
-    return {
-        name: value
-        for name, value in os.environ.items()
-        if not name.startswith(PREFIX) and name != "NOTIFY_SOCKET"
-    }
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from watchfiles import Change, PythonFilter, watch
 
 from bucketwheel.server.errors import StartupError
 from bucketwheel.server.logs import printable
-from bucketwheel.server.process.log_formats import say
+from bucketwheel.server.process.log_formats import notice
 from bucketwheel.server.settings import Settings
 from bucketwheel.server.signals import STOP_SIGNALS, end_with_parent
 
@@ -25,7 +25,7 @@ POLL_MILLISECONDS = 100
 
 class Reloader:
     def __init__(self, app: str | None, config: Path | None, settings: Settings) -> None:
-        self._say = partial(say, settings=settings)
+        self._settings = settings
         self._config = config and config.resolve()
         self._folders = {Path.cwd()}
         source = Path((app or "").partition(":")[0])
@@ -74,6 +74,9 @@ class Reloader:
             elif self._server is not None and self._server.poll() is not None:
                 self._server = None
                 self._say("The server has exited. It starts again when a file changes.")
+
+    def _say(self, text: str) -> None:
+        print(notice(text, self._settings), file=sys.stderr)
 
     def _first_that_matters(self, changes: Iterable[tuple[Change, str]]) -> str | None:
         for change, path in changes:

@@ -1,41 +1,37 @@
 """A server's jobs, as `server.jobs` and the admin API offer them.
 
-Any thread may call but a loop's. Each call blocks until its change is stored, or raises a JobError
-having changed nothing. If a cluster's leader gave no answer, the error says that the change may
-have been made.
+Any thread but an event loop's may call. Each call blocks until its change is stored, or raises a
+JobError having changed nothing. If a cluster's leader gave no answer, the error says that the
+change may have been made.
 
     Jobs --requests--> RequestHandler, Scheduler, Store --messages--> each server's JobRunner
 
-alone.py puts them all in one process, and cluster/jobs/ has the middle part on the leader.
+A SchedulerClient carries the requests. With local.py all these parts are in one process, and with
+cluster/jobs/ the middle ones are on the leader.
 """
 
 import json
 import os
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import suppress
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
-from bucketwheel.server.devices.device import Device
-from bucketwheel.server.devices.registry import DeviceObserver, Registry
 from bucketwheel.server.jobs import requests
 from bucketwheel.server.jobs.batches import batches
 from bucketwheel.server.jobs.catalogue import TemplateCatalogue
 from bucketwheel.server.jobs.errors import BadJob, DraftLost, Unavailable, no_such_job
 from bucketwheel.server.jobs.messages import Open
-from bucketwheel.server.jobs.model import Job, Lives, State
-from bucketwheel.server.jobs.pool import Pool
-from bucketwheel.server.jobs.requests import Action, Request
+from bucketwheel.server.jobs.model import Job, State
+from bucketwheel.server.jobs.requests import Action
+from bucketwheel.server.jobs.scheduler_client import SchedulerClient
 from bucketwheel.server.jobs.submission import (
-    Groups,
     choose_devices,
     failures_to_abort,
     parse_options,
 )
 from bucketwheel.server.jobs.templates import MAX_PARAMETER_BYTES, Key
-from bucketwheel.server.runtime import Runtime
 
 MAX_PARTITIONS = 1_000_000
 PARTITIONS_A_COMMIT = 1000
@@ -47,15 +43,12 @@ LARGEST_ID = 2**63 - 1
 Json = dict[str, Any]
 
 
-class Jobs(DeviceObserver):
-    """`server.jobs`. This base class serves an app with no jobs, and loads no scheduler."""
+class Jobs:
+    """`server.jobs`: submit jobs, look at them and steer them."""
 
-    _registry: Registry  # Set by start().
-
-    def __init__(self, runtime: Runtime, catalogue: TemplateCatalogue, pool: Pool) -> None:
-        self._runtime = runtime
+    def __init__(self, catalogue: TemplateCatalogue, scheduler: SchedulerClient) -> None:
         self._catalogue = catalogue
-        self._pool = pool
+        self._scheduler = scheduler
 
     def submit(
         self,
@@ -78,13 +71,13 @@ class Jobs(DeviceObserver):
         template.arguments(given)
         options = parse_options(concurrency, rate, retries, expires)
         failures_to_abort(abort_after, 1)  # Refused now, rather than after the split.
-        lives = {} if self._catalogue.has_lasting_ids else self._lives()
+        lives = {} if self._catalogue.has_lasting_ids else self._scheduler.lives()
         chosen: list[str] = []
         if template.is_per_device:
-            chosen = choose_devices(self._list_devices, devices, group, ids)
+            chosen = choose_devices(self._scheduler.list_devices, devices, group, ids)
         elif (devices, group, ids) != (None, None, None):
             raise BadJob(f"{name} makes its own partitions, so it takes no choice of devices.")
-        missing = [] if ids is None else [id for id in chosen if not self._is_known(id)]
+        missing = [] if ids is None else [id for id in chosen if not self._scheduler.is_known(id)]
         unknown = {"unknown_ids": len(missing), "first_unknown_ids": missing[:KEYS_NAMED]}
 
         def partitions() -> Iterator[tuple[Key, bytes]]:
@@ -104,16 +97,18 @@ class Jobs(DeviceObserver):
     def all(self) -> list[Json]:
         """Oldest first."""
         jobs: list[Json] = []
-        while some := self._ask(requests.Listing(after=jobs[-1]["id"] if jobs else 0)):
+        while some := self._scheduler.request(
+            requests.Listing(after=jobs[-1]["id"] if jobs else 0)
+        ):
             jobs += some
         return jobs
 
     def get(self, id: int) -> Json:
-        return dict(self._ask(requests.Get(_checked(id))))
+        return dict(self._scheduler.request(requests.Get(_checked(id))))
 
     def page(self, id: int, first: int = 0, state: State | None = None) -> Json:
         """Some partitions, and the `next` value for `first`, or None after the last page."""
-        rows = self._ask(requests.Rows(_checked(id), first, state))
+        rows = self._scheduler.request(requests.Rows(_checked(id), first, state))
         partitions = [
             {"key": key, "state": state, "result": json.loads(result or "null"), "error": error}
             for _, key, state, result, error in rows
@@ -140,73 +135,31 @@ class Jobs(DeviceObserver):
 
     def restart(self, id: int) -> Json:
         """Run again what did not succeed."""
-        if origin := self._ask(requests.Origin(_checked(id))):
-            self._catalogue.fit(Open(**origin), self._lives())
+        if origin := self._scheduler.request(requests.Origin(_checked(id))):
+            self._catalogue.fit(Open(**origin), self._scheduler.lives())
         return self._steer(id, "restart")
 
-    # For the server, in this order
-
-    def opened(self, folder: Path | None) -> AbstractContextManager[None]:
-        """Raises StartupError if the folder's jobs cannot be taken up."""
-        return nullcontext()
-
-    def start(self, registry: Registry) -> None:
-        self._registry = registry
-
-    def drain(self) -> None:
-        """Start nothing more here."""
-
-    @property
-    def has_unstored_outcomes(self) -> bool:
-        """Whether to put off close()."""
-        return False
-
-    def close(self) -> None:
-        """Store what has ended."""
-
-    # What differs from one kind to the next
-
-    def _ask(self, request: Request) -> Any:
-        return requests.answer_without_jobs(request)
-
-    def _site(self) -> int:
-        return 0
-
-    def _lives(self) -> Lives:
-        return {}
-
-    def _list_devices(self) -> Groups:
-        return {
-            device.id: None if device.group is None else str(device.group)
-            for device in self._registry.devices()
-        }
-
-    def _is_known(self, id: str) -> bool:
-        return self._find(id) is not None
-
-    def _find(self, id: str) -> Device | None:
-        return self._registry.find(id)
-
-    def _rows(self, id: int, first: int) -> list[list[Any]]:
-        return list(self._ask(requests.Rows(id, first)))
-
     def _steer(self, id: int, action: Action) -> Json:
-        return dict(self._ask(requests.Steer(_new_request(), _checked(id), action)))
+        return dict(self._scheduler.request(requests.Steer(_new_request(), _checked(id), action)))
 
     def _submit(
         self, job: Job, partitions: Iterator[tuple[Key, bytes]], abort_after: object
     ) -> Json:
         """On the caller's thread, so that a slow partitions= holds up no other job."""
         request, total = _new_request(), 0
-        self._ask(requests.Draft(request, job, self._site()))
+        self._scheduler.request(requests.Draft(request, job, self._scheduler.site()))
         try:
             for some in batches(partitions, _weight, BYTES_A_COMMIT):
-                self._ask(requests.Fill(request, total, some))
+                self._scheduler.request(requests.Fill(request, total, some))
                 total += len(some)
-            return dict(self._ask(requests.Launch(request, failures_to_abort(abort_after, total))))
+            return dict(
+                self._scheduler.request(
+                    requests.Launch(request, failures_to_abort(abort_after, total))
+                )
+            )
         except BaseException:
             with suppress(Unavailable):  # The next scheduler removes it.
-                self._ask(requests.Discard(request))
+                self._scheduler.request(requests.Discard(request))
             raise
 
 

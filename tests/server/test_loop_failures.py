@@ -8,7 +8,7 @@ from bucketwheel.server import Server
 from bucketwheel.server.acceptor import Acceptor
 from bucketwheel.server.engine import Engine
 from bucketwheel.server.executor import Executor
-from bucketwheel.server.jobs.service import Jobs
+from bucketwheel.server.jobs.scheduler_client import SchedulerClient
 from support.apps import app_with_login, echo
 from support.harness import server_threads
 from support.waiting import eventually, stays
@@ -44,8 +44,8 @@ def leave(*_):
         (Engine, "tick", leave),
         (Acceptor, "_accept", fail),
         (Acceptor, "_accept", leave),
-        (Jobs, "drain", fail),
-        (Jobs, "close", fail),
+        (SchedulerClient, "drain", fail),
+        (SchedulerClient, "close", fail),
     ],
 )
 def test_it_drains_before_the_lifespan_ends(serve, gate, caplog, monkeypatch, owner, name, fault):
@@ -61,7 +61,7 @@ def test_it_drains_before_the_lifespan_ends(serve, gate, caplog, monkeypatch, ow
         fault()
 
     monkeypatch.setattr(owner, name, once)
-    if owner is Jobs:
+    if owner is SchedulerClient:
         server.request_stop()
     elif owner is Acceptor:
         server.connect().half_close()

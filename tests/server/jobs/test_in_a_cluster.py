@@ -196,7 +196,7 @@ def test_a_device_that_returns_under_identify_is_found_with_no_new_claim(add, ga
     log_in(b, "m").close()
     b.expect(offline_devices=1)
     id = a.jobs.submit("visit", devices="m")["id"]
-    eventually(lambda: b.jobs._runner._awaited)
+    eventually(lambda: b.jobs._scheduler._runner._awaited)
     b.log_in("m")
     ended(a.jobs, id)
     assert column(a.jobs.partitions(id), "result") == ["b"]
@@ -452,7 +452,7 @@ def test_a_stop_that_cannot_hand_in_an_outcome_says_so(add, cluster, gate, caplo
     a.jobs.submit("held", {"count": 1})
     gate.expect(1)
     cluster.cut_off(a)
-    eventually(lambda: a.jobs._leader._thread is None)
+    eventually(lambda: a.jobs._scheduler._leader._thread is None)
     gate.open()
     eventually(lambda: not a.server._pool.running)
     a.request_stop()

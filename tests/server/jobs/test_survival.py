@@ -178,7 +178,9 @@ def test_nothing_starts_while_the_disk_is_full_and_nothing_is_lost(serve, app, g
     jobs = serve(app, data_dir=tmp_path).server.jobs
 
     def limit_pages(count):
-        jobs._scheduler.call(lambda: jobs._store._db.execute(f"PRAGMA max_page_count = {count}"))
+        jobs._scheduler._scheduler.call(
+            lambda: jobs._scheduler._store._db.execute(f"PRAGMA max_page_count = {count}")
+        )
 
     id = jobs.submit("bulky", {"count": 3}, concurrency=1)["id"]
     gate.expect()
@@ -239,7 +241,9 @@ def test_only_ended_jobs_are_pruned(serve, app, gate, monkeypatch, rule, value, 
         run(jobs, "held", {"count": 1})
     assert [job["id"] for job in jobs.all()] == kept
     query = "SELECT DISTINCT job FROM partitions"
-    rows = jobs._scheduler.call(lambda: jobs._store._db.execute(query).fetchall())
+    rows = jobs._scheduler._scheduler.call(
+        lambda: jobs._scheduler._store._db.execute(query).fetchall()
+    )
     assert rows == [(id,) for id in kept]
 
 
@@ -255,14 +259,14 @@ def test_a_page_of_large_results_reads_only_its_own(serve, monkeypatch):
 
     jobs = serve(app).server.jobs
     id = run(jobs, "large", {"count": 20})["id"]
-    read, fetched = jobs._store._read, []
+    read, fetched = jobs._scheduler._store._read, []
 
     def noting(*arguments):
         rows = read(*arguments)
         fetched.append([number for number, *_ in rows])
         return rows
 
-    monkeypatch.setattr(jobs._store, "_read", noting)
+    monkeypatch.setattr(jobs._scheduler._store, "_read", noting)
     assert jobs.page(id)["next"] == 4
     jobs.page(id, 4, "succeeded"), jobs.page(id, 1, "failed"), jobs.page(id, 19)
     assert fetched == [[0, 1, 2, 3], [4, 6, 7], [5, 10, 15], [19]]

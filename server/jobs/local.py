@@ -19,11 +19,11 @@ from bucketwheel.server.jobs.request_handler import RequestHandler
 from bucketwheel.server.jobs.requests import Request
 from bucketwheel.server.jobs.runner import JobRunner, RunnerContext
 from bucketwheel.server.jobs.scheduler import JOIN_SECONDS, Scheduler
-from bucketwheel.server.jobs.service import Jobs
+from bucketwheel.server.jobs.scheduler_client import SchedulerClient
 from bucketwheel.server.jobs.store import Store
 
 
-class JobsAlone(Jobs):
+class LocalSchedulerClient(SchedulerClient):
     _store: Store  # These are set by opened(),
     _scheduler: Scheduler
     _request_handler: RequestHandler
@@ -48,10 +48,10 @@ class JobsAlone(Jobs):
         self._registry = registry
         scheduler = self._scheduler
         context = RunnerContext(
-            self._lives(), lambda: not self._runtime.is_stopping, self._find, self._rows
+            self.lives(), lambda: not self._runtime.is_stopping, registry.find, self._rows
         )
         self._runner = JobRunner(self._catalogue, self._pool, context)
-        site = Site(self._site(), "", len(self._pool.places), self._runner.carry_out_order)
+        site = Site(self.site(), "", len(self._pool.places), self._runner.carry_out_order)
         self._runner.attach(partial(scheduler.hear, site))
         scheduler.add_site(site)
         scheduler.catch_up()  # Recover from the last run before the first request can look.
@@ -71,7 +71,7 @@ class JobsAlone(Jobs):
             thread.join(JOIN_SECONDS)
             self._runner.detach()
 
-    def _ask(self, request: Request) -> Any:
+    def request(self, request: Request) -> Any:
         match request:
             case requests.Launch() | requests.Steer(action="resume" | "restart"):
                 if self._runtime.is_stopping:
@@ -83,9 +83,9 @@ class JobsAlone(Jobs):
             pass
         raise Unavailable(STOPPING)
 
-    def _lives(self) -> Lives:
+    def lives(self) -> Lives:
         return {"": self._opened_at}
 
     def _locate(self, id: str) -> int | None:
-        device = self._find(id)
-        return self._site() if device is not None and device.online else None
+        device = self._registry.find(id)
+        return self.site() if device is not None and device.online else None

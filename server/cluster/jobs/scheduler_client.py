@@ -1,7 +1,7 @@
 """The jobs of a node. Its requests go to the leader, and its runner serves the leader.
 
 any node                   the leader (leader.py)                 every node (follower.py)
-ClusterJobs --requests-->  RequestHandler, Scheduler  <--channel.py-->  JobRunner
+ClusterSchedulerClient --requests-->  RequestHandler, Scheduler  <--channel.py-->  JobRunner
                                          |
                    shared_store.py, or etcd_store.py with --etcd
 """
@@ -31,7 +31,7 @@ from bucketwheel.server.jobs.errors import STATUSES, STOPPING, Unavailable
 from bucketwheel.server.jobs.model import Lives
 from bucketwheel.server.jobs.requests import Request
 from bucketwheel.server.jobs.runner import JobRunner, RunnerContext
-from bucketwheel.server.jobs.service import Jobs
+from bucketwheel.server.jobs.scheduler_client import SchedulerClient
 from bucketwheel.server.jobs.store import DATABASE_FILE, Store
 from bucketwheel.server.jobs.submission import Groups
 
@@ -41,7 +41,7 @@ RETRY_SECONDS = 0.02
 ERRORS = {status: kind for kind, status in STATUSES.items()}
 
 
-class ClusterJobs(Jobs):
+class ClusterSchedulerClient(SchedulerClient):
     _folder: Path | None  # These are set by opened(),
     _is_in_folder: bool
     _peers: Peers  # these by join(),
@@ -75,7 +75,7 @@ class ClusterJobs(Jobs):
         context = RunnerContext(
             {me.name: me.started_at},
             lambda: self._node.lease.is_valid and not self._runtime.is_stopping,
-            self._find,
+            registry.find,
             self._rows,
             max_wait=me.lease_seconds,
             is_cluster=True,
@@ -99,7 +99,7 @@ class ClusterJobs(Jobs):
 
     async def _start(self) -> None:
         has_jobs = bool(self._catalogue.templates)
-        self._device_lister = DeviceLister(self._peers, super()._list_devices)
+        self._device_lister = DeviceLister(self._peers, super().list_devices)
         Follower(self._peers, self._runner)
         self._leader = JobLeader(
             self._peers, self._open_store, self._catalogue.dispatch, has_jobs=has_jobs
@@ -117,7 +117,7 @@ class ClusterJobs(Jobs):
     def _max_wait(self) -> float:
         return 2 * self._runtime.settings.lease + TAKEOVER_SECONDS
 
-    def _ask(self, request: Request) -> Any:
+    def request(self, request: Request) -> Any:
         max_wait = DISCARD_SECONDS if isinstance(request, requests.Discard) else self._max_wait
         deadline = time.monotonic() + max_wait
         may_have_run, why = False, STOPPING
@@ -148,17 +148,17 @@ class ClusterJobs(Jobs):
     def _may_get_a_leader(self) -> bool:
         return any(member.state != "draining" for member in self._node.members.values())
 
-    def _site(self) -> int:
+    def site(self) -> int:
         return self._node.lease.id
 
-    def _lives(self) -> Lives:
+    def lives(self) -> Lives:
         return {member.name: member.started_at for member in self._node.members.values()}
 
-    def _list_devices(self) -> Groups:
+    def list_devices(self) -> Groups:
         try:
             return self._device_lister.take(self._max_wait)
         except StoreError:
             raise Unavailable(STOPPING) from None
 
-    def _is_known(self, id: str) -> bool:
+    def is_known(self, id: str) -> bool:
         return self._node.holder_of(id) is not None

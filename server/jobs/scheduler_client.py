@@ -1,0 +1,72 @@
+"""How a server reaches the scheduler of its jobs, and runs the partitions that it is given.
+
+This class serves an app with no jobs, and loads no scheduler. LocalSchedulerClient has one in this
+process, and ClusterSchedulerClient uses the leader's.
+"""
+
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+from bucketwheel.server.devices.registry import DeviceObserver, Registry
+from bucketwheel.server.jobs import requests
+from bucketwheel.server.jobs.catalogue import TemplateCatalogue
+from bucketwheel.server.jobs.model import Lives
+from bucketwheel.server.jobs.pool import Pool
+from bucketwheel.server.jobs.submission import Groups
+from bucketwheel.server.runtime import Runtime
+
+
+class SchedulerClient(DeviceObserver):
+    _registry: Registry  # Set by start().
+
+    def __init__(self, runtime: Runtime, catalogue: TemplateCatalogue, pool: Pool) -> None:
+        self._runtime = runtime
+        self._catalogue = catalogue
+        self._pool = pool
+
+    # For the server, in this order
+
+    def opened(self, folder: Path | None) -> AbstractContextManager[None]:
+        """Raises StartupError if the folder's jobs cannot be resumed."""
+        return nullcontext()
+
+    def start(self, registry: Registry) -> None:
+        self._registry = registry
+
+    def drain(self) -> None:
+        """Start no more partitions here."""
+
+    @property
+    def has_unstored_outcomes(self) -> bool:
+        """Whether to put off close()."""
+        return False
+
+    def close(self) -> None:
+        """Store the outcomes of the partitions that have ended."""
+
+    # For Jobs
+
+    def request(self, request: requests.Request) -> Any:
+        """Block until the scheduler has answered. Raises a JobError."""
+        return requests.answer_without_jobs(request)
+
+    def site(self) -> int:
+        """The id by which the scheduler knows this server."""
+        return 0
+
+    def lives(self) -> Lives:
+        """When each running server started. A device with no login exists only in that run."""
+        return {}
+
+    def list_devices(self) -> Groups:
+        return {
+            device.id: None if device.group is None else str(device.group)
+            for device in self._registry.devices()
+        }
+
+    def is_known(self, id: str) -> bool:
+        return self._registry.find(id) is not None
+
+    def _rows(self, id: int, first: int) -> list[list[Any]]:
+        return list(self.request(requests.Rows(id, first)))
