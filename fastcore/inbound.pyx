@@ -87,7 +87,7 @@ cdef class Inbound:
         buffer_clear(&self.input)
 
     def prepare(self, Framer framer not None):
-        """Make ready for switch_framing(). Apart, since copying a user's framer can raise."""
+        """Copy the framer now, because that can raise and switch_framing() must not."""
         self.other_framer = for_one_stream(framer)
 
     def switch_framing(self):
@@ -301,7 +301,8 @@ cdef class Inbound:
         cdef Py_ssize_t room = self.hub.device_backlog - max(pending, peek(&self.mailbox.length))
         if self.hub.over_budget():
             room = 0 if pending else min(room, RATION_FRAMES)
-        # Only our own frames call the reader back, so we must have one before we wait for others'.
+        # Allow one frame even if other connections have filled the mailbox, because only the end of
+        # one of this connection's own frames resumes its reading.
         return max(room, 0 if pending else 1)
 
     cdef Py_ssize_t ration(self) noexcept nogil:

@@ -13,7 +13,7 @@ cdef enum State:
     CHECKING_LOGIN  # The login hook is queued or running.
     AWAITING_OWNERSHIP  # Accepted. In a cluster, another node may still have the device.
     AWAITING_PREDECESSOR  # An older connection of the device has frames to post first.
-    AWAITING_BOTH
+    AWAITING_BOTH  # Those two, which may end in either order.
     READING  # Frames go to the handler.
     DRAINING  # The input has ended. Frames are still being handled, and replies sent.
     CLOSED
@@ -67,7 +67,8 @@ cdef inline State next_state(State state, Event event) noexcept nogil:
     # A server that abandons its drain closes from any state, while hooks may still be running.
     if event == CLOSE or state == CLOSED:
         return CLOSED
-    return state if event == LOGIN_RETURNED else INVALID  # An accepted login has moved on.
+    # After an Accept, the state has already left CHECKING_LOGIN.
+    return state if event == LOGIN_RETURNED else INVALID
 
 
 cdef inline bint is_held(State state) noexcept nogil:

@@ -238,7 +238,7 @@ cdef class Outbound:
         self.require(OWNERSHIP_REFUSED)
 
     def look_again(self):
-        """Wake the reader and the parked mailboxes: a halt has ended, or one is now hurried."""
+        """Wake the reader and the parked mailboxes, after a halt or for a handover."""
         lock(&self.mutex)
         self.update()
         self.call_reader()

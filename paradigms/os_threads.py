@@ -40,27 +40,18 @@ class _NotWaitedFor(threading.Event):
         return True
 
 
-def run_on_bare_thread(role: str, work: Callable[[], object]) -> None:
-    """Name a thread that _thread started, run work() on it, and then unregister it.
+def run_on_bare_thread(os_name: bytes, work: Callable[[], object]) -> None:
+    """Run work() on a thread that _thread has started.
 
-    current_thread() makes a stand-in for such a thread, which would otherwise seem alive for ever.
+    Python has no object for such a thread, and so no name: making one would add a tenth to the cost
+    of a request. If work() calls current_thread(), that makes a stand-in, which we must retire.
     """
-    name_thread(role.encode())
-    stand_in = threading.current_thread()
-    stand_in.name = PREFIX + role
+    name_thread(os_name)
     try:
         work()
     finally:
-        del _running[threading.get_ident()]
-        vars(stand_in).update(is_alive=_is_dead, join=_has_ended)
-
-
-def _is_dead() -> bool:
-    return False
-
-
-def _has_ended(timeout: float | None = None) -> None:
-    pass
+        if stand_in := _running.pop(threading.get_ident(), None):
+            vars(stand_in).update(is_alive=lambda: False, join=lambda timeout=None: None)
 
 
 def _shortened(name: str, most: int) -> str:

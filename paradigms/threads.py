@@ -152,7 +152,7 @@ class Threads:
 
     def _run_bare(self, work: Work) -> None:
         try:
-            run_on_bare_thread("request", work)
+            run_on_bare_thread(b"request", work)
         finally:
             self._end(True)
 

@@ -286,7 +286,7 @@ class Server:
             return not task.cancelled() and task.exception() is None and task.result()
 
     def _on_loop_error(self, _: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-        """A callback of ours that raises has left its work half done. A library's is its own."""
+        """An exception in one of our callbacks stops the server. One in a library's is logged."""
         error = context.get("exception")
         frames = traceback.walk_tb(error and error.__traceback__)
         modules = (frame.f_globals.get("__name__", "") for frame, _ in frames)
@@ -345,7 +345,7 @@ class Server:
             with self._failing_safely():
                 jobs_ended = await self._end_jobs()
             with self._failing_safely():
-                # Not before: it may have to lead, to store their outcomes.
+                # Only after the jobs end: this node may have to lead, to store their outcomes.
                 self.wiring.announce("draining")
             with self._failing_safely():
                 # After a failed start there may be no worker to wait for.

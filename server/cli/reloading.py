@@ -9,13 +9,16 @@ import signal
 import subprocess
 import sys
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 from watchfiles import Change, PythonFilter, watch
 
+from bucketwheel.server.cli.sources import given_settings
 from bucketwheel.server.errors import StartupError
 from bucketwheel.server.logs import printable
+from bucketwheel.server.process.loading import source_folder
 from bucketwheel.server.process.log_formats import notice
 from bucketwheel.server.settings import Settings
 from bucketwheel.server.signals import STOP_SIGNALS, end_with_parent
@@ -25,13 +28,10 @@ POLL_MILLISECONDS = 100
 
 class Reloader:
     def __init__(self, app: str | None, config: Path | None, settings: Settings) -> None:
+        """`app` is the command's argument. Without one, the config file may name the app."""
+        self._app = app
         self._settings = settings
         self._config = config and config.resolve()
-        self._folders = {Path.cwd()}
-        source = Path((app or "").partition(":")[0])
-        for file in source, self._config:
-            if file and file.is_file() and not file.resolve().is_relative_to(Path.cwd()):
-                self._folders.add(file.resolve().parent)
         self._is_python = PythonFilter()
         self._server: subprocess.Popen[bytes] | None = None
         self._is_restarting = False
@@ -43,7 +43,8 @@ class Reloader:
             if signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, self._on_signal)
         try:
-            self._restart_on_changes()
+            while not self._stop_requests:
+                self._restart_on_changes()
         except OSError as error:
             self._on_signal(signal.SIGTERM)
             raise StartupError(f"Cannot watch for changes: {error}.") from None
@@ -52,10 +53,11 @@ class Reloader:
         return 1 if status else 0
 
     def _restart_on_changes(self) -> None:
+        """Returns after a signal, or when other folders must be watched."""
         # The server starts only once the watch has, so that no change is missed.
-        is_outdated = True
+        is_outdated, folders = True, self._folders()
         for changes in watch(
-            *self._folders,
+            *folders,
             watch_filter=None,
             rust_timeout=POLL_MILLISECONDS,
             yield_on_timeout=True,
@@ -66,7 +68,7 @@ class Reloader:
                 is_outdated = True
             if is_outdated:
                 self._stop_server()
-            if self._stop_requests:
+            if self._stop_requests or (is_outdated and self._folders() != folders):
                 return
             if is_outdated:
                 self._start_server()
@@ -74,6 +76,18 @@ class Reloader:
             elif self._server is not None and self._server.poll() is not None:
                 self._server = None
                 self._say("The server has exited. It starts again when a file changes.")
+
+    def _folders(self) -> set[Path]:
+        """The current one, the config file's and the app's."""
+        app = self._app
+        with suppress(StartupError):  # The server will say what is wrong with the file.
+            app = app or given_settings({}, self._config).get("app")
+        folders = [self._config and self._config.parent, app and source_folder(app)]
+        here = Path.cwd()
+        return {
+            here,
+            *(each for each in folders if each and each.is_dir() and here not in each.parents),
+        }
 
     def _say(self, text: str) -> None:
         print(notice(text, self._settings), file=sys.stderr)

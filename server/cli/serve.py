@@ -84,11 +84,11 @@ def serve(
         sockets = systemd.inherited_sockets()
         given = given_settings(flags, config)
         settings = with_defaults(given)
-        app = given.get("app") if app is None else app
         if reload:
             from bucketwheel.server.cli.reloading import Reloader  # watchfiles is slow to import.
 
             sys.exit(Reloader(app, config_file(config), settings).run())
+        app = given.get("app") if app is None else app
         if settings.data_dir is not None and settings.data_dir.parent == NODES_DIR:
             with suppress(OSError):  # The node's own folder will give the cause.
                 DEFAULT_DATA_DIR.mkdir(mode=0o700)

@@ -87,7 +87,7 @@ class HookRunner:
             self._repeated_logins.end(inbound)
 
     def identify(self, connection: Connection, frame: bytes) -> Mailbox:
-        """On the reader's thread, which makes what this raises a turn of the error hook."""
+        """Runs on the reader's thread, which queues any exception for the error hook."""
         assert self._hooks.identify is not None
         id = checked_id(self._hooks.identify(connection, frame))
         return self._registry.identify(id, connection)

@@ -14,8 +14,9 @@ from bucketwheel.server.devices.device import Device
 from bucketwheel.server.devices.handlers import Accept
 from bucketwheel.server.devices.registry import Registry
 
-KERNEL_TICK_SECONDS = 0.01  # At most. It may overstate a silence by one.
-EARLIER_LOGIN_SECONDS = 0.5  # Without one of them returning, after which a login goes ahead.
+KERNEL_TICK_SECONDS = 0.01  # The kernel may overstate a silence by one tick of this length.
+# A login stops waiting for earlier identical ones if none of them returns within this time.
+EARLIER_LOGIN_SECONDS = 0.5
 
 
 class Login:

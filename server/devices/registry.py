@@ -29,7 +29,8 @@ from bucketwheel.server.statistics import Counts
 
 # Under identify. Past this, the device that the socket named first goes offline.
 MAX_DEVICES_PER_CONNECTION = 100_000
-# For each new device, so that the reader is never held up for long. The next goes on from there.
+# The most devices to examine when making room for a new one, so that the reader is not held up. The
+# next search resumes there.
 MAX_DEVICES_PASSED_OVER = 1000
 
 OnDisconnect = Callable[[Device, CloseReason], None]

@@ -4,6 +4,7 @@ A target that names nothing raises StartupError. An error in the user's own code
 """
 
 import importlib
+import importlib.machinery
 import importlib.util
 import io
 import os
@@ -30,11 +31,26 @@ def served_app(target: str | None, settings: Settings) -> App:
 
 
 def load_app(target: str) -> App:
-    source, colon, name = target.rpartition(":")
-    if not colon or name.endswith(".py"):
-        source, name = target, ""
+    source, name = _split(target)
     module = _import_file(Path(source)) if source.endswith(".py") else _import_module(source)
     return _find_app(module, name or "app")
+
+
+def source_folder(target: str) -> Path | None:
+    """Where the app's file or top-level package is, without running any of it."""
+    source, _ = _split(target)
+    if source.endswith(".py"):
+        return Path(source).resolve().parent
+    spec = importlib.machinery.PathFinder.find_spec(source.partition(".")[0], ["", *sys.path])
+    if spec is None:
+        return None
+    folders = spec.submodule_search_locations or [os.path.dirname(spec.origin or "")]
+    return Path(next(iter(folders))).resolve()
+
+
+def _split(target: str) -> tuple[str, str]:
+    source, colon, name = target.rpartition(":")
+    return (source, name) if colon and not name.endswith(".py") else (target, "")
 
 
 def _import_file(path: Path) -> ModuleType:

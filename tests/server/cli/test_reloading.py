@@ -90,3 +90,20 @@ def test_the_server_does_not_outlive_a_killed_watcher(tmp_path):
         server.process.kill()
         server.expect("Stopping")
         eventually(lambda: not child.is_running() or child.status() == psutil.STATUS_ZOMBIE)
+
+
+def test_the_watch_follows_the_app_to_another_folder(tmp_path):
+    for name in "here", "file", "module":
+        (tmp_path / name).mkdir()
+    write(tmp_path / "file", "one")
+    write(tmp_path / "module", "two")
+    (config := tmp_path / "here" / "settings.toml").write_text('app = "../file/app.py"')
+    flags, path = ("--config", config, "--reload"), {"PYTHONPATH": str(tmp_path / "module")}
+    with serving(*flags, cwd=config.parent, env=path) as server:
+        config.write_text('app = "app:app"')
+        with connect(server, 2) as peer:
+            assert peer.ask(b"hi") == b"two"
+        write(tmp_path / "module", "three")
+        with connect(server, 3) as peer:
+            assert peer.ask(b"hi") == b"three"
+        assert server.stop() == 0
