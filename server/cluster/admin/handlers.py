@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from bucketwheel.clients.admin import Json
 from bucketwheel.fastcore import Raw
@@ -33,7 +33,7 @@ class DeviceInfo(Struct, array_like=True):
 
 
 class DevicePage(Struct):
-    infos: list[DeviceInfo]
+    infos: list[DeviceInfo] = field(name="sightings")  # As older nodes of a cluster send it.
     next: int | None  # What to ask for next. 0 asks for the first page.
 
 

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from urllib.parse import quote
 
+import msgspec
 import pytest
 
 from bucketwheel.clients.admin import AdminClient, Partial, Refused
@@ -291,3 +292,8 @@ def test_a_node_whose_watch_cache_lags_does_not_send_to_the_old_socket(start, mo
         a.link.is_behind = c.link.is_behind = False
         sent.result(PATIENCE)
     assert was_spared and new.read_line() == b"PING"
+
+
+def test_a_page_of_devices_has_the_keys_that_older_nodes_send():
+    page = msgspec.convert({"sightings": [[{}, True, True, False]], "next": 2}, handlers.DevicePage)
+    assert page == handlers.DevicePage([handlers.DeviceInfo({}, True, True, False)], 2)

@@ -295,8 +295,11 @@ async def test_each_fault_in_getting_in_is_named(guarded, etcd, tmp_path, monkey
         ({"etcd_ca": None}, "Cannot trust etcd.*--etcd-ca"),
         ({"etcd_ca": file(stranger.cert_pem.bytes())}, "Cannot trust etcd.*--etcd-ca"),
         ({"etcd_ca": tmp_path / "absent"}, "No such file.*--etcd-ca"),
-        ({"etcd_cert": file(b"junk")}, "Cannot use .* as PEM.*--etcd-cert"),
-        ({"etcd_key": file(stranger.private_key_pem.bytes())}, "mismatch.*--etcd-key"),
+        ({"etcd_cert": file(b"junk")}, "no whole certificate in PEM.*--etcd-cert"),
+        (
+            {"etcd_key": file(stranger.private_key_pem.bytes())},
+            "not that of the first cert.*--etcd-key",
+        ),
         (issued(certificates.authority(), common_name="node"), "no common name"),
     ]
     for changes, message in faults:
