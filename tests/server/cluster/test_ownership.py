@@ -252,7 +252,8 @@ def test_a_call_is_refused_once_the_device_has_moved(fleet_of):
     _, a, b = fleet_of()
     a.log_in("meter")
     device = a.server.device("meter")
-    assert device.is_held and device.call(lambda: 7) == 7
+    eventually(lambda: device.is_held)  # With no GIL, the reply can leave just before the grant.
+    assert device.call(lambda: 7) == 7
     assert b.log_in("meter").ask(b"1") == b"1"
     assert not device.is_held
     with pytest.raises(ConnectionError, match="moved to another node"):
