@@ -213,6 +213,8 @@ def test_per_object_runs_a_call_that_outlasts_the_connection_on_the_devices_thre
             gate.expect()
             peer.close()
             server.expect(offline_devices=1, closes={"eof": 1})
+            # Those figures change before the disconnect hook is queued, and this changes with it.
+            eventually(lambda: server.server._engine.registry.presence(device)[0] == 0)
             waiting = device.waiting
             late = pool.submit(device.call, threading.current_thread)
             eventually(lambda: device.waiting > waiting or late.done())
