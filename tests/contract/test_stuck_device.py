@@ -87,11 +87,11 @@ def test_a_turn_on_its_way_to_the_thread_of_an_evicted_socket_still_runs(serve):
     unserved = Desk()
 
     class NeverArriving(ThreadPerConnection):
-        def run(self):
+        def __init__(self, *args):
+            super().__init__(*args)
             # As if its thread had come and gone. One that is still starting would be waited for.
             self.turns.close_desk(unserved)
             self.turns.serve(unserved, self._owner_of)
-            super().run()
 
         def _owner_of(self, turn):
             has_thread = turn.connection in self._desks
