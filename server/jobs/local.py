@@ -45,7 +45,7 @@ class LocalSchedulerClient(SchedulerClient):
             yield
 
     def start(self, registry: Registry) -> None:
-        self._registry = registry
+        super().start(registry)
         scheduler = self._scheduler
         context = RunnerContext(
             self.lives(), lambda: not self._runtime.is_stopping, registry.find, self._rows

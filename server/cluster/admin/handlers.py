@@ -122,9 +122,9 @@ class AdminHandlers:
     async def _health(self, _: None) -> NodeHealth:
         if self._engine is None:
             return NodeHealth("starting")
-        sizes, hooks = self._engine.registry.sizes(), self._runtime.app.hooks
+        sizes = self._engine.registry.sizes()
         online = sizes["devices"] - sizes["offline_devices"]
-        unclaimed = 0 if hooks.login or hooks.identify else online
+        unclaimed = 0 if self._runtime.app.has_lasting_ids else online
         return NodeHealth(
             state_of(self._runtime, self._node), sizes["connections"], online, unclaimed
         )

@@ -70,7 +70,7 @@ class ClusterSchedulerClient(SchedulerClient):
             raise StartupError(f"Cannot join the cluster: {error}.") from None
 
     def start(self, registry: Registry) -> None:
-        self._registry = registry
+        super().start(registry)
         me = self._node.lease.me
         context = RunnerContext(
             {me.name: me.started_at},
