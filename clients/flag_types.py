@@ -1,30 +1,24 @@
 """The types of flags that all the commands share. Each command checks the ranges."""
 
-import re
 from collections.abc import Callable, Sequence
-from decimal import Decimal
+from contextlib import suppress
 from fractions import Fraction
 from typing import Annotated
 
 from cyclopts import Parameter, Token
 
-from bucketwheel.clients.units import SECONDS_IN, Units
-
-QUANTITY = re.compile(r"([-+]?(?:\d[\d_]*\.?\d*|\.\d+)(?:e[-+]?\d{1,3})?) *(\D*)")
+from bucketwheel.clients.units import SECONDS_IN, Units, quantity
 
 Converter = Callable[[type, Sequence[Token]], float]
 
 
 def _quantity(expected: str, units: Units, *, whole: bool = False) -> Converter:
-    scales = {"": 1, **units}
-
     def convert(_: type, tokens: Sequence[Token]) -> float:
-        match = QUANTITY.fullmatch(tokens[0].value.strip().lower())
-        if match and match[2] in scales:
-            number = Decimal(match[1]) * scales[match[2]].numerator / scales[match[2]].denominator
+        with suppress(ValueError, OverflowError):
+            number = quantity(tokens[0].value, units)
             if not whole:
                 return float(number)
-            if number == int(number):
+            if number.denominator == 1:
                 return int(number)
         raise ValueError(f"it must be {expected}")
 

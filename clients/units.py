@@ -1,6 +1,8 @@
 """The units of times and sizes, which settings and the flags of every command share."""
 
+import re
 from collections.abc import Mapping
+from decimal import Decimal
 from fractions import Fraction
 
 Units = Mapping[str, int | Fraction]
@@ -15,3 +17,14 @@ SECONDS_IN: Units = {
     "h": 3600,
     "d": 86400,
 }
+
+QUANTITY = re.compile(r"([-+]?(?:\d[\d_]*\.?\d*|\.\d+)(?:e[-+]?\d{1,3})?) *(\D*)")
+
+
+def quantity(text: str, units: Units) -> Fraction:
+    """Read a number, scaled by its unit if it has one, in any letter case. Raises ValueError."""
+    scales = {"": 1} | {unit.lower(): scale for unit, scale in units.items()}
+    match = QUANTITY.fullmatch(text.strip().lower())
+    if not match or match[2] not in scales:
+        raise ValueError(text)
+    return Fraction(Decimal(match[1])) * scales[match[2]]

@@ -1,10 +1,10 @@
-"""Find a paradigm or a strategy by the name that its setting gives."""
+"""Find a paradigm or a strategy by its name, and suggest a name for one that is misspelt."""
 
-import difflib
 import importlib
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from difflib import get_close_matches
 from typing import Generic, TypeVar, cast
 
 from bucketwheel.paradigms.base import Paradigm
@@ -58,10 +58,8 @@ class Catalogue(Generic[T]):
         key = name.strip().lower().replace("_", "-")
         if key in self.built_in:
             return self.built_in[key]
-        close = difflib.get_close_matches(key, self.built_in, n=1)
-        hint = f" Did you mean {close[0]}?" if close else ""
         raise UnknownName(
-            f"unknown {self._noun} {name!r}.{hint} "
+            f"unknown {self._noun} {name!r}.{did_you_mean(key, self.built_in)} "
             f"Choose from {', '.join(self.built_in)}, or module:Class."
         )
 
@@ -84,3 +82,16 @@ class Catalogue(Generic[T]):
 
 paradigms = Catalogue(Paradigm, PARADIGMS)
 strategies = Catalogue(Strategy, STRATEGIES)
+
+
+def nearest(typed: str, known: Iterable[str]) -> str | None:
+    """Return the known name that `typed` looks like a slip for, if any."""
+    by_folded = {name.casefold(): name for name in known}
+    matches = get_close_matches(typed.casefold(), by_folded, n=1)
+    return by_folded[matches[0]] if matches else None
+
+
+def did_you_mean(typed: str, known: Iterable[str]) -> str:
+    """Return " Did you mean X?" to end a message with, or "" if no known name is near."""
+    name = nearest(typed, known)
+    return f" Did you mean {name}?" if name else ""

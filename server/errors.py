@@ -1,8 +1,6 @@
 """Errors that whoever starts the server can put right, and those that its app may meet."""
 
 import re
-from collections.abc import Iterable
-from difflib import get_close_matches
 
 
 class StartupError(Exception):
@@ -31,19 +29,6 @@ class RequestError(Exception):
     def __init__(self, message: str, status: int) -> None:
         super().__init__(message)
         self.status = status
-
-
-def nearest(typed: str, known: Iterable[str]) -> str | None:
-    """Return the known name that `typed` looks like a slip for, if any."""
-    by_folded = {name.casefold(): name for name in known}
-    matches = get_close_matches(typed.casefold(), by_folded, n=1)
-    return by_folded[matches[0]] if matches else None
-
-
-def did_you_mean(typed: str, known: Iterable[str]) -> str:
-    """Return " Did you mean X?" to end a message with, or "" if no known name is near."""
-    name = nearest(typed, known)
-    return f" Did you mean {name}?" if name else ""
 
 
 def without_password(typed: str) -> str:

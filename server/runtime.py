@@ -8,9 +8,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from bucketwheel.paradigms import names
+from bucketwheel.paradigms.names import did_you_mean
 from bucketwheel.server.devices.handlers import Handlers
 from bucketwheel.server.engine import Engine
-from bucketwheel.server.errors import SettingError, did_you_mean
+from bucketwheel.server.errors import SettingError
 from bucketwheel.server.executor import ExecutorConfig
 from bucketwheel.server.logs import log
 from bucketwheel.server.loop_calls import LoopCalls

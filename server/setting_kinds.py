@@ -4,7 +4,6 @@ A kind parses text, as a flag or a variable gives it, and also the matching TOML
 Parsing a parsed value changes nothing. A bad value raises ValueError.
 """
 
-import math
 import os
 import re
 from collections.abc import Callable
@@ -15,7 +14,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from bucketwheel.clients.units import BYTES_IN, SECONDS_IN, Units
+from bucketwheel.clients.units import BYTES_IN, SECONDS_IN, Units, quantity
 
 Networks = tuple[IPv4Network | IPv6Network, ...]
 
@@ -70,13 +69,10 @@ def one_of(*names: str) -> Kind:
 
 def _quantity(value: object, units: Units) -> Fraction:
     """Read a number that is not negative, scaled by its unit if it has one."""
-    if isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < math.inf:
-        return Fraction(value)
-    scales = {"": 1} | {unit.lower(): scale for unit, scale in units.items()}
-    match = re.fullmatch(r"([\d_]*\.?\d+) *([a-z]*)", _text(value).lower())
-    if not match or match[2] not in scales:
+    number = quantity(str(value) if isinstance(value, int | float) else _text(value), units)
+    if not 0 <= number <= LARGEST_SIZE:
         raise ValueError(value)
-    return Fraction(match[1]) * scales[match[2]]
+    return number
 
 
 def _whole(number: Fraction, least: int, most: int) -> int:

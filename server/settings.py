@@ -13,7 +13,8 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from bucketwheel.server.errors import SettingError, did_you_mean, without_password
+from bucketwheel.paradigms.names import did_you_mean
+from bucketwheel.server.errors import SettingError, without_password
 from bucketwheel.server.setting_kinds import (
     ADDRESS,
     CIPHERS,

@@ -3,7 +3,7 @@
 import os
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
@@ -18,6 +18,25 @@ def stop_signals_blocked() -> Iterator[None]:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def on_stop_signals(function: Callable[[int], None]) -> None:
+    """Call it with 1 for the first signal, and 2 for the second.
+
+    SIGHUP is left alone under nohup, or if the app has a handler for it.
+    """
+    count = 0
+
+    def handle(number: int, _: object) -> None:
+        nonlocal count
+        # A terminal that closes sends SIGHUP twice: from the shell and from the kernel.
+        if not (count and number == signal.SIGHUP):
+            count += 1
+            function(count)
+
+    for number in STOP_SIGNALS:
+        if number != signal.SIGHUP or signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, handle)
 
 
 def end_with_parent(parent: int, number: int) -> None:

@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from bucketwheel.clients.admin import AdminClient, AdminError, Json
+from bucketwheel.server.cli.figures import print_table
 from bucketwheel.server.logs import printable
 
 POLL_SECONDS = 0.1
@@ -103,13 +104,11 @@ def print_json(job: Json, partitions: Iterable[Json]) -> None:
 
 
 def print_list(jobs: list[Json]) -> None:
-    rows = [["ID", "NAME", "STATE", "SUBMITTED", "PARTITIONS"]]
-    for job in jobs:
-        when = _when(job["submitted_at"])
-        rows.append([str(job["id"]), printable(job["name"]), job["state"], when, _counts(job)])
-    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(map(_padded, row, widths)).rstrip())
+    rows = (
+        (str(job["id"]), job["name"], job["state"], _when(job["submitted_at"]), _counts(job))
+        for job in jobs
+    )
+    print_table(("ID", "NAME", "STATE", "SUBMITTED", "PARTITIONS"), rows, ())
 
 
 def _print_rows(partitions: Iterable[Json]) -> int:

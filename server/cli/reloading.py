@@ -21,7 +21,7 @@ from bucketwheel.server.logs import printable
 from bucketwheel.server.process.loading import source_folder
 from bucketwheel.server.process.log_formats import notice
 from bucketwheel.server.settings import Settings
-from bucketwheel.server.signals import STOP_SIGNALS, end_with_parent
+from bucketwheel.server.signals import end_with_parent, on_stop_signals
 
 POLL_MILLISECONDS = 100
 
@@ -39,14 +39,12 @@ class Reloader:
 
     def run(self) -> int:
         """Returns the exit status, after a signal."""
-        for number in STOP_SIGNALS:
-            if signal.getsignal(number) != signal.SIG_IGN:
-                signal.signal(number, self._on_signal)
+        on_stop_signals(self._on_signal)
         try:
             while not self._stop_requests:
                 self._restart_on_changes()
         except OSError as error:
-            self._on_signal(signal.SIGTERM)
+            self._on_signal(self._stop_requests + 1)
             raise StartupError(f"Cannot watch for changes: {error}.") from None
         finally:
             status = 1 if self._server is None else self._server.wait()
@@ -117,10 +115,8 @@ class Reloader:
             self._server.terminate()
             self._server.wait()
 
-    def _on_signal(self, number: int, _: object = None) -> None:
+    def _on_signal(self, count: int) -> None:
         """The first signal begins a drain, unless a restart has. The second abandons it."""
-        if number == signal.SIGHUP and self._stop_requests:
-            return  # A terminal that closes sends it twice.
-        self._stop_requests += 1
+        self._stop_requests = count
         if self._server is not None and (self._stop_requests > 1 or not self._is_restarting):
             self._server.terminate()

@@ -4,7 +4,6 @@ import asyncio
 import os
 import shlex
 import shutil
-import signal
 import socket
 import sys
 from collections.abc import Callable
@@ -43,6 +42,7 @@ from bucketwheel.server.process.log_formats import (
 )
 from bucketwheel.server.server import Server
 from bucketwheel.server.settings import DECLARATIONS, Settings, own_name
+from bucketwheel.server.signals import on_stop_signals
 
 SPARE_PORTS = 100
 
@@ -130,17 +130,34 @@ class _Start:
 def _start_alone(start: _Start) -> Server:
     forks.guard(start.sockets)  # For good, since our signal handlers outlast the server.
     app = served_app(start.app, start.settings)
-    signals = [signal.SIGINT, signal.SIGTERM]
-    if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # Not under nohup, or if the app has it.
-        signals.append(signal.SIGHUP)
+
+    server: Server | None = None
+    has_started = False
+
+    def stop(count: int) -> None:
+        assert server is not None
+        if count > 1 or not server.is_stopping:  # A server that has failed is draining already.
+            server.request_stop()
+        if count == 1:
+            systemd.notify("STOPPING=1")
+            say(STOPPING, start.settings)
+        elif not has_started:
+            say(
+                "Abandoned the start: the app's lifespan had not reached its yield.", start.settings
+            )
+            exit_now(1)
 
     def started(settings: Settings) -> Server:
-        server = Server(app, settings, sockets=start.sockets)
+        nonlocal server
+        is_first_try, server = server is None, Server(app, settings, sockets=start.sockets)
         log_to_stderr(settings)
-        _start_with_signals(server, signals)
+        if is_first_try:  # Before the start, since a peer can connect before that returns.
+            on_stop_signals(stop)
+        server.start()
         return server
 
     server = start.on_free_port(started)
+    has_started = True
     queue_root_handlers()  # Those that the lifespan has added.
     systemd.notify("READY=1")
     start.banner(
@@ -173,33 +190,6 @@ def _supervise(start: _Start) -> bool:
             )
 
         return asyncio.run(run())
-
-
-def _start_with_signals(server: Server, signals: list[signal.Signals]) -> None:
-    """The handlers go in first, since a peer can connect before start() returns."""
-    started = stopping = False
-
-    def stop(number: int, _: object) -> None:
-        nonlocal stopping
-        again, stopping = stopping, True
-        if again and number == signal.SIGHUP:
-            return  # A terminal that closes sends it twice: from the shell and from the kernel.
-        if again or not server.is_stopping:  # A server that has failed is draining already.
-            server.request_stop()
-        if not again:
-            systemd.notify("STOPPING=1")
-            say(STOPPING, server.settings)
-        elif not started:
-            say(
-                "Abandoned the start: the app's lifespan had not reached its yield.",
-                server.settings,
-            )
-            exit_now(1)
-
-    for number in signals:
-        signal.signal(number, stop)
-    server.start()
-    started = True
 
 
 LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "::1"}

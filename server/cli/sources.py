@@ -18,8 +18,9 @@ from typing import Annotated, Any, TypeVar
 from cyclopts import Group, Parameter
 
 from bucketwheel.clients.admin import AdminClient, AdminError, NoServer, Refused
+from bucketwheel.paradigms.names import did_you_mean, nearest
 from bucketwheel.server.collector import DATABASE_FILE
-from bucketwheel.server.errors import SettingError, StartupError, did_you_mean, nearest
+from bucketwheel.server.errors import SettingError, StartupError
 from bucketwheel.server.setting_kinds import TEXT
 from bucketwheel.server.settings import DECLARATIONS, Declaration, Settings, Topic, own_name
 

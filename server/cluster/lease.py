@@ -12,11 +12,10 @@ import asyncio
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Protocol
 
 import msgspec
 
-from bucketwheel.server.clock import now
+from bucketwheel.fastcore.clock import now
 from bucketwheel.server.cluster.grace import give_up_lease, grace_key
 from bucketwheel.server.cluster.members import Member, decode_member
 from bucketwheel.server.cluster.store.base import (
@@ -44,7 +43,7 @@ class Format(msgspec.Struct):
     origin: int = 0
 
 
-class Observer(Protocol):
+class LeaseObserver:
     def lease_replaced(self) -> None:
         """The node has a new lease, and holds nothing. The watch cache shows the old one's end."""
 
@@ -73,7 +72,7 @@ class Lease:
         self.id = 0
         self.origin = 0  # Added to the store's revisions, to make epochs and tokens.
         self.valid_until = 0.0  # Any thread may read it.
-        self.observers: list[Observer] = []
+        self.observers: list[LeaseObserver] = []
         self._counts_from_one = counts_from_one
         self._cache = cache
         self._on_store_wiped = on_store_wiped

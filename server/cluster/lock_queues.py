@@ -17,6 +17,7 @@ from pathlib import Path
 from weakref import WeakValueDictionary
 
 from bucketwheel.server.cluster.grace import lease_of
+from bucketwheel.server.cluster.lease import LeaseObserver
 from bucketwheel.server.cluster.members import Member
 from bucketwheel.server.cluster.node import Node
 from bucketwheel.server.cluster.store import memory
@@ -54,7 +55,7 @@ def lone_node(folder: Path | None) -> Iterator[Node]:
         yield node
 
 
-class LockQueues:
+class LockQueues(LeaseObserver):
     def __init__(self, node: Node) -> None:
         self._node = node
         self._serials = itertools.count(1)

@@ -16,7 +16,7 @@ import uvloop
 
 from bucketwheel.paradigms.os_threads import NamedThread
 from bucketwheel.server.cluster.grace import Grace
-from bucketwheel.server.cluster.lease import RETRY_SECONDS, Lease
+from bucketwheel.server.cluster.lease import RETRY_SECONDS, Lease, LeaseObserver
 from bucketwheel.server.cluster.members import Member, State, decode_member
 from bucketwheel.server.cluster.records import NOBODY, decode_record
 from bucketwheel.server.cluster.store.base import (
@@ -40,7 +40,7 @@ CATCH_UP_SECONDS = 0.01
 T = TypeVar("T")
 
 
-class Node:
+class Node(LeaseObserver):
     store: KeyValueStore  # For the node's loop alone.
 
     def __init__(
@@ -126,9 +126,6 @@ class Node:
     def lease_replaced(self) -> None:
         """Check our keys again: the watch cache showed the new lease before we adopted it."""
         self._has_news.set()
-
-    def lease_renewed(self) -> None:
-        pass
 
     def run(self, function: Callable[[], Coroutine[Any, Any, T]]) -> T:
         """Block until function() has run on the node's loop."""

@@ -12,7 +12,7 @@ from operator import itemgetter
 from typing import Any, Generic, TypeVar
 from urllib.parse import quote, unquote
 
-from bucketwheel.server.clock import now
+from bucketwheel.fastcore.clock import now
 from bucketwheel.server.cluster.store.base import Entry, KeyValueStore, Update
 
 LIVE = "live/"

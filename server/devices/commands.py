@@ -11,8 +11,8 @@ from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from typing import Any, Protocol
 
+from bucketwheel.fastcore.clock import now
 from bucketwheel.fastcore.mailbox import Mailbox
-from bucketwheel.server.clock import now
 from bucketwheel.server.devices.connection import Connection, sent_commands
 from bucketwheel.server.errors import NotSent
 

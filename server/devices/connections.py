@@ -8,12 +8,12 @@ import logging
 from collections.abc import Callable
 from functools import partial
 
+from bucketwheel.fastcore.clock import now
 from bucketwheel.fastcore.hub import Hub
 from bucketwheel.fastcore.inbound import Inbound, take_reports
 from bucketwheel.fastcore.mailbox import Mailbox
 from bucketwheel.fastcore.outbound import Outbound
 from bucketwheel.fastcore.reader import Reader
-from bucketwheel.server.clock import now
 from bucketwheel.server.devices.connection import CloseReason, Connection
 from bucketwheel.server.devices.handlers import Handlers
 from bucketwheel.server.devices.hooks import HookRunner

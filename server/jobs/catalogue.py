@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from bucketwheel.server.errors import did_you_mean
+from bucketwheel.paradigms.names import did_you_mean
 from bucketwheel.server.jobs.errors import BadJob, WrongState
 from bucketwheel.server.jobs.messages import Open
 from bucketwheel.server.jobs.model import Lives

@@ -7,8 +7,8 @@ are written many to a statement, and read as one JSON array.
 
 import json
 import sqlite3
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -16,9 +16,16 @@ from typing import Any
 
 import msgspec
 
-from bucketwheel.server.database import DatabaseFiles, FileMoved, open_durable
+from bucketwheel.server.database import (
+    DatabaseFiles,
+    FileMoved,
+    checked_version,
+    explained,
+    open_durable,
+)
+from bucketwheel.server.errors import StartupError
 from bucketwheel.server.jobs.batches import batches
-from bucketwheel.server.jobs.errors import Unavailable
+from bucketwheel.server.jobs.errors import LeadershipLost, Unavailable
 from bucketwheel.server.jobs.model import Job, JobState, Partition, State
 from bucketwheel.server.jobs.templates import Key
 
@@ -57,8 +64,20 @@ MovedRow = tuple[int, int, State, int, str | None, str]  # Then state, attempts,
 
 
 class Store:
-    def __init__(self, folder: Path | None, *, may_spill: bool = False) -> None:
-        """With no folder, jobs are kept in memory, or a scratch file. Raises StartupError."""
+    def __init__(
+        self,
+        folder: Path | None,
+        *,
+        may_spill: bool = False,
+        is_leading: Callable[[], bool] | None = None,
+    ) -> None:
+        """With no folder, jobs are kept in memory, or a scratch file. Raises StartupError.
+
+        Give is_leading where workers share the file. A write then raises LeadershipLost once
+        another leader has opened it.
+        """
+        self._is_leading = is_leading
+        self._data_version: int | None = None  # It changes when any other connection commits.
         self._files: DatabaseFiles | None = None
         if folder is None:
             name, temporaries = ("", "DEFAULT") if may_spill else (":memory:", "MEMORY")
@@ -70,6 +89,13 @@ class Store:
         self._db.execute("PRAGMA foreign_keys = ON")
         self._jobs: dict[int, Job] = {}
         self._partitions: dict[tuple[int, int], Partition] = {}
+        if is_leading is not None:
+            try:
+                with self.transaction():
+                    self._db.execute(f"PRAGMA user_version = {SCHEMA_VERSION}")
+            except BaseException:
+                self.close()
+                raise
 
     def close(self) -> None:
         if self._files is not None:
@@ -79,18 +105,18 @@ class Store:
     # Writing
 
     def add_draft(self) -> int:
-        with self._transaction():
+        with self.transaction():
             added = self._db.execute("INSERT INTO jobs (state, record) VALUES ('draft', '')")
         assert added.lastrowid is not None
         return added.lastrowid
 
     def add_partitions(self, id: int, first: int, some: Sequence[tuple[Key, bytes]]) -> None:
         rows = [(id, n, json.dumps(key), packed) for n, (key, packed) in enumerate(some, first)]
-        with self._transaction():
-            self._insert(rows)
+        with self.transaction():
+            self.insert_rows(rows)
 
     def delete(self, id: int) -> None:
-        with self._transaction():
+        with self.transaction():
             self._db.execute("DELETE FROM jobs WHERE id = ?", [id])
 
     def delete_drafts(self) -> None:
@@ -127,8 +153,8 @@ class Store:
             (*which, each.state, each.attempts, each.result, _as_json(each.error))
             for which, each in self._partitions.items()
         ]
-        with self._transaction():
-            self._update(rows)
+        with self.transaction():
+            self.update_rows(rows)
             for job in self._jobs.values():
                 self._save(job)
         self._jobs, self._partitions = {}, {}
@@ -137,14 +163,14 @@ class Store:
         """Set the job's fields, and move all its partitions by `sweep`: at once, or not at all."""
         self.flush()
         changed = replace(job, counts=dict(job.counts), **fields)
-        with self._transaction():
+        with self.transaction():
             for old, new in sweep.items():
                 if not changed.counts[old]:
                     continue
-                self._sweep(job.id, old, new)
+                self.sweep_rows(job.id, old, new)
                 changed.counts[new] += changed.counts[old]
                 changed.counts[old] = 0
-            self._save_changed(changed)
+            self.save_changed(changed)
         vars(job).update(vars(changed))
 
     # Reading, which sees only what has been flushed
@@ -228,12 +254,12 @@ class Store:
             for (record,) in self._db.execute(query, [JobState.DRAFT, *values]):
                 yield decode_job(record)
 
-    # Within a transaction
+    # Within a transaction. EtcdJobStore extends these, to write each change to etcd first.
 
-    def _insert(self, rows: Sequence[NewRow]) -> None:
+    def insert_rows(self, rows: Sequence[NewRow]) -> None:
         self._write("INSERT INTO partitions (job, number, key, parameters) VALUES {}", rows)
 
-    def _update(self, rows: Sequence[MovedRow]) -> None:
+    def update_rows(self, rows: Sequence[MovedRow]) -> None:
         self._write(
             "UPDATE partitions SET (state, attempts, result, error) = "
             "(column3, column4, column5, column6) "
@@ -241,13 +267,13 @@ class Store:
             rows,
         )
 
-    def _sweep(self, id: int, old: State, new: State) -> None:
+    def sweep_rows(self, id: int, old: State, new: State) -> None:
         afresh = ", attempts = 0, error = NULL" if new is State.WAITING else ""
         self._db.execute(
             f"UPDATE partitions SET state = ?{afresh} WHERE job = ? AND state = ?", [new, id, old]
         )
 
-    def _save_changed(self, job: Job) -> None:
+    def save_changed(self, job: Job) -> None:
         """More has changed than follows from its partitions' moves."""
         self._save(job)
 
@@ -264,12 +290,27 @@ class Store:
             self._db.execute(statement.format(marks), list(chain.from_iterable(some)))
 
     @contextmanager
-    def _transaction(self) -> Iterator[None]:
+    def transaction(self) -> Iterator[None]:
         with _explained(), self._db:
             if self._files is not None:
                 self._files.check()
             self._db.execute("BEGIN IMMEDIATE")
+            if self._is_leading is not None:
+                self._check_leadership(self._is_leading)
             yield
+
+    def _check_leadership(self, is_leading: Callable[[], bool]) -> None:
+        """With the write lock held.
+
+        A successor begins with a write. If ours has the lock first, it commits before the successor
+        reads anything. If not, it sees that write, however long we were frozen.
+        """
+        (version,) = self._db.execute("PRAGMA data_version").fetchone()
+        if self._data_version not in (None, version):
+            raise LeadershipLost(f"another process has written to {DATABASE_FILE}")
+        if not is_leading():
+            raise LeadershipLost("this worker no longer leads")
+        self._data_version = version
 
 
 def _as_json(error: str | None) -> str:
@@ -294,3 +335,20 @@ def _explained() -> Iterator[None]:
         raise Unavailable(
             f"Cannot use {DATABASE_FILE}: {error}. Check the data folder and its free space."
         ) from None
+
+
+def check_folder(folder: Path, *, is_left_behind: bool) -> None:
+    """Raise StartupError for a newer format, or for unended jobs that nobody would go on with."""
+    if not (path := folder / DATABASE_FILE).exists():
+        return
+    with explained(path), closing(sqlite3.connect(path)) as database:
+        if not (checked_version(database, path, SCHEMA_VERSION) and is_left_behind):
+            return
+        query = "SELECT id FROM jobs WHERE ended_at IS NULL AND state != 'draft' ORDER BY id"
+        ids = [str(id) for (id,) in database.execute(query)]
+    if ids:
+        raise StartupError(
+            f"{path} has jobs that have not ended ({', '.join(ids[:10])}), and with --etcd jobs "
+            "are kept in etcd. Serve without --etcd until they have ended or you have cancelled "
+            "them, or move that file away to give them up."
+        )

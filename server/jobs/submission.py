@@ -7,8 +7,8 @@ from fnmatch import translate
 from fractions import Fraction
 from typing import Any
 
+from bucketwheel.paradigms.names import did_you_mean
 from bucketwheel.server.devices.device import checked_id
-from bucketwheel.server.errors import did_you_mean
 from bucketwheel.server.jobs.errors import BadJob
 from bucketwheel.server.jobs.model import JobOptions
 from bucketwheel.server.setting_kinds import COUNT, DURATION, NUMBER, Kind, whole_number

@@ -9,7 +9,8 @@ from typing import Any, get_args, get_type_hints
 
 import msgspec
 
-from bucketwheel.server.errors import StartupError, did_you_mean
+from bucketwheel.paradigms.names import did_you_mean
+from bucketwheel.server.errors import StartupError
 from bucketwheel.server.jobs.errors import BadJob
 
 Key = str | int

@@ -54,7 +54,7 @@ class Certificates:
             log.info("loaded the renewed TLS files")
 
     def _versions(self) -> list[Version]:
-        return [_version(path) for path in (self._chain, self._key, self._client_ca) if path]
+        return [file_version(path) for path in (self._chain, self._key, self._client_ca) if path]
 
     def _load(self) -> ssl.SSLContext:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -126,7 +126,7 @@ def _unreadable(path: Path, flag: str, error: OSError) -> StartupError:
     return StartupError(f"Cannot read {path}: {error.strerror}. Check {flag}.")
 
 
-def _version(path: Path) -> Version:
+def file_version(path: Path) -> Version:
     try:
         status = path.stat()
     except OSError:

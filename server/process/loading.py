@@ -13,9 +13,10 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
+from bucketwheel.paradigms.names import did_you_mean, nearest
 from bucketwheel.server.app import App
 from bucketwheel.server.collector import collector
-from bucketwheel.server.errors import StartupError, did_you_mean, nearest, without_password
+from bucketwheel.server.errors import StartupError, without_password
 from bucketwheel.server.settings import Settings
 
 FORMS = "Give MODULE:APP or FILE.py[:APP], or nothing to run the collector."

@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from bucketwheel.fastcore.accepting import AcceptLock
+from bucketwheel.fastcore.clock import now_ns
 from bucketwheel.fastcore.inbound import Inbound
 from bucketwheel.server.acceptor import AcceptPolicy
-from bucketwheel.server.clock import now_ns
 from bucketwheel.server.devices.connection import Connection
 from bucketwheel.server.supervisor.accept_balancer import NO_PENDING_LOGIN, WorkerSlot
 

@@ -9,7 +9,6 @@ from contextlib import asynccontextmanager, suppress
 from bucketwheel.server.cluster.grace import give_up_lease
 from bucketwheel.server.cluster.lease import NameTaken
 from bucketwheel.server.cluster.members import decode_member
-from bucketwheel.server.cluster.store import unix
 from bucketwheel.server.cluster.store.base import Connect, StoreError
 from bucketwheel.server.cluster.store.memory import Memory
 from bucketwheel.server.cluster.watch_cache import LIVE
@@ -17,6 +16,7 @@ from bucketwheel.server.errors import StartupError
 from bucketwheel.server.logs import log
 from bucketwheel.server.setting_kinds import LONGEST_SECONDS
 from bucketwheel.server.supervisor.child import shut_input
+from bucketwheel.server.supervisor.store import serve
 
 REVOKE_SECONDS = 2.0
 LOOK_SECONDS = 0.2
@@ -35,7 +35,7 @@ class LastingMemory(Memory):
     @asynccontextmanager
     async def serving(self, ours: socket.socket) -> AsyncIterator[None]:
         """Serve one worker during the block, which lasts as long as its process."""
-        answering = asyncio.create_task(unix.serve(self, ours))
+        answering = asyncio.create_task(serve(self, ours))
         yield
         shut_input(ours)
         for lease in await answering:

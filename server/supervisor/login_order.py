@@ -16,7 +16,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from bucketwheel.server.clock import now
+from bucketwheel.fastcore.clock import now
 from bucketwheel.server.cluster.members import Member
 from bucketwheel.server.cluster.ownership.manager import ClusterOwnership
 from bucketwheel.server.cluster.rpc.broadcast import workers

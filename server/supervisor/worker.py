@@ -22,7 +22,6 @@ from bucketwheel.paradigms.os_threads import NamedThread
 from bucketwheel.server import forks
 from bucketwheel.server.admin.listeners import AdminListener
 from bucketwheel.server.cluster.members import Role, role_in_etcd
-from bucketwheel.server.cluster.store import unix
 from bucketwheel.server.errors import StartupError
 from bucketwheel.server.logs import log, printable_traceback
 from bucketwheel.server.process.exiting import Exit, exit_now
@@ -31,6 +30,7 @@ from bucketwheel.server.process.log_formats import log_to_stderr, queue_root_han
 from bucketwheel.server.server import Server
 from bucketwheel.server.settings import Settings
 from bucketwheel.server.signals import end_with_parent
+from bucketwheel.server.supervisor import store
 from bucketwheel.server.supervisor.accept_balancer import AcceptBalancer, WorkerSlot
 from bucketwheel.server.supervisor.messages import (
     HEARTBEATS,
@@ -101,7 +101,7 @@ class Worker:
         if config.store is None:
             connect = role_in_etcd(settings).connect
         else:
-            connect = partial(unix.connect, _socket(config.store))
+            connect = partial(store.connect, _socket(config.store))
         role = Role(config.name, connect, config.server, config.slot)
         server = Server(
             served_app(config.app, settings),

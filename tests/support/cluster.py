@@ -10,11 +10,11 @@ from functools import partial
 import uvloop
 
 from bucketwheel.server.cluster.members import Role
-from bucketwheel.server.cluster.store import unix
 from bucketwheel.server.cluster.store.base import Unreachable
 from bucketwheel.server.cluster.store.memory import Memory
 from bucketwheel.server.cluster_wiring import ClusterWiring
 from bucketwheel.server.loop_calls import LoopCalls
+from bucketwheel.server.supervisor import store as supervisors
 from bucketwheel.server.supervisor.wiring import WorkerWiring
 
 
@@ -47,9 +47,9 @@ class SharedMemory:
     def connect(self):
         ours, theirs = socket.socketpair()
         self._calls.call(
-            lambda: self._serving.add(asyncio.create_task(unix.serve(self.memory, ours)))
+            lambda: self._serving.add(asyncio.create_task(supervisors.serve(self.memory, ours)))
         )
-        return unix.connect(theirs)
+        return supervisors.connect(theirs)
 
     def run(self, function):
         """Return what `await function(memory)` does."""

@@ -77,12 +77,12 @@ class EtcdJobStore(Store):
         self._replay(id)
         return super().describe(id, first, state)
 
-    def _insert(self, rows: Sequence[NewRow]) -> None:
+    def insert_rows(self, rows: Sequence[NewRow]) -> None:
         layout = self._layouts[rows[0][0]]
         self._journal.write(layout.append(Added(*row[1:]) for row in rows))
-        super()._insert(rows)
+        super().insert_rows(rows)
 
-    def _update(self, rows: Sequence[MovedRow]) -> None:
+    def update_rows(self, rows: Sequence[MovedRow]) -> None:
         """Each move stands by itself, so they need not all go in one transaction."""
         moves: defaultdict[int, list[Moved]] = defaultdict(list)
         for row in rows:
@@ -90,21 +90,21 @@ class EtcdJobStore(Store):
         self._journal.write(
             step for id, events in moves.items() for step in self._layouts[id].append(events)
         )
-        super()._update(rows)
+        super().update_rows(rows)
 
-    def _sweep(self, id: int, old: State, new: State) -> None:
+    def sweep_rows(self, id: int, old: State, new: State) -> None:
         self._sweeps.append(Swept(old, new))
-        super()._sweep(id, old, new)
+        super().sweep_rows(id, old, new)
 
-    def _save_changed(self, job: Job) -> None:
+    def save_changed(self, job: Job) -> None:
         sweeps, self._sweeps = self._sweeps, []
         self._journal.write(self._layouts[job.id].change(job, sweeps))
-        super()._save_changed(job)
+        super().save_changed(job)
 
     @contextmanager
-    def _transaction(self) -> Iterator[None]:
+    def transaction(self) -> Iterator[None]:
         try:
-            with super()._transaction():
+            with super().transaction():
                 yield
         except Unavailable as error:
             raise LeadershipLost(f"cannot keep the index of the jobs: {error}") from None
@@ -112,7 +112,7 @@ class EtcdJobStore(Store):
     # From the journal into the index
 
     def _index(self, id: int, job: Job | None) -> None:
-        with self._transaction():
+        with self.transaction():
             self._db.execute("INSERT INTO jobs (id, state, record) VALUES (?, 'draft', '')", [id])
         if job is None:
             return
@@ -121,7 +121,7 @@ class EtcdJobStore(Store):
             query = "SELECT state, count(*) FROM partitions WHERE job = ? GROUP BY state"
             counts = dict(self._db.execute(query, [id]).fetchall())
             job.counts = {state: counts.get(state, 0) for state in State}
-        with self._transaction():
+        with self.transaction():
             self._save(job)
 
     def _replay(self, id: int) -> dict[int, int]:
@@ -131,7 +131,7 @@ class EtcdJobStore(Store):
         has_more = layout.length is None
         while has_more:
             entries = self._journal.read(layout.unread)
-            with self._transaction():
+            with self.transaction():
                 for entry in entries:
                     self._apply(id, layout.take_in(entry), running_on)
             has_more = len(entries) == KEYS_A_READ
@@ -151,6 +151,6 @@ class EtcdJobStore(Store):
                         if lease:
                             running_on[number] = lease
                     case Swept(old, new):
-                        super()._sweep(id, old, new)
-            super()._insert(added)
-            super()._update(list(moved.values()))
+                        super().sweep_rows(id, old, new)
+            super().insert_rows(added)
+            super().update_rows(list(moved.values()))

@@ -26,6 +26,7 @@ from bucketwheel.server.cluster.jobs.channel import (
     Orders,
     Reports,
 )
+from bucketwheel.server.cluster.lease import LeaseObserver
 from bucketwheel.server.cluster.members import Member
 from bucketwheel.server.cluster.node import Node
 from bucketwheel.server.cluster.rpc.calls import Call, CallError
@@ -242,7 +243,7 @@ class JobLeader:
             raise RequestError(f"node {self._node.name} stopped leading", IN_DOUBT) from None
 
 
-class Uptime:
+class Uptime(LeaseObserver):
     """Since when the cluster has had any node up. Each keeps a copy, which ends with its lease."""
 
     def __init__(self, node: Node) -> None:
@@ -263,9 +264,6 @@ class Uptime:
 
     def lease_replaced(self) -> None:
         self._node.spawn(self._copy())
-
-    def lease_renewed(self) -> None:
-        pass
 
     async def _copy(self) -> None:
         with suppress(StoreError):  # The others have it too, and a leader looks again.

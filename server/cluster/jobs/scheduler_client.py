@@ -3,7 +3,7 @@
 any node                   the leader (leader.py)                 every node (follower.py)
 ClusterSchedulerClient --requests-->  RequestHandler, Scheduler  <--channel.py-->  JobRunner
                                          |
-                   shared_store.py, or etcd_store.py with --etcd
+                   jobs/store.py, or etcd_store.py with --etcd
 """
 
 import time
@@ -13,14 +13,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from bucketwheel.server.cluster.admin.finding import list_all
 from bucketwheel.server.cluster.jobs.channel import NOT_LEADER
-from bucketwheel.server.cluster.jobs.device_list import DeviceLister
 from bucketwheel.server.cluster.jobs.etcd_store import EtcdJobStore
 from bucketwheel.server.cluster.jobs.follower import Follower
 from bucketwheel.server.cluster.jobs.journal import Journal, read_head
 from bucketwheel.server.cluster.jobs.leader import ASK, IN_DOUBT, JobLeader, JobRequest
-from bucketwheel.server.cluster.jobs.shared_store import SharedStore, check_folder
 from bucketwheel.server.cluster.node import Node
+from bucketwheel.server.cluster.rpc.broadcast import causes
 from bucketwheel.server.cluster.rpc.calls import CallError, NoAnswer, NotDelivered
 from bucketwheel.server.cluster.rpc.peers import Peers
 from bucketwheel.server.cluster.store.base import StoreError
@@ -32,7 +32,7 @@ from bucketwheel.server.jobs.model import Lives
 from bucketwheel.server.jobs.requests import Request
 from bucketwheel.server.jobs.runner import JobRunner, RunnerContext
 from bucketwheel.server.jobs.scheduler_client import SchedulerClient
-from bucketwheel.server.jobs.store import DATABASE_FILE, Store
+from bucketwheel.server.jobs.store import DATABASE_FILE, Store, check_folder
 from bucketwheel.server.jobs.submission import Groups
 
 TAKEOVER_SECONDS = 10.0  # A request waits this long for a leader, after a dead one's two leases.
@@ -46,8 +46,7 @@ class ClusterSchedulerClient(SchedulerClient):
     _is_in_folder: bool
     _peers: Peers  # these by join(),
     _node: Node
-    _device_lister: DeviceLister  # and these by start().
-    _runner: JobRunner
+    _runner: JobRunner  # and these by start().
     _leader: JobLeader | None = None
 
     @contextmanager
@@ -99,7 +98,6 @@ class ClusterSchedulerClient(SchedulerClient):
 
     async def _start(self) -> None:
         has_jobs = bool(self._catalogue.templates)
-        self._device_lister = DeviceLister(self._peers, super().list_devices)
         Follower(self._peers, self._runner)
         self._leader = JobLeader(
             self._peers, self._open_store, self._catalogue.dispatch, has_jobs=has_jobs
@@ -108,7 +106,7 @@ class ClusterSchedulerClient(SchedulerClient):
     def _open_store(self, term: int, is_wanted: bool) -> Store | None:
         if self._folder is not None and self._is_in_folder:
             if is_wanted or (self._folder / DATABASE_FILE).exists():
-                return SharedStore(self._folder, lambda: self._node.term == term)
+                return Store(self._folder, is_leading=lambda: self._node.term == term)
         elif (journal := Journal(self._node, term)).exists or is_wanted:
             return EtcdJobStore(journal, may_spill=self._folder is not None)
         return None
@@ -155,10 +153,18 @@ class ClusterSchedulerClient(SchedulerClient):
         return {member.name: member.started_at for member in self._node.members.values()}
 
     def list_devices(self) -> Groups:
-        try:
-            return self._device_lister.take(self._max_wait)
-        except StoreError:
-            raise Unavailable(STOPPING) from None
+        """Raises Unavailable rather than leave out the devices of a node that is silent."""
+        deadline = time.monotonic() + self._max_wait
+        while True:
+            try:
+                rows, failures = self._node.run(partial(list_all, self._peers))
+            except StoreError:
+                raise Unavailable(STOPPING) from None
+            if not failures:
+                return {row["id"]: row["group"] for row in rows}
+            if time.monotonic() > deadline:
+                raise Unavailable(f"Cannot list the devices to choose from: {causes(failures)}.")
+            time.sleep(RETRY_SECONDS)
 
     def is_known(self, id: str) -> bool:
         return self._node.holder_of(id) is not None

@@ -15,7 +15,7 @@ from enum import IntEnum, auto
 from functools import partial
 from itertools import count
 
-from bucketwheel.server.clock import now
+from bucketwheel.fastcore.clock import now
 from bucketwheel.server.cluster.node import Node
 from bucketwheel.server.cluster.ownership.gate import LOST, FrameGate
 from bucketwheel.server.cluster.records import NEW_LOGIN, NOBODY, ClaimRecord, Ticket, encode_record

@@ -12,8 +12,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from bucketwheel.fastcore.clock import now
 from bucketwheel.fastcore.mailbox import Mailbox
-from bucketwheel.server.clock import now
 from bucketwheel.server.devices.connection import CloseReason, Connection
 from bucketwheel.server.devices.device import Device
 from bucketwheel.server.errors import Superseded

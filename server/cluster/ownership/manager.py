@@ -10,8 +10,9 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
+from bucketwheel.fastcore.clock import now
 from bucketwheel.fastcore.mailbox import Mailbox
-from bucketwheel.server.clock import now
+from bucketwheel.server.cluster.lease import LeaseObserver
 from bucketwheel.server.cluster.node import Node
 from bucketwheel.server.cluster.ownership.claims import Context, DeviceClaims
 from bucketwheel.server.cluster.ownership.gate import FrameGate
@@ -33,7 +34,7 @@ SWEEP_SECONDS = 300.0
 SWEPT_AT_ONCE = 2000
 
 
-class ClusterOwnership(Ownership):
+class ClusterOwnership(Ownership, LeaseObserver):
     _gate: FrameGate  # These two are set by start().
     _context: Context
 

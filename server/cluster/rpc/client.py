@@ -3,11 +3,20 @@
 import asyncio
 import os
 import ssl
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 from bucketwheel.server.cluster.members import Member
 from bucketwheel.server.cluster.rpc.calls import decode
-from bucketwheel.server.cluster.rpc.connection import BREAKS, AuthenticationError, SignedConnection
+from bucketwheel.server.cluster.rpc.connection import (
+    BREAKS,
+    AuthenticationError,
+    FramedConnection,
+    SignedConnection,
+)
 from bucketwheel.server.cluster.rpc.listener import NodeListener
 from bucketwheel.server.errors import StartupError
 from bucketwheel.server.forks import withhold
@@ -15,43 +24,38 @@ from bucketwheel.server.net.certificates import client_context
 
 CONNECT_SECONDS = 5.0
 
-Outcome = tuple[int, object]
+Outcome = tuple[int, Any]  # A status, and the answer or the cause of the refusal.
 
 
 class RpcClient:
-    """Calls to one node under one lease, on the node's loop. It never reconnects."""
+    """The calling end of one connection. It carries many calls at once, and never reconnects."""
 
-    def __init__(self) -> None:
+    def __init__(self, decode: Callable[[bytes], Any] = decode) -> None:
         self.awaited: dict[int, asyncio.Future[Outcome | None]] = {}  # None if it has closed.
         self.answers = 0
         self.why_ended = ""
         self.task: asyncio.Task[None] | None = None
-        self._connection: SignedConnection | None = None
+        self._decode = decode
+        self._connection: FramedConnection | None = None
         self._settled = asyncio.Event()
 
-    async def run(self, member: Member, node_listener: NodeListener, secret: bytes) -> None:
-        connection = None
+    async def run(self, connect: Callable[[], Awaitable[FramedConnection]], url: str) -> None:
         try:
-            async with asyncio.timeout(CONNECT_SECONDS):
-                host, port = (url := urlsplit(member.url)).hostname, url.port
-                tls = (
-                    client_context(node_listener.authority, "--node-tls-ca")
-                    if node_listener.authority
-                    else None
-                )
-                connection = withhold(
-                    SignedConnection(*await asyncio.open_connection(host, port, ssl=tls))
-                )
-                await connection.greet(secret, member.lease)
-            self._connection = connection
-            self._settled.set()
-            while True:
-                await self.deliver(await connection.receive())
+            with closing(await connect()) as connection:
+                self._connection = connection
+                self._settled.set()
+                while True:
+                    await self.deliver(await connection.receive())
         except (*BREAKS, ValueError, StartupError) as error:
-            self.end(_describe(error, member.url))
+            self.end(_describe(error, url))
+
+    @contextmanager
+    def awaiting(self, number: int) -> Iterator[asyncio.Future[Outcome | None]]:
+        self.awaited[number] = asyncio.get_running_loop().create_future()
+        try:
+            yield self.awaited[number]
         finally:
-            if connection:
-                connection.close()
+            del self.awaited[number]
 
     async def send(self, message: bytes) -> None:
         """If this raises or is cancelled, none of it was written."""
@@ -61,7 +65,7 @@ class RpcClient:
         await self._connection.send(message)
 
     async def deliver(self, message: bytes) -> None:
-        number, status, body = decode(message)
+        number, status, body = self._decode(message)
         self.answers += 1
         if (outcome := self.awaited.get(number)) and not outcome.done():
             outcome.set_result((status, body))
@@ -76,6 +80,20 @@ class RpcClient:
                 outcome.set_result(None)
         if self.task and self.task is not asyncio.current_task():
             self.task.cancel()
+
+
+async def connect_to(member: Member, authority: Path | None, secret: bytes) -> SignedConnection:
+    async with asyncio.timeout(CONNECT_SECONDS):
+        url = urlsplit(member.url)
+        tls = client_context(authority, "--node-tls-ca") if authority else None
+        streams = await asyncio.open_connection(url.hostname, url.port, ssl=tls)
+        connection = withhold(SignedConnection(*streams))
+        try:
+            await connection.greet(secret, member.lease)
+        except BaseException:
+            connection.close()
+            raise
+    return connection
 
 
 def mismatch(member: Member, node_listener: NodeListener) -> str | None:

@@ -31,14 +31,57 @@ class AuthenticationError(ConnectionError):
     """The other end is not who it should be."""
 
 
-class SignedConnection:
-    _sending: Iterator[bytes]  # A key for each message.
-    _receiving: Iterator[bytes]
+class FramedConnection:
+    """Messages on a stream, each after its length. Unsigned, for a socket pair."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader = reader
         self._writer = writer
         self._turn = asyncio.Lock()
+
+    async def send(self, message: bytes) -> None:
+        """Wait for room, then write it whole. If this raises or is cancelled, none was written."""
+        async with self._turn:
+            await self._writer.drain()
+            if self._writer.is_closing():
+                raise ConnectionResetError("the connection has closed")
+            self._writer.write(len(message).to_bytes(LENGTH_BYTES) + self._signed(message))
+
+    async def receive(self) -> bytes:
+        return await self._reader.readexactly(await self._receive_length())
+
+    def fileno(self) -> int:
+        """-1 once it is closing."""
+        if self._writer.is_closing():
+            return -1
+        return int(self._writer.get_extra_info("socket").fileno())
+
+    def close(self) -> None:
+        self._writer.transport.abort()
+
+    def _signed(self, message: bytes) -> bytes:
+        return message
+
+    async def _receive_length(self) -> int:
+        return int.from_bytes(await self._reader.readexactly(LENGTH_BYTES))
+
+
+class SignedConnection(FramedConnection):
+    """Between two nodes.
+
+        caller: GREETING, its nonce  ->
+                                     <-  callee: its nonce, its proof
+        caller: its proof            ->
+        then, each way: length, signature, message
+
+    Each direction's key comes from the cluster's secret, both nonces and the lease of the node
+    that is called. So the secret never travels, and no other process on that port can answer, not
+    even the same node after a restart. A signature covers the message's place in the stream, so
+    none can be replayed, dropped or reordered. Only TLS hides what is said.
+    """
+
+    _sending: Iterator[bytes]  # A key for each message.
+    _receiving: Iterator[bytes]
 
     async def greet(self, secret: bytes, lease: int) -> None:
         ours = secrets.token_bytes(NONCE_BYTES)
@@ -60,18 +103,8 @@ class SignedConnection:
         await self.send(b"")
         await self.receive(most=0)
 
-    async def send(self, message: bytes) -> None:
-        """Wait for room, then write it whole. If this raises or is cancelled, none was written."""
-        async with self._turn:
-            await self._writer.drain()
-            if self._writer.is_closing():
-                raise ConnectionResetError("the connection has closed")
-            signature = hmac.digest(next(self._sending), message, "sha256")
-            self._writer.write(len(message).to_bytes(LENGTH_BYTES) + signature + message)
-
     async def receive(self, most: int = MAX_MESSAGE_BYTES) -> bytes:
-        length = int.from_bytes(await self._reader.readexactly(LENGTH_BYTES))
-        if length <= most:
+        if (length := await self._receive_length()) <= most:
             signature = await self._reader.readexactly(SIGNATURE_BYTES)
             message = await self._reader.readexactly(length)
             expected = hmac.digest(next(self._receiving), message, "sha256")
@@ -79,14 +112,8 @@ class SignedConnection:
                 return message
         raise AuthenticationError("the other end failed to prove who it is")
 
-    def fileno(self) -> int:
-        """-1 once it is closing."""
-        if self._writer.is_closing():
-            return -1
-        return int(self._writer.get_extra_info("socket").fileno())
-
-    def close(self) -> None:
-        self._writer.transport.abort()
+    def _signed(self, message: bytes) -> bytes:
+        return hmac.digest(next(self._sending), message, "sha256") + message
 
 
 def _keys(secret: bytes, speaker: bytes, lease: int, nonces: bytes) -> Iterator[bytes]:

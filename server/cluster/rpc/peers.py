@@ -11,6 +11,7 @@ them run on the node's loop, which also renews the lease, so they must never blo
 import asyncio
 import itertools
 from collections.abc import Awaitable, Callable, Iterable, Set
+from functools import partial
 from typing import TypeVar
 
 import msgspec
@@ -25,7 +26,7 @@ from bucketwheel.server.cluster.rpc.calls import (
     NotDelivered,
     encode,
 )
-from bucketwheel.server.cluster.rpc.client import Outcome, RpcClient, mismatch
+from bucketwheel.server.cluster.rpc.client import Outcome, RpcClient, connect_to, mismatch
 from bucketwheel.server.cluster.rpc.connection import BREAKS
 from bucketwheel.server.cluster.rpc.listener import NodeListener
 from bucketwheel.server.cluster.rpc.server import NOT_TAKEN, OK, RpcServer, Secret
@@ -149,18 +150,18 @@ class Peers:
     ) -> Outcome:
         is_me = member.name == self.node.name
         client = RpcClient() if is_me else self._client_for(member)
-        client.awaited[number] = asyncio.get_running_loop().create_future()
         answers = client.answers
         failure: type[CallError] = NotDelivered
         try:
-            async with asyncio.timeout(timeout):
-                if is_me:
-                    self._answering.begin(message, member.lease, client.deliver)
-                else:
-                    await client.send(message)
-                failure = NoAnswer
-                if outcome := await client.awaited[number]:
-                    return outcome
+            with client.awaiting(number) as answered:
+                async with asyncio.timeout(timeout):
+                    if is_me:
+                        self._answering.begin(message, member.lease, client.deliver)
+                    else:
+                        await client.send(message)
+                    failure = NoAnswer
+                    if outcome := await answered:
+                        return outcome
             why = client.why_ended
         except TimeoutError:
             why = "did not answer in time"
@@ -169,7 +170,6 @@ class Peers:
         except BREAKS:
             why = client.why_ended or "closed the connection"
         finally:
-            del client.awaited[number]
             if not client.awaited and self._current.get(member.lease) is not client:
                 client.end("is no longer called on this connection")
         raise failure(f"node {member.name} {why}")
@@ -186,7 +186,8 @@ class Peers:
             raise NotDelivered(f"node {member.name} {why}")
         new = self._current[member.lease] = RpcClient()
         self._open[new] = member.lease
-        new.task = self.node.spawn(new.run(member, self._node_listener, self._secret.value))
+        connect = partial(connect_to, member, self._node_listener.authority, self._secret.value)
+        new.task = self.node.spawn(new.run(connect, member.url))
         new.task.add_done_callback(lambda _: self._forget(new))
         return new
 

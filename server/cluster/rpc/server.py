@@ -14,6 +14,7 @@ from typing import Any
 
 import msgspec
 
+from bucketwheel.server.cluster.lease import LeaseObserver
 from bucketwheel.server.cluster.node import Node
 from bucketwheel.server.cluster.rpc.calls import Call, decode, encode
 from bucketwheel.server.cluster.rpc.connection import BREAKS, AuthenticationError, SignedConnection
@@ -34,7 +35,7 @@ PROOF_SECONDS = 10.0
 REFRESH_SECONDS = 1.0
 
 
-class Secret:
+class Secret(LeaseObserver):
     """The key that signs calls. The first node writes it to the store, and the rest read it."""
 
     def __init__(self, node: Node) -> None:
@@ -63,9 +64,6 @@ class Secret:
 
     def lease_replaced(self) -> None:
         self._may_differ.set()
-
-    def lease_renewed(self) -> None:
-        pass
 
 
 Function = Callable[[Any], Awaitable[Any]]

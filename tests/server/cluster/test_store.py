@@ -8,7 +8,7 @@ from functools import partial
 
 import pytest
 
-from bucketwheel.server.cluster.store import etcd, memory, unix
+from bucketwheel.server.cluster.store import etcd, memory
 from bucketwheel.server.cluster.store.base import (
     MAX_TRANSACTION_BYTES,
     MAX_TRANSACTION_KEYS,
@@ -19,6 +19,7 @@ from bucketwheel.server.cluster.store.base import (
     Transaction,
 )
 from bucketwheel.server.settings import Settings
+from bucketwheel.server.supervisor import store as supervisors
 from support.coordinating import Copy, change, on_a_loop, put, values
 from support.etcd import Etcd
 
@@ -29,8 +30,8 @@ LONG = 600  # A lease that no test outlasts.
 async def over_a_socket(folder=None):
     ours, theirs = socket.socketpair()
     async with memory.connect(folder) as served:
-        serving = asyncio.create_task(unix.serve(served, ours))
-        async with unix.connect(theirs) as remote:
+        serving = asyncio.create_task(supervisors.serve(served, ours))
+        async with supervisors.connect(theirs) as remote:
             yield remote
         await serving
 

@@ -12,10 +12,10 @@ from bucketwheel.clients.admin import AdminClient
 from bucketwheel.server import Server, StartupError
 from bucketwheel.server.cluster.jobs import etcd_layout, etcd_store, leader
 from bucketwheel.server.cluster.jobs.journal import HEAD_KEY, Journal
-from bucketwheel.server.cluster.jobs.shared_store import SharedStore
 from bucketwheel.server.cluster.store.base import Put, Refused, Transaction, Unreachable
 from bucketwheel.server.jobs import store
 from bucketwheel.server.jobs.errors import LeadershipLost, Unavailable
+from bucketwheel.server.jobs.store import Store
 from support.jobs import column, counts, ended, fleet_app, numbered, reaches, run
 from support.process import serving
 from support.waiting import eventually
@@ -177,12 +177,14 @@ def test_a_deposed_leader_cannot_write_to_etcd_whatever_it_believes(cluster):
 
 
 def test_a_deposed_leader_cannot_write_to_the_folder_whatever_it_believes(tmp_path):
-    with closing(SharedStore(tmp_path, lambda: True)) as old:
+    with closing(Store(tmp_path, is_leading=lambda: True)) as old:
         assert old.add_draft() == 1
         with pytest.raises(LeadershipLost):
-            SharedStore(tmp_path, lambda: False)  # Frozen before it began: it supersedes nobody.
+            Store(
+                tmp_path, is_leading=lambda: False
+            )  # Frozen before it began: it supersedes nobody.
         assert old.add_draft() == 2
-        with closing(SharedStore(tmp_path, lambda: True)) as new:
+        with closing(Store(tmp_path, is_leading=lambda: True)) as new:
             with pytest.raises(LeadershipLost):
                 old.add_draft()
             assert new.add_draft() == 3

@@ -9,7 +9,7 @@ from bucketwheel.server.cluster.store.base import Refused
 from bucketwheel.server.cluster.store.etcd.messages import AuthRequest
 from bucketwheel.server.errors import StartupError
 from bucketwheel.server.logs import log
-from bucketwheel.server.net.certificates import client_context, load_own_certificate
+from bucketwheel.server.net.certificates import client_context, file_version, load_own_certificate
 from bucketwheel.server.settings import Settings
 
 MAX_PASSWORD_CHARACTERS = 4096
@@ -42,13 +42,9 @@ class Credentials:
                 log.warning("the TLS files for etcd changed, but the old stay in use: %s", error)
         return self._context
 
-    def _versions(self) -> list[tuple[int, int, int]]:
+    def _versions(self) -> list[object]:
         paths = self._settings.etcd_ca, self._settings.etcd_cert, self._settings.etcd_key
-        try:
-            found = [path.stat() for path in paths if path]
-        except OSError:
-            return []
-        return [(each.st_ino, each.st_size, each.st_ctime_ns) for each in found]
+        return [file_version(path) for path in paths if path]
 
     def _load(self) -> ssl.SSLContext:
         authority, chain = self._settings.etcd_ca, self._settings.etcd_cert
