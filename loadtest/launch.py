@@ -6,16 +6,18 @@ However the block ends, the server and its children are gone afterwards, and so 
 import os
 import socket
 import subprocess
+import sys
 import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
+BUCKETWHEEL = [sys.executable, "-m", "bucketwheel"]
 SAMPLE_SECONDS = 0.02
 STOP_SECONDS = 2.0
 OUTPUT_BYTES = 8192
@@ -119,6 +121,12 @@ def launch(
             server.wait_for(server.is_listening, timeout)
             server.wait_for(lambda: ready is None or ready in server.output(), timeout)
             yield server
+
+
+def launch_server(*arguments: str, folder: str = "{scratch}") -> AbstractContextManager[Launched]:
+    """`bucketwheel serve`, by default with its data in the scratch folder."""
+    command = [*BUCKETWHEEL, "serve", "--port={port}", f"--data-dir={folder}", *arguments]
+    return launch(command, env=clean_environment(), ready="listening on")
 
 
 @contextmanager

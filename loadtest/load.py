@@ -119,7 +119,7 @@ class Result:
 def drive(port: int, load: Load, during: AbstractContextManager[object] | None = None) -> Result:
     """Run the load on this thread. `during` is entered for just the measured seconds."""
     allow_connections(load.devices)
-    with closing(_generator(port, load)) as generator:
+    with closing(new_generator(port, load)) as generator:
         generator.join(load.timeout)
         generator.start()
         generator.run(load.warmup)
@@ -151,7 +151,7 @@ def for_device(template: bytes, number: int) -> bytes:
     )
 
 
-def _generator(port: int, load: Load) -> Generator:
+def new_generator(port: int, load: Load) -> Generator:
     return Generator(
         port,
         _devices(load),

@@ -5,17 +5,17 @@ from typing import Literal
 
 from bucketwheel.server import forks
 from bucketwheel.server.admin.backend import AdminBackend
-from bucketwheel.server.cluster.admin.backend import ClusterBackend, send_anywhere
-from bucketwheel.server.cluster.admin.handlers import AdminHandlers
+from bucketwheel.server.cluster.admin_backend import ClusterBackend, send_anywhere
+from bucketwheel.server.cluster.admin_handlers import AdminHandlers
 from bucketwheel.server.cluster.jobs.scheduler_client import ClusterSchedulerClient
-from bucketwheel.server.cluster.members import Role, role_in_etcd
 from bucketwheel.server.cluster.node import Node
 from bucketwheel.server.cluster.ownership.manager import ClusterOwnership
-from bucketwheel.server.cluster.rpc.listener import introduction, open_node_listener
+from bucketwheel.server.cluster.records import Role, role_in_etcd
 from bucketwheel.server.cluster.rpc.peers import Peers
-from bucketwheel.server.jobs.catalogue import TemplateCatalogue
+from bucketwheel.server.cluster.rpc.server import introduction, open_node_listener
 from bucketwheel.server.jobs.pool import Pool
 from bucketwheel.server.jobs.scheduler_client import SchedulerClient
+from bucketwheel.server.jobs.templates import TemplateCatalogue
 from bucketwheel.server.ownership import Ownership
 from bucketwheel.server.runtime import Runtime
 from bucketwheel.server.wiring import Wiring

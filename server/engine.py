@@ -16,18 +16,16 @@ from bucketwheel.fastcore.watchdog import Watchdog
 from bucketwheel.paradigms.os_threads import NamedThread
 from bucketwheel.server.acceptor import Acceptor, AcceptPolicy
 from bucketwheel.server.devices.connection import CloseReason, Connection
-from bucketwheel.server.devices.connections import Connections
+from bucketwheel.server.devices.connections import Connections, Filters
 from bucketwheel.server.devices.handlers import Handlers, Stage, name_of
 from bucketwheel.server.devices.hooks import HookRunner, run_disconnect_hook
 from bucketwheel.server.devices.registry import DeviceObserver, Registry
-from bucketwheel.server.devices.stream_filters import Filters
-from bucketwheel.server.executor import Executor, ExecutorConfig
+from bucketwheel.server.executor import Executor, ExecutorConfig, SlowHandlers
 from bucketwheel.server.logs import log
 from bucketwheel.server.loop_calls import LoopCalls
 from bucketwheel.server.net.listeners import default_max_connections, set_own_keepalive
 from bucketwheel.server.ownership import EngineParts, Ownership
 from bucketwheel.server.settings import Settings
-from bucketwheel.server.slow_handlers import SlowHandlers
 from bucketwheel.server.statistics import Counts, Statistics
 
 DRAIN_POLL_SECONDS = 0.002

@@ -1,8 +1,9 @@
-"""Keep a forked child, such as a multiprocessing pool's, from acting as a part of the server.
+"""The stop signals, and what a child process inherits.
 
-A child inherits the signal handlers, so it would survive its pool's SIGTERM or pass that on to the
-server. It also inherits every descriptor, so it would keep the port, the connections and the locks
-after the server had gone. While a guard is in place, a child starts with neither.
+A forked child, such as a multiprocessing pool's, inherits the signal handlers, so it would survive
+its pool's SIGTERM or pass that on to the server. It also inherits every descriptor, so it would
+keep the port, the connections and the locks after the server had gone. While a guard is in place, a
+child starts with neither.
 
 Only the forking thread exists in a child, and any lock may have been held, so nothing here locks.
 Descriptors are replaced by /dev/null and not closed, because objects in the child still have their
@@ -12,15 +13,58 @@ numbers, and would close or write to whatever was opened next.
 import os
 import signal
 import socket
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 from weakref import WeakSet
 
 from bucketwheel.fastcore.child_signals import obey_only_parent
-from bucketwheel.server.signals import STOP_SIGNALS
+
+STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
+PR_SET_PDEATHSIG = 1
+
+
+@contextmanager
+def stop_signals_blocked() -> Iterator[None]:
+    """A thread or process that is started in the block begins with them blocked."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def on_stop_signals(function: Callable[[int], None]) -> None:
+    """Call it with 1 for the first signal, and 2 for the second.
+
+    SIGHUP is left alone under nohup, or if the app has a handler for it.
+    """
+    count = 0
+
+    def handle(number: int, _: object) -> None:
+        nonlocal count
+        # A terminal that closes sends SIGHUP twice: from the shell and from the kernel.
+        if not (count and number == signal.SIGHUP):
+            count += 1
+            function(count)
+
+    for number in STOP_SIGNALS:
+        if number != signal.SIGHUP or signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, handle)
+
+
+def end_with_parent(parent: int, number: int) -> None:
+    """On Linux, have the kernel send this process that signal when its parent exits."""
+    if sys.platform == "linux":
+        import ctypes  # Only a child process pays for it.
+
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, ctypes.c_ulong(number))
+    if os.getppid() != parent:
+        os._exit(1)
+
 
 WILDCARDS = ("0.0.0.0", "::")
 

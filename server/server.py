@@ -31,21 +31,19 @@ from bucketwheel.paradigms.os_threads import NamedThread
 from bucketwheel.server import forks
 from bucketwheel.server.admin.listeners import AdminListener
 from bucketwheel.server.app import App
+from bucketwheel.server.devices.connections import Filters
 from bucketwheel.server.devices.device import Device
-from bucketwheel.server.devices.stream_filters import Filters
 from bucketwheel.server.engine import DRAIN_POLL_SECONDS, Engine
 from bucketwheel.server.errors import SettingError, StartupError
-from bucketwheel.server.jobs.catalogue import TemplateCatalogue
 from bucketwheel.server.jobs.polling import Poller
 from bucketwheel.server.jobs.pool import Pool
 from bucketwheel.server.jobs.service import Jobs
-from bucketwheel.server.log_queue import flush_logs
+from bucketwheel.server.jobs.templates import TemplateCatalogue
+from bucketwheel.server.log_queue import flush_logs, queued_server_log
 from bucketwheel.server.logs import RateLimit, log
 from bucketwheel.server.net.listeners import format_address, listen, unmapped
-from bucketwheel.server.queued_logging import queued_server_log
 from bucketwheel.server.runtime import Runtime
-from bucketwheel.server.setting_types import AllSettings, ChangeableSettings
-from bucketwheel.server.settings import Settings
+from bucketwheel.server.settings import AllSettings, ChangeableSettings, Settings
 from bucketwheel.server.statistics import Statistics
 from bucketwheel.server.wiring import Wiring
 

@@ -7,13 +7,15 @@ config file (max_buffered) and a keyword of Server. A Settings object that exist
 # ruff: noqa: RUF009 (setting() returns a dataclass field)
 
 import socket
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from enum import StrEnum
+from ipaddress import IPv4Network, IPv6Network
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypedDict, TypeVar
 
+from bucketwheel.paradigms import Paradigm
 from bucketwheel.paradigms.names import did_you_mean
+from bucketwheel.paradigms.strategies import Strategy
 from bucketwheel.server.errors import SettingError, without_password
 from bucketwheel.server.setting_kinds import (
     ADDRESS,
@@ -39,16 +41,28 @@ from bucketwheel.server.setting_kinds import (
 T = TypeVar("T")
 
 
-class Topic(StrEnum):
-    """The headings of `serve --help`, in order."""
+@dataclass(frozen=True)
+class Topic:
+    """A heading of `serve --help`, which declares the settings that stand under it."""
 
-    LISTENING = "Listening"
-    SCHEDULING = "Paradigm, threads and strategy"
-    OPERATING = "Data, admin API and logs"
-    MEMORY = "Memory"
-    TIMEOUTS = "Time-outs"
-    SECURITY = "TLS, proxies and tokens"
-    CLUSTER = "Processes and clusters"
+    title: str
+
+    def setting(self, default: T, kind: Kind, help: str, is_changeable: bool = False) -> T:
+        declaration = Declaration(self, default, kind, help, is_changeable)
+        return field(default=default, metadata={"declaration": declaration})
+
+    def changeable(self, default: T, kind: Kind, help: str) -> T:
+        return self.setting(default, kind, help, is_changeable=True)
+
+
+LISTENING = Topic("Listening")
+SCHEDULING = Topic("Paradigm, threads and strategy")
+OPERATING = Topic("Data, admin API and logs")
+MEMORY = Topic("Memory")
+TIMEOUTS = Topic("Time-outs")
+SECURITY = Topic("TLS, proxies and tokens")
+CLUSTER = Topic("Processes and clusters")
+TOPICS = LISTENING, SCHEDULING, OPERATING, MEMORY, TIMEOUTS, SECURITY, CLUSTER
 
 
 @dataclass(frozen=True)
@@ -70,274 +84,176 @@ class Declaration:
             raise SettingError(f"{source} must be {self.kind.expected}, not {shown}.") from None
 
 
-def setting(topic: Topic, default: T, kind: Kind, help: str, *, is_changeable: bool = False) -> T:
-    declaration = Declaration(topic, default, kind, help, is_changeable)
-    return field(default=default, metadata={"declaration": declaration})
-
-
-def changeable(topic: Topic, default: T, kind: Kind, help: str) -> T:
-    return setting(topic, default, kind, help, is_changeable=True)
-
-
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     """How a server runs. Each field also takes its text form, such as "256MiB" or "20ms"."""
 
-    host: str = setting(Topic.LISTENING, "127.0.0.1", ADDRESS, "Address to listen on.")
-    port: int = setting(
-        Topic.LISTENING, 7450, whole_number(0, 65535), "Port to listen on; 0 picks a free one."
+    host: str = LISTENING.setting("127.0.0.1", ADDRESS, "Address to listen on.")
+    port: int = LISTENING.setting(
+        7450, whole_number(0, 65535), "Port to listen on; 0 picks a free one."
     )
-    data_dir: Path | None = setting(
-        Topic.OPERATING,
-        None,
-        PATH,
-        "Folder to make, lock and keep data in; the command uses ./bucketwheel-data.",
+    data_dir: Path | None = OPERATING.setting(
+        None, PATH, "Folder to make, lock and keep data in; the command uses ./bucketwheel-data."
     )
-    admin_port: int | None = setting(
-        Topic.OPERATING,
-        None,
-        whole_number(0, 65535),
-        "Also serve the admin API on this TCP port, with a token.",
+    admin_port: int | None = OPERATING.setting(
+        None, whole_number(0, 65535), "Also serve the admin API on this TCP port, with a token."
     )
-    admin_host: str = setting(
-        Topic.OPERATING, "127.0.0.1", ADDRESS, "Address that the admin port listens on."
+    admin_host: str = OPERATING.setting(
+        "127.0.0.1", ADDRESS, "Address that the admin port listens on."
     )
-    paradigm: str | type[Any] = changeable(
-        Topic.SCHEDULING,
+    paradigm: str | type[Any] = SCHEDULING.changeable(
         "thread-pool",
         NAME_OR_CLASS,
         "Which thread runs a frame: one of the four above, or your own module:Class.",
     )
-    threads: int | None = changeable(
-        Topic.SCHEDULING,
-        None,
-        COUNT,
-        "Most threads that run handlers; each paradigm has its own default.",
+    threads: int | None = SCHEDULING.changeable(
+        None, COUNT, "Most threads that run handlers; each paradigm has its own default."
     )
-    min_threads: int = changeable(
-        Topic.SCHEDULING, 1, COUNT, "Threads that thread-pool keeps when idle."
+    min_threads: int = SCHEDULING.changeable(1, COUNT, "Threads that thread-pool keeps when idle.")
+    objects_per_thread: int = SCHEDULING.changeable(
+        1, COUNT, "Devices that thread-per-object gives a thread before it starts the next."
     )
-    objects_per_thread: int = changeable(
-        Topic.SCHEDULING,
-        1,
-        COUNT,
-        "Devices that thread-per-object gives a thread before it starts the next.",
+    job_threads: int = SCHEDULING.setting(
+        256, whole_number(1, 10_000), "Most threads that run jobs and polls."
     )
-    job_threads: int = setting(
-        Topic.SCHEDULING, 256, whole_number(1, 10_000), "Most threads that run jobs and polls."
-    )
-    strategy: str | type[Any] = changeable(
-        Topic.SCHEDULING,
+    strategy: str | type[Any] = SCHEDULING.changeable(
         "round-robin",
         NAME_OR_CLASS,
         "Whose turn is next: round-robin, fair, priority, deadline, biggest-queue, min-latency, "
         "min-cost, chain, or your own module:Class.",
     )
-    max_wait: float = changeable(
-        Topic.SCHEDULING,
-        5.0,
-        DURATION,
-        "Devices that have waited this long get every fourth turn; 0 turns that off.",
+    max_wait: float = SCHEDULING.changeable(
+        5.0, DURATION, "Devices that have waited this long get every fourth turn; 0 turns that off."
     )
-    ageing: float = changeable(
-        Topic.SCHEDULING,
-        1.0,
-        NUMBER,
-        "Priority that a device gains for each second it waits; 0 is strict priority.",
+    ageing: float = SCHEDULING.changeable(
+        1.0, NUMBER, "Priority that a device gains for each second it waits; 0 is strict priority."
     )
-    buckets: int = setting(
-        Topic.SCHEDULING, 64, whole_number(1, 65536), "Buckets in the table of waiting devices."
+    buckets: int = SCHEDULING.setting(
+        64, whole_number(1, 65536), "Buckets in the table of waiting devices."
     )
-    backlog: int = setting(
-        Topic.LISTENING, 4096, COUNT, "Connections that may wait in the OS to be accepted."
+    backlog: int = LISTENING.setting(
+        4096, COUNT, "Connections that may wait in the OS to be accepted."
     )
-    max_buffered: int = setting(
-        Topic.MEMORY,
-        256 * 2**20,
-        size(1024),
-        "Bytes that the whole server may buffer before reading pauses.",
+    max_buffered: int = MEMORY.setting(
+        256 * 2**20, size(1024), "Bytes that the whole server may buffer before reading pauses."
     )
-    device_backlog: int = setting(
-        Topic.MEMORY, 1024, COUNT, "Frames that may wait for one device before its reading pauses."
+    device_backlog: int = MEMORY.setting(
+        1024, COUNT, "Frames that may wait for one device before its reading pauses."
     )
-    forget_after: float = setting(
-        Topic.MEMORY, 3600.0, DURATION, "How long an offline device's state is kept."
+    forget_after: float = MEMORY.setting(
+        3600.0, DURATION, "How long an offline device's state is kept."
     )
-    max_offline_devices: int = setting(
-        Topic.MEMORY, 100_000, whole_number(0), "Most offline devices whose state is kept."
+    max_offline_devices: int = MEMORY.setting(
+        100_000, whole_number(0), "Most offline devices whose state is kept."
     )
-    max_devices: int = setting(
-        Topic.MEMORY,
-        500_000,
-        COUNT,
-        "Most devices that identify keeps online; past it, idle ones go offline.",
+    max_devices: int = MEMORY.setting(
+        500_000, COUNT, "Most devices that identify keeps online; past it, idle ones go offline."
     )
-    login_timeout: float = setting(
-        Topic.TIMEOUTS,
-        30.0,
-        DURATION,
-        "How long a peer may take to log in, TLS included; 0 is no limit.",
+    login_timeout: float = TIMEOUTS.setting(
+        30.0, DURATION, "How long a peer may take to log in, TLS included; 0 is no limit."
     )
-    frame_timeout: float = setting(
-        Topic.TIMEOUTS, 60.0, DURATION, "How long a peer may be silent in mid-frame; 0 is no limit."
+    frame_timeout: float = TIMEOUTS.setting(
+        60.0, DURATION, "How long a peer may be silent in mid-frame; 0 is no limit."
     )
-    write_timeout: float = setting(
-        Topic.TIMEOUTS,
-        60.0,
-        DURATION,
-        "How long a peer may take none of its waiting replies; 0 is no limit.",
+    write_timeout: float = TIMEOUTS.setting(
+        60.0, DURATION, "How long a peer may take none of its waiting replies; 0 is no limit."
     )
-    idle_timeout: float = setting(
-        Topic.TIMEOUTS,
-        0.0,
-        DURATION,
-        "How long a peer may be silent between frames; 0 is no limit.",
+    idle_timeout: float = TIMEOUTS.setting(
+        0.0, DURATION, "How long a peer may be silent between frames; 0 is no limit."
     )
-    keepalive_idle: int = setting(
-        Topic.TIMEOUTS,
-        120,
-        whole_seconds(0, 32767),
-        "Silence before TCP keepalive probes a peer; 0 turns it off.",
+    keepalive_idle: int = TIMEOUTS.setting(
+        120, whole_seconds(0, 32767), "Silence before TCP keepalive probes a peer; 0 turns it off."
     )
-    keepalive_interval: int = setting(
-        Topic.TIMEOUTS, 30, whole_seconds(1, 32767), "Time between keepalive probes."
+    keepalive_interval: int = TIMEOUTS.setting(
+        30, whole_seconds(1, 32767), "Time between keepalive probes."
     )
-    keepalive_probes: int = setting(
-        Topic.TIMEOUTS,
-        4,
-        whole_number(1, 127),
-        "Unanswered keepalive probes that close a connection.",
+    keepalive_probes: int = TIMEOUTS.setting(
+        4, whole_number(1, 127), "Unanswered keepalive probes that close a connection."
     )
-    max_connections: int | None = setting(
-        Topic.LISTENING,
-        None,
-        COUNT,
-        "Most open connections; the default comes from the descriptor limit.",
+    max_connections: int | None = LISTENING.setting(
+        None, COUNT, "Most open connections; the default comes from the descriptor limit."
     )
-    slow_handler: float = setting(
-        Topic.OPERATING,
-        30.0,
-        DURATION,
-        "How long a handler may run before its stack is logged; 0 is no limit.",
+    slow_handler: float = OPERATING.setting(
+        30.0, DURATION, "How long a handler may run before its stack is logged; 0 is no limit."
     )
-    log_format: str = setting(
-        Topic.OPERATING,
-        "text",
-        one_of("text", "json"),
-        "How the command writes its log: text or json.",
+    log_format: str = OPERATING.setting(
+        "text", one_of("text", "json"), "How the command writes its log: text or json."
     )
-    log_level: str = setting(
-        Topic.OPERATING,
+    log_level: str = OPERATING.setting(
         "info",
         one_of("debug", "info", "warning", "error"),
         "The least that the command logs: debug, info, warning or error.",
     )
-    drain_timeout: float = setting(
-        Topic.TIMEOUTS,
-        30.0,
-        DURATION,
-        "How long a stop, or a new login, may take to drain its sockets.",
+    drain_timeout: float = TIMEOUTS.setting(
+        30.0, DURATION, "How long a stop, or a new login, may take to drain its sockets."
     )
-    tls_cert: Path | None = setting(
-        Topic.SECURITY,
-        None,
-        PATH,
-        "Serve TLS with this PEM certificate chain. A renewed file needs no restart.",
+    tls_cert: Path | None = SECURITY.setting(
+        None, PATH, "Serve TLS with this PEM certificate chain. A renewed file needs no restart."
     )
-    tls_key: Path | None = setting(
-        Topic.SECURITY, None, PATH, "Its PEM private key, unless that is in its file."
+    tls_key: Path | None = SECURITY.setting(
+        None, PATH, "Its PEM private key, unless that is in its file."
     )
-    tls_client_ca: Path | None = setting(
-        Topic.SECURITY,
-        None,
-        PATH,
-        "Require a client certificate from an authority in this PEM file.",
+    tls_client_ca: Path | None = SECURITY.setting(
+        None, PATH, "Require a client certificate from an authority in this PEM file."
     )
-    tls_ciphers: str | None = setting(
-        Topic.SECURITY,
-        None,
-        CIPHERS,
-        "The TLS 1.2 cipher suites to accept, in place of Python's own list.",
+    tls_ciphers: str | None = SECURITY.setting(
+        None, CIPHERS, "The TLS 1.2 cipher suites to accept, in place of Python's own list."
     )
-    proxy_from: Networks | None = setting(
-        Topic.SECURITY,
-        None,
-        NETWORKS,
-        "Peers that must send a PROXY header, and are believed. May be repeated.",
+    proxy_from: Networks | None = SECURITY.setting(
+        None, NETWORKS, "Peers that must send a PROXY header, and are believed. May be repeated."
     )
-    device_secret_file: Path | None = setting(
-        Topic.SECURITY, None, PATH, "The secret behind the tokens that the collector then requires."
+    device_secret_file: Path | None = SECURITY.setting(
+        None, PATH, "The secret behind the tokens that the collector then requires."
     )
-    allow_anonymous: bool = setting(
-        Topic.SECURITY,
-        False,
-        SWITCH,
-        "Let the collector listen beyond loopback with no secret or client CA.",
+    allow_anonymous: bool = SECURITY.setting(
+        False, SWITCH, "Let the collector listen beyond loopback with no secret or client CA."
     )
 
-    processes: int | None = setting(
-        Topic.CLUSTER,
+    processes: int | None = CLUSTER.setting(
         None,
         whole_number(1, 256),
         "Serve from this many worker processes, under a supervisor. Limits count for each.",
     )
-    etcd: tuple[str, ...] | None = setting(
-        Topic.CLUSTER,
-        None,
-        URLS,
-        "Join the cluster whose nodes share this etcd: its members' client URLs.",
+    etcd: tuple[str, ...] | None = CLUSTER.setting(
+        None, URLS, "Join the cluster whose nodes share this etcd: its members' client URLs."
     )
-    etcd_prefix: str = setting(
-        Topic.CLUSTER, "bucketwheel", WORD, "Sets apart clusters that share an etcd."
+    etcd_prefix: str = CLUSTER.setting(
+        "bucketwheel", WORD, "Sets apart clusters that share an etcd."
     )
-    etcd_ca: Path | None = setting(
-        Topic.CLUSTER,
-        None,
-        PATH,
-        "Trust etcd by the authorities in this PEM file, in place of the system's.",
+    etcd_ca: Path | None = CLUSTER.setting(
+        None, PATH, "Trust etcd by the authorities in this PEM file, in place of the system's."
     )
-    etcd_cert: Path | None = setting(
-        Topic.CLUSTER, None, PATH, "The PEM certificate chain to show to etcd."
+    etcd_cert: Path | None = CLUSTER.setting(
+        None, PATH, "The PEM certificate chain to show to etcd."
     )
-    etcd_key: Path | None = setting(
-        Topic.CLUSTER, None, PATH, "Its PEM private key, unless that is in its file."
+    etcd_key: Path | None = CLUSTER.setting(
+        None, PATH, "Its PEM private key, unless that is in its file."
     )
-    etcd_user: str | None = setting(Topic.CLUSTER, None, TEXT, "Log in to etcd as this user.")
-    etcd_password_file: Path | None = setting(
-        Topic.CLUSTER, None, PATH, "The file that holds its password."
+    etcd_user: str | None = CLUSTER.setting(None, TEXT, "Log in to etcd as this user.")
+    etcd_password_file: Path | None = CLUSTER.setting(
+        None, PATH, "The file that holds its password."
     )
-    node_name: str | None = setting(
-        Topic.CLUSTER, None, WORD, "This node's name in the cluster; the default is the machine's."
+    node_name: str | None = CLUSTER.setting(
+        None, WORD, "This node's name in the cluster; the default is the machine's."
     )
-    node_host: str = setting(
-        Topic.CLUSTER, "127.0.0.1", ADDRESS, "Address to listen on for other nodes."
+    node_host: str = CLUSTER.setting("127.0.0.1", ADDRESS, "Address to listen on for other nodes.")
+    node_port: int = CLUSTER.setting(
+        0, whole_number(0, 65535), "Port to listen on for other nodes; 0 picks a free one."
     )
-    node_port: int = setting(
-        Topic.CLUSTER,
-        0,
-        whole_number(0, 65535),
-        "Port to listen on for other nodes; 0 picks a free one.",
+    node_advertise: str | None = CLUSTER.setting(
+        None, ADDRESS, "Address at which other nodes reach this one, if it is not node-host."
     )
-    node_advertise: str | None = setting(
-        Topic.CLUSTER,
-        None,
-        ADDRESS,
-        "Address at which other nodes reach this one, if it is not node-host.",
+    node_tls_cert: Path | None = CLUSTER.setting(
+        None, PATH, "Use TLS between nodes, with this PEM certificate chain."
     )
-    node_tls_cert: Path | None = setting(
-        Topic.CLUSTER, None, PATH, "Use TLS between nodes, with this PEM certificate chain."
+    node_tls_key: Path | None = CLUSTER.setting(
+        None, PATH, "Its PEM private key, unless that is in its file."
     )
-    node_tls_key: Path | None = setting(
-        Topic.CLUSTER, None, PATH, "Its PEM private key, unless that is in its file."
+    node_tls_ca: Path | None = CLUSTER.setting(
+        None, PATH, "The authority behind the other nodes' certificates, in PEM."
     )
-    node_tls_ca: Path | None = setting(
-        Topic.CLUSTER, None, PATH, "The authority behind the other nodes' certificates, in PEM."
-    )
-    lease: int = setting(
-        Topic.CLUSTER,
-        10,
-        whole_seconds(2, 3600),
-        "How long a node that is not heard from keeps its devices.",
+    lease: int = CLUSTER.setting(
+        10, whole_seconds(2, 3600), "How long a node that is not heard from keeps its devices."
     )
 
     def __post_init__(self) -> None:
@@ -391,3 +307,66 @@ CHANGEABLE = tuple(name for name, each in DECLARATIONS.items() if each.is_change
 
 def own_name(settings: Settings) -> str:
     return settings.node_name or socket.gethostname()
+
+
+class ChangeableSettings(TypedDict, total=False):
+    """The settings as keywords, with their text forms. A test keeps them in step with Settings."""
+
+    paradigm: type[Paradigm] | str
+    threads: int | str | None
+    min_threads: int | str
+    objects_per_thread: int | str
+    strategy: type[Strategy] | str
+    max_wait: float | str
+    ageing: float | str
+
+
+class AllSettings(ChangeableSettings, total=False):
+    host: str
+    port: int | str
+    data_dir: Path | str | None
+    admin_port: int | str | None
+    admin_host: str
+    job_threads: int | str
+    buckets: int | str
+    backlog: int | str
+    max_buffered: int | str
+    device_backlog: int | str
+    forget_after: float | str
+    max_offline_devices: int | str
+    max_devices: int | str
+    login_timeout: float | str
+    frame_timeout: float | str
+    write_timeout: float | str
+    idle_timeout: float | str
+    keepalive_idle: float | str
+    keepalive_interval: float | str
+    keepalive_probes: int | str
+    max_connections: int | str | None
+    slow_handler: float | str
+    log_format: str
+    log_level: str
+    drain_timeout: float | str
+    tls_cert: Path | str | None
+    tls_key: Path | str | None
+    tls_client_ca: Path | str | None
+    tls_ciphers: str | None
+    proxy_from: Sequence[IPv4Network | IPv6Network | str] | None
+    device_secret_file: Path | str | None
+    allow_anonymous: bool | str
+    processes: int | str | None
+    etcd: Sequence[str] | None
+    etcd_prefix: str
+    etcd_ca: Path | str | None
+    etcd_cert: Path | str | None
+    etcd_key: Path | str | None
+    etcd_user: str | None
+    etcd_password_file: Path | str | None
+    node_name: str | None
+    node_host: str
+    node_port: int | str
+    node_advertise: str | None
+    node_tls_cert: Path | str | None
+    node_tls_key: Path | str | None
+    node_tls_ca: Path | str | None
+    lease: float | str

@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager, ExitStack, nullcontext
 from typing import TYPE_CHECKING, Literal
 
-from bucketwheel.server import data_dir
+from bucketwheel.server import storage
 from bucketwheel.server.acceptor import AcceptPolicy
 from bucketwheel.server.admin.listeners import AdminListener, open_admin_listeners
-from bucketwheel.server.jobs.catalogue import TemplateCatalogue
 from bucketwheel.server.jobs.pool import Pool
 from bucketwheel.server.jobs.scheduler_client import SchedulerClient
 from bucketwheel.server.jobs.service import Jobs
+from bucketwheel.server.jobs.templates import TemplateCatalogue
 from bucketwheel.server.ownership import Ownership
 from bucketwheel.server.runtime import Runtime
 
@@ -35,7 +35,7 @@ class Wiring:
         settings = self._runtime.settings
         if (folder := settings.data_dir) is None:
             return []
-        resources.enter_context(data_dir.claim(folder))
+        resources.enter_context(storage.claim(folder))
         return resources.enter_context(
             open_admin_listeners(folder, settings.admin_host, settings.admin_port)
         )

@@ -11,8 +11,7 @@ import pytest
 
 from bucketwheel import clients, server
 from bucketwheel.clients.admin import Changes
-from bucketwheel.server.setting_types import AllSettings, ChangeableSettings
-from bucketwheel.server.settings import CHANGEABLE, DECLARATIONS
+from bucketwheel.server.settings import CHANGEABLE, DECLARATIONS, AllSettings, ChangeableSettings
 
 ROOT = Path(__file__).parents[1]
 

@@ -8,22 +8,18 @@ with nothing in flight.
 import ssl
 import time
 from contextlib import ExitStack, closing
-from functools import partial
 
-from bucketwheel.fastcore import Lines
 from bucketwheel.loadtest.benchmarks.hog import Hog
 from bucketwheel.loadtest.benchmarks.results import Round
 from bucketwheel.loadtest.benchmarks.trials import Trial
-from bucketwheel.loadtest.generator import Device, Generator, Script
 from bucketwheel.loadtest.launch import Launched
-from bucketwheel.loadtest.load import BUSY_SHARE
-from bucketwheel.loadtest.tls import TlsClient
+from bucketwheel.loadtest.load import BUSY_SHARE, ECHO, Load, new_generator
 
 PATIENCE_SECONDS = 30
 
 
 def measure_round(server: Launched, trial: Trial, tls: ssl.SSLContext | None = None) -> Round:
-    with closing(_generator(server.port, trial, tls)) as generator, ExitStack() as stack:
+    with closing(new_generator(server.port, _load(trial, tls))) as generator, ExitStack() as stack:
         generator.join(PATIENCE_SECONDS)
         hog = None
         if trial.handler == "hog":
@@ -53,26 +49,15 @@ def measure_round(server: Launched, trial: Trial, tls: ssl.SSLContext | None = N
     )
 
 
-def _generator(port: int, trial: Trial, tls: ssl.SSLContext | None) -> Generator:
-    # To the server a login is one more line. Its echo shows that the connection was accepted.
-    login = None if trial.reconnect else Script([(b"hello\n", b"hello")])
-    framing = Lines()
-    return Generator(
-        port,
-        [Device(_script(number), login) for number in range(trial.connections)],
-        opening_framing=framing,
-        reply_framing=framing,
-        greeting=False,
-        login_reply=True,
+def _load(trial: Trial, tls: ssl.SSLContext | None) -> Load:
+    return Load(
+        devices=trial.connections,
+        # Lines that differ, so that a reply out of order or to the wrong connection shows.
+        frames=[b"meter-{device} reading=%d" % reading for reading in range(3)],
+        expect=ECHO,
+        # To the server a login is one more line. Its echo shows that the connection was accepted.
+        login=None if trial.reconnect else b"hello",
         depth=trial.depth,
-        rate=None,
         reconnect=trial.reconnect,
-        new_tls_client=partial(TlsClient, tls) if tls else None,
-        seed=0,
+        tls=tls,
     )
-
-
-def _script(number: int) -> Script:
-    """Lines that differ, so that a reply out of order or to the wrong connection shows."""
-    lines = (b"meter-%d reading=%d" % (number, reading) for reading in range(3))
-    return Script((line + b"\n", line) for line in lines)

@@ -14,10 +14,11 @@ import psutil
 import uvloop
 
 from bucketwheel.clients.descriptors import raise_descriptor_limit
-from bucketwheel.loadtest.benchmarks.jobs import PATIENCE_SECONDS, serving
+from bucketwheel.loadtest.launch import launch_server
 from bucketwheel.server import Accept, App
 
 DEVICES = 10_000
+PATIENCE_SECONDS = 120
 CONNECTING_AT_ONCE = 2000  # More would overflow the OS queue, and time its retries instead.
 
 app = App()
@@ -25,7 +26,7 @@ app.login(lambda connection, frame: Accept(frame.decode(), reply=b"OK"))
 app.message(lambda device, frame: frame)
 
 
-async def visit(number: int, port: str, connecting: asyncio.Semaphore) -> asyncio.StreamWriter:
+async def visit(number: int, port: int, connecting: asyncio.Semaphore) -> asyncio.StreamWriter:
     async with connecting:
         reader, writer = await asyncio.open_connection("127.0.0.1", port)
     writer.write(b"meter-%d\nreading\n" % number)
@@ -34,7 +35,7 @@ async def visit(number: int, port: str, connecting: asyncio.Semaphore) -> asynci
     return writer
 
 
-async def storm(what: str, port: str) -> None:
+async def storm(what: str, port: int) -> None:
     connecting, started = asyncio.Semaphore(CONNECTING_AT_ONCE), time.monotonic()
     async with asyncio.timeout(PATIENCE_SECONDS):
         sockets = await asyncio.gather(*(visit(n, port, connecting) for n in range(DEVICES)))
@@ -52,21 +53,21 @@ def main(flags: list[str]) -> None:
     raise_descriptor_limit()
     node = f"{__spec__.name}:app", *flags, f"--etcd-prefix=benchmark-{secrets.token_hex(4)}"
     with (
-        serving(*node, "--node-name=a") as (_, first_port, first_pid),
-        serving(*node, "--node-name=b") as (_, second_port, second_pid),
+        launch_server(*node, "--node-name=a") as first,
+        launch_server(*node, "--node-name=b") as second,
     ):
         before = {
-            "its node": (first_pid, *used(first_pid)),
-            "another": (second_pid, *used(second_pid)),
+            "its node": (first.process.pid, *used(first.process.pid)),
+            "another": (second.process.pid, *used(second.process.pid)),
         }
-        uvloop.run(storm("first logins", first_port))
+        uvloop.run(storm("first logins", first.port))
         for who, (pid, had_bytes, had_seconds) in before.items():
             size, seconds = used(pid)
             print(
                 f"  each costs {who} {(size - had_bytes) / DEVICES:,.0f} bytes "
                 f"and {(seconds - had_seconds) / DEVICES * 1e6:.0f} µs of CPU"
             )
-        uvloop.run(storm("logins that take over from another node", second_port))
+        uvloop.run(storm("logins that take over from another node", second.port))
 
 
 if __name__ == "__main__":

@@ -15,11 +15,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from bucketwheel.loadtest.benchmarks.model_load import (
+    APP,
     ideal_times,
     make_trace,
     play,
-    sleeping_server,
 )
+from bucketwheel.loadtest.launch import launch_server
 from bucketwheel.loadtest.plan.model import Queue, predict
 
 PLOT = Path("docs/images/model.svg")
@@ -107,7 +108,8 @@ def measure(cases: list[Case], seconds: float) -> list[Result]:
         )
 
     with ExitStack() as servers, ThreadPoolExecutor(len(cases)) as players:
-        ports = [servers.enter_context(sleeping_server(c.paradigm, c.threads)) for c in cases]
+        flags = ((f"--paradigm={c.paradigm}", f"--threads={c.threads}") for c in cases)
+        ports = [servers.enter_context(launch_server(APP, *each)).port for each in flags]
         return list(players.map(run, range(len(cases)), cases, ports))
 
 

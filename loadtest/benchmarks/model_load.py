@@ -6,18 +6,12 @@ A request never waits for another's reply, and is timed from when it was due.
 import heapq
 import random
 import socket
-import subprocess
-import sys
-import tempfile
 import time
 from collections import deque
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import NamedTuple
 
-from bucketwheel.clients.admin import AdminClient, NoServer
-from bucketwheel.loadtest.launch import clean_environment
 from bucketwheel.loadtest.plan.model import Queue
 
 APP = "bucketwheel.loadtest.benchmarks.sleeper:app"
@@ -54,24 +48,6 @@ def ideal_times(trace: list[Request], threads: int) -> list[float]:
     return times
 
 
-@contextmanager
-def sleeping_server(paradigm: str, threads: int) -> Iterator[int]:
-    """Serve in a process of its own, and yield the port."""
-    own = clean_environment()
-    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
-        command = [sys.executable, "-m", "bucketwheel", "serve", APP, "--data-dir", folder]
-        command += ["--port", "0", "--log-level", "error"]
-        command += ["--paradigm", paradigm, "--threads", str(threads)]
-        with subprocess.Popen(command, env=own, stdout=log, stderr=log) as server:
-            try:
-                if (port := _await_port(server, AdminClient(folder))) is None:
-                    log.seek(0)
-                    raise RuntimeError(f"the server did not start: {log.read()}")
-                yield port
-            finally:
-                server.terminate()
-
-
 def play(trace: list[Request], port: int, *, reconnect: bool) -> list[float]:
     """Return each request's time. Each has a connection to itself: a new one if `reconnect`."""
     idle: deque[socket.socket] = deque()
@@ -106,12 +82,3 @@ def play(trace: list[Request], port: int, *, reconnect: bool) -> list[float]:
     for peer in idle:
         peer.close()
     return [each.result() for each in asked]
-
-
-def _await_port(server: subprocess.Popen[bytes], admin: AdminClient) -> int | None:
-    deadline = time.monotonic() + PATIENCE_SECONDS
-    while server.poll() is None and time.monotonic() < deadline:
-        with suppress(NoServer):
-            return int(admin.status()["address"].rpartition(":")[2])
-        time.sleep(0.05)
-    return None

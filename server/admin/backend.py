@@ -9,7 +9,7 @@ from typing import Any
 
 from bucketwheel.clients.admin import Json
 from bucketwheel.fastcore.hub import BUCKET_BOUNDS
-from bucketwheel.server.admin import devices, metrics, sending
+from bucketwheel.server.admin import devices, metrics
 from bucketwheel.server.admin.status import HEALTHY, NodeInfo, state_of, status_of
 from bucketwheel.server.devices.device import Device
 from bucketwheel.server.devices.registry import Registry
@@ -79,7 +79,7 @@ class AdminBackend:
         return answer
 
     async def send(self, id: str, body: bytes) -> Json:
-        return await sending.send(self._known(id), self._runtime.app.framing, body)
+        return await devices.send(self._known(id), self._runtime.app.framing, body)
 
     async def change(self, changes: Mapping[str, Any]) -> None:
         """Raises SettingError."""

@@ -18,8 +18,7 @@ from bucketwheel.server.admin import metrics
 from bucketwheel.server.admin.backend import AdminBackend, PartialAnswer
 from bucketwheel.server.admin.http import dispensable
 from bucketwheel.server.errors import SettingError
-from bucketwheel.server.jobs.errors import STATUSES, BadJob, JobError
-from bucketwheel.server.jobs.model import State
+from bucketwheel.server.jobs.model import STATUSES, BadJob, JobError, State
 from bucketwheel.server.jobs.service import Jobs
 from bucketwheel.server.loop_calls import LoopCalls, on_a_thread
 from bucketwheel.server.settings import DECLARATIONS

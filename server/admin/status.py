@@ -10,10 +10,20 @@ from bucketwheel.fastcore.hub import BUCKET_BOUNDS
 from bucketwheel.server.runtime import Runtime
 
 HEALTHY = ("running", "switching")
+
+
 STUCK_SECONDS = 1.0  # Sooner than the log speaks, since someone is looking.
+
+
 MOST_STUCK = 20
+
+
 SHARES = {"p50": 0.5, "p90": 0.9, "p99": 0.99, "p999": 0.999}
+
+
 STAGE_FIGURES = ("name", "calls", "items", "passed", "waiting", "seconds", "cost", "selectivity")
+
+
 OF_NODES = ("claims", "handovers", "superseded_frames")  # A server alone has none to show.
 
 

@@ -1,22 +1,35 @@
-"""bucketwheel job: submit jobs to a running server, watch them and steer them."""
+"""bucketwheel job: submit jobs to a running server, watch them and steer them.
+
+Partitions are printed as they arrive, with all their text escaped.
+"""
 
 import json as jsonlib
 import re
 import sys
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Annotated
 
 from cyclopts import App, Parameter
+from rich.cells import cell_len
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from bucketwheel.clients.admin import AdminClient, AdminError, Json
 from bucketwheel.clients.flag_types import Switch
-from bucketwheel.server.cli import job_views
-from bucketwheel.server.cli.remote import NEARBY, Target, reaching
+from bucketwheel.server.cli.figures import print_table
+from bucketwheel.server.cli.remote import NEARBY, Target, assignments, reaching
+from bucketwheel.server.logs import printable
 
 SUBMISSION = "submit command text=REBOOT --devices 'meter-*' --wait"
+FORM = "Give KEY=VALUE, and quote a glob or a value that has spaces."
+POLL_SECONDS = 0.1
+ROWS_AFTER_WAIT = 20
+KEY_WIDTH = 24  # A longer key is shown whole, and shifts only its own row.
 
 
 def _example(arguments: str) -> str:
@@ -89,7 +102,7 @@ def submit(
         Check everything and show what would run, but start nothing.
     """
     with reaching(target) as server:
-        submit_job = partial(server.submit_job, name, _parse(parameters))
+        submit_job = partial(server.submit_job, name, assignments(parameters, FORM))
 
         def first_unknown(some: list[str]) -> str | None:
             return next(iter(submit_job(ids=some, dry_run=True)["first_unknown_ids"]), None)
@@ -105,9 +118,9 @@ def submit(
             expires=expires,
             dry_run=dry_run,
         )
-        job_views.print_unknown_ids(submitted)
+        print_unknown_ids(submitted)
         if dry_run:
-            print(jsonlib.dumps(submitted) if output.json else job_views.preview(submitted))
+            print(jsonlib.dumps(submitted) if output.json else preview(submitted))
         else:
             del submitted["unknown_ids"], submitted["first_unknown_ids"]
             _report(server, submitted, output)
@@ -127,7 +140,7 @@ def list_jobs(*, json: Switch = False, target: Target = NEARBY) -> None:
         if json:
             print(jsonlib.dumps(jobs))
         elif jobs:
-            job_views.print_list(jobs)
+            print_list(jobs)
         else:
             print("The server has no jobs.", file=sys.stderr)
 
@@ -139,64 +152,35 @@ def show(id: int, /, *, output: Output = PLAIN, target: Target = NEARBY) -> None
         if output.wait or output.json:
             _report(server, server.job(id), output)
         else:
-            job_views.print_job(server.job(id), server.partitions(id))
+            print_job(server.job(id), server.partitions(id))
 
 
-@job.command(sort_key=4, help_epilogue=_example("stop 7"))
-def stop(id: int, /, *, output: Output = PLAIN, target: Target = NEARBY) -> None:
-    """Start nothing more of a job, until it is resumed."""
-    with reaching(target) as server:
-        _report(server, server.stop_job(id), output)
+def _add_steering(action: str, place: int, help: str, example: str = "7") -> None:
+    def steer(id: int, /, *, output: Output = PLAIN, target: Target = NEARBY) -> None:
+        with reaching(target) as server:
+            _report(server, getattr(server, f"{action}_job")(id), output)
+
+    epilogue = _example(f"{action} {example}")
+    job.command(steer, name=action, sort_key=place, help=help, help_epilogue=epilogue)
 
 
-@job.command(sort_key=5, help_epilogue=_example("resume 7 --wait"))
-def resume(id: int, /, *, output: Output = PLAIN, target: Target = NEARBY) -> None:
-    """Let a stopped job go on."""
-    with reaching(target) as server:
-        _report(server, server.resume_job(id), output)
-
-
-@job.command(sort_key=6, help_epilogue=_example("cancel 7"))
-def cancel(id: int, /, *, output: Output = PLAIN, target: Target = NEARBY) -> None:
-    """Start nothing more of a job, ever."""
-    with reaching(target) as server:
-        _report(server, server.cancel_job(id), output)
-
-
-@job.command(sort_key=7, help_epilogue=_example("restart 7 --wait"))
-def restart(id: int, /, *, output: Output = PLAIN, target: Target = NEARBY) -> None:
-    """Run again the partitions that did not succeed."""
-    with reaching(target) as server:
-        _report(server, server.restart_job(id), output)
+_add_steering("stop", 4, "Start nothing more of a job, until it is resumed.")
+_add_steering("resume", 5, "Let a stopped job go on.", "7 --wait")
+_add_steering("cancel", 6, "Start nothing more of a job, ever.")
+_add_steering("restart", 7, "Run again the partitions that did not succeed.", "7 --wait")
 
 
 def _report(server: AdminClient, job: Json, output: Output) -> None:
     if output.wait:
-        job = job_views.watch(server, job)
+        job = watch(server, job)
     if output.json:
-        job_views.print_json(job, server.partitions(job["id"]))
+        print_json(job, server.partitions(job["id"]))
     elif output.wait:
-        job_views.print_outcome(server, job)
+        print_outcome(server, job)
     else:
-        print(job_views.headline(job))
+        print(headline(job))
     if output.wait and job["state"] != "succeeded":
         sys.exit(1)
-
-
-def _parse(parameters: tuple[str, ...]) -> dict[str, str]:
-    parsed: dict[str, str] = {}
-    for parameter in parameters:
-        typed, equals, value = parameter.partition("=")
-        name = typed.strip().replace("-", "_")
-        if not (name and equals):
-            raise AdminError(
-                f"Cannot read {parameter!r}. Give KEY=VALUE, and quote a glob or a value "
-                "that has spaces."
-            )
-        if name in parsed:
-            raise AdminError(f"{name} is given twice. Remove one of them.")
-        parsed[name] = value
-    return parsed
 
 
 QUOTED = re.compile(r'"((?:[^"]|"")*)"')  # A row of one cell, as CSV writes it.
@@ -249,3 +233,133 @@ def _lines(path: Path) -> list[str]:
     except UnicodeError:
         raise AdminError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     return [line.strip() for line in text.split("\n")]
+
+
+UNSUCCESSFUL = ("failed", "interrupted", "expired")
+
+
+def headline(job: Json) -> str:
+    return printable(f"Job {job['id']} ({job['name']}) {job['state']}: {_counts(job)}.")
+
+
+def preview(dry_run: Json) -> str:
+    name, total = printable(dry_run["name"]), dry_run["total"]
+    keys = _first_of(dry_run["first_keys"], total)
+    return f"Nothing was started. {name} would run for {total:,}: {keys}."
+
+
+def print_unknown_ids(submitted: Json) -> None:
+    if count := submitted["unknown_ids"]:
+        print(
+            f"The server does not know {count:,} of the ids: "
+            f"{_first_of(submitted['first_unknown_ids'], count)}. "
+            "A job waits for them until --expires.",
+            file=sys.stderr,
+        )
+
+
+def watch(server: AdminClient, job: Json) -> Json:
+    """Show progress on stderr, and return the job once nothing of it runs or is about to."""
+    console = Console(stderr=True)
+    print(headline(job), file=sys.stderr)
+    counts = TextColumn("{task.description}", markup=False)
+    columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), counts
+    again = f"`bucketwheel job show {job['id']} --wait` watches it again."
+    try:
+        with Progress(*columns, console=console, transient=console.is_terminal) as bar:
+            task = bar.add_task("", total=job["total"])
+            while True:
+                running = job["counts"]["running"]
+                done = job["total"] - job["counts"]["waiting"] - running
+                bar.update(task, completed=done, description=_counts(job))
+                if job["state"] != "running" and not running:
+                    return job
+                time.sleep(POLL_SECONDS)
+                job = server.job(job["id"])
+    except AdminError as error:
+        raise AdminError(f"{error} Job {job['id']} is kept: {again}") from None
+    except KeyboardInterrupt:
+        print(f"The job goes on: {again}", file=sys.stderr)
+        raise
+
+
+def print_outcome(server: AdminClient, job: Json) -> None:
+    """A combined result has stdout to itself."""
+    print(headline(job), file=sys.stderr)
+    if job["error"]:
+        print(printable(job["error"]), file=sys.stderr)
+    if job["result"] is not None:
+        print(_value(job["result"]))
+        return
+    states: list[str | None] = [state for state in UNSUCCESSFUL if job["counts"][state]]
+    rows = (each for state in states or [None] for each in server.partitions(job["id"], state))
+    shown = _print_rows(islice(rows, ROWS_AFTER_WAIT))
+    if shown < job["total"]:
+        print(f"`bucketwheel job show {job['id']}` lists all {job['total']:,}.", file=sys.stderr)
+
+
+def print_job(job: Json, partitions: Iterable[Json]) -> None:
+    print(headline(job))
+    lines = {
+        "Submitted": _when(job["submitted_at"]),
+        "Ended": job["ended_at"] and _when(job["ended_at"]),
+        "Parameters": " ".join(f"{name}={value}" for name, value in job["parameters"].items()),
+        "Result": _value(job["result"]),
+        "Error": job["error"],
+    }
+    for label, text in lines.items():
+        if text:
+            print(f"{label:<12}{printable(text)}")
+    print()
+    _print_rows(partitions)
+
+
+def print_json(job: Json, partitions: Iterable[Json]) -> None:
+    print(f'{jsonlib.dumps(job)[:-1]}, "partitions": [', end="")
+    for number, partition in enumerate(partitions):
+        print(", " * bool(number) + jsonlib.dumps(partition), end="")
+    print("]}")
+
+
+def print_list(jobs: list[Json]) -> None:
+    rows = (
+        (str(job["id"]), job["name"], job["state"], _when(job["submitted_at"]), _counts(job))
+        for job in jobs
+    )
+    print_table(("ID", "NAME", "STATE", "SUBMITTED", "PARTITIONS"), rows, ())
+
+
+def _print_rows(partitions: Iterable[Json]) -> int:
+    count = 0
+    for each in partitions:
+        key = _padded(printable(str(each["key"])), KEY_WIDTH)
+        detail = printable(each["error"]) if each["error"] else _value(each["result"])
+        print(f"{key}  {each['state']:<11}  {detail}".rstrip())
+        count += 1
+    return count
+
+
+def _first_of(keys: list[str | int], total: int) -> str:
+    more = f" and {total - len(keys):,} more" if total > len(keys) else ""
+    return ", ".join(f"{key!r:.80}" for key in keys) + more
+
+
+def _counts(job: Json) -> str:
+    return ", ".join(f"{count:,} {state}" for state, count in job["counts"].items() if count)
+
+
+def _value(value: object) -> str:
+    if value is None:
+        return ""
+    if isinstance(value, str):
+        return printable(value)
+    text = jsonlib.dumps(value, ensure_ascii=False)
+    return text if text.isprintable() else jsonlib.dumps(value)
+
+
+def _when(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))
+
+
+def _padded(text: str, width: int) -> str:
+    return text + " " * (width - cell_len(text))

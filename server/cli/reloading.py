@@ -17,11 +17,11 @@ from watchfiles import Change, PythonFilter, watch
 
 from bucketwheel.server.cli.sources import given_settings
 from bucketwheel.server.errors import StartupError
+from bucketwheel.server.forks import end_with_parent, on_stop_signals
 from bucketwheel.server.logs import printable
 from bucketwheel.server.process.loading import source_folder
 from bucketwheel.server.process.log_formats import notice
 from bucketwheel.server.settings import Settings
-from bucketwheel.server.signals import end_with_parent, on_stop_signals
 
 POLL_MILLISECONDS = 100
 

@@ -3,7 +3,7 @@
 import io
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -57,6 +57,22 @@ def reaching(target: Target) -> Iterator[AdminClient]:
         sys.exit(f"bucketwheel: {printable(str(error))}")
     except BrokenPipeError:  # As under `| head`. Python would flush again on its way out.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def assignments(
+    words: Iterable[str], form: str, fold: Callable[[str], str] = str
+) -> dict[str, str]:
+    """Read NAME=VALUE arguments. `form` ends the error for one that is not so."""
+    values: dict[str, str] = {}
+    for word in words:
+        typed, equals, value = word.partition("=")
+        name = fold(typed.strip().replace("-", "_"))
+        if not (name and equals):
+            raise AdminError(f"Cannot read {word!r}. {form}")
+        if name in values:
+            raise AdminError(f"{name} is given twice. Remove one of them.")
+        values[name] = value
+    return values
 
 
 def _client(target: Target) -> AdminClient:

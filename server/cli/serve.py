@@ -29,9 +29,10 @@ from bucketwheel.server.cli.sources import (
 )
 from bucketwheel.server.collector import DATABASE_FILE
 from bucketwheel.server.errors import PortTaken
+from bucketwheel.server.forks import on_stop_signals
 from bucketwheel.server.net.listeners import format_address, is_loopback
-from bucketwheel.server.process import systemd
-from bucketwheel.server.process.exiting import Exit, exit_now
+from bucketwheel.server.process import lifecycle
+from bucketwheel.server.process.lifecycle import Exit, exit_now
 from bucketwheel.server.process.loading import served_app
 from bucketwheel.server.process.log_formats import (
     STOPPING,
@@ -42,7 +43,6 @@ from bucketwheel.server.process.log_formats import (
 )
 from bucketwheel.server.server import Server
 from bucketwheel.server.settings import DECLARATIONS, Settings, own_name
-from bucketwheel.server.signals import on_stop_signals
 
 SPARE_PORTS = 100
 
@@ -81,7 +81,7 @@ def serve(
         For development: drain and start again whenever a Python file or the config file changes.
     """
     with short_errors():
-        sockets = systemd.inherited_sockets()
+        sockets = lifecycle.inherited_sockets()
         given = given_settings(flags, config)
         settings = with_defaults(given)
         if reload:
@@ -139,7 +139,7 @@ def _start_alone(start: _Start) -> Server:
         if count > 1 or not server.is_stopping:  # A server that has failed is draining already.
             server.request_stop()
         if count == 1:
-            systemd.notify("STOPPING=1")
+            lifecycle.notify("STOPPING=1")
             say(STOPPING, start.settings)
         elif not has_started:
             say(
@@ -159,7 +159,7 @@ def _start_alone(start: _Start) -> Server:
     server = start.on_free_port(started)
     has_started = True
     queue_root_handlers()  # Those that the lifespan has added.
-    systemd.notify("READY=1")
+    lifecycle.notify("READY=1")
     start.banner(
         Listening(server.host, server.port, server.admin_url, server.paradigm_name, server.threads)
     )
@@ -168,8 +168,12 @@ def _start_alone(start: _Start) -> Server:
 
 def _supervise(start: _Start) -> bool:
     # Only now, so that a single process starts no slower.
-    from bucketwheel.server.supervisor.resources import make_databases, open_shared_resources
-    from bucketwheel.server.supervisor.supervisor import Supervisor, hold_signals
+    from bucketwheel.server.supervisor.supervisor import (
+        Supervisor,
+        hold_signals,
+        make_databases,
+        open_shared_resources,
+    )
 
     log_to_stderr(start.settings)
     hold_signals()

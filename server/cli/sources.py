@@ -22,7 +22,15 @@ from bucketwheel.paradigms.names import did_you_mean, nearest
 from bucketwheel.server.collector import DATABASE_FILE
 from bucketwheel.server.errors import SettingError, StartupError
 from bucketwheel.server.setting_kinds import TEXT
-from bucketwheel.server.settings import DECLARATIONS, Declaration, Settings, Topic, own_name
+from bucketwheel.server.settings import (
+    DECLARATIONS,
+    OPERATING,
+    SCHEDULING,
+    TOPICS,
+    Declaration,
+    Settings,
+    own_name,
+)
 
 PREFIX = "BUCKETWHEEL_"
 PROBE_SECONDS = 1.0
@@ -42,7 +50,7 @@ SERVICE_VARIABLE = re.compile(
 DEFAULT_DATA_DIR = Path("bucketwheel-data")
 NODES_DIR = DEFAULT_DATA_DIR / "nodes"
 APP = replace(TEXT, expected='text such as "meters.py" or "meters:app"')
-FILE_KEYS = {**DECLARATIONS, "app": Declaration(Topic.OPERATING, None, APP, "The app to serve.")}
+FILE_KEYS = {**DECLARATIONS, "app": Declaration(OPERATING, None, APP, "The app to serve.")}
 PARADIGMS_HELP = """
 - `thread-pool`: any worker runs any device's frames. Start with this.
 - `thread-per-connection`: a thread for each socket, which ends with it.
@@ -50,8 +58,8 @@ PARADIGMS_HELP = """
 - `thread-per-request`: a new thread for each frame.
 """
 HELP_GROUPS = {
-    topic: Group(topic, sort_key=place, help=PARADIGMS_HELP if topic is Topic.SCHEDULING else "")
-    for place, topic in enumerate(Topic, 1)
+    topic: Group(topic.title, sort_key=place, help=PARADIGMS_HELP if topic is SCHEDULING else "")
+    for place, topic in enumerate(TOPICS, 1)
 }
 
 Command = TypeVar("Command", bound=Callable[..., object])

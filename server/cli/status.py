@@ -1,13 +1,21 @@
-"""bucketwheel status: a running server's figures, once."""
+"""bucketwheel status, cluster and set: look at a running server, and change how it schedules."""
 
+import asyncio
 import json as jsonlib
+import sys
 from collections.abc import Iterator
+from typing import Annotated, Any
+
+from cyclopts import Parameter
 
 from bucketwheel.clients.admin import Json
 from bucketwheel.clients.flag_types import Switch
 from bucketwheel.server.cli.figures import counted, duration, print_table, size, spread, threads
-from bucketwheel.server.cli.remote import NEARBY, Target, reaching
+from bucketwheel.server.cli.remote import NEARBY, Target, assignments, reaching
+from bucketwheel.server.cli.sources import load_settings, setting_flags, short_errors
+from bucketwheel.server.errors import SettingError, StartupError
 from bucketwheel.server.logs import printable
+from bucketwheel.server.settings import CHANGEABLE, DECLARATIONS, Settings
 
 WORKER_COUNTS = {
     "BUSY": "threads_busy",
@@ -99,3 +107,111 @@ def _cluster_lines(status: Json) -> Iterator[tuple[str, str]]:
         yield "Workers", f"{len(status['workers']):,} counted here, of {status['processes']}"
     for each in status.get("missing", ()):
         yield "Missing", f"these figures are partial: {each['error']}"
+
+
+HEADINGS = ("NODE", "STATE", "ROLE", "DEVICES", "ONLINE", "ADDRESS", "FOR NODES", "PID", "UP")
+NUMBERS = {"DEVICES", "ONLINE", "PID"}
+
+
+@setting_flags([name for name in DECLARATIONS if name.startswith("etcd")])
+def cluster(*, json: Switch = False, target: Target = NEARBY, **flags: str) -> None:
+    """List the nodes of a running server's cluster. With `--etcd`, ask etcd and no node.
+
+    Parameters
+    ----------
+    json
+        Print one JSON object.
+    """
+    if not flags:
+        with reaching(target) as server:
+            _show(server.cluster(), json)
+        return
+    with short_errors():
+        settings = load_settings(flags, target.config)
+        if not settings.etcd or target.admin:
+            raise SettingError("To ask etcd, give --etcd URL, and no --admin.")
+        _show(asyncio.run(_ask_etcd(settings)), json)
+
+
+async def _ask_etcd(settings: Settings) -> Json:
+    from bucketwheel.server.cluster.admin_backend import read_cluster_status
+    from bucketwheel.server.cluster.store import (
+        StoreError,
+        etcd,  # Only now: aiohttp is slow to import.
+    )
+
+    try:
+        async with etcd.connect(settings) as store:
+            return await read_cluster_status(store) | {"node": None}
+    except StoreError as error:
+        raise StartupError(f"Cannot read the cluster: {str(error).rstrip('.')}.") from None
+
+
+def _show(cluster: Json, as_json: bool) -> None:
+    nodes = cluster["nodes"]
+    if as_json:
+        print(jsonlib.dumps(cluster, indent=2))
+    elif not nodes:
+        print("No node is in this cluster. Is --etcd-prefix theirs?", file=sys.stderr)
+    else:
+        print_table(HEADINGS, map(_row, nodes), NUMBERS)
+        devices = counted(sum(node["devices"] for node in nodes), "device")
+        leader = f"The leader is {cluster['leader']}." if cluster["leader"] else "None leads now."
+        print(printable(f"{counted(len(nodes), 'node')}, holding {devices}. {leader}"))
+        for error in filter(None, (node["error"] for node in nodes)):
+            print(f"bucketwheel: {printable(error)}.", file=sys.stderr)
+
+
+def _row(node: Json) -> tuple[str, ...]:
+    return (
+        node["name"],
+        node["state"],
+        "leader" if node["leader"] else "-",
+        f"{node['devices']:,}",
+        "-" if node["online"] is None else f"{node['online']:,}",
+        node["address"],
+        node["url"],
+        str(node["pid"]),
+        duration(node["uptime_seconds"]),
+    )
+
+
+FORM = f"Give NAME=VALUE, as in threads=32. The names are {', '.join(CHANGEABLE)}."
+
+
+@setting_flags(CHANGEABLE)
+def set(
+    *changes: Annotated[str, Parameter(metavar="NAME=VALUE")], target: Target = NEARBY, **flags: str
+) -> None:
+    """Change a running server, without dropping a connection. The config file is left alone.
+
+    Parameters
+    ----------
+    changes
+        `threads=32` is the same as `--threads 32`.
+        The value `default` puts one back to its default.
+    """
+    with reaching(target) as server:
+        settings = _parse((*changes, *map("=".join, flags.items())))
+        try:
+            now = server.change(**settings)
+        except KeyboardInterrupt:
+            print("The server goes on with the change. See `bucketwheel status`.", file=sys.stderr)
+            raise
+        threads = counted(now["threads"], "thread")
+        text = f"Now {now['paradigm']} with {now['strategy']}, on up to {threads}"
+        if workers := now.get("workers"):
+            text += f" in each of {counted(len(workers), 'worker')}"
+        for name in settings:
+            if name not in ("paradigm", "strategy", "threads"):
+                text += f", {name}={now[name]}"
+        print(f"{printable(text)}.")
+
+
+def _parse(changes: tuple[str, ...]) -> dict[str, Any]:
+    if not changes:
+        raise SettingError(f"There is nothing to set. {FORM}")
+    given = assignments(changes, FORM, str.lower)
+    return {
+        name: None if text.strip().lower() == "default" else text for name, text in given.items()
+    }

@@ -16,17 +16,16 @@ from functools import partial
 from pathlib import Path
 from weakref import WeakValueDictionary
 
-from bucketwheel.server.cluster.grace import lease_of
-from bucketwheel.server.cluster.lease import LeaseObserver
-from bucketwheel.server.cluster.members import Member
+from bucketwheel.server.cluster.lease import LeaseObserver, lease_of
 from bucketwheel.server.cluster.node import Node
-from bucketwheel.server.cluster.store import memory
-from bucketwheel.server.cluster.store.base import (
+from bucketwheel.server.cluster.records import Member
+from bucketwheel.server.cluster.store import (
     Entry,
     Put,
     StoreError,
     Transaction,
     Unreachable,
+    memory,
 )
 
 LONE_LEASE_SECONDS = 10**8  # Nobody could take over, so a pause should not end it.

@@ -15,11 +15,9 @@ import msgspec
 import uvloop
 
 from bucketwheel.paradigms.os_threads import NamedThread
-from bucketwheel.server.cluster.grace import Grace
-from bucketwheel.server.cluster.lease import RETRY_SECONDS, Lease, LeaseObserver
-from bucketwheel.server.cluster.members import Member, State, decode_member
-from bucketwheel.server.cluster.records import NOBODY, decode_record
-from bucketwheel.server.cluster.store.base import (
+from bucketwheel.server.cluster.lease import RETRY_SECONDS, Grace, Lease, LeaseObserver
+from bucketwheel.server.cluster.records import NOBODY, Member, State, decode_member, decode_record
+from bucketwheel.server.cluster.store import (
     Connect,
     Delete,
     KeyValueStore,

@@ -13,7 +13,7 @@ from typing import Any, Generic, TypeVar
 from urllib.parse import quote, unquote
 
 from bucketwheel.fastcore.clock import now
-from bucketwheel.server.cluster.store.base import Entry, KeyValueStore, Update
+from bucketwheel.server.cluster.store import Entry, KeyValueStore, Update
 
 LIVE = "live/"
 HISTORY_STEP_SECONDS = 0.01

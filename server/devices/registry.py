@@ -15,14 +15,15 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from bucketwheel.fastcore.hub import Hub
 from bucketwheel.fastcore.mailbox import Mailbox
 from bucketwheel.server.devices import commands
 from bucketwheel.server.devices.connection import CloseReason, Connection
 from bucketwheel.server.devices.device import Device
-from bucketwheel.server.devices.duplicate_ids import DuplicateIdDetector
 from bucketwheel.server.devices.socket_limit import SocketLimit
+from bucketwheel.server.logs import log
 from bucketwheel.server.net.listeners import format_address
 from bucketwheel.server.settings import Settings
 from bucketwheel.server.statistics import Counts
@@ -32,6 +33,8 @@ MAX_DEVICES_PER_CONNECTION = 100_000
 # The most devices to examine when making room for a new one, so that the reader is not held up. The
 # next search resumes there.
 MAX_DEVICES_PASSED_OVER = 1000
+TAKEOVERS = 3
+CALM_SECONDS = 120.0  # After this long without a takeover, the count starts again.
 
 OnDisconnect = Callable[[Device, CloseReason], None]
 
@@ -369,3 +372,31 @@ class Registry:
 def _is_idle(device: Device) -> bool:
     has_logged_in = any(connection.id == device.id for connection in device._connections)
     return device._mailbox.idle and device._mailbox.pending_command is None and not has_logged_in
+
+
+class DuplicateIdDetector:
+    """Notices two devices that share an id, and so keep superseding each other. Runs on the loop.
+
+    A device that reconnects and leaves its old socket open looks the same, once. So it takes
+    several takeovers in a row, each soon after the last, of sockets that were still open.
+    """
+
+    def __init__(self, counts: Counts) -> None:
+        self._counts = counts
+        # How many takeovers in a row, and when the last was.
+        self._streaks: WeakKeyDictionary[Device, tuple[int, float]] = WeakKeyDictionary()
+
+    def note_takeover(self, device: Device, loser: tuple[str, int], winner: str) -> None:
+        now = time.monotonic()
+        streak, last = self._streaks.get(device, (0, now))
+        streak = streak + 1 if now - last < CALM_SECONDS else 1
+        self._streaks[device] = streak, now
+        if streak >= TAKEOVERS:
+            self._counts.add("id_conflicts")
+        if streak == TAKEOVERS:
+            log.warning(
+                "device %r: %s and %s keep replacing each other. Do two devices share this id?",
+                device.id,
+                format_address(*loser),
+                winner,
+            )

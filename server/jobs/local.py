@@ -11,14 +11,12 @@ from typing import Any
 from bucketwheel.paradigms.os_threads import NamedThread
 from bucketwheel.server.devices.registry import Registry
 from bucketwheel.server.errors import StartupError
-from bucketwheel.server.jobs import requests
-from bucketwheel.server.jobs.errors import STOPPING, LeadershipLost, Unavailable
-from bucketwheel.server.jobs.model import Lives
+from bucketwheel.server.jobs import messages
+from bucketwheel.server.jobs.messages import Request
+from bucketwheel.server.jobs.model import STOPPING, LeadershipLost, Lives, Unavailable
 from bucketwheel.server.jobs.placement import Placement, Site
-from bucketwheel.server.jobs.request_handler import RequestHandler
-from bucketwheel.server.jobs.requests import Request
 from bucketwheel.server.jobs.runner import JobRunner, RunnerContext
-from bucketwheel.server.jobs.scheduler import JOIN_SECONDS, Scheduler
+from bucketwheel.server.jobs.scheduler import JOIN_SECONDS, RequestHandler, Scheduler
 from bucketwheel.server.jobs.scheduler_client import SchedulerClient
 from bucketwheel.server.jobs.store import Store
 
@@ -73,7 +71,7 @@ class LocalSchedulerClient(SchedulerClient):
 
     def request(self, request: Request) -> Any:
         match request:
-            case requests.Launch() | requests.Steer(action="resume" | "restart"):
+            case messages.Launch() | messages.Steer(action="resume" | "restart"):
                 if self._runtime.is_stopping:
                     raise Unavailable(STOPPING)
         try:

@@ -1,4 +1,4 @@
-"""What the scheduler and a runner tell each other. Each way, they arrive once and in order.
+"""Messages to and from the scheduler. A runner's arrive once and in order, each way.
 
     scheduler                                 runner
                              ◄──  Hello       what it still holds from an earlier scheduler
@@ -14,15 +14,16 @@ A runner holds a claimed partition until Forget, so no outcome is lost with a le
 come at any point, and then stands for "no". A token names one offer to one runner.
 """
 
+from collections.abc import Callable, Iterable, Iterator
 from enum import StrEnum, auto
-from typing import Any
+from typing import Any, Literal, TypeVar
 
 from msgspec import Struct
 
-from bucketwheel.server.jobs.model import Job, Lives
-from bucketwheel.server.jobs.outcomes import Outcome
+from bucketwheel.server.jobs.model import Job, Lives, Outcome, State, no_such_job
 
 COMBINE = -1  # In place of a partition's number.
+T = TypeVar("T")
 
 
 class Obstacle(StrEnum):
@@ -106,3 +107,88 @@ class Closing(Message):
 
 Order = Open | Close | Offer | Go | Forget
 Report = Hello | Fit | Claim | Ended | Arrived | Closing
+
+
+Action = Literal["stop", "resume", "cancel", "restart"]
+
+
+class _Request(Struct, array_like=True, tag=True):
+    """What a server may ask of the scheduler. Each is safe to repeat.
+
+    One that changes a job has an id, which is stored with the change. So if its answer is lost it
+    can be sent again, even to the next leader, and is not applied twice.
+    """
+
+
+class Draft(_Request):
+    """A submission is a Draft, any number of Fills, and a Launch or a Discard, all with one id."""
+
+    request: str
+    job: Job
+    site: int  # Of the submitter, whose drafts go when it does.
+
+
+class Fill(_Request):
+    request: str
+    first: int
+    partitions: list[tuple[Any, bytes]]
+
+
+class Launch(_Request):
+    request: str
+    abort_at: int | None
+
+
+class Discard(_Request):
+    request: str
+
+
+class Steer(_Request):
+    request: str
+    job: int
+    action: Action
+
+
+class Listing(_Request):
+    after: int
+
+
+class Get(_Request):
+    job: int
+
+
+class Origin(_Request):
+    """What an ended job was made from, as the fields of Open. None for one that has not ended."""
+
+    job: int
+
+
+class Rows(_Request):
+    job: int
+    first: int
+    state: State | None = None
+
+
+Request = Draft | Fill | Launch | Discard | Steer | Listing | Get | Origin | Rows
+
+
+def answer_without_jobs(request: Request) -> list[Any]:
+    """For an app that has none, and so no store."""
+    if isinstance(request, Steer | Get | Origin | Rows):
+        raise no_such_job(request.job)
+    return []
+
+
+def batches(things: Iterable[T], size: Callable[[T], int], most: int) -> Iterator[list[T]]:
+    """In order. One that is larger than `most` gets a list to itself."""
+    batch: list[T] = []
+    total = 0
+    for thing in things:
+        taken = size(thing)
+        if batch and total + taken > most:
+            yield batch
+            batch, total = [], 0
+        batch.append(thing)
+        total += taken
+    if batch:
+        yield batch

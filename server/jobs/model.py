@@ -14,11 +14,15 @@ restart makes all but the succeeded partitions of a job wait again, unless the j
 """
 
 import json
+import traceback
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
 from typing import Any
 
-from bucketwheel.server.jobs.templates import Key
+MAX_ERROR_LENGTH = 1000
+
+Key = str | int
 
 
 class State(StrEnum):
@@ -106,3 +110,55 @@ class Partition:
     attempts: int = 0
     result: str | None = None  # JSON.
     error: str | None = None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    succeeded: bool
+    result: str | None = None  # JSON.
+    error: str | None = None
+    may_retry: bool = False
+    is_unsent: bool = False  # It failed only because its first command could not be sent.
+
+
+Groups = Mapping[str, str | None]  # Each known device's group, as text, by its id.
+
+
+def summary(error: BaseException) -> str:
+    return "".join(traceback.format_exception_only(error)).strip()[:MAX_ERROR_LENGTH]
+
+
+class JobError(Exception):
+    """A request about a job is refused. The message names the cause, and nothing was changed."""
+
+
+class BadJob(JobError, ValueError):
+    """The submission is at fault."""
+
+
+class NoSuchJob(JobError, LookupError):
+    pass
+
+
+class WrongState(JobError):
+    """The job's state does not allow it."""
+
+
+class Unavailable(JobError):
+    """The server is stopping or cannot write its database, or no leader answers."""
+
+
+class DraftLost(JobError):
+    """The leader changed during a submission, which must begin again."""
+
+
+class LeadershipLost(Exception):
+    """This scheduler must stop using its store. What it was writing may have been stored."""
+
+
+STOPPING = "The server is stopping."
+STATUSES = {BadJob: 400, NoSuchJob: 404, WrongState: 409, DraftLost: 410, Unavailable: 503}
+
+
+def no_such_job(id: int) -> NoSuchJob:
+    return NoSuchJob(f"There is no job {id}. `bucketwheel job list` shows those there are.")

@@ -15,7 +15,7 @@ from itertools import accumulate
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from bucketwheel.server.jobs.messages import Order
-from bucketwheel.server.jobs.templates import Key
+from bucketwheel.server.jobs.model import Key
 
 KEYS_REMEMBERED = 100_000  # Past this, the key that ran longest ago may move.
 

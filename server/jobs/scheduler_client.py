@@ -9,11 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from bucketwheel.server.devices.registry import DeviceObserver, Registry
-from bucketwheel.server.jobs import requests
-from bucketwheel.server.jobs.catalogue import TemplateCatalogue
-from bucketwheel.server.jobs.model import Lives
+from bucketwheel.server.jobs import messages
+from bucketwheel.server.jobs.model import Groups, Lives
 from bucketwheel.server.jobs.pool import Pool
-from bucketwheel.server.jobs.submission import Groups
+from bucketwheel.server.jobs.templates import TemplateCatalogue
 from bucketwheel.server.runtime import Runtime
 
 
@@ -47,9 +46,9 @@ class SchedulerClient(DeviceObserver):
 
     # For Jobs
 
-    def request(self, request: requests.Request) -> Any:
+    def request(self, request: messages.Request) -> Any:
         """Block until the scheduler has answered. Raises a JobError."""
-        return requests.answer_without_jobs(request)
+        return messages.answer_without_jobs(request)
 
     def site(self) -> int:
         """The id by which the scheduler knows this server."""
@@ -69,4 +68,4 @@ class SchedulerClient(DeviceObserver):
         return self._registry.find(id) is not None
 
     def _rows(self, id: int, first: int) -> list[list[Any]]:
-        return list(self.request(requests.Rows(id, first)))
+        return list(self.request(messages.Rows(id, first)))

@@ -11,27 +11,35 @@ cluster/jobs/ the middle ones are on the leader.
 """
 
 import json
+import math
 import os
+import re
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
+from fnmatch import translate
+from fractions import Fraction
 from itertools import islice
 from typing import Any
 
-from bucketwheel.server.jobs import requests
-from bucketwheel.server.jobs.batches import batches
-from bucketwheel.server.jobs.catalogue import TemplateCatalogue
-from bucketwheel.server.jobs.errors import BadJob, DraftLost, Unavailable, no_such_job
-from bucketwheel.server.jobs.messages import Open
-from bucketwheel.server.jobs.model import Job, State
-from bucketwheel.server.jobs.requests import Action
-from bucketwheel.server.jobs.scheduler_client import SchedulerClient
-from bucketwheel.server.jobs.submission import (
-    choose_devices,
-    failures_to_abort,
-    parse_options,
+from bucketwheel.paradigms.names import did_you_mean
+from bucketwheel.server.devices.device import checked_id
+from bucketwheel.server.jobs import messages
+from bucketwheel.server.jobs.messages import Action, Open, batches
+from bucketwheel.server.jobs.model import (
+    BadJob,
+    DraftLost,
+    Groups,
+    Job,
+    JobOptions,
+    Key,
+    State,
+    Unavailable,
+    no_such_job,
 )
-from bucketwheel.server.jobs.templates import MAX_PARAMETER_BYTES, Key
+from bucketwheel.server.jobs.scheduler_client import SchedulerClient
+from bucketwheel.server.jobs.templates import MAX_PARAMETER_BYTES, TemplateCatalogue
+from bucketwheel.server.setting_kinds import COUNT, DURATION, NUMBER, Kind, whole_number
 
 MAX_PARTITIONS = 1_000_000
 PARTITIONS_A_COMMIT = 1000
@@ -39,6 +47,7 @@ BYTES_A_COMMIT = 2**20
 SUBMISSION_TRIES = 3
 KEYS_NAMED = 5  # In the answer to a submission.
 LARGEST_ID = 2**63 - 1
+DEFAULT_EXPIRES_SECONDS = 600.0
 
 Json = dict[str, Any]
 
@@ -98,17 +107,17 @@ class Jobs:
         """Oldest first."""
         jobs: list[Json] = []
         while some := self._scheduler.request(
-            requests.Listing(after=jobs[-1]["id"] if jobs else 0)
+            messages.Listing(after=jobs[-1]["id"] if jobs else 0)
         ):
             jobs += some
         return jobs
 
     def get(self, id: int) -> Json:
-        return dict(self._scheduler.request(requests.Get(_checked(id))))
+        return dict(self._scheduler.request(messages.Get(_checked(id))))
 
     def page(self, id: int, first: int = 0, state: State | None = None) -> Json:
         """Some partitions, and the `next` value for `first`, or None after the last page."""
-        rows = self._scheduler.request(requests.Rows(_checked(id), first, state))
+        rows = self._scheduler.request(messages.Rows(_checked(id), first, state))
         partitions = [
             {"key": key, "state": state, "result": json.loads(result or "null"), "error": error}
             for _, key, state, result, error in rows
@@ -135,31 +144,31 @@ class Jobs:
 
     def restart(self, id: int) -> Json:
         """Run again what did not succeed."""
-        if origin := self._scheduler.request(requests.Origin(_checked(id))):
+        if origin := self._scheduler.request(messages.Origin(_checked(id))):
             self._catalogue.fit(Open(**origin), self._scheduler.lives())
         return self._steer(id, "restart")
 
     def _steer(self, id: int, action: Action) -> Json:
-        return dict(self._scheduler.request(requests.Steer(_new_request(), _checked(id), action)))
+        return dict(self._scheduler.request(messages.Steer(_new_request(), _checked(id), action)))
 
     def _submit(
         self, job: Job, partitions: Iterator[tuple[Key, bytes]], abort_after: object
     ) -> Json:
         """On the caller's thread, so that a slow partitions= holds up no other job."""
         request, total = _new_request(), 0
-        self._scheduler.request(requests.Draft(request, job, self._scheduler.site()))
+        self._scheduler.request(messages.Draft(request, job, self._scheduler.site()))
         try:
             for some in batches(partitions, _weight, BYTES_A_COMMIT):
-                self._scheduler.request(requests.Fill(request, total, some))
+                self._scheduler.request(messages.Fill(request, total, some))
                 total += len(some)
             return dict(
                 self._scheduler.request(
-                    requests.Launch(request, failures_to_abort(abort_after, total))
+                    messages.Launch(request, failures_to_abort(abort_after, total))
                 )
             )
         except BaseException:
             with suppress(Unavailable):  # The next scheduler removes it.
-                self._scheduler.request(requests.Discard(request))
+                self._scheduler.request(messages.Discard(request))
             raise
 
 
@@ -198,3 +207,81 @@ def _storable(parameters: Mapping[str, object]) -> Json:
     if len(text) > MAX_PARAMETER_BYTES:
         raise BadJob(f"Parameters may take {MAX_PARAMETER_BYTES:,} bytes, not {len(text):,}.")
     return dict(json.loads(text))
+
+
+def parse_options(
+    concurrency: object, rate: object, retries: object, expires: object
+) -> JobOptions:
+    options = JobOptions(
+        concurrency=_parsed("--concurrency", concurrency, COUNT, None),
+        rate=_parsed("--rate", rate, NUMBER, None),
+        retries=_parsed("--retries", retries, whole_number(0, 100), 0),
+        expires=_parsed("--expires", expires, DURATION, DEFAULT_EXPIRES_SECONDS),
+    )
+    if options.rate == 0:
+        raise BadJob("--rate must be above 0. Leave it out for no limit.")
+    return options
+
+
+def failures_to_abort(abort_after: object, total: int) -> int | None:
+    """From a count, or a percentage of all the partitions."""
+    if abort_after is None:
+        return None
+    text = str(abort_after).strip()
+    if re.fullmatch(r"\d{1,9}", text):
+        return max(int(text), 1)
+    if (share := re.fullmatch(r"(\d{0,3}\.?\d{1,9}) *%", text)) and Fraction(share[1]) <= 100:
+        return max(math.ceil(Fraction(share[1]) * total / 100), 1)
+    raise BadJob(f"--abort-after must be a count, or a share such as 5%, not {abort_after!r}.")
+
+
+def choose_devices(
+    list_devices: Callable[[], Groups],
+    pattern: str | None,
+    group: str | None,
+    ids: Iterable[object] | None,
+) -> list[str]:
+    """Listed ids need not be known, since a server forgets its devices when it restarts."""
+    if ids is not None:
+        if pattern is not None or group is not None:
+            raise BadJob("Give --ids alone, without --devices or --group.")
+        return _listed(ids)
+    if pattern is None and group is None:
+        raise BadJob("Choose devices with --devices GLOB ('*' is all), --group or --ids FILE.")
+    known = list_devices()
+    chosen, wanted = list(known), []
+    if pattern is not None:
+        matches = re.compile(translate(pattern)).match
+        chosen = [each for each in chosen if each == pattern or matches(each)]
+        wanted.append(f"matches {pattern!r}")
+    hint = ""
+    if group is not None:
+        groups = {each: name for each in chosen if (name := known[each]) is not None}
+        chosen = [each for each, name in groups.items() if name == group]
+        wanted.append(f"is in the group {group!r}")
+        hint = did_you_mean(group, set(groups.values()))
+    if not chosen:
+        raise BadJob(
+            f"No device {' and '.join(wanted)}, of the {len(known):,} that are known.{hint} "
+            "`bucketwheel devices` lists them."
+        )
+    return sorted(chosen)
+
+
+def _listed(ids: Iterable[object]) -> list[str]:
+    if isinstance(ids, str):
+        raise BadJob("ids must be a list of ids, not one text.")
+    try:
+        listed = list(dict.fromkeys(map(checked_id, ids)))
+    except (TypeError, ValueError) as error:
+        raise BadJob(f"In the list of ids, {error}.") from None
+    if not listed:
+        raise BadJob("The list of ids is empty, so it matches no device.")
+    return listed
+
+
+def _parsed(flag: str, value: object, kind: Kind, default: object) -> Any:
+    try:
+        return default if value is None else kind.parse(value)
+    except (ValueError, OverflowError):
+        raise BadJob(f"{flag} must be {kind.expected}, not {value!r:.80}.") from None

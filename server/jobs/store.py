@@ -16,18 +16,24 @@ from typing import Any
 
 import msgspec
 
-from bucketwheel.server.database import (
+from bucketwheel.server.errors import StartupError
+from bucketwheel.server.jobs.messages import batches
+from bucketwheel.server.jobs.model import (
+    Job,
+    JobState,
+    Key,
+    LeadershipLost,
+    Partition,
+    State,
+    Unavailable,
+)
+from bucketwheel.server.storage import (
     DatabaseFiles,
     FileMoved,
     checked_version,
     explained,
     open_durable,
 )
-from bucketwheel.server.errors import StartupError
-from bucketwheel.server.jobs.batches import batches
-from bucketwheel.server.jobs.errors import LeadershipLost, Unavailable
-from bucketwheel.server.jobs.model import Job, JobState, Partition, State
-from bucketwheel.server.jobs.templates import Key
 
 DATABASE_FILE = "jobs.db"
 SCHEMA_VERSION = 1

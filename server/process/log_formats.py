@@ -7,8 +7,8 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import TextIO
 
+from bucketwheel.server.log_queue import queue_handler, queued_stream
 from bucketwheel.server.logs import printable, printable_traceback
-from bucketwheel.server.queued_logging import queue_handler, queued_stream
 from bucketwheel.server.settings import Settings
 
 STOPPING = "Stopping once the connections are drained. A second signal stops at once."

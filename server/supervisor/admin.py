@@ -1,19 +1,25 @@
 """The admin API of a worker: figures and settings cover all the workers of its supervisor.
 
 Figures that lack a worker's part come as usual, for a monitor to go on with, and name who is
-`missing`.
+`missing`. Totals are of the workers that live now, so they fall when one is replaced. Each
+worker's own come with them, for whoever works out rates.
 """
 
+import heapq
 import itertools
-from collections.abc import Mapping
+import os
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from operator import itemgetter
 from typing import Any, TypeVar
 
 from bucketwheel.clients.admin import Json
+from bucketwheel.fastcore.hub import BUCKET_BOUNDS
 from bucketwheel.server.admin import metrics
 from bucketwheel.server.admin.backend import IsRelieved
-from bucketwheel.server.admin.status import HEALTHY
-from bucketwheel.server.cluster.admin.backend import ClusterBackend, whole
-from bucketwheel.server.cluster.admin.handlers import (
+from bucketwheel.server.admin.status import HEALTHY, MOST_STUCK, percentiles
+from bucketwheel.server.cluster.admin_backend import ClusterBackend, whole
+from bucketwheel.server.cluster.admin_handlers import (
     BUSIEST,
     HEALTH,
     METRICS,
@@ -21,13 +27,18 @@ from bucketwheel.server.cluster.admin.handlers import (
     AdminHandlers,
     NodeStatistics,
 )
-from bucketwheel.server.cluster.rpc import broadcast
-from bucketwheel.server.cluster.rpc.broadcast import Failures
 from bucketwheel.server.cluster.rpc.calls import Call
-from bucketwheel.server.cluster.rpc.peers import CALL_SECONDS, Peers
+from bucketwheel.server.cluster.rpc.peers import (
+    CALL_SECONDS,
+    Failures,
+    Peers,
+    causes,
+    missing,
+)
 from bucketwheel.server.errors import RequestError
 from bucketwheel.server.runtime import Runtime
-from bucketwheel.server.supervisor import totals
+from bucketwheel.server.settings import CHANGEABLE
+from bucketwheel.server.supervisor import admin
 from bucketwheel.server.supervisor.shared_settings import SharedSettings
 
 HEALTH_SECONDS = 1.0  # A health check does not wait long.
@@ -56,21 +67,21 @@ class WorkerBackend(ClusterBackend):
         return None if state is None or await self._on_node(self._is_any_healthy) else state
 
     async def status(self) -> Json:
-        figures, missing = await self._figures()
+        figures, absent = await self._figures()
         server = {"node": self._peers.me.server, "processes": self._runtime.settings.processes}
-        return totals.status(figures) | server | missing
+        return admin.status(figures) | server | absent
 
     async def metrics(self) -> bytes:
         answers, failures = await self._ask_workers(METRICS, None)
         return metrics.render_workers(answers, (member.name for member in failures))
 
     async def histograms(self) -> Json:
-        figures, missing = await self._figures()
-        return totals.histograms(figures) | missing
+        figures, absent = await self._figures()
+        return admin.histograms(figures) | absent
 
     async def busiest(self, seconds: float, limit: int) -> list[Json]:
         answers, failures = await self._ask_workers(BUSIEST, (seconds, limit), seconds)
-        return whole(totals.busiest(itertools.chain(*answers.values()), limit), failures)
+        return whole(admin.busiest(itertools.chain(*answers.values()), limit), failures)
 
     async def change(self, changes: Mapping[str, Any]) -> None:
         settings, _ = self._runtime.checked(changes)
@@ -80,15 +91,15 @@ class WorkerBackend(ClusterBackend):
     async def _figures(self) -> tuple[dict[str, NodeStatistics], Json]:
         answers, failures = await self._ask_workers(STATISTICS, None)
         if not (figures := {name: each for name, answer in answers.items() for each in answer}):
-            raise RequestError(f"No worker answered: {broadcast.causes(failures)}.", 503)
-        return figures, {"missing": broadcast.missing(failures)}
+            raise RequestError(f"No worker answered: {causes(failures)}.", 503)
+        return figures, {"missing": missing(failures)}
 
     async def _ask_workers(
         self, call: Call[Request, Answer], request: Request, takes: float = 0
     ) -> tuple[dict[str, Answer], Failures]:
         peers, timeout = self._peers, takes + CALL_SECONDS
         answers, failures = await self._on_node(
-            lambda: broadcast.ask_all(peers, broadcast.workers(peers), call, request, timeout)
+            lambda: peers.ask_all(peers.workers(), call, request, timeout)
         )
         return {member.name: answer for member, answer in answers.items()}, failures
 
@@ -97,9 +108,8 @@ class WorkerBackend(ClusterBackend):
         return await self._on_node(self._is_any_healthy)
 
     async def _is_any_healthy(self) -> bool:
-        workers = broadcast.workers(self._peers)
-        member, *_ = await broadcast.ask_until(
-            self._peers,
+        workers = self._peers.workers()
+        member, *_ = await self._peers.ask_until(
             workers,
             HEALTH,
             None,
@@ -107,3 +117,83 @@ class WorkerBackend(ClusterBackend):
             HEALTH_SECONDS,
         )
         return member is not None
+
+
+TIMES = ("waiting_time", "handler_time")
+STATES = ("switching", "running", "draining", "in-doubt")  # The first that any has is the server's.
+DETAILS = ("stages", "stuck")  # Shown once, for all.
+
+
+def status(figures: Mapping[str, NodeStatistics]) -> Json:
+    each = [worker.status for worker in figures.values()]
+    newest = min(each, key=itemgetter("uptime_seconds"))
+    total = newest | _sums(each) | {name: newest[name] for name in CHANGEABLE}
+    limit = sum(worker["threads"] for worker in each)
+    stuck = [one | {"worker": worker["node"]} for worker in each for one in worker["stuck"]]
+    merged = histograms(figures)
+    return total | {
+        "state": min((worker["state"] for worker in each), key=STATES.index),
+        "pid": os.getppid(),
+        "uptime_seconds": max(worker["uptime_seconds"] for worker in each),
+        "total_threads": limit,
+        "utilisation": min(total["threads_busy"] / limit, 1.0),
+        "closes": dict(sum((Counter(worker["closes"]) for worker in each), Counter[str]())),
+        **{name: percentiles(merged[name], BUCKET_BOUNDS) for name in TIMES},
+        "stages": _stages(each),
+        "stuck": heapq.nlargest(MOST_STUCK, stuck, key=itemgetter("seconds")),
+        "workers": [
+            {name: value for name, value in worker.items() if name not in DETAILS}
+            for worker in each
+        ],
+    }
+
+
+def histograms(figures: Mapping[str, NodeStatistics]) -> Json:
+    workers = {
+        worker: {name: its.histograms[name][0] for name in TIMES} for worker, its in figures.items()
+    }
+    merged = {
+        name: [sum(bucket) for bucket in zip(*(its[name] for its in workers.values()), strict=True)]
+        for name in TIMES
+    }
+    return {"bounds": BUCKET_BOUNDS, **merged, "workers": workers}
+
+
+def busiest(rows: Iterable[Json], limit: int) -> list[Json]:
+    """A device that was busy on several workers is shown once, as its last holder has it."""
+    found: dict[str, Json] = {}
+    for row in sorted(rows, key=itemgetter("epoch")):
+        if other := found.get(row["id"]):
+            row = row | {name: row[name] + other[name] for name in ("rate", "waiting")}
+        found[row["id"]] = row
+    return heapq.nlargest(limit, found.values(), key=itemgetter("rate", "waiting"))
+
+
+def _sums(each: Sequence[Json]) -> Json:
+    """Of every number. During an upgrade, some workers can have one that others lack."""
+    sums: Json = {}
+    for figures in each:
+        for name, value in figures.items():
+            if isinstance(value, int | float):
+                sums[name] = sums.get(name, 0) + value
+    return sums
+
+
+def _stages(each: Sequence[Json]) -> list[Json]:
+    same: dict[tuple[int, str], list[Json]] = {}
+    for worker in each:
+        for position, stage in enumerate(worker["stages"]):
+            same.setdefault((position, stage["name"]), []).append(stage)
+    return [
+        {"name": name}
+        | _sums(stages)
+        | {key: _mean(stages, key) for key in ("cost", "selectivity")}
+        for (_, name), stages in same.items()
+    ]
+
+
+def _mean(stages: Sequence[Json], key: str) -> float:
+    """Weighted by items, so that an idle worker does not count."""
+    items = sum(stage["items"] for stage in stages)
+    weighted = sum(stage[key] * stage["items"] for stage in stages)
+    return float(weighted / items if items else stages[0][key])

@@ -13,8 +13,8 @@ from contextlib import suppress
 
 import msgspec
 
+from bucketwheel.server.forks import stop_signals_blocked
 from bucketwheel.server.logs import log
-from bucketwheel.server.signals import stop_signals_blocked
 from bucketwheel.server.supervisor.messages import (
     HEARTBEATS,
     VERSION,

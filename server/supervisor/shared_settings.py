@@ -13,10 +13,9 @@ from functools import partial
 import msgspec
 
 from bucketwheel.clients.admin import Json
-from bucketwheel.server.cluster.rpc import broadcast
 from bucketwheel.server.cluster.rpc.calls import Call
-from bucketwheel.server.cluster.rpc.peers import Peers
-from bucketwheel.server.cluster.store.base import Put, StoreError, Transaction
+from bucketwheel.server.cluster.rpc.peers import Peers, causes
+from bucketwheel.server.cluster.store import Put, StoreError, Transaction
 from bucketwheel.server.errors import RequestError, SettingError
 from bucketwheel.server.logs import log
 from bucketwheel.server.loop_calls import cross
@@ -75,8 +74,8 @@ class SharedSettings:
             cause = str(error).rstrip(".") or "the cluster's store is slow"
             raise RequestError(f"The change may not have been made: {cause}.", 503) from None
         # The watch cache now shows every worker that joined too early to start with the change.
-        workers = broadcast.workers(self._peers)
-        answers, failures = await broadcast.ask_all(self._peers, workers, ADOPT, revision, None)
+        workers = self._peers.workers()
+        answers, failures = await self._peers.ask_all(workers, ADOPT, revision, None)
         changed = [member.name for member, is_running in answers.items() if is_running]
         if changed and not failures:
             return
@@ -93,9 +92,7 @@ class SharedSettings:
         raise RequestError(
             f"Changed on {', '.join(changed) or 'no worker yet'}, and for workers that start "
             "later. "
-            + " ".join(
-                f"Not on {m.name}: {broadcast.causes({m: e})}." for m, e in failures.items()
-            ),
+            + " ".join(f"Not on {m.name}: {causes({m: e})}." for m, e in failures.items()),
             503,
         )
 

@@ -5,27 +5,87 @@ It runs one event loop on the main thread, takes the process's signals, and neve
 
 import asyncio
 import itertools
+import select
 import signal
 import socket
 import time
-from collections.abc import Callable, Coroutine
-from contextlib import nullcontext
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
-from bucketwheel.server.cluster.members import role_in_etcd
+from bucketwheel.clients.descriptors import raise_descriptor_limit
+from bucketwheel.server import storage
+from bucketwheel.server.admin.listeners import AdminListener, open_admin_listeners
+from bucketwheel.server.cluster.records import role_in_etcd
+from bucketwheel.server.collector.database import DATABASE_FILE, open_for_writing
 from bucketwheel.server.errors import StartupError
+from bucketwheel.server.forks import STOP_SIGNALS
+from bucketwheel.server.jobs.store import Store
 from bucketwheel.server.log_queue import FLUSH_SECONDS
 from bucketwheel.server.logs import log
-from bucketwheel.server.process import systemd
+from bucketwheel.server.net.listeners import listen
+from bucketwheel.server.process import lifecycle
 from bucketwheel.server.process.log_formats import STOPPING, say
 from bucketwheel.server.server import HURRIED_CLOSE_SECONDS
 from bucketwheel.server.settings import DECLARATIONS, Settings, own_name
-from bucketwheel.server.signals import STOP_SIGNALS
-from bucketwheel.server.supervisor.accept_balancer import Phase
+from bucketwheel.server.supervisor.accept_balancer import AcceptBalancer, Phase, new_balancer_file
 from bucketwheel.server.supervisor.child import Child
-from bucketwheel.server.supervisor.leases import LastingMemory, revoke_in_etcd, wait_for_name
 from bucketwheel.server.supervisor.messages import HEARTBEATS, Order, Ready, WorkerConfig
-from bucketwheel.server.supervisor.resources import SharedResources
+from bucketwheel.server.supervisor.store import LastingMemory, revoke_in_etcd, wait_for_name
+
+
+@dataclass(frozen=True)
+class SharedResources:
+    """What a supervisor opens once, and all its workers share."""
+
+    folder_lock: int
+    admin_listeners: list[AdminListener]
+    listeners: list[socket.socket]
+    is_port_ours: bool  # Or else systemd's, which keeps its queue for the next server.
+    balancer: AcceptBalancer
+    balancer_file: int
+
+    def would_drop_connections(self) -> bool:
+        """Whether any wait in a queue that ends with the port."""
+        return self.is_port_ours and bool(select.select(self.listeners, [], [], 0)[0])
+
+    def close_port(self, *, serve_queue: bool) -> None:
+        """Each worker then empties the queue and closes its copy. The last ends the port."""
+        if self.is_port_ours and serve_queue:
+            self.balancer.enter(Phase.CLOSING)
+        for listener in self.listeners:
+            listener.close()
+
+
+@contextmanager
+def open_shared_resources(
+    settings: Settings, sockets: Sequence[socket.socket]
+) -> Iterator[SharedResources]:
+    """Raises StartupError."""
+    assert settings.data_dir is not None and settings.processes is not None
+    with ExitStack() as opened:
+        lock = opened.enter_context(storage.claim(settings.data_dir))
+        raise_descriptor_limit()
+        address = settings.admin_host, settings.admin_port
+        admin_listeners = opened.enter_context(open_admin_listeners(settings.data_dir, *address))
+        for admin_listener in admin_listeners:
+            admin_listener.listener.listen()  # So that a request waits while the workers start.
+        listeners = opened.enter_context(listen(settings, sockets))
+        # Spare slots: for a replacement, and for a worker that only empties the queue at the stop.
+        balancer = opened.enter_context(new_balancer_file(settings.processes + 2)).fileno()
+        yield SharedResources(
+            lock, admin_listeners, listeners, not sockets, AcceptBalancer(balancer), balancer
+        )
+
+
+def make_databases(settings: Settings) -> None:
+    """The collector's, so that a file that cannot be used stops the start. Raises StartupError."""
+    assert settings.data_dir is not None
+    open_for_writing(settings.data_dir / DATABASE_FILE).close()
+    if not settings.etcd:
+        Store(settings.data_dir).close()
+
 
 # Before each restart in a row. A worker that lasts for STEADY_SECONDS ends the row.
 RESTART_DELAYS = (0, 0.25, 0.5, 1, 2, 4, 8, 15)
@@ -99,7 +159,7 @@ class Supervisor:
         self._start_seconds = time.monotonic() - began
         self._has_started = True
         self._resources.balancer.enter(Phase.OPEN)
-        systemd.notify("READY=1")
+        lifecycle.notify("READY=1")
         on_ready(ready)
         for child in self._holders.values():
             if child.gone.is_set():
@@ -213,9 +273,9 @@ class Supervisor:
         while True:
             await self._reload_wanted.wait()
             self._reload_wanted.clear()
-            systemd.notify(f"RELOADING=1\nMONOTONIC_USEC={time.monotonic_ns() // 1000}")
+            lifecycle.notify(f"RELOADING=1\nMONOTONIC_USEC={time.monotonic_ns() // 1000}")
             await self._reload()
-            systemd.notify("READY=1")
+            lifecycle.notify("READY=1")
 
     async def _reload(self) -> None:
         log.info("replacing the workers, one by one")
@@ -249,7 +309,7 @@ class Supervisor:
 
     def _on_stop_signal(self) -> None:
         if not self._stopping.is_set():
-            systemd.notify("STOPPING=1")
+            lifecycle.notify("STOPPING=1")
             say(STOPPING, self._settings)
             self._stop()
             return

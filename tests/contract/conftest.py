@@ -8,7 +8,7 @@ from functools import partial
 
 import pytest
 
-from bucketwheel.server.cluster.members import Role
+from bucketwheel.server.cluster.records import Role
 from bucketwheel.server.cluster_wiring import ClusterWiring
 from support.cluster import SharedMemory
 from support.harness import PARADIGMS

@@ -13,8 +13,8 @@ import pytest
 
 from bucketwheel.clients.admin import AdminClient
 from bucketwheel.server import log_queue
+from bucketwheel.server.log_queue import queue_handler
 from bucketwheel.server.logs import log
-from bucketwheel.server.queued_logging import queue_handler
 from support.admin import fetch
 from support.apps import app_with_login, echo
 from support.collector import converse

@@ -3,8 +3,8 @@ import stat
 
 import pytest
 
-from bucketwheel.server.data_dir import claim
 from bucketwheel.server.errors import StartupError
+from bucketwheel.server.storage import claim
 
 
 def test_the_folder_is_made_for_its_owner_only(tmp_path):

@@ -11,9 +11,8 @@ import pytest
 
 from bucketwheel import server
 from bucketwheel.server.collector.database import open_for_writing
-from bucketwheel.server.data_dir import claim
-from bucketwheel.server.database import reserve_numbers, write_lock
 from bucketwheel.server.errors import StartupError
+from bucketwheel.server.storage import claim, reserve_numbers, write_lock
 
 FILES = ["readings.db", "readings.db-lock", "readings.db-shm", "readings.db-wal"]
 

@@ -7,11 +7,10 @@ from contextlib import closing
 import pytest
 
 from bucketwheel.server import StartupError
-from bucketwheel.server.collector import collector, commands
-from bucketwheel.server.collector import writer as writer_module
-from bucketwheel.server.collector.database import ReadingsReader
-from bucketwheel.server.collector.writer import NotStored, Writer
-from bucketwheel.server.jobs.errors import Unavailable
+from bucketwheel.server.collector import app, collector
+from bucketwheel.server.collector import database as writer_module
+from bucketwheel.server.collector.database import NotStored, ReadingsReader, Writer
+from bucketwheel.server.jobs.model import Unavailable
 from support.collector import converse, stored
 from support.jobs import counts
 from support.process import serving
@@ -137,8 +136,8 @@ def test_a_moved_jobs_database_gets_its_recent_jobs_at_a_stop(serve, data, away)
 
 
 def test_command_numbers_go_on_rising_after_their_file_is_removed(data, monkeypatch):
-    monkeypatch.setattr(commands, "NUMBERS_AT_ONCE", 2)
-    commander = commands.Commander(data / "commands.db")
+    monkeypatch.setattr(app, "NUMBERS_AT_ONCE", 2)
+    commander = app.Commander(data / "commands.db")
     numbers = [commander._next_number()]
     (data / "commands.db").unlink()
     numbers += [commander._next_number() for _ in range(3)]

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from bucketwheel.clients.admin import AdminClient
-from bucketwheel.server import data_dir
+from bucketwheel.server import storage
 from support.peer import Peer
 from support.process import running, serving
 from support.waiting import eventually
@@ -20,7 +20,7 @@ APP = """
 import json, logging, multiprocessing, os, pathlib, signal, socket, time
 from contextlib import ExitStack
 from bucketwheel.server import App
-from bucketwheel.server.database import write_lock
+from bucketwheel.server.storage import write_lock
 from bucketwheel.server.logs import log
 
 app = App()
@@ -158,7 +158,7 @@ def test_a_child_that_outlives_a_killed_server_holds_nothing_of_it(tmp_path, way
             eventually(lambda: all(map(has_ended, parents)))
             assert peer.read_to_end() == b""
             assert is_refused(server.port)
-            with data_dir.claim(tmp_path / "bucketwheel-data"):
+            with storage.claim(tmp_path / "bucketwheel-data"):
                 assert not has_ended(child["pid"])
             os.kill(child["pid"], signal.SIGTERM)
             eventually(lambda: has_ended(child["pid"]))

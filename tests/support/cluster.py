@@ -9,13 +9,13 @@ from functools import partial
 
 import uvloop
 
-from bucketwheel.server.cluster.members import Role
-from bucketwheel.server.cluster.store.base import Unreachable
+from bucketwheel.server.cluster.records import Role
+from bucketwheel.server.cluster.store import Unreachable
 from bucketwheel.server.cluster.store.memory import Memory
 from bucketwheel.server.cluster_wiring import ClusterWiring
 from bucketwheel.server.loop_calls import LoopCalls
 from bucketwheel.server.supervisor import store as supervisors
-from bucketwheel.server.supervisor.wiring import WorkerWiring
+from bucketwheel.server.supervisor.worker import WorkerWiring
 
 
 class SharedMemory:

@@ -5,7 +5,7 @@ import functools
 
 import uvloop
 
-from bucketwheel.server.cluster.store.base import Put, Transaction
+from bucketwheel.server.cluster.store import Put, Transaction
 from support.waiting import PATIENCE
 
 

@@ -16,7 +16,7 @@ import uuid
 
 import pytest
 
-from bucketwheel.server.cluster.store.etcd import joining
+from bucketwheel.server.cluster.store import etcd as etcd_package
 from support import certificates
 from support.relay import Relay
 from support.waiting import PATIENCE, eventually
@@ -38,7 +38,7 @@ def require_etcd():
 def has_lease_faults():
     """Whether the etcd on the PATH is one on which a lease gets a grace period."""
     said = subprocess.check_output(["etcd", "--version"], env=_environment(), text=True)
-    return joining.has_lease_faults(said.split()[2])
+    return etcd_package.has_lease_faults(said.split()[2])
 
 
 def _environment():

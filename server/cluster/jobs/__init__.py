@@ -1,1 +1,1 @@
-"""Jobs under --processes and --etcd. Start at service.py."""
+"""Jobs under --processes and --etcd. Start at scheduler_client.py."""

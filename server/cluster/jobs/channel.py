@@ -14,12 +14,14 @@ from typing import Generic, NamedTuple, TypeVar
 
 from msgspec import Struct
 
-from bucketwheel.server.cluster.node import Node
+from bucketwheel.server.cluster.node import LEADER, Node
 from bucketwheel.server.cluster.rpc.calls import Call, CallError
+from bucketwheel.server.cluster.rpc.peers import Peers
+from bucketwheel.server.errors import RequestError
 from bucketwheel.server.jobs import messages
-from bucketwheel.server.jobs.batches import batches
-from bucketwheel.server.jobs.messages import Order, Report
-from bucketwheel.server.jobs.outcomes import Outcome
+from bucketwheel.server.jobs.messages import Order, Report, batches
+from bucketwheel.server.jobs.model import Outcome
+from bucketwheel.server.jobs.runner import JobRunner
 from bucketwheel.server.jobs.templates import MAX_PARAMETER_BYTES
 
 BATCH_BYTES = 2 * 2**20  # By a rough count. Escaped for a call, they may take several times that.
@@ -143,3 +145,58 @@ def _weight(message: Order | Report) -> int:
         case messages.Hello():
             return BATCH_BYTES
     return USUAL_MESSAGE_BYTES
+
+
+class Follower:
+    """Connects this node's runner to whichever node leads, itself included.
+
+    Orders are accepted only from the term that the watch cache shows, and never from a leader epoch
+    older than one already seen.
+    """
+
+    def __init__(self, peers: Peers, runner: JobRunner) -> None:
+        self._peers = peers
+        self._node = peers.node
+        self._runner = runner
+        self._leader_epoch = LeaderEpoch(0, 0)
+        self._lease = 0
+        self._channel: MessageStream[Report] | None = None
+        self._node.leader_keys.listeners.append(lambda _: self._drop_if_stale())
+        peers.answer(ORDERS, self._take)
+
+    @property
+    def _term(self) -> int:
+        return self._node.leader_keys.rows.get(LEADER, (0, 0))[1]
+
+    async def _take(self, orders: Orders) -> None:
+        if orders.leader_epoch.term != self._term or orders.leader_epoch < self._leader_epoch:
+            raise RequestError(f"node {self._node.name} follows another leader", NOT_LEADER)
+        if (orders.leader_epoch, self._node.lease.id) != (self._leader_epoch, self._lease):
+            self._follow(orders.leader_epoch)
+        assert self._channel is not None
+        for order in orders.messages[self._channel.count_in(orders.first, len(orders.messages))]:
+            self._runner.carry_out_order(order)
+        if self._channel.is_failing:  # Or the leader would wait for our reports for ever.
+            raise RequestError(f"node {self._node.name} cannot call the leader", 503)
+
+    def _follow(self, leader_epoch: LeaderEpoch) -> None:
+        leader, lease = self._node.leader, self._node.lease.id
+        assert leader is not None  # The leader's key and its node's key are deleted together.
+
+        async def deliver(first: int, reports: list[Report]) -> None:
+            await self._peers.call(leader, REPORTS, Reports(leader_epoch, lease, first, reports))
+
+        self._drop()
+        self._leader_epoch, self._lease = leader_epoch, lease
+        self._channel = MessageStream(self._node, deliver)
+        self._runner.attach(self._channel.send)
+
+    def _drop_if_stale(self) -> None:
+        if self._leader_epoch.term != self._term:
+            self._drop()
+
+    def _drop(self) -> None:
+        if self._channel is not None:
+            self._runner.detach()
+            self._channel.close()
+            self._channel = None

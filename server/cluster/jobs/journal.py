@@ -15,7 +15,7 @@ import msgspec
 
 from bucketwheel.server.cluster.lease import RETRY_SECONDS
 from bucketwheel.server.cluster.node import LEADER, Node
-from bucketwheel.server.cluster.store.base import (
+from bucketwheel.server.cluster.store import (
     MAX_TRANSACTION_BYTES,
     MAX_TRANSACTION_KEYS,
     Delete,
@@ -27,7 +27,7 @@ from bucketwheel.server.cluster.store.base import (
     size_of,
 )
 from bucketwheel.server.errors import StartupError
-from bucketwheel.server.jobs.errors import LeadershipLost
+from bucketwheel.server.jobs.model import LeadershipLost
 
 HEAD_KEY = "jobs/head"
 FORMAT_VERSION = 1  # Of every key under jobs/.

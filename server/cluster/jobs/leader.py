@@ -27,18 +27,16 @@ from bucketwheel.server.cluster.jobs.channel import (
     Reports,
 )
 from bucketwheel.server.cluster.lease import LeaseObserver
-from bucketwheel.server.cluster.members import Member
 from bucketwheel.server.cluster.node import Node
+from bucketwheel.server.cluster.records import Member
 from bucketwheel.server.cluster.rpc.calls import Call, CallError
 from bucketwheel.server.cluster.rpc.peers import Peers
-from bucketwheel.server.cluster.store.base import LeaseGone, Put, StoreError, Transaction
+from bucketwheel.server.cluster.store import LeaseGone, Put, StoreError, Transaction
 from bucketwheel.server.errors import RequestError, StartupError
-from bucketwheel.server.jobs.errors import STATUSES, JobError, LeadershipLost
-from bucketwheel.server.jobs.messages import Order
+from bucketwheel.server.jobs.messages import Draft, Order, Request, answer_without_jobs
+from bucketwheel.server.jobs.model import STATUSES, JobError, LeadershipLost
 from bucketwheel.server.jobs.placement import Dispatch, Placement, Site, lasting_digest
-from bucketwheel.server.jobs.request_handler import RequestHandler
-from bucketwheel.server.jobs.requests import Draft, Request, answer_without_jobs
-from bucketwheel.server.jobs.scheduler import JOIN_SECONDS, Scheduler
+from bucketwheel.server.jobs.scheduler import JOIN_SECONDS, RequestHandler, Scheduler
 from bucketwheel.server.jobs.store import Store
 from bucketwheel.server.logs import log
 from bucketwheel.server.loop_calls import result_of

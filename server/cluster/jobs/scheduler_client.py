@@ -1,6 +1,6 @@
 """The jobs of a node. Its requests go to the leader, and its runner serves the leader.
 
-any node                   the leader (leader.py)                 every node (follower.py)
+any node                   the leader (leader.py)                 every node (Follower)
 ClusterSchedulerClient --requests-->  RequestHandler, Scheduler  <--channel.py-->  JobRunner
                                          |
                    jobs/store.py, or etcd_store.py with --etcd
@@ -13,27 +13,23 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from bucketwheel.server.cluster.admin.finding import list_all
-from bucketwheel.server.cluster.jobs.channel import NOT_LEADER
+from bucketwheel.server.cluster.admin_backend import list_all
+from bucketwheel.server.cluster.jobs.channel import NOT_LEADER, Follower
 from bucketwheel.server.cluster.jobs.etcd_store import EtcdJobStore
-from bucketwheel.server.cluster.jobs.follower import Follower
 from bucketwheel.server.cluster.jobs.journal import Journal, read_head
 from bucketwheel.server.cluster.jobs.leader import ASK, IN_DOUBT, JobLeader, JobRequest
 from bucketwheel.server.cluster.node import Node
-from bucketwheel.server.cluster.rpc.broadcast import causes
 from bucketwheel.server.cluster.rpc.calls import CallError, NoAnswer, NotDelivered
-from bucketwheel.server.cluster.rpc.peers import Peers
-from bucketwheel.server.cluster.store.base import StoreError
+from bucketwheel.server.cluster.rpc.peers import Peers, causes
+from bucketwheel.server.cluster.store import StoreError
 from bucketwheel.server.devices.registry import Registry
 from bucketwheel.server.errors import RequestError, StartupError
-from bucketwheel.server.jobs import requests
-from bucketwheel.server.jobs.errors import STATUSES, STOPPING, Unavailable
-from bucketwheel.server.jobs.model import Lives
-from bucketwheel.server.jobs.requests import Request
+from bucketwheel.server.jobs import messages
+from bucketwheel.server.jobs.messages import Request
+from bucketwheel.server.jobs.model import STATUSES, STOPPING, Groups, Lives, Unavailable
 from bucketwheel.server.jobs.runner import JobRunner, RunnerContext
 from bucketwheel.server.jobs.scheduler_client import SchedulerClient
 from bucketwheel.server.jobs.store import DATABASE_FILE, Store, check_folder
-from bucketwheel.server.jobs.submission import Groups
 
 TAKEOVER_SECONDS = 10.0  # A request waits this long for a leader, after a dead one's two leases.
 DISCARD_SECONDS = 1.0
@@ -116,7 +112,7 @@ class ClusterSchedulerClient(SchedulerClient):
         return 2 * self._runtime.settings.lease + TAKEOVER_SECONDS
 
     def request(self, request: Request) -> Any:
-        max_wait = DISCARD_SECONDS if isinstance(request, requests.Discard) else self._max_wait
+        max_wait = DISCARD_SECONDS if isinstance(request, messages.Discard) else self._max_wait
         deadline = time.monotonic() + max_wait
         may_have_run, why = False, STOPPING
         while (left := deadline - time.monotonic()) > 0:
@@ -134,7 +130,7 @@ class ClusterSchedulerClient(SchedulerClient):
             if self._node.lease.me.state == "draining" and not self._may_get_a_leader():
                 break
             time.sleep(RETRY_SECONDS)
-        if may_have_run and isinstance(request, requests.Launch | requests.Steer):
+        if may_have_run and isinstance(request, messages.Launch | messages.Steer):
             why += " The change may have been made: see `bucketwheel job list`."
         raise Unavailable(why)
 

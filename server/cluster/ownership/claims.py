@@ -19,7 +19,7 @@ from bucketwheel.fastcore.clock import now
 from bucketwheel.server.cluster.node import Node
 from bucketwheel.server.cluster.ownership.gate import LOST, FrameGate
 from bucketwheel.server.cluster.records import NEW_LOGIN, NOBODY, ClaimRecord, Ticket, encode_record
-from bucketwheel.server.cluster.store.base import Delete, Put, Transaction
+from bucketwheel.server.cluster.store import Delete, Put, Transaction
 from bucketwheel.server.devices.connection import Connection
 from bucketwheel.server.devices.device import Device
 from bucketwheel.server.devices.login import Login

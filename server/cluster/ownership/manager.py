@@ -17,7 +17,7 @@ from bucketwheel.server.cluster.node import Node
 from bucketwheel.server.cluster.ownership.claims import Context, DeviceClaims
 from bucketwheel.server.cluster.ownership.gate import FrameGate
 from bucketwheel.server.cluster.records import NOBODY
-from bucketwheel.server.cluster.store.base import Delete, StoreError, Transaction
+from bucketwheel.server.cluster.store import Delete, StoreError, Transaction
 from bucketwheel.server.devices.connection import Connection
 from bucketwheel.server.devices.device import Device
 from bucketwheel.server.devices.login import Login

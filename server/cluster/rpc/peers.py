@@ -10,27 +10,29 @@ them run on the node's loop, which also renews the lease, so they must never blo
 
 import asyncio
 import itertools
-from collections.abc import Awaitable, Callable, Iterable, Set
+import time
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Set
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
-from bucketwheel.server.cluster.members import Member
 from bucketwheel.server.cluster.node import Node
+from bucketwheel.server.cluster.records import Member
 from bucketwheel.server.cluster.rpc.calls import (
+    BREAKS,
     Call,
     CallError,
     CallRefused,
     NoAnswer,
     NotDelivered,
+    Outcome,
+    RpcClient,
+    connect_to,
     encode,
 )
-from bucketwheel.server.cluster.rpc.client import Outcome, RpcClient, connect_to, mismatch
-from bucketwheel.server.cluster.rpc.connection import BREAKS
-from bucketwheel.server.cluster.rpc.listener import NodeListener
-from bucketwheel.server.cluster.rpc.server import NOT_TAKEN, OK, RpcServer, Secret
-from bucketwheel.server.cluster.store.base import StoreError
+from bucketwheel.server.cluster.rpc.server import NOT_TAKEN, OK, NodeListener, RpcServer, Secret
+from bucketwheel.server.cluster.store import StoreError
 from bucketwheel.server.errors import StartupError
 from bucketwheel.server.logs import log
 
@@ -40,6 +42,11 @@ LEFT = "has left the cluster"
 
 Request = TypeVar("Request")
 Answer = TypeVar("Answer")
+LEAVING_SECONDS = 0.5  # A node's port closes a moment before the others hear that it has left.
+POLL_SECONDS = 0.01
+
+
+Failures = Mapping[Member, CallError]
 
 
 class Peers:
@@ -91,13 +98,13 @@ class Peers:
             why = f"gave an answer that this version cannot read: {error}"
             raise NoAnswer(f"node {member.name} {why}") from None
 
-    async def call_each(
+    async def ask_all(
         self,
         members: Iterable[Member],
         call: Call[Request, Answer],
         request: Request,
         timeout: float | None = CALL_SECONDS,
-    ) -> tuple[dict[Member, Answer], dict[Member, CallError]]:
+    ) -> tuple[dict[Member, Answer], Failures]:
         """All at once. Returns the answers and the failures, each in the order of the names."""
         members = sorted(members, key=lambda member: member.name)
         calls = (self.call(member, call, request, timeout) for member in members)
@@ -111,7 +118,58 @@ class Peers:
                 raise outcome
             else:
                 answers[member] = outcome
-        return answers, failures
+        return answers, await self.of_those_left(failures)
+
+    def everyone(self) -> list[Member]:
+        """This node too, even while it has no lease."""
+        others = [each for each in self.node.members.values() if each.name != self.node.name]
+        return [self.me, *others]
+
+    def workers(self) -> list[Member]:
+        """Those of this node's supervisor, or else this node alone."""
+        return [each for each in self.everyone() if self.node.is_sibling(each)]
+
+    async def ask_until(
+        self,
+        members: Iterable[Member],
+        call: Call[Request, Answer],
+        request: Request,
+        is_wanted: Callable[[Answer], object],
+        timeout: float = CALL_SECONDS,
+    ) -> tuple[Member | None, dict[Member, Answer], Failures]:
+        """Wait only for the first with a wanted answer. Returns it, and all that was heard."""
+        answers: dict[Member, Answer] = {}
+        failures: dict[Member, CallError] = {}
+
+        async def ask(member: Member) -> Member:
+            try:
+                answers[member] = await self.call(member, call, request, timeout)
+            except CallError as error:
+                failures[member] = error
+            return member
+
+        asking = [asyncio.create_task(ask(member)) for member in members]
+        try:
+            for each in asyncio.as_completed(asking):
+                if (member := await each) in answers and is_wanted(answers[member]):
+                    return member, answers, failures
+            return None, answers, failures
+        finally:
+            for task in asking:
+                task.cancel()
+
+    async def of_those_left(self, failures: Failures) -> Failures:
+        """Without the nodes that have gone from the cluster, which hold nothing any more."""
+        deadline = time.monotonic() + LEAVING_SECONDS
+        while True:
+            failures = {
+                member: error
+                for member, error in failures.items()
+                if member.name in self.node.nodes.rows or member.name == self.node.name
+            }
+            if not failures or time.monotonic() > deadline:
+                return failures
+            await asyncio.sleep(POLL_SECONDS)
 
     async def _start(self) -> None:
         for member in self.node.members.values():
@@ -196,3 +254,28 @@ class Peers:
         lease = self._open.pop(client)
         if self._current.get(lease) is client:
             del self._current[lease]
+
+
+def mismatch(member: Member, node_listener: NodeListener) -> str | None:
+    """Why the member cannot be called from here, if their settings alone show it."""
+    if member.is_on_loopback and member.machine != node_listener.machine:
+        return (
+            f"is on another machine, and listens at {member.url}, which is loopback. "
+            "Give it a --node-host that this machine can reach"
+        )
+    if member.url.startswith("tls:") != bool(node_listener.certificates):
+        has = (
+            "has no TLS, and this node has"
+            if node_listener.certificates
+            else "has TLS, unlike this node"
+        )
+        return f"{has}. Give --node-tls-cert to every node, or to none"
+    return None
+
+
+def missing(failures: Failures) -> list[dict[str, Any]]:
+    return [{"node": member.name, "error": str(error)} for member, error in failures.items()]
+
+
+def causes(failures: Failures) -> str:
+    return "; ".join(str(error).rstrip(".") for error in failures.values())

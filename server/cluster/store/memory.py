@@ -15,7 +15,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from bucketwheel.server.cluster.store.base import (
+from bucketwheel.server.cluster.store import (
     Delete,
     Entry,
     LeaseGone,
@@ -25,9 +25,9 @@ from bucketwheel.server.cluster.store.base import (
     Update,
     check_limits,
 )
-from bucketwheel.server.database import reserve_numbers
 from bucketwheel.server.errors import StartupError
 from bucketwheel.server.logs import log
+from bucketwheel.server.storage import reserve_numbers
 
 REVISIONS_FILE = "revisions.db"
 REVISIONS_AT_ONCE = 1_000_000

@@ -12,11 +12,11 @@ import pytest
 from bucketwheel.clients.admin import AdminClient, Partial, Refused
 from bucketwheel.server import App, Raw
 from bucketwheel.server.admin import devices as listing
-from bucketwheel.server.cli.cluster import cluster as cluster_command
 from bucketwheel.server.cli.devices import devices
 from bucketwheel.server.cli.remote import Target
+from bucketwheel.server.cli.status import cluster as cluster_command
 from bucketwheel.server.cli.status import status
-from bucketwheel.server.cluster.admin import finding, handlers
+from bucketwheel.server.cluster import admin_backend, admin_handlers
 from bucketwheel.server.devices.connection import sent_commands
 from bucketwheel.server.errors import RequestError
 from support.admin import AWKWARD_IDS, app_of_any_id, fetch
@@ -155,10 +155,16 @@ def test_under_identify_every_socket_counts_whoever_holds_the_id(start):
 
 
 def test_a_node_that_fails_to_answer_is_never_left_out_in_silence(start, capsys, monkeypatch):
-    monkeypatch.setattr("bucketwheel.server.cluster.rpc.broadcast.LEAVING_SECONDS", 0)
+    monkeypatch.setattr("bucketwheel.server.cluster.rpc.peers.LEAVING_SECONDS", 0)
     a, b = start(app_of_any_id)
     here, there = logged_in(a, "here"), logged_in(b, "there")
-    break_calls(b, handlers.LIST, handlers.FIND, handlers.DISCONNECT, handlers.HEALTH)
+    break_calls(
+        b,
+        admin_handlers.LIST,
+        admin_handlers.FIND,
+        admin_handlers.DISCONNECT,
+        admin_handlers.HEALTH,
+    )
     with pytest.raises(Partial, match="partial: node b is broken") as raised:
         a.admin.devices()
     assert [row["id"] for row in raised.value.found] == ["here"]
@@ -280,7 +286,7 @@ def test_a_command_straight_after_a_login_waits_for_the_handover(start, gate):
 
 
 def test_a_node_whose_watch_cache_lags_does_not_send_to_the_old_socket(start, monkeypatch):
-    monkeypatch.setattr(finding, "HOLDER_SECONDS", PATIENCE)
+    monkeypatch.setattr(admin_backend, "HOLDER_SECONDS", PATIENCE)
     a, b, c = start(app_of_any_id, "abc")
     old = logged_in(a, "meter")
     eventually(lambda: c.node.holder_of("meter"))
@@ -295,5 +301,7 @@ def test_a_node_whose_watch_cache_lags_does_not_send_to_the_old_socket(start, mo
 
 
 def test_a_page_of_devices_has_the_keys_that_older_nodes_send():
-    page = msgspec.convert({"sightings": [[{}, True, True, False]], "next": 2}, handlers.DevicePage)
-    assert page == handlers.DevicePage([handlers.DeviceInfo({}, True, True, False)], 2)
+    page = msgspec.convert(
+        {"sightings": [[{}, True, True, False]], "next": 2}, admin_handlers.DevicePage
+    )
+    assert page == admin_handlers.DevicePage([admin_handlers.DeviceInfo({}, True, True, False)], 2)

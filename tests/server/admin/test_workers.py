@@ -15,12 +15,12 @@ from bucketwheel.clients.admin import AdminClient, HungUp, Refused
 from bucketwheel.loadtest.plan.observing import between
 from bucketwheel.server.admin.listeners import open_admin_listeners
 from bucketwheel.server.admin.status import percentiles
-from bucketwheel.server.cli.change import set as set_command
+from bucketwheel.server.cli.dashboard import Sample, Trends
 from bucketwheel.server.cli.remote import Target
+from bucketwheel.server.cli.status import set as set_command
 from bucketwheel.server.cli.status import status
 from bucketwheel.server.cli.top import top
-from bucketwheel.server.cli.trends import Sample, Trends
-from bucketwheel.server.cluster.admin import handlers
+from bucketwheel.server.cluster import admin_handlers
 from bucketwheel.server.errors import RequestError
 from bucketwheel.server.supervisor.accept_balancer import (
     AcceptBalancer,
@@ -156,14 +156,14 @@ def test_no_counter_or_rate_goes_back_when_a_worker_is_replaced(family):
 
 
 def test_a_worker_that_does_not_answer_is_named(family, monkeypatch, capsys):
-    monkeypatch.setattr("bucketwheel.server.cluster.rpc.broadcast.LEAVING_SECONDS", 0)
+    monkeypatch.setattr("bucketwheel.server.cluster.rpc.peers.LEAVING_SECONDS", 0)
     family.add(1)
 
     async def fail(_):
         raise RequestError("node s/2 is broken", 500)
 
     peers = family.add(2).server.wiring.peers
-    for call in handlers.STATISTICS, handlers.METRICS, handlers.BUSIEST:
+    for call in admin_handlers.STATISTICS, admin_handlers.METRICS, admin_handlers.BUSIEST:
         peers.answer(call, fail)
     assert family.admin.status()["missing"] == [{"node": "s/2", "error": "node s/2 is broken"}]
     assert family.series("bucketwheel_worker_up") == {"s/1": 1, "s/2": 0}
@@ -201,7 +201,7 @@ def test_a_change_that_no_worker_can_make_is_not_kept(family):
 
 
 def test_set_says_which_worker_it_failed_on(family, monkeypatch):
-    monkeypatch.setattr("bucketwheel.server.cluster.rpc.broadcast.LEAVING_SECONDS", 0)
+    monkeypatch.setattr("bucketwheel.server.cluster.rpc.peers.LEAVING_SECONDS", 0)
     free, crowded = family.add(), family.add()
     crowded.connect()
     crowded.expect(connections=2)
@@ -249,7 +249,7 @@ def test_a_watch_does_not_keep_a_drained_worker_and_its_devices(family, monkeypa
         watching.set()
         await asyncio.Event().wait()
 
-    worker.server.wiring.peers.answer(handlers.BUSIEST, watch)
+    worker.server.wiring.peers.answer(admin_handlers.BUSIEST, watch)
     with ThreadPoolExecutor() as threads:
         busiest = threads.submit(family.admin.busiest, seconds=60)
         assert watching.wait(PATIENCE)

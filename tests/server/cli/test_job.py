@@ -7,7 +7,7 @@ import pytest
 from bucketwheel.clients.admin import AdminClient, Refused
 from bucketwheel.server.cli.job import submit
 from bucketwheel.server.cli.remote import Target
-from bucketwheel.server.jobs.errors import BadJob
+from bucketwheel.server.jobs.model import BadJob
 from support.admin import AWKWARD_IDS, app_of_any_id
 from support.jobs import column, counts, ended, numbered
 from support.process import run

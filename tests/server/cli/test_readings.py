@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from bucketwheel.server.collector.writer import Writer
+from bucketwheel.server.collector.database import Writer
 from support.process import COMMAND, environment, run, running
 from support.waiting import PATIENCE
 

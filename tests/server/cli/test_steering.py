@@ -10,10 +10,10 @@ from urllib.parse import quote
 
 import pytest
 
-from bucketwheel.server.cli.change import set as set_command
 from bucketwheel.server.cli.devices import devices, disconnect
 from bucketwheel.server.cli.remote import Target
 from bucketwheel.server.cli.sources import load_settings
+from bucketwheel.server.cli.status import set as set_command
 from bucketwheel.server.cli.status import status
 from bucketwheel.server.cli.top import top
 from support.admin import AWKWARD_IDS, app_of_any_id

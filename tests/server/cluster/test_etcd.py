@@ -12,8 +12,7 @@ import pytest
 import trustme
 from aiohttp import web
 
-from bucketwheel.server.cluster.store import etcd as backend
-from bucketwheel.server.cluster.store.base import (
+from bucketwheel.server.cluster.store import (
     Delete,
     LeaseGone,
     Put,
@@ -21,7 +20,8 @@ from bucketwheel.server.cluster.store.base import (
     Transaction,
     Unreachable,
 )
-from bucketwheel.server.cluster.store.etcd import failover, joining
+from bucketwheel.server.cluster.store import etcd as backend
+from bucketwheel.server.cluster.store.etcd import failover
 from bucketwheel.server.errors import SettingError, StartupError
 from bucketwheel.server.settings import Settings
 from support import certificates
@@ -315,7 +315,7 @@ async def test_each_fault_in_getting_in_is_named(guarded, etcd, tmp_path, monkey
         ({"etcd": etcd["etcd"].replace("http", "https")}, "does not speak TLS"),
     ]
     waiting(monkeypatch, call=0.05)
-    monkeypatch.setattr(joining, "DIAGNOSIS_SECONDS", PATIENCE)
+    monkeypatch.setattr(etcd_package, "DIAGNOSIS_SECONDS", PATIENCE)
     for settings, message in hang_ups:
         assert message in await refusal(settings)
 

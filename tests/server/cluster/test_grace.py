@@ -11,9 +11,9 @@ from contextlib import ExitStack, suppress
 import pytest
 
 from bucketwheel.server import LockLost
-from bucketwheel.server.cluster.grace import grace_key
-from bucketwheel.server.cluster.store.base import Delete, Put, Transaction
-from bucketwheel.server.cluster.store.etcd import joining
+from bucketwheel.server.cluster.lease import grace_key
+from bucketwheel.server.cluster.store import Delete, Put, Transaction
+from bucketwheel.server.cluster.store import etcd as etcd_package
 from support.coordinating import change, put, values
 from support.etcd import has_lease_faults
 from support.jobs import counts, ended, fleet_app, numbered
@@ -224,7 +224,7 @@ def test_a_node_of_a_release_with_no_grace_period_shares_the_keys(cluster, add):
     ],
 )
 def test_which_releases_of_etcd_need_it(faulty, fixed):
-    assert joining.has_lease_faults(faulty) and not joining.has_lease_faults(fixed)
+    assert etcd_package.has_lease_faults(faulty) and not etcd_package.has_lease_faults(fixed)
 
 
 @pytest.mark.slow

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from bucketwheel.server import StartupError
-from bucketwheel.server.cluster.store.base import Put, Transaction
+from bucketwheel.server.cluster.store import Put, Transaction
 from support.apps import app_with_login, echo_app
 from support.etcd import Etcd, encoded
 from support.relay import Relay

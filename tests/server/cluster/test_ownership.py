@@ -7,7 +7,7 @@ import pytest
 from bucketwheel.server import Accept, App, Stage, Superseded
 from bucketwheel.server.cluster.ownership import claims, manager
 from bucketwheel.server.cluster.records import ClaimRecord, Ticket, encode_record
-from bucketwheel.server.cluster.store.base import Put, Transaction
+from bucketwheel.server.cluster.store import Put, Transaction
 from support.apps import app_with_login, note_disconnects, note_errors, one_way
 from support.harness import PARADIGMS
 from support.peer import UPLOAD, numbered, uploading

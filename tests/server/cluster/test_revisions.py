@@ -2,8 +2,7 @@
 
 import pytest
 
-from bucketwheel.server.cluster.store import memory
-from bucketwheel.server.cluster.store.base import Refused
+from bucketwheel.server.cluster.store import Refused, memory
 from support.apps import app_with_login, echo
 from support.coordinating import on_a_loop, put, values
 from support.waiting import eventually

@@ -10,9 +10,14 @@ import msgspec
 import pytest
 
 from bucketwheel.server import StartupError
-from bucketwheel.server.cluster.rpc import listener
-from bucketwheel.server.cluster.rpc.calls import Call, NoAnswer, NotDelivered
-from bucketwheel.server.cluster.rpc.connection import AuthenticationError, SignedConnection
+from bucketwheel.server.cluster.rpc import server
+from bucketwheel.server.cluster.rpc.calls import (
+    AuthenticationError,
+    Call,
+    NoAnswer,
+    NotDelivered,
+    SignedConnection,
+)
 from bucketwheel.server.errors import RequestError
 from bucketwheel.server.settings import Settings
 from support.apps import echo_app
@@ -235,7 +240,7 @@ def test_a_listener_that_cannot_work_is_refused_at_the_start(cluster, node_tls, 
 
 def test_loopback_is_never_called_from_another_machine(cluster, monkeypatch, caplog):
     heard = answer(cluster.add(echo_app(), "a"))
-    monkeypatch.setattr(listener, "this_machine", lambda: "another")
+    monkeypatch.setattr(server, "this_machine", lambda: "another")
     with pytest.raises(StartupError, match=r"Node a is on another machine.*--node-host"):
         cluster.add(echo_app(), "b")
     c = cluster.add(echo_app(), "c", node_advertise="c.invalid", **ETCD)
@@ -248,10 +253,10 @@ def test_loopback_is_never_called_from_another_machine(cluster, monkeypatch, cap
 def test_only_a_worker_moves_on_from_a_port_that_is_taken():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
-        alone = listener.open_node_listener(Settings(node_port=port, **ETCD))
+        alone = server.open_node_listener(Settings(node_port=port, **ETCD))
         with pytest.raises(StartupError, match="for other nodes: Address already in use"), alone:
             pass
-        with listener.open_node_listener(Settings(node_port=port, processes=8, **ETCD)) as opened:
+        with server.open_node_listener(Settings(node_port=port, processes=8, **ETCD)) as opened:
             assert port < urlsplit(opened.url).port < port + 16
 
 

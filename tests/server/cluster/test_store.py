@@ -8,8 +8,7 @@ from functools import partial
 
 import pytest
 
-from bucketwheel.server.cluster.store import etcd, memory
-from bucketwheel.server.cluster.store.base import (
+from bucketwheel.server.cluster.store import (
     MAX_TRANSACTION_BYTES,
     MAX_TRANSACTION_KEYS,
     Delete,
@@ -17,6 +16,8 @@ from bucketwheel.server.cluster.store.base import (
     LeaseGone,
     Put,
     Transaction,
+    etcd,
+    memory,
 )
 from bucketwheel.server.settings import Settings
 from bucketwheel.server.supervisor import store as supervisors

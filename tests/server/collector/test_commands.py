@@ -6,8 +6,9 @@ from types import SimpleNamespace
 import pytest
 
 from bucketwheel.server import StartupError
-from bucketwheel.server.collector import collector, commands
-from bucketwheel.server.jobs.errors import BadJob
+from bucketwheel.server.collector import app as collector_app
+from bucketwheel.server.collector import collector
+from bucketwheel.server.jobs.model import BadJob
 from support.collector import converse, stored
 from support.waiting import GLANCE
 
@@ -19,7 +20,7 @@ def test_only_its_own_ack_answers_a_command_and_no_ack_gets_a_reply(serve, tmp_p
     assert peer.ask(b"21.5") == b"OK"
     device = server.server.device("d")
     with monkeypatch.context() as patch, pytest.raises(TimeoutError):
-        patch.setattr(commands, "ANSWER_SECONDS", GLANCE)
+        patch.setattr(collector_app, "ANSWER_SECONDS", GLANCE)
         command(device, "first")
     with ThreadPoolExecutor() as threads:
         answer = threads.submit(command, device, "état 2")
@@ -36,7 +37,7 @@ def test_a_reading_that_only_looks_like_an_ack_gets_its_reply(serve, tmp_path):
 
 
 def test_no_number_is_used_twice_across_threads_and_restarts(tmp_path, monkeypatch):
-    monkeypatch.setattr(commands, "NUMBERS_AT_ONCE", 7)
+    monkeypatch.setattr(collector_app, "NUMBERS_AT_ONCE", 7)
     parrot, sent = SimpleNamespace(ask=lambda data, **_: data), []
     for _ in range(3):  # Each is dropped with no closing, as in a crash.
         with ThreadPoolExecutor(4) as threads:

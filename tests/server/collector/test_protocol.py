@@ -2,7 +2,7 @@ import pytest
 
 from bucketwheel.server import Server
 from bucketwheel.server.collector import collector
-from bucketwheel.server.collector import writer as writer_module
+from bucketwheel.server.collector import database as writer_module
 from support.collector import converse, logged_in, stored
 from support.waiting import eventually
 

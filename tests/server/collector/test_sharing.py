@@ -8,9 +8,9 @@ from contextlib import ExitStack
 import pytest
 
 from bucketwheel.server.collector import collector
-from bucketwheel.server.collector.commands import Commander
-from bucketwheel.server.collector.writer import Writer
-from bucketwheel.server.database import write_lock
+from bucketwheel.server.collector.app import Commander
+from bucketwheel.server.collector.database import Writer
+from bucketwheel.server.storage import write_lock
 from support.collector import converse, stored
 from support.process import run, running, serving
 from support.waiting import stays

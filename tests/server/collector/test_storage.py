@@ -7,10 +7,14 @@ from contextlib import closing
 import pytest
 
 from bucketwheel.server.collector import database as reader_module
-from bucketwheel.server.collector import writer as writer_module
+from bucketwheel.server.collector import database as writer_module
 from bucketwheel.server.collector.app import BATCH_LINES
-from bucketwheel.server.collector.database import ReadingsReader, open_for_writing
-from bucketwheel.server.collector.writer import NotStored, Writer
+from bucketwheel.server.collector.database import (
+    NotStored,
+    ReadingsReader,
+    Writer,
+    open_for_writing,
+)
 from bucketwheel.server.errors import StartupError
 from support.collector import stored
 from support.waiting import PATIENCE, eventually

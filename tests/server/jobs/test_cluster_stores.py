@@ -10,11 +10,11 @@ import pytest
 
 from bucketwheel.clients.admin import AdminClient
 from bucketwheel.server import Server, StartupError
-from bucketwheel.server.cluster.jobs import etcd_layout, etcd_store, leader
+from bucketwheel.server.cluster.jobs import etcd_store, leader
 from bucketwheel.server.cluster.jobs.journal import HEAD_KEY, Journal
-from bucketwheel.server.cluster.store.base import Put, Refused, Transaction, Unreachable
+from bucketwheel.server.cluster.store import Put, Refused, Transaction, Unreachable
 from bucketwheel.server.jobs import store
-from bucketwheel.server.jobs.errors import LeadershipLost, Unavailable
+from bucketwheel.server.jobs.model import LeadershipLost, Unavailable
 from bucketwheel.server.jobs.store import Store
 from support.jobs import column, counts, ended, fleet_app, numbered, reaches, run
 from support.process import serving
@@ -58,7 +58,7 @@ def everything(jobs):
 
 @pytest.mark.parametrize("backend", ["memory", pytest.param("etcd", marks=pytest.mark.slow)])
 def test_a_new_leader_finds_everything_as_it_was(app, calls, backend, request, monkeypatch):
-    monkeypatch.setattr(etcd_layout, "FOLD_KEYS", 4)
+    monkeypatch.setattr(etcd_store, "FOLD_KEYS", 4)
 
     def start(name):
         if backend == "memory":
@@ -85,17 +85,17 @@ def test_a_new_leader_finds_everything_as_it_was(app, calls, backend, request, m
 
 def test_a_slow_job_s_keys_are_folded_and_go_when_it_is_pruned(cluster, app, monkeypatch):
     monkeypatch.setattr(store, "KEEP_JOBS", 0)
-    monkeypatch.setattr(etcd_layout, "FOLD_KEYS", 10)
+    monkeypatch.setattr(etcd_store, "FOLD_KEYS", 10)
     jobs = cluster.add(app).server.jobs
     run(jobs, "odd_ones_fail", {"count": 30}, concurrency=1)
-    assert len(keys(cluster, etcd_layout.LOGS)) < 20
+    assert len(keys(cluster, etcd_store.LOGS)) < 20
     jobs.submit("ping", ids=["m"])
-    assert len(keys(cluster, etcd_layout.LOGS) + keys(cluster, etcd_layout.RECORDS)) == 2
+    assert len(keys(cluster, etcd_store.LOGS) + keys(cluster, etcd_store.RECORDS)) == 2
 
 
 def test_a_log_of_many_keys_is_read_to_its_end(cluster, app, monkeypatch):
-    monkeypatch.setattr(etcd_layout, "VALUE_BYTES", 1)
-    monkeypatch.setattr(etcd_layout, "FOLD_BYTES", 1)
+    monkeypatch.setattr(etcd_store, "VALUE_BYTES", 1)
+    monkeypatch.setattr(etcd_store, "FOLD_BYTES", 1)
     first = cluster.add(app).server
     for total in 100, 201:
         first.jobs.submit("ping", ids=range(total))
@@ -104,7 +104,7 @@ def test_a_log_of_many_keys_is_read_to_its_end(cluster, app, monkeypatch):
 
 
 def test_a_new_leader_reads_large_results_a_few_at_a_time(cluster, app, monkeypatch):
-    monkeypatch.setattr(etcd_layout, "VALUE_BYTES", 50_000)
+    monkeypatch.setattr(etcd_store, "VALUE_BYTES", 50_000)
     first = cluster.add(app).server
     for count in 20, 6, 6:
         run(first.jobs, "noise", {"count": count}, concurrency=1)
@@ -123,7 +123,7 @@ def test_a_new_leader_reads_large_results_a_few_at_a_time(cluster, app, monkeypa
     assert max(sizes) < 1_600_000  # Ten partitions' results, or one job's.
     monkeypatch.setattr(store, "KEEP_JOBS", 0)
     jobs.submit("ping", ids=["m"])
-    assert not keys(cluster, etcd_layout.RESULTS)
+    assert not keys(cluster, etcd_store.RESULTS)
 
 
 def test_jobs_cannot_fill_etcd(cluster, app, monkeypatch):

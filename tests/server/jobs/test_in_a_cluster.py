@@ -12,8 +12,8 @@ from bucketwheel.server.cluster.rpc.calls import NoAnswer, NotDelivered
 from bucketwheel.server.cluster.rpc.peers import Peers
 from bucketwheel.server.errors import RequestError
 from bucketwheel.server.jobs import active_job as run_module
-from bucketwheel.server.jobs import messages, placement, requests
-from bucketwheel.server.jobs.errors import BadJob, NoSuchJob, WrongState
+from bucketwheel.server.jobs import messages, placement
+from bucketwheel.server.jobs.model import BadJob, NoSuchJob, WrongState
 from support.apps import echo_app
 from support.jobs import column, counts, ended, fleet_app, numbered, reaches, run
 from support.waiting import PATIENCE, eventually, stays
@@ -334,7 +334,7 @@ def test_every_call_may_lose_its_answer_and_be_made_again(add, tamper, gate, cal
         answer = await make()
         which = getattr(request, "first", None) if call is not leader.ASK else repr(request)
         made[which := (call.name, member.name, getattr(request, "lease", 0), which)] += 1
-        if isinstance(getattr(request, "request", None), requests.Steer):
+        if isinstance(getattr(request, "request", None), messages.Steer):
             while len(calls) < 2:  # So that a second restart would find something to restart.
                 await asyncio.sleep(0.001)
         if made[which] == 1:
@@ -352,7 +352,7 @@ def test_every_call_may_lose_its_answer_and_be_made_again(add, tamper, gate, cal
     assert (sorted(calls), len(b.jobs.all())) == (list(range(20)), 2)
 
 
-@pytest.mark.parametrize("step", [requests.Fill, requests.Launch])
+@pytest.mark.parametrize("step", [messages.Fill, messages.Launch])
 def test_a_submission_across_a_change_of_leader_makes_one_job(add, cluster, tamper, step):
     a, b = add("a"), add("b")
 

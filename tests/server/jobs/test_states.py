@@ -6,7 +6,7 @@ import time
 import pytest
 
 from bucketwheel.server.jobs import active_job as run_module
-from bucketwheel.server.jobs.errors import Unavailable, WrongState
+from bucketwheel.server.jobs.model import Unavailable, WrongState
 from support.jobs import column, counts, ended, fleet_app, numbered, reaches, run
 from support.waiting import PATIENCE, eventually, stays
 

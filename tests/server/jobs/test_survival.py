@@ -12,7 +12,7 @@ from bucketwheel.clients.admin import AdminClient
 from bucketwheel.server import Server, StartupError
 from bucketwheel.server.jobs import active_job as run_module
 from bucketwheel.server.jobs import store
-from bucketwheel.server.jobs.errors import BadJob, Unavailable, WrongState
+from bucketwheel.server.jobs.model import BadJob, Unavailable, WrongState
 from support.apps import echo_app
 from support.jobs import counts, ended, fleet_app, numbered, reaches, run
 from support.process import serving
@@ -108,7 +108,7 @@ def test_kill_9_in_every_state(tmp_path):
 def test_a_crash_after_any_commit_repeats_nothing_and_loses_nothing(serve, tmp_path, monkeypatch):
     """The files are copied as a kill would leave them, and a new server takes up each copy."""
     calls, crashes = [], []
-    transaction = store.Store._transaction
+    transaction = store.Store.transaction
 
     @contextmanager
     def copying(self):
@@ -129,7 +129,7 @@ def test_a_crash_after_any_commit_repeats_nothing_and_loses_nothing(serve, tmp_p
         return key
 
     with monkeypatch.context() as patch:
-        patch.setattr(store.Store, "_transaction", copying)
+        patch.setattr(store.Store, "transaction", copying)
         patch.setattr(run_module, "RETRY_PAUSE_SECONDS", 0)
         is_mended = False
         with Server(app, port=0, data_dir=tmp_path / "live") as server:

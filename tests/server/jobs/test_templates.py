@@ -6,7 +6,7 @@ import pytest
 
 from bucketwheel.server import App, StartupError
 from bucketwheel.server.jobs import service
-from bucketwheel.server.jobs.errors import BadJob, NoSuchJob
+from bucketwheel.server.jobs.model import BadJob, NoSuchJob
 from support.jobs import column, counts, fleet_app, numbered, run
 
 

@@ -10,7 +10,7 @@ import trustme
 from cryptography.hazmat.primitives import serialization
 
 from bucketwheel.server import App, Lines, StartupError
-from bucketwheel.server.net.certificates import Certificates
+from bucketwheel.server.net.tls import Certificates
 from support.apps import app_with_login, echo, echo_app, note_disconnects
 from support.certificates import authority, client_context, write_authority, write_server_files
 from support.peer import lines, numbered

@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 from bucketwheel.clients.admin import AdminClient
-from bucketwheel.server import App, Server, StartupError, data_dir
+from bucketwheel.server import App, Server, StartupError, storage
 from bucketwheel.server.errors import SettingError
 from support.peer import Peer
 from support.process import IN_OWN_GROUP, run, running, serving
@@ -98,13 +98,13 @@ def test_a_signal_to_the_group_counts_once_and_the_os_queue_is_served(tmp_path, 
 
 def test_workers_end_with_a_killed_supervisor_even_if_they_hold_the_gil(tmp_path):
     with supervised(tmp_path, processes=1) as server, device(server.port) as peer:
-        with pytest.raises(StartupError), data_dir.claim(tmp_path / "bucketwheel-data"):
+        with pytest.raises(StartupError), storage.claim(tmp_path / "bucketwheel-data"):
             pass
         peer.send_lines(b"compute")
         server.expect("computing")
         server.stop(signal.SIGKILL)
         eventually(lambda: has_ended(peer.pid))
-    with data_dir.claim(tmp_path / "bucketwheel-data"):
+    with storage.claim(tmp_path / "bucketwheel-data"):
         assert is_refused(server.port)
 
 

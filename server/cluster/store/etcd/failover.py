@@ -15,10 +15,9 @@ from typing import Self, TypeVar
 
 import aiohttp
 
-from bucketwheel.server.cluster.store.base import StoreError, Unreachable
-from bucketwheel.server.cluster.store.etcd.faults import Absent, NotDone, Unfit
+from bucketwheel.server.cluster.store import StoreError, Unreachable
 from bucketwheel.server.cluster.store.etcd.member import EtcdMember
-from bucketwheel.server.cluster.store.etcd.messages import Answer
+from bucketwheel.server.cluster.store.etcd.messages import Absent, Answer, NotDone, Unfit
 from bucketwheel.server.logs import log
 
 A = TypeVar("A", bound=Answer)

@@ -1,7 +1,7 @@
 """Calls to one member of etcd, over HTTP, logging in when it asks.
 
 Nothing here has a time-out, and nothing that may have been done is sent again: see failover.py.
-Every failure is raised as one of the kinds in faults.py or ../base.py.
+Every failure is raised as one of the kinds in messages.py or ../__init__.py.
 """
 
 import asyncio
@@ -14,37 +14,96 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from contextlib import aclosing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 import aiohttp
 import msgspec
 
-from bucketwheel.server.cluster.store.base import Unreachable
-from bucketwheel.server.cluster.store.etcd.credentials import Credentials
-from bucketwheel.server.cluster.store.etcd.faults import (
+from bucketwheel.server.cluster.store import Refused, Unreachable
+from bucketwheel.server.cluster.store.etcd.messages import (
     NOT_AN_ETCD,
     Absent,
+    Answer,
+    AuthRequest,
+    Failure,
     LoginNeeded,
     LoginNotNeeded,
     NotDone,
     NotEtcd,
-    Unfit,
-    fault,
-)
-from bucketwheel.server.cluster.store.etcd.messages import (
-    Answer,
-    Failure,
     Range,
     Streamed,
     Token,
+    Unfit,
     Version,
+    fault,
 )
+from bucketwheel.server.errors import StartupError
 from bucketwheel.server.forks import withhold
-from bucketwheel.server.net.tls import describe
+from bucketwheel.server.logs import log
+from bucketwheel.server.net.tls import client_context, describe, file_version, load_own_certificate
+from bucketwheel.server.settings import Settings
 
+MAX_PASSWORD_CHARACTERS = 4096
 A = TypeVar("A", bound=Answer)
 
 MAX_ERROR_BYTES = 4096
+
+
+class Credentials:
+    """The password and the certificates that etcd asks for. A changed file needs no restart."""
+
+    def __init__(self, settings: Settings) -> None:
+        """Raises Refused for a file that cannot be used."""
+        self._settings = settings
+        self.login()
+        self._seen = self._versions()
+        self._context = self._load()
+
+    def login(self) -> AuthRequest | None:
+        user, path = self._settings.etcd_user, self._settings.etcd_password_file
+        if user is None or path is None:
+            return None
+        with _reading(path, "--etcd-password-file"), path.open(encoding="utf-8-sig") as file:
+            password = file.read(MAX_PASSWORD_CHARACTERS).strip("\n")
+        if not password or "\n" in password:
+            raise Refused(f"{path} must hold the password alone. Check --etcd-password-file.")
+        return AuthRequest(user, password)
+
+    def context(self) -> ssl.SSLContext:
+        if (versions := self._versions()) != self._seen:
+            self._seen = versions
+            try:
+                self._context = self._load()
+            except Refused as error:
+                log.warning("the TLS files for etcd changed, but the old stay in use: %s", error)
+        return self._context
+
+    def _versions(self) -> list[object]:
+        paths = self._settings.etcd_ca, self._settings.etcd_cert, self._settings.etcd_key
+        return [file_version(path) for path in paths if path]
+
+    def _load(self) -> ssl.SSLContext:
+        authority, chain = self._settings.etcd_ca, self._settings.etcd_cert
+        try:
+            context = client_context(authority, "--etcd-ca")
+            if chain:
+                load_own_certificate(context, chain, self._settings.etcd_key or chain, "--etcd")
+        except StartupError as error:
+            raise Refused(str(error)) from None
+        return context
+
+
+@contextmanager
+def _reading(path: Path, flag: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise Refused(f"Cannot read {path}: {error.strerror}. Check {flag}.") from None
+    except UnicodeDecodeError:
+        raise Refused(f"{path} is not UTF-8. Check {flag}.") from None
+
+
 # TCP's own probes keep a quiet watch known to firewalls, and end it in 5 s if one has forgotten it.
 KEEPALIVE = {"TCP_KEEPIDLE": 2, "TCP_KEEPALIVE": 2, "TCP_KEEPINTVL": 1, "TCP_KEEPCNT": 3}
 

@@ -1,4 +1,4 @@
-"""Leases and transactions as calls to etcd. ../base.py says what each promises."""
+"""Leases and transactions as calls to etcd. ../__init__.py says what each promises."""
 
 import asyncio
 from collections import deque
@@ -7,7 +7,7 @@ from contextlib import aclosing, suppress
 
 from msgspec.structs import replace
 
-from bucketwheel.server.cluster.store.base import (
+from bucketwheel.server.cluster.store import (
     Entry,
     LeaseGone,
     Refused,
@@ -18,15 +18,16 @@ from bucketwheel.server.cluster.store.base import (
     check_limits,
 )
 from bucketwheel.server.cluster.store.etcd.failover import CallSlots, Failover
-from bucketwheel.server.cluster.store.etcd.faults import Compacted, LoginNeeded
-from bucketwheel.server.cluster.store.etcd.keys import Keys
 from bucketwheel.server.cluster.store.etcd.member import EtcdMember
 from bucketwheel.server.cluster.store.etcd.messages import (
     Answer,
+    Compacted,
     Events,
     Grant,
+    Keys,
     LeaseAnswer,
     LeaseId,
+    LoginNeeded,
     Outcomes,
     Range,
     RangePage,

@@ -1,13 +1,16 @@
-"""How a serving process ends: within a bounded time, and with its last log lines written."""
+"""How a serving process starts and ends: systemd's sockets and notices, and a bounded exit."""
 
 import atexit
 import os
+import socket
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NoReturn
 
 from bucketwheel.paradigms.os_threads import NamedThread
+from bucketwheel.server.errors import StartupError
 from bucketwheel.server.log_queue import close_logs, flush_logs
 from bucketwheel.server.logs import log
 from bucketwheel.server.server import (
@@ -16,6 +19,35 @@ from bucketwheel.server.server import (
     TICK_SECONDS,
     Server,
 )
+
+FIRST_DESCRIPTOR = 3
+
+
+def inherited_sockets() -> list[socket.socket]:
+    """Take the sockets of a .socket unit. Programs that a handler starts will not get them."""
+    owner, count, _ = (os.environ.pop(f"LISTEN_{name}", "") for name in ("PID", "FDS", "FDNAMES"))
+    if owner != str(os.getpid()):
+        return []
+    try:
+        sockets = [socket.socket(fileno=FIRST_DESCRIPTOR + n) for n in range(int(count or 0))]
+    except (OSError, ValueError) as error:
+        raise StartupError(
+            f"LISTEN_FDS={count} does not count inherited sockets: {error}. "
+            "Use only ListenStream= in the .socket unit."
+        ) from None
+    for each in sockets:
+        each.set_inheritable(False)
+    return sockets
+
+
+def notify(state: str) -> None:
+    """Send a notice such as READY=1. It never blocks, and is safe in a signal handler."""
+    if address := os.environ.get("NOTIFY_SOCKET"):
+        if address.startswith("@"):  # In Linux's abstract namespace.
+            address = "\0" + address[1:]
+        # If systemd does not hear, it says so itself, and that is no reason to stop serving.
+        with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
+            manager.sendto(state.encode(), socket.MSG_DONTWAIT, address)
 
 
 def exit_now(status: int) -> NoReturn:

@@ -1,8 +1,10 @@
-"""How every SQLite file in the data folder is opened. A file we cannot use raises StartupError.
+"""The data folder: its lock, and how each SQLite file in it is opened.
 
-Each is for its owner only. The SQL must run on SQLite 3.34, which RHEL 9 has.
+Every file is for its owner only, and one that we cannot use raises StartupError. The locks are the
+kernel's, so they end with the process. The SQL must run on SQLite 3.34, which RHEL 9 has.
 """
 
+import errno
 import fcntl
 import os
 import sqlite3
@@ -22,6 +24,9 @@ from typing import NamedTuple
 from bucketwheel.server.errors import StartupError
 from bucketwheel.server.forks import withhold
 from bucketwheel.server.logs import log
+
+LOCK_FILE = "lock"
+
 
 PRAGMAS = f"""
 PRAGMA journal_mode = WAL;  -- Readers never hold up a commit.
@@ -219,3 +224,32 @@ def file_id(path: str | Path) -> FileId:
     except OSError:
         return None
     return status.st_dev, status.st_ino
+
+
+@contextmanager
+def claim(path: Path) -> Iterator[int]:
+    """Make the folder, for its owner only, and hold its lock. Never waits for another holder.
+
+    It yields the lock's descriptor. A worker that is passed it holds the lock too.
+    """
+    with ExitStack() as held:
+        try:
+            path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if not os.access(path, os.W_OK):
+                raise PermissionError(errno.EACCES, "it is not writable")
+            lock = held.enter_context(open(path / LOCK_FILE, "ab", opener=open_private))
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise StartupError(
+                f"The data folder {path} is locked by another running server. "
+                "Stop that server, or choose another folder with --data-dir."
+            ) from None
+        except OSError as error:
+            cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
+            raise StartupError(
+                f"Cannot use {path} as the data folder: {cause}. "
+                "Choose a folder that you can write to with --data-dir."
+            ) from None
+        for name in DATABASES:  # This server may never open some of them.
+            make_database_private(path / name)
+        yield withhold(lock).fileno()

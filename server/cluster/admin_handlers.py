@@ -9,7 +9,7 @@ from msgspec import Struct, field
 
 from bucketwheel.clients.admin import Json
 from bucketwheel.fastcore import Raw
-from bucketwheel.server.admin import devices, metrics, sending
+from bucketwheel.server.admin import devices, metrics
 from bucketwheel.server.admin.status import state_of, status_of
 from bucketwheel.server.cluster.rpc.calls import Call
 from bucketwheel.server.cluster.rpc.peers import Peers
@@ -167,7 +167,7 @@ class AdminHandlers:
     async def _command(self, request: tuple[str, bytes]) -> Json:
         id, body = request
         with self.open_command():
-            return await sending.send(self._recipient(id), self._runtime.app.framing, body)
+            return await devices.send(self._recipient(id), self._runtime.app.framing, body)
 
     async def _send(self, frame: SendRequest) -> None:
         try:

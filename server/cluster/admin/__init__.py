@@ -1,1 +1,0 @@
-"""The admin API of a node, which answers for the other nodes too."""
