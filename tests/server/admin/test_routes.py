@@ -10,7 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from bucketwheel.clients.admin import Refused
 from bucketwheel.server import App, Reply
-from bucketwheel.server.admin import backend, devices
+from bucketwheel.server.admin import devices
 from bucketwheel.server.admin.status import percentiles
 from support.admin import AWKWARD_IDS, app_of_any_id, fetch
 from support.apps import echo, echo_app, note_disconnects, note_errors
@@ -78,7 +78,7 @@ def test_percentiles_are_placed_within_their_bucket():
 
 
 def test_a_stuck_handler_is_named(serve, admin, gate, monkeypatch):
-    monkeypatch.setattr(backend, "STUCK_SECONDS", 0.001)
+    monkeypatch.setattr("bucketwheel.server.admin.status.STUCK_SECONDS", 0.001)
     serve(app_of_any_id(gate), threads=4).log_in("slow").send_lines(b"wait")
     gate.expect()
     (stuck,) = eventually(lambda: admin.status()["stuck"])

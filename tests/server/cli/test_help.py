@@ -9,7 +9,7 @@ from rich.console import Console
 
 from bucketwheel.__main__ import COMMANDS, command_line
 from bucketwheel.paradigms import PARADIGMS
-from bucketwheel.server.settings import Topic
+from bucketwheel.server.settings import TOPICS
 from support.process import run, serving
 
 NAMES = [path.partition(":")[2] for path, _, _ in COMMANDS]
@@ -30,7 +30,8 @@ def arguments_of(line):
 
 def test_serve_groups_its_flags_and_explains_each_paradigm():
     text = help_of("serve")
-    assert [each for each in re.findall(r"╭─ (.*?) ─", text) if each in list(Topic)] == list(Topic)
+    titles = [topic.title for topic in TOPICS]
+    assert [each for each in re.findall(r"╭─ (.*?) ─", text) if each in titles] == titles
     for name in PARADIGMS:
         assert re.search(rf"{name}: \w+", text)
 
