@@ -315,7 +315,7 @@ async def test_each_fault_in_getting_in_is_named(guarded, etcd, tmp_path, monkey
         ({"etcd": etcd["etcd"].replace("http", "https")}, "does not speak TLS"),
     ]
     waiting(monkeypatch, call=0.05)
-    monkeypatch.setattr(etcd, "DIAGNOSIS_SECONDS", PATIENCE)
+    monkeypatch.setattr(backend, "DIAGNOSIS_SECONDS", PATIENCE)
     for settings, message in hang_ups:
         assert message in await refusal(settings)
 
