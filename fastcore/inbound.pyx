@@ -298,7 +298,8 @@ cdef class Inbound:
         cdef Py_ssize_t pending = self.status.pending
         if self.status.is_held or self.status.pending_bytes >= MAX_PENDING_BYTES:
             return 0
-        cdef Py_ssize_t room = self.hub.device_backlog - max(pending, peek(&self.mailbox.length))
+        cdef Py_ssize_t of_device = peek(&self.mailbox.length) + peek(&self.mailbox.held_frames)
+        cdef Py_ssize_t room = self.hub.device_backlog - max(pending, of_device)
         if self.hub.over_budget():
             room = 0 if pending else min(room, RATION_FRAMES)
         # Allow one frame even if other connections have filled the mailbox, because only the end of

@@ -83,7 +83,10 @@ cdef class Outbound:
 
     # For turns.
     cdef bint park(self, Frame* frame, Mailbox mailbox) noexcept nogil
-    cdef int answer(self, Frame* frame, object reply, bint was_handled) except -1
+    cdef object checked(self, object reply)
+    cdef int answer(self, Frame* frame, object reply, bint was_handled, bint is_held) except -1
+    cdef void release(self, Frame* frame) noexcept nogil
+    cdef void forget_reply(self, Frame* frame) noexcept nogil
     cdef void fail(self, Frame* frame) noexcept nogil
     cdef void flush(self) noexcept nogil
     cdef void flush_soon(self) noexcept nogil

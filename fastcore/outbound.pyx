@@ -9,6 +9,7 @@ reused it. Nothing here blocks; what the socket will not take is left to the rea
 cimport cython
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_GET_SIZE
 from libc.errno cimport EPIPE, ETIMEDOUT, errno
+from libc.stdlib cimport free
 from libc.string cimport memcpy, strncpy
 from posix cimport unistd
 
@@ -16,10 +17,10 @@ from bucketwheel.fastcore.buffer cimport (
     allocate, buffer_append, buffer_clear, buffer_consume, buffer_extend
 )
 from bucketwheel.fastcore.frame cimport (
-    ANSWERED, FAILED, UNFINISHED, frame_cost, frame_hash, free_frame
+    ANSWERED, FAILED, MESSAGE, UNFINISHED, chain_of, frame_cost, frame_hash, free_frame, new_frame
 )
 from bucketwheel.fastcore.lifecycle cimport (
-    CLOSE, DRAINING, GREETED, GREETED_FOR_LOGIN, HANDSHAKE_DONE, INPUT_ENDED, INVALID,
+    CLOSE, CLOSED, DRAINING, GREETED, GREETED_FOR_LOGIN, HANDSHAKE_DONE, INPUT_ENDED, INVALID,
     LOGIN_ACCEPTED, LOGIN_READ, OWNERSHIP_GRANTED, OWNERSHIP_REFUSED, PREDECESSOR_DONE,
     PREDECESSOR_FOUND, is_held, next_state
 )
@@ -35,6 +36,7 @@ from bucketwheel.fastcore.sockets cimport (
 )
 
 from bucketwheel.fastcore.framers.framing import Raw
+from bucketwheel.fastcore.framers.lines import Lines
 
 cdef enum:
     MAX_UNSENT_BYTES = 1 << 20  # Past this, the connection's frames wait.
@@ -82,6 +84,7 @@ cdef class Outbound:
         cdef bint goes_first = self.frames.next == &frame.on_outbound or peek(&mailbox.hurried)
         cdef bint parked = (
             self.status.output == OPEN and not self.status.superseded
+            and not load(&mailbox.has_ahead)  # The oldest frame may be among those.
             and self.is_full(0 if goes_first else self.early_bytes)
         )
         if parked:
@@ -89,10 +92,17 @@ cdef class Outbound:
         unlock(&self.mutex)
         return parked
 
-    cdef int answer(self, Frame* frame, object reply, bint was_handled) except -1:
+    cdef object checked(self, object reply):
+        """The reply in a form for which answer() cannot raise. Raises as answer() would."""
+        if reply is None or type(reply) is bytes and self.framer.only_wraps:
+            return reply
+        return Raw(self.encode(reply))
+
+    cdef int answer(self, Frame* frame, object reply, bint was_handled, bint is_held) except -1:
         """Finish a frame, which may free it. If this raises, the frame is still unfinished.
 
-        was_handled says that the reply is the handler's, and not a login or error hook's.
+        was_handled says that the reply is the handler's, and not a login or error hook's. With
+        is_held, the frame keeps its reply and stays unfinished until release().
         """
         cdef bytes prefix = b"", suffix = b""
         cdef Py_ssize_t size
@@ -106,14 +116,16 @@ cdef class Outbound:
         lock(&self.mutex)
         if was_handled and self.status.delivery != ONE_WAY:
             self.status.delivery = ACKNOWLEDGED if size else ONE_WAY
-        if self.frames.next == &frame.on_outbound or not self.hub.replies_in_order:
+        if not is_held and (
+            self.frames.next == &frame.on_outbound or not self.hub.replies_in_order
+        ):
             if size and self.takes_reply():
                 target = buffer_extend(&self.plaintext if self.is_encrypted else &self.unsent, size)
                 copy_in(copy_in(copy_in(target, prefix), <bytes>reply), suffix)
             self.retire(frame)
             self.release_replies()
         else:
-            frame.progress = ANSWERED
+            frame.progress, frame.outcome = UNFINISHED if is_held else ANSWERED, ANSWERED
             frame.reply_size = size
             frame.reply = <char*>allocate(size + 1)
             copy_in(copy_in(copy_in(frame.reply, prefix), <bytes>reply), suffix)
@@ -121,6 +133,25 @@ cdef class Outbound:
             self.update()
         unlock(&self.mutex)
         return 0
+
+    cdef void release(self, Frame* frame) noexcept nogil:
+        """Finish a held frame, which may free it."""
+        lock(&self.mutex)
+        frame.progress = frame.outcome
+        if frame.progress == ANSWERED and not self.hub.replies_in_order:
+            if frame.reply_size and self.takes_reply():
+                self.queue(frame.reply, frame.reply_size)
+            self.retire(frame)
+        self.release_replies()
+        unlock(&self.mutex)
+
+    cdef void forget_reply(self, Frame* frame) noexcept nogil:
+        """Of a held frame that is to get another."""
+        lock(&self.mutex)
+        self.early_bytes -= frame.reply_size
+        free(frame.reply)
+        frame.reply, frame.reply_size = NULL, 0
+        unlock(&self.mutex)
 
     cdef void fail(self, Frame* frame) noexcept nogil:
         """Finish a frame without a reply, so that no later one can pass for its."""
@@ -255,6 +286,11 @@ cdef class Outbound:
     @property
     def can_send(self):
         return self.look().output == OPEN
+
+    @property
+    def will_resend(self):
+        """Whether its replies so far show that the peer sends an unanswered frame again."""
+        return self.look().delivery == ACKNOWLEDGED
 
     @property
     def can_receive(self):
@@ -491,7 +527,7 @@ cdef class Outbound:
     cdef bint takes_reply(self) noexcept nogil:
         if self.status.superseded and self.is_full(0):
             self.mute()  # Its frames cannot wait for it to read: the new connection is behind them.
-        if self.status.output != OPEN:
+        if self.status.output != OPEN and self.reader_call.member != NULL:  # Or it is a stand-in.
             tally(&self.hub.dropped_replies, 1)
         if self.status.output == MUTED or self.status.output == SHUT:
             # The peer waits for a reply that cannot come. Only a new connection can give it one.
@@ -602,6 +638,16 @@ cdef class Outbound:
     cdef void call_reader(self) noexcept nogil:
         if self.has_reader:
             self.hub.reader_wakeups.notify(&self.reader_call)
+
+
+def post_replay(Mailbox mailbox not None, Outbound stand_in not None, bytes data not None):
+    """Post a frame that was read long ago. `stand_in` has no socket, and carries nothing else."""
+    cdef Frame* frame = new_frame(MESSAGE, <void*>stand_in, data, len(data), now(), 0)
+    stand_in.framer = Lines()  # Any will do, since its reply is dropped.
+    stand_in.status.output, stand_in.status.state = DEAD, CLOSED
+    stand_in.expect(chain_of(frame), 0, False)
+    mailbox.post(chain_of(frame))
+    mailbox.hub.waking.one_id_queued()
 
 
 cdef void flush_deferred(Hub hub) noexcept nogil:

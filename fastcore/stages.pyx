@@ -13,9 +13,11 @@ cimport cython
 from libc.stdint cimport int64_t
 
 from bucketwheel.fastcore.outbound cimport Outbound
-from bucketwheel.fastcore.frame cimport MESSAGE, Frame, frame_data
+from bucketwheel.fastcore.frame cimport MESSAGE, Chain, Frame, chain_extend, chain_of, frame_data
 from bucketwheel.fastcore.native cimport MILLISECOND, lock, now, peek, unlock
 from bucketwheel.fastcore.turn cimport Runner, Turn, one_result_each
+
+from bucketwheel.fastcore.errors import Retry
 
 # How long an item may wait for its batch while earlier stages work on frames that could join it.
 cdef int64_t RIPE = 50 * MILLISECOND
@@ -188,8 +190,8 @@ cdef class StagedTurn(Turn):
             items.append(item)
         return items
 
-    cdef Py_ssize_t run_stage(self, Py_ssize_t stage) except -1:
-        """Returns how many frames this finished."""
+    cdef Py_ssize_t run_stage(self, Py_ssize_t stage) except -2:
+        """Returns how many frames this finished, or -1 to end the turn."""
         cdef Step step = self.steps[stage]
         cdef list items = self.take_items(stage)
         cdef Item item = items[0]
@@ -207,7 +209,12 @@ cdef class StagedTurn(Turn):
             else:
                 results = (step.function(self.device, item.value),)
         except BaseException as error:
+            self.writes = None
+            if isinstance(error, Retry):
+                return self.retry(stage, items, error.after)
             failure, results = error, (None,) * len(items)
+        if self.writes is not None:
+            self.submit_writes(frames_of(items))
         cdef int64_t ended_at = now()
 
         for item, result in zip(items, results):
@@ -233,6 +240,12 @@ cdef class StagedTurn(Turn):
         unlock(&self.runner.mutex)
         return len(items) - passed
 
+    cdef Py_ssize_t retry(self, Py_ssize_t stage, list items, object after) except -2:
+        if stage:
+            self.mailbox.buffers[stage].extendleft(reversed(items))
+        self.suspend(after, Chain(NULL, NULL, 0) if stage else frames_of(items), None, None)
+        return -1
+
     cdef int note_oldest(self) except -1:
         self.mailbox.in_flight = NULL
         for buffer in self.mailbox.buffers or ():
@@ -241,3 +254,10 @@ cdef class StagedTurn(Turn):
         if self.mailbox.in_flight == NULL and self.mailbox.first() == NULL:
             self.mailbox.buffers = None  # An idle device holds no memory for them.
         return 0
+
+
+cdef Chain frames_of(list items) noexcept:
+    cdef Chain frames = Chain(NULL, NULL, 0)
+    for item in items:
+        chain_extend(&frames, chain_of((<Item>item).frame))
+    return frames

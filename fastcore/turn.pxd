@@ -1,12 +1,14 @@
+cimport cython
 from libc.stdint cimport int64_t
 
 from bucketwheel.fastcore.outbound cimport Outbound
-from bucketwheel.fastcore.frame cimport Frame
+from bucketwheel.fastcore.frame cimport Chain, Frame
 from bucketwheel.fastcore.histogram cimport Run
 from bucketwheel.fastcore.hub cimport Hub
 from bucketwheel.fastcore.links cimport Link
 from bucketwheel.fastcore.mailbox cimport Mailbox
 from bucketwheel.fastcore.native cimport Atomic, Mutex
+from bucketwheel.fastcore.writes cimport Write
 
 
 # How a paradigm and a strategy want their turns cut.
@@ -28,7 +30,8 @@ cdef class Turn
 
 cdef class Runner:
     cdef Hub hub
-    cdef object handler, on_login, on_failure, check_frame
+    cdef object handler, on_login, on_failure, check_frame, new_async_turn
+    cdef dict queues  # Each sink's WriteQueue.
     cdef Py_ssize_t batch  # 0 if the handler takes one frame rather than a list.
     cdef readonly bint ordered
 
@@ -47,6 +50,19 @@ cdef class Runner:
     cdef bint is_busy(self) noexcept nogil
 
 
+@cython.final
+cdef class Request:
+    cdef Frame* frame
+    cdef Outbound outbound
+    cdef Mailbox mailbox  # None for a login, whose reply waits for no sink.
+    cdef readonly bytes data
+    cdef readonly bint is_message  # And not a login, or bytes that made no device's frame.
+    cdef readonly bint was_refused  # By a sink.
+    cdef readonly bint had_failed  # Before: it is the error hook's own records that were refused.
+
+    cdef bint must_be_held(self) except -1
+
+
 cdef class Turn:
     cdef Runner runner
     cdef Mailbox mailbox
@@ -55,6 +71,9 @@ cdef class Turn:
     cdef public object stage  # A strategy's choice among a pipeline's stages, or None.
     cdef Outbound outbound  # The one that carried the present frame.
     cdef object refusal  # The exception from check_frame() for the present frame, or None.
+    cdef Write writes  # What the present call has put, or None.
+    cdef Turn heir  # An AsyncTurn that gets the mailbox when this ends, or None.
+    cdef bint defers_failures  # No error hook may run now, so a frame that fails is put back.
     cdef Phase phase
     cdef Link link
     cdef Atomic is_at_desk  # Or is about to be given to one.
@@ -65,20 +84,31 @@ cdef class Turn:
 
     cdef bint begin(self) except -1
     cdef void end(self, Py_ssize_t frames, Py_ssize_t calls) noexcept
+    cdef void count(self, Py_ssize_t frames) noexcept
     cdef Py_ssize_t call(self) except -2
     cdef bint may_run(self, Frame* frame) except -1
     cdef bint passes_check(self, Frame* frame) except -1
     cdef bint may_add(self, Frame* frame) noexcept
     cdef Frame* pop(self) noexcept
-    cdef int run_message(self, Frame* frame) except -1
-    cdef Py_ssize_t run_batch(self, Frame* first) except -1
+    cdef Py_ssize_t run_message(self, Frame* frame) except -2
+    cdef Py_ssize_t run_batch(self, Frame* first) except -2
+    cdef Py_ssize_t conclude(self, Chain frames, object result, object error) except -2
+    cdef int submit_writes(self, Chain frames) except -1
+    cdef int drive(self, object steps, Request request, object value, object error) except -1
+    cdef int suspend(self, object awaited, Chain frames, object steps, Request request) except -1
+    cdef int take_over(self, Turn turn, object awaited, Chain frames, object steps,
+                       Request request) except -1
+    cdef int launch(self) except -1
     cdef int run_other(self, Frame* frame) except -1
     cdef int answer(self, Frame* frame, object reply) except -1
     cdef int fail(self, Frame* frame, object error) except -1
-    cdef int call_hook(self, object hook, Frame* frame, object error) except -1
+    cdef int call_hook(self, object hook, Frame* frame, object error,
+                       bint had_failed=*) except -1
     cdef void release_mailbox(self) noexcept
     cdef void switch_to(self, Outbound outbound) noexcept
     cdef void flush(self) noexcept
 
 
+cdef Turn running_turn()
+cdef void set_running_turn(void* turn) noexcept
 cdef tuple one_result_each(object results, Py_ssize_t count)

@@ -3,27 +3,39 @@
 It ends after 64 frames or 2 ms, but never interrupts a handler. Replies are saved up and leave in
 one call at its end, unless the watchdog comes by first. Nothing that an app raises
 gets out of a turn.
+
+A call that must wait, for a coroutine or after Retry, goes on as an AsyncTurn: see tasks.pyx. The
+server's code around the other hooks is written as generators, which yield what they wait for.
 """
+
+from collections.abc import Coroutine
+from types import GeneratorType
 
 cimport cython
 from cpython.pythread cimport PyThread_get_thread_ident
-from cpython.ref cimport Py_DECREF
+from cpython.ref cimport Py_DECREF, Py_INCREF
 
 from libc.stdlib cimport free
 
-from bucketwheel.fastcore.frame cimport CALL, LOGIN, MESSAGE, frame_data
+from bucketwheel.fastcore.frame cimport (
+    BARRIER, CALL, FAILED, FAILED_EARLIER, LOGIN, MESSAGE, REFUSED, chain_extend, chain_of,
+    frame_data
+)
 from bucketwheel.fastcore.histogram cimport end_run, observe
 from bucketwheel.fastcore.links cimport is_linked, link_init, link_last, link_remove, pop_first
 from bucketwheel.fastcore.native cimport (
     MILLISECOND, load, lock, mutex_destroy, mutex_init, now, peek, store, tally, unlock
 )
 from bucketwheel.fastcore.table cimport Entry
+from bucketwheel.fastcore.writes cimport hold, must_hold, submit
 
+from bucketwheel.fastcore.errors import Retry
 from bucketwheel.fastcore.framers.framing import FramingError
 
 cdef extern from *:
     "static _Thread_local void *this_threads_turn;"
     void* this_threads_turn
+    bint PyCoro_CheckExact(object)
 
 cdef Py_ssize_t TURN_FRAMES = 64
 cdef int64_t TURN_TIME = 2 * MILLISECOND
@@ -32,7 +44,7 @@ cdef int64_t TURN_TIME = 2 * MILLISECOND
 cdef class Runner:
     """What the turns of one server share: the app's functions, and who is running now.
 
-    on_login(request) and on_failure(request, error) each finish the request they are given.
+    on_login(request) and on_failure(request, error) return generators that finish the request.
 
     For a guarded mailbox, or any once the hub has halted, check_frame(mailbox, connection,
     arrived_at, is_call) returns True to run the next frame, an exception to fail it with, or False
@@ -40,7 +52,7 @@ cdef class Runner:
     """
 
     def __cinit__(self, Hub hub not None, *, handler, batch, ordered, on_login, on_failure,
-                  check_frame):
+                  check_frame, queues, new_async_turn):
         self.hub = hub
         self.handler = handler
         self.batch = batch or 0
@@ -48,6 +60,8 @@ cdef class Runner:
         self.on_login = on_login
         self.on_failure = on_failure
         self.check_frame = check_frame
+        self.queues = queues
+        self.new_async_turn = new_async_turn
         mutex_init(&self.mutex, NULL)
         link_init(&self.issued, NULL)
         link_init(&self.running, NULL)
@@ -69,6 +83,7 @@ cdef class Runner:
         turn.runner = self
         turn.options = options
         turn.mailbox = <Mailbox>entry.link.member
+        turn.mailbox.take_ahead()
         turn.device = turn.mailbox.device
         turn.outbound = <Outbound>turn.mailbox.oldest().outbound
         turn.oldest_arrival = turn.mailbox.oldest().arrived_at
@@ -175,10 +190,6 @@ cdef inline void revoke(void* turn) noexcept nogil:
 cdef class Request:
     """A frame in the hands of Python code, which answers it or fails it, once."""
 
-    cdef Frame* frame
-    cdef Outbound outbound
-    cdef readonly bytes data
-
     @property
     def connection(self):
         return self.outbound.connection
@@ -202,19 +213,44 @@ cdef class Request:
         """If this raises, the request is still open."""
         if self.frame == NULL:
             raise RuntimeError("this request is already finished")
-        self.outbound.answer(self.frame, reply, False)
+        reply = self.outbound.checked(reply)
+        cdef bint is_held = self.must_be_held()
+        self.outbound.answer(self.frame, reply, False, is_held)
+        if is_held:
+            hold(self.mailbox, self.frame)
         self.frame = NULL
 
     def fail(self):
         """Harmless once the request is finished."""
-        if self.frame != NULL:
+        if self.frame == NULL:
+            return
+        if self.must_be_held():
+            self.frame.outcome = FAILED
+            hold(self.mailbox, self.frame)
+        else:
             self.outbound.fail(self.frame)
-            self.frame = NULL
+        self.frame = NULL
+
+    cdef bint must_be_held(self) except -1:
+        """Submits what the hook has put, for which the frame then waits."""
+        if self.mailbox is None:
+            return False
+        running_turn().submit_writes(chain_of(self.frame))
+        return must_hold(self.mailbox, self.frame)
+
+
+cdef Turn running_turn():
+    return None if this_threads_turn == NULL else <Turn>this_threads_turn
+
+
+cdef void set_running_turn(void* turn) noexcept:
+    global this_threads_turn
+    this_threads_turn = turn
 
 
 def current_turn():
     """The turn that the calling thread is running, or None."""
-    return None if this_threads_turn == NULL else <Turn>this_threads_turn
+    return running_turn()
 
 
 @cython.no_gc_clear  # __dealloc__ needs the runner and the mailbox.
@@ -258,6 +294,10 @@ cdef class Turn:
         """The ident of the thread that runs it."""
         return self.thread_id
 
+    def drop_records(self):
+        """Forget what the present call has put, since it has raised."""
+        self.writes = None
+
     def run(self):
         """Run it on the calling thread. Every turn that is fetched must be run, once."""
         cdef Py_ssize_t finished, frames = 0, calls = 0
@@ -276,6 +316,7 @@ cdef class Turn:
                 self.call_started_at = time
                 if (finished < 0 or self.options.one_call or not self.holds_mailbox
                         or max(frames, calls) >= TURN_FRAMES or time - self.started_at > TURN_TIME
+                        or self.heir is not None or peek(&self.mailbox.has_ahead)
                         or self.mailbox.oldest() == NULL):
                     break
         finally:
@@ -305,10 +346,7 @@ cdef class Turn:
         global this_threads_turn
         this_threads_turn = NULL
         cdef Hub hub = self.runner.hub
-        end_run(&hub.waiting_time, &self.waits)
-        end_run(&hub.handler_time, &self.handlings)
-        tally(&hub.frames, frames)
-        tally(&self.mailbox.handled, frames)
+        self.count(frames)
         hub.waking.turn_ended(
             self.call_started_at - self.started_at, calls, self.options.hands_over
         )
@@ -322,6 +360,12 @@ cdef class Turn:
         lock(&self.runner.mutex)
         link_remove(&self.link)
         unlock(&self.runner.mutex)
+
+    cdef void count(self, Py_ssize_t frames) noexcept:
+        end_run(&self.runner.hub.waiting_time, &self.waits)
+        end_run(&self.runner.hub.handler_time, &self.handlings)
+        tally(&self.runner.hub.frames, frames)
+        tally(&self.mailbox.handled, frames)
 
     cdef Py_ssize_t call(self) except -2:
         """Call the handler once. Returns how many frames that finished, or -1 to end the turn."""
@@ -341,7 +385,9 @@ cdef class Turn:
             if self.options.one_connection:
                 return False
             self.switch_to(<Outbound>frame.outbound)
-        if frame.kind != CALL and self.outbound.park(frame, self.mailbox):
+        if frame.kind < FAILED_EARLIER and self.outbound.park(frame, self.mailbox) or (
+            frame.kind == BARRIER and self.mailbox.wait_at_barrier()
+        ):
             self.holds_mailbox = False
             return False
         if self.owes_flush:
@@ -356,7 +402,8 @@ cdef class Turn:
     cdef bint passes_check(self, Frame* frame) except -1:
         self.mailbox.settle_length()
         decision = self.runner.check_frame(
-            self.mailbox, self.outbound.connection, frame.arrived_at / 1e9, frame.kind == CALL
+            self.mailbox, self.outbound.connection, frame.arrived_at / 1e9,
+            frame.kind >= FAILED_EARLIER
         )
         if decision is False:
             self.holds_mailbox = False
@@ -376,95 +423,171 @@ cdef class Turn:
         observe(&self.runner.hub.waiting_time, &self.waits, self.call_started_at - frame.arrived_at)
         return frame
 
-    cdef int run_message(self, Frame* frame) except -1:
+    cdef Py_ssize_t run_message(self, Frame* frame) except -2:
         if self.options.overlap:
             self.release_mailbox()
         try:
             reply = self.runner.handler(self.device, frame_data(frame)[:frame.size])
         except BaseException as error:
-            self.fail(frame, error)
-        else:
+            return self.conclude(chain_of(frame), None, error)
+        if self.writes is None and (reply is None or type(reply) is bytes):
             self.answer(frame, reply)
-        return 1
+            return 1
+        return self.conclude(chain_of(frame), reply, None)
 
-    cdef Py_ssize_t run_batch(self, Frame* first) except -1:
-        cdef Frame* frame = first
-        cdef Frame* following
-        cdef Py_ssize_t index, count = 1
+    cdef Py_ssize_t run_batch(self, Frame* first) except -2:
+        cdef Chain frames = chain_of(first)
         cdef list data = [frame_data(first)[:first.size]]
         # A batch is from one connection, so that device.connection is right for all its frames.
         # But under identify many sockets may feed one device, and batches would then be tiny.
-        while count < self.runner.batch and self.may_add(self.mailbox.first()) and (
+        while frames.length < self.runner.batch and self.may_add(self.mailbox.first()) and (
             self.mailbox.first().outbound == first.outbound or self.outbound.uses_identify
         ):
-            following = self.pop()
-            frame.next_in_mailbox = following
-            frame = following
-            data.append(frame_data(frame)[:frame.size])
-            count += 1
+            chain_extend(&frames, chain_of(self.pop()))
+            data.append(frame_data(frames.last)[:frames.last.size])
         if self.options.overlap:
             self.release_mailbox()
-
-        failure = None
         try:
-            replies = one_result_each(self.runner.handler(self.device, data), count)
+            replies = self.runner.handler(self.device, data)
         except BaseException as error:
-            failure = error
-        frame = first
-        for index in range(count):
-            following = frame.next_in_mailbox  # Finishing a frame frees it.
+            return self.conclude(frames, None, error)
+        return self.conclude(frames, replies, None)
+
+    cdef Py_ssize_t conclude(self, Chain frames, object result, object error) except -2:
+        """Act on what the handler returned or raised. Returns as call() does."""
+        if error is None and is_coroutine(result):
+            self.suspend(result, frames, None, None)
+            return -1
+        if error is None:
+            try:
+                if self.runner.batch:
+                    result = one_result_each(result, frames.length)
+                elif self.writes is not None:
+                    result = self.outbound.checked(result)
+            except BaseException as raised:
+                error = raised
+        if error is None:
+            self.submit_writes(frames)
+        else:
+            self.writes = None
+            if isinstance(error, Retry):
+                self.suspend(error.after, frames, None, None)
+                return -1
+
+        cdef Frame* frame = frames.first
+        cdef Frame* following
+        cdef Py_ssize_t index
+        for index in range(frames.length):
+            following = frame.next_in_mailbox  # Finishing a frame may free it.
             self.switch_to(<Outbound>frame.outbound)
-            if failure is None:
-                self.answer(frame, replies[index])
+            if error is not None:
+                self.fail(frame, error)
             else:
-                self.fail(frame, failure)
+                self.answer(frame, (<tuple>result)[index] if self.runner.batch else result)
             frame = following
-        return count
+        return frames.length
+
+    cdef int submit_writes(self, Chain frames) except -1:
+        cdef Write writes = self.writes
+        if writes is not None:
+            self.writes = None
+            submit(writes, self.mailbox, frames, self.runner)
+        return 0
 
     cdef int run_other(self, Frame* frame) except -1:
         if frame.kind == LOGIN:
             return self.call_hook(self.runner.on_login, frame, None)
         if frame.payload == NULL:
             return self.fail(frame, FramingError((frame_data(frame) + frame.size).decode()))
-        payload = <object>frame.payload
-        Py_DECREF(payload)
-        if frame.kind != CALL:
+        payload = take_payload(self.mailbox, frame)
+        if frame.kind < CALL:
             return self.fail(frame, payload)
         free(frame)
-        payload[0]()
-        return 0
+        steps = payload[0]()
+        if isinstance(steps, GeneratorType):
+            return self.drive(steps, None, None, None)
+        return self.submit_writes(Chain(NULL, NULL, 0))
 
     cdef int answer(self, Frame* frame, object reply) except -1:
-        cdef int64_t deadline = peek(&self.mailbox.deadline)
-        if deadline and now() - frame.arrived_at > deadline:
-            tally(&self.runner.hub.deadline_misses, 1)
-        self.owes_flush = True
+        cdef bint is_held = must_hold(self.mailbox, frame)
+        if not is_held:
+            self.mailbox.check_deadline(frame)
+            self.owes_flush = True
         try:
-            self.outbound.answer(frame, reply, True)
+            self.outbound.answer(frame, reply, True, is_held)
         except BaseException as error:
-            self.fail(frame, error)
+            return self.fail(frame, error)
+        if is_held:
+            hold(self.mailbox, frame)
         return 0
 
     cdef int fail(self, Frame* frame, object error) except -1:
-        return self.call_hook(self.runner.on_failure, frame, error)
+        cdef bint had_failed = frame.has_failed and frame.kind == REFUSED
+        frame.is_message |= frame.kind == MESSAGE
+        take_payload(self.mailbox, frame, True)  # Whatever a write of its own may have left.
+        if not self.defers_failures:
+            return self.call_hook(self.runner.on_failure, frame, error, had_failed)
+        Py_INCREF(error)
+        frame.kind, frame.payload = FAILED_EARLIER, <void*>error
+        self.mailbox.post_ahead(chain_of(frame), False)
+        self.owes_flush = True
+        return 0
 
-    cdef int call_hook(self, object hook, Frame* frame, object error) except -1:
+    cdef int call_hook(self, object hook, Frame* frame, object error,
+                       bint had_failed=False) except -1:
         cdef Request request = Request.__new__(Request)
         request.frame = frame
         request.outbound = self.outbound
+        request.mailbox = None if frame.kind == LOGIN else self.mailbox
         request.data = frame_data(frame)[:frame.size]
+        request.is_message, request.was_refused = frame.is_message, frame.kind == REFUSED
+        request.had_failed = had_failed
         self.flush()  # The hook may be slow.
         self.owes_flush = True
+        return self.drive(hook(request) if error is None else hook(request, error), request,
+                          None, None)
+
+    cdef int drive(self, object steps, Request request, object value, object error) except -1:
+        """Run a generator until it yields what it waits for. At its end, the request is closed."""
+        awaited = None
         try:
-            hook(request) if error is None else hook(request, error)
+            awaited = steps.send(value) if error is None else steps.throw(error)
+        except StopIteration:
+            pass
         finally:
-            request.fail()
+            if awaited is None and request is not None:
+                request.fail()
+        if awaited is None:
+            return self.submit_writes(Chain(NULL, NULL, 0))
+        return self.suspend(awaited, Chain(NULL, NULL, 0), steps, request)
+
+    cdef int suspend(self, object awaited, Chain frames, object steps, Request request) except -1:
+        cdef Turn heir = self.runner.new_async_turn()
+        heir.take_over(self, awaited, frames, steps, request)
+        may_overlap = steps is None and not self.runner.ordered and not isinstance(awaited, float)
+        if not self.holds_mailbox or may_overlap:
+            return heir.launch()
+        self.heir, self.defers_failures = heir, True
         return 0
 
+    cdef int take_over(self, Turn turn, object awaited, Chain frames, object steps,
+                       Request request) except -1:
+        raise NotImplementedError
+
+    cdef int launch(self) except -1:
+        raise NotImplementedError
+
     cdef void release_mailbox(self) noexcept:
-        if self.holds_mailbox:
-            self.holds_mailbox = False
+        if not self.holds_mailbox:
+            return
+        self.holds_mailbox = False
+        if self.heir is None:
             self.mailbox.end_turn()
+        else:
+            self.mailbox.settle_length()
+            self.heir.holds_mailbox = True
+            self.heir.launch()
+            self.heir = None
 
     cdef void switch_to(self, Outbound outbound) noexcept:
         if outbound is not self.outbound:
@@ -475,6 +598,26 @@ cdef class Turn:
         if self.owes_flush:
             self.owes_flush = False
             self.outbound.flush()
+
+
+cdef inline bint is_coroutine(object result) except -1:
+    if result is None or type(result) is bytes or type(result) is list:
+        return False
+    return PyCoro_CheckExact(result) or isinstance(result, Coroutine)
+
+
+cdef object take_payload(Mailbox mailbox, Frame* frame, bint has_failed=False):
+    """Under the lock, since a write that fails may be marking the frame."""
+    lock(&mailbox.mutex)
+    cdef void* taken = frame.payload
+    frame.payload = NULL
+    frame.has_failed |= has_failed
+    unlock(&mailbox.mutex)
+    if taken == NULL:
+        return None
+    payload = <object>taken
+    Py_DECREF(payload)
+    return payload
 
 
 cdef tuple one_result_each(object replies, Py_ssize_t count):

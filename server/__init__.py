@@ -11,6 +11,7 @@ from bucketwheel.fastcore import (
     Raw,
     Syslog,
 )
+from bucketwheel.fastcore.errors import BadRecord, Retry
 from bucketwheel.fastcore.stages import Reply
 from bucketwheel.server.app import App
 from bucketwheel.server.devices.connection import CloseReason, Connection
@@ -19,14 +20,17 @@ from bucketwheel.server.devices.handlers import Accept, Reject, Stage
 from bucketwheel.server.errors import LockLost, SettingError, StartupError, Superseded
 from bucketwheel.server.jobs.placement import Places
 from bucketwheel.server.locks import Lock
+from bucketwheel.server.readings.reading import Reading
 from bucketwheel.server.server import Server
 from bucketwheel.server.settings import Settings
+from bucketwheel.server.sinks.sink import Sink
 from bucketwheel.server.statistics import Statistics
 
 __all__ = [
     "MLLP",
     "Accept",
     "App",
+    "BadRecord",
     "CloseReason",
     "Connection",
     "Delimited",
@@ -40,11 +44,14 @@ __all__ = [
     "LockLost",
     "Places",
     "Raw",
+    "Reading",
     "Reject",
     "Reply",
+    "Retry",
     "Server",
     "SettingError",
     "Settings",
+    "Sink",
     "Stage",
     "StartupError",
     "Statistics",

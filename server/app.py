@@ -1,12 +1,13 @@
-"""What a user writes: a framing, and plain blocking functions for what happens on it.
+"""What a user writes: a framing, and functions for what happens on it.
 
-An App only records them, and refuses at once any that could not work. Each decorator returns its
-function unchanged, so a test can call it directly.
+An App only records them, and refuses at once any that could not work. What a decorator returns
+can be called as its function is, so a test can call it directly.
 """
 
 import inspect
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from itertools import chain, count
 from typing import Any, Literal, TypeVar, overload
 
 from bucketwheel.fastcore import Framer, Lines
@@ -18,27 +19,38 @@ from bucketwheel.server.jobs.placement import Dispatch
 from bucketwheel.server.jobs.polling import SHORTEST_PERIOD_SECONDS, Poll
 from bucketwheel.server.jobs.templates import Combine, Split, Template
 from bucketwheel.server.locks import Lock, Locks
+from bucketwheel.server.readings.reading import Reading
 from bucketwheel.server.settings import Settings
+from bucketwheel.server.sinks.sink import DEFAULT_BATCH, Sink
 
 Bytes = bytes | bytearray | memoryview
 
 # One for each hook, so that a type checker tests the function and keeps its own signature.
 F = TypeVar("F", bound=Callable[..., Any])
-MessageHook = TypeVar("MessageHook", bound=Callable[[Device, bytes], Bytes | None])
+R = TypeVar("R")
+Answer = Bytes | None
+Answers = Sequence[Answer] | None
+Decision = Accept | Reject | None
+MessageHook = TypeVar("MessageHook", bound=Callable[[Device, bytes], Answer | Awaitable[Answer]])
 BatchHook = TypeVar(
-    "BatchHook", bound=Callable[[Device, list[bytes]], Sequence[Bytes | None] | None]
+    "BatchHook", bound=Callable[[Device, list[bytes]], Answers | Awaitable[Answers]]
 )
-LoginHook = TypeVar("LoginHook", bound=Callable[[Connection, bytes], Accept | Reject | None])
+LoginHook = TypeVar(
+    "LoginHook", bound=Callable[[Connection, bytes], Decision | Awaitable[Decision]]
+)
 IdentifyHook = TypeVar("IdentifyHook", bound=Callable[[Connection, bytes], str | int])
-ConnectHook = TypeVar("ConnectHook", bound=Callable[[Connection], Bytes | None])
+ConnectHook = TypeVar("ConnectHook", bound=Callable[[Connection], Answer | Awaitable[Answer]])
 DisconnectHook = TypeVar("DisconnectHook", bound=Callable[[Device, CloseReason], object])
 # The error is Any, so that a hook may annotate it as Exception or as BaseException.
-ErrorHook = TypeVar("ErrorHook", bound=Callable[[Connection, bytes, Any], Bytes | None])
+ErrorHook = TypeVar(
+    "ErrorHook", bound=Callable[[Connection, bytes, Any], Answer | Awaitable[Answer]]
+)
 DispatchHook = TypeVar("DispatchHook", bound=Dispatch)
 PollHook = TypeVar("PollHook", bound=Callable[[Device], object])
 SetupHook = TypeVar("SetupHook", bound=Callable[[Settings, list[str]], object])
-LifespanHook = TypeVar("LifespanHook", bound=Callable[[], Iterator[object]])
+LifespanHook = TypeVar("LifespanHook", bound=Callable[[], Iterator[object] | AsyncIterator[object]])
 
+MAY_BE_ASYNC = ("connect", "login", "message", "error", "disconnect", "lifespan")
 ONE_HANDLER = "An app has one @app.message hook or one app.pipeline(...), and no more."
 
 
@@ -66,6 +78,8 @@ class App(Handlers):
         self.jobs: dict[str, Template] = {}
         self.polls: list[Poll] = []
         self.locks = Locks()
+        self.readings = Sink[Reading](None, "readings")
+        """The built-in sink, which stores each Reading."""
 
     @overload
     def message(self, function: MessageHook, /) -> MessageHook: ...
@@ -102,6 +116,42 @@ class App(Handlers):
             _check_count("buffer", stage.buffer)
             _check_function(stage.function, "a stage", "device", "items" if stage.batch else "item")
         self.stages = checked
+
+    @overload
+    def sink(
+        self,
+        function: Callable[[list[R]], object],
+        /,
+        *,
+        batch: int = ...,
+        timeout: float | None = None,
+    ) -> Sink[R]: ...
+    @overload
+    def sink(
+        self, /, *, batch: int = ..., timeout: float | None = None
+    ) -> Callable[[Callable[[list[R]], object]], Sink[R]]: ...
+    def sink(
+        self, function: Any = None, /, *, batch: int = DEFAULT_BATCH, timeout: float | None = None
+    ) -> Any:
+        """(records). Gets what hooks have put, from all devices, up to `batch` in one call.
+
+        A reply leaves once this has returned with its frame's records. If it raises, it is called
+        again. With `timeout`, a frame that has waited so many seconds fails instead.
+        """
+        _check_count("batch", batch or 0)
+        if timeout is not None and not (type(timeout) in (int, float) and 0 < timeout < math.inf):
+            raise StartupError(f"timeout must be seconds above 0, or None, not {timeout!r:.80}.")
+
+        def register(function: Callable[[list[R]], object]) -> Sink[R]:
+            _check_function(function, "a sink", "records", may_be_async=True)
+            name = getattr(function, "__name__", type(function).__name__)
+            taken = {self.readings.name, "failed", *(each.name for each in self.sinks)}
+            names = chain([name], (f"{name}-{number}" for number in count(2)))
+            name = next(each for each in names if each not in taken)  # A metric's label is unique.
+            self.sinks.append(Sink(function, name, batch=batch, timeout=timeout))
+            return self.sinks[-1]
+
+        return register if function is None else register(function)
 
     @overload
     def login(self, function: LoginHook, /) -> LoginHook: ...
@@ -217,6 +267,7 @@ class App(Handlers):
     def lock(self, name: str, *, timeout: float | None = 30) -> Lock:
         """`with app.lock("name") as token:` lets in one thread of the whole cluster at a time.
 
+        An `async def` hook uses `async with`.
         Entering raises TimeoutError, and leaving LockLost. The token rises with each holder.
         """
         return Lock(self.locks, name, 1, timeout)
@@ -236,24 +287,30 @@ def _check_hook(hook: str, earlier: object, function: object, *parameters: str) 
         raise StartupError(
             f"{name_of(function)} is a second @app.{hook} hook, and an app has only one."
         )
-    _check_function(function, f"an @app.{hook} hook", *parameters, yields=hook == "lifespan")
+    _check_function(
+        function,
+        f"an @app.{hook} hook",
+        *parameters,
+        yields=hook == "lifespan",
+        may_be_async=hook in MAY_BE_ASYNC,
+    )
 
 
-def _check_plain(function: object, role: str, *, yields: bool = False) -> None:
+def _check_plain(
+    function: object, role: str, *, yields: bool = False, may_be_async: bool = False
+) -> None:
     name = name_of(function)
     if not callable(function):
         raise StartupError(f"{name} is {role}, so it must be a function.")
-    if _is_async(function) or _is_async(type(function).__call__):
-        raise StartupError(
-            f"{name} is `async def`. Make it a plain `def`: hooks run on threads and may block."
-        )
-    if inspect.isgeneratorfunction(function) != yields:
+    if not may_be_async and (_is_async(function) or _is_async(type(function).__call__)):
+        raise StartupError(f"{name} is {role}, so it cannot be `async def`. Make it a plain `def`.")
+    if (inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)) != yields:
         rule = "must `yield` once" if yields else "must `return`, not `yield`"
         raise StartupError(f"{name} is {role}, so it {rule}.")
 
 
-def _check_function(function: Any, role: str, *parameters: str, yields: bool = False) -> None:
-    _check_plain(function, role, yields=yields)
+def _check_function(function: Any, role: str, *parameters: str, **allowed: bool) -> None:
+    _check_plain(function, role, **allowed)
     name = name_of(function)
     try:
         inspect.signature(function, follow_wrapped=False).bind(*parameters)
@@ -265,9 +322,9 @@ def _check_function(function: Any, role: str, *parameters: str, yields: bool = F
         pass  # Written in C, with no signature to check.
 
 
-def _check_count(option: str, count: object) -> None:
-    if count is not None and (type(count) is not int or count < 1):
-        raise StartupError(f"{option} must be a whole number from 1, not {count!r}.")
+def _check_count(option: str, number: object) -> None:
+    if number is not None and (type(number) is not int or number < 1):
+        raise StartupError(f"{option} must be a whole number from 1, not {number!r}.")
 
 
 def _is_async(function: object) -> bool:

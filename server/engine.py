@@ -10,11 +10,13 @@ from functools import partial
 from bucketwheel.fastcore.hub import Hub
 from bucketwheel.fastcore.reader import Reader
 from bucketwheel.fastcore.stages import StagedRunner, Step
+from bucketwheel.fastcore.tasks import TaskQueue
 from bucketwheel.fastcore.timeouts import Timeouts
 from bucketwheel.fastcore.turn import Runner, Turn
 from bucketwheel.fastcore.watchdog import Watchdog
 from bucketwheel.paradigms.os_threads import NamedThread
 from bucketwheel.server.acceptor import Acceptor, AcceptPolicy
+from bucketwheel.server.app_loop import AppLoop
 from bucketwheel.server.devices.connection import CloseReason, Connection
 from bucketwheel.server.devices.connections import Connections, Filters
 from bucketwheel.server.devices.handlers import Handlers, Stage, name_of
@@ -25,7 +27,10 @@ from bucketwheel.server.logs import log
 from bucketwheel.server.loop_calls import LoopCalls
 from bucketwheel.server.net.listeners import default_max_connections, set_own_keepalive
 from bucketwheel.server.ownership import EngineParts, Ownership
+from bucketwheel.server.setting_kinds import LONGEST_SECONDS
 from bucketwheel.server.settings import Settings
+from bucketwheel.server.sinks.failed import FailedFrames
+from bucketwheel.server.sinks.sink import SinkWriters
 from bucketwheel.server.statistics import Counts, Statistics
 
 DRAIN_POLL_SECONDS = 0.002
@@ -47,13 +52,18 @@ class Engine:
         ownership: Ownership,
         accept_policy: AcceptPolicy,
         observers: Sequence[DeviceObserver],
+        app_loop: AppLoop,
+        sinks: SinkWriters,
+        failed: FailedFrames | None,
     ) -> None:
         self._settings = settings
         self._ownership = ownership
+        self.sinks = sinks
+        self.failed = failed
         self._loop = asyncio.get_running_loop()
         self._loop_calls = loop_calls
         self._counts = Counts()
-        self._draining = False
+        self._draining = self._has_stopped = False
         self.started_at = time.monotonic()
         self._hub = Hub(
             buckets=settings.buckets,
@@ -71,6 +81,9 @@ class Engine:
         )
         self._reader = Reader(self._hub, self._timeouts)
         self.steps = [_step(stage, settings) for stage in app.stages]
+        self._tasks = TaskQueue(
+            settings.max_tasks, start_loop=app_loop.call, call_later=self._call_later
+        )
         self._runner = (StagedRunner if self.steps else Runner)(
             self._hub,
             handler=self.steps or app.hooks.message,
@@ -80,6 +93,8 @@ class Engine:
             on_login=lambda request: hooks.login(request),
             on_failure=lambda request, error: hooks.failure(request, error),
             check_frame=ownership.check_frame,
+            queues=sinks.queues,
+            new_async_turn=self._tasks.new_turn,
         )
         self._executor = Executor(
             config,
@@ -97,8 +112,8 @@ class Engine:
             partial(run_disconnect_hook, app, self._counts) if app.hooks.disconnect else None,
             ownership.node_name,
         )
-        hooks = HookRunner(app, self.registry, self._counts, ownership.admit)
-        self.slow_handlers = SlowHandlers(self._runner, settings.slow_handler)
+        hooks = HookRunner(app, self.registry, self._counts, ownership.admit, failed)
+        self.slow_handlers = SlowHandlers(self._runner, self._tasks, settings.slow_handler)
         self._max_connections = settings.max_connections or default_max_connections()
         self._watchdog = Watchdog(self._runner, self._reader)
         self._connections = Connections(
@@ -132,6 +147,7 @@ class Engine:
 
     def tick(self) -> None:
         self.registry.forget_overdue()
+        self.sinks.expire()
         self.slow_handlers.log_new()
         self.registry.socket_limit.trim_identified()
 
@@ -166,15 +182,32 @@ class Engine:
         self._timeouts.shorten_write_timeout(max(deadline - time.monotonic(), 0) / 2)
         for connection in self.registry.connections():
             connection._outbound.drain(CloseReason.SHUTDOWN)
-        while self._has_connections() and time.monotonic() < deadline and not give_up():
-            await asyncio.sleep(DRAIN_POLL_SECONDS)
-        return not self._has_connections() or not self._report_abandoned()
+
+        async def wait_while(is_busy: Callable[[], bool]) -> bool:
+            """Returns whether it is still busy."""
+            while is_busy() and time.monotonic() < deadline and not give_up():
+                self.sinks.expire()
+                await asyncio.sleep(DRAIN_POLL_SECONDS)
+            return is_busy()
+
+        if await wait_while(self._has_connections) and self._report_abandoned():
+            return False
+        # What hooks put with no frame. The app's own threads may go on putting, so not for theirs.
+        closed_at = time.monotonic()
+        if await wait_while(lambda: self.sinks.lag > time.monotonic() - closed_at):
+            log.error("abandoned records that their sink had not written")
+            return False
+        return True
 
     def _stop_threads(self, *, wait: bool) -> None:
+        self._has_stopped = True
         with ExitStack() as steps:  # Last in, first out, and each runs even if one has raised.
             steps.callback(self.registry.close)
             steps.callback(self._hub.close)
             steps.callback(self._stop_reader)
+            steps.callback(self._tasks.close)
+            if not wait:
+                steps.callback(self.sinks.close)
             steps.callback(self._executor.stop, wait=wait)
             steps.callback(self._ownership.stop)
             self._loop.remove_reader(self._hub.loop_wakeups.fd)
@@ -201,6 +234,7 @@ class Engine:
             **native,
             **self.registry.sizes(),
             threads_alive=self._executor.paradigm.threads.alive,
+            tasks=len(self._tasks),
             errors=counts["errors"],
             discarded_frames=counts["discarded_frames"],
             accept_pauses=counts["accept_pauses"],
@@ -210,6 +244,13 @@ class Engine:
             superseded_frames=counts["superseded_frames"],
             closes=dict(self._connections.closes.snapshot()),
         )
+
+    def _call_later(self, seconds: float, function: Callable[[], None]) -> None:
+        def call() -> None:
+            if not self._has_stopped:
+                function()
+
+        self._loop_calls.call(lambda: self._loop.call_later(min(seconds, LONGEST_SECONDS), call))
 
     def _take_reports(self) -> None:
         self._connections.take_reports()
@@ -239,7 +280,7 @@ class Engine:
         """Name what is left undone. False if the only wait was for peers to finish closing."""
         connections = [*self.registry.connections(), *self._acceptor.waiting]
         undone = {each: each._outbound.pending for each in connections if each._outbound.has_work}
-        running = self._runner.running_turns()
+        running = [*self._runner.running_turns(), *self._tasks.running_turns()]
         if not (undone or running or self._hub.counters()["table_depth"]):
             return False
         self._counts.add("discarded_frames", sum(undone.values()))

@@ -1,6 +1,9 @@
 """Errors that whoever starts the server can put right, and those that its app may meet."""
 
 import re
+import traceback
+
+MAX_ERROR_LENGTH = 1000
 
 
 class StartupError(Exception):
@@ -52,3 +55,7 @@ class NotSent(ConnectionError):
     def __init__(self, message: str, device_id: str = "") -> None:
         super().__init__(message)
         self.device_id = device_id
+
+
+def summary(error: BaseException) -> str:
+    return "".join(traceback.format_exception_only(error)).strip()[:MAX_ERROR_LENGTH]

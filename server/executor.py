@@ -15,6 +15,7 @@ from typing import Self, TypeVar
 from bucketwheel.fastcore.reader import Reader
 from bucketwheel.fastcore.schedule import Schedule
 from bucketwheel.fastcore.stages import Step
+from bucketwheel.fastcore.tasks import AsyncTurn, TaskQueue
 from bucketwheel.fastcore.turn import Runner, Turn
 from bucketwheel.fastcore.waking import prepare_for_many_threads
 from bucketwheel.paradigms import Options, Paradigm, Threads, Turns, names
@@ -247,35 +248,43 @@ class SlowHandler:
 class SlowHandlers:
     """Finds the hooks that have run for too long, and where they are. None is ever interrupted."""
 
-    def __init__(self, runner: Runner, limit_seconds: float) -> None:
+    def __init__(self, runner: Runner, tasks: TaskQueue, limit_seconds: float) -> None:
         """With a limit of 0, none is slow."""
         self._runner = runner
+        self._tasks = tasks
         self._limit = limit_seconds
         self._logged: set[Turn] = set()
 
-    def oldest(self, most: int, longer_than: float) -> list[SlowHandler]:
-        """By the caller's own measure of slow. Any thread may call this."""
-        turns = self._runner.running_turns()[:most]
-        return [describe(turn) for turn in turns if turn.seconds > longer_than]
+    def longer_than(self, seconds: float) -> list[Turn]:
+        """Oldest first, async hooks included. Any thread may call this."""
+        # A turn starts no handler after its first 2 ms, so its age is as good as the handler's.
+        turns = [*self._runner.running_turns(), *self._tasks.running_turns()]
+        slow = [turn for turn in turns if turn.seconds > seconds]
+        return sorted(slow, key=lambda turn: -turn.seconds)
 
     def log_new(self) -> None:
         """Log each one once. For the loop's thread."""
-        turns = self._slow_turns()
+        turns = self.longer_than(self._limit) if self._limit else []
         for turn in turns:
             if turn not in self._logged and log.isEnabledFor(logging.WARNING):
                 _log(describe(turn))
         self._logged = set(turns)
 
-    def _slow_turns(self) -> list[Turn]:
-        # A turn starts no handler after its first 2 ms, so its age is as good as the handler's.
-        return [turn for turn in self._runner.running_turns() if 0 < self._limit < turn.seconds]
+
+def _stack_of(turn: Turn) -> traceback.StackSummary:
+    if not isinstance(turn, AsyncTurn) or getattr(turn.coroutine, "cr_running", False):
+        frame = sys._current_frames().get(turn.thread)
+        return traceback.extract_stack(frame) if frame else traceback.StackSummary()
+    frames, coroutine = [], turn.coroutine
+    while frame := getattr(coroutine, "cr_frame", None):
+        frames.append((frame, frame.f_lineno))
+        coroutine = coroutine.cr_await
+    return traceback.StackSummary.extract(frames)
 
 
 def describe(turn: Turn) -> SlowHandler:
-    frame = sys._current_frames().get(turn.thread)
     where = stack = ""
-    if frame:
-        calls = traceback.extract_stack(frame)
+    if calls := _stack_of(turn):
         where = f"{Path(calls[-1].filename).name}:{calls[-1].lineno} in {calls[-1].name}"
         stack = "".join(calls.format())
     device = turn.device and turn.device.id

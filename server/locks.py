@@ -1,28 +1,25 @@
-"""app.lock and app.semaphore. Any thread may call them but the node's own, and they block.
+"""app.lock and app.semaphore. `with` blocks its thread, and `async with` does not.
 
 In a cluster they go through its node. Anywhere else, the first use starts a node that is alone with
 a store in memory, so they mean the same there, and cost nothing until then.
 """
 
+import asyncio
 import atexit
 import threading
 from collections.abc import Iterator
+from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from bucketwheel.server.errors import LockLost
+from bucketwheel.server.app_loop import awaited, is_on_app_loop
 
 if TYPE_CHECKING:
     from bucketwheel.server.cluster.lock_queues import LockQueues, LockWaiter
     from bucketwheel.server.cluster.node import Node
 
 MAX_NAME_LENGTH = 1024
-
-
-class _Held(threading.local):
-    def __init__(self) -> None:
-        self.waiters: dict[str, tuple[LockQueues, LockWaiter]] = {}
 
 
 class LockProvider:
@@ -60,7 +57,8 @@ class Locks:
     def __init__(self) -> None:
         self._providers: list[LockProvider] = []
         self._between_servers = _without_a_server
-        self._held = _Held()
+        # By name, and by the thread or task that holds it.
+        self._held: dict[tuple[str, object], tuple[LockQueues, LockWaiter]] = {}
 
     @contextmanager
     def served_by(self, node: "Node | None", folder: Path | None) -> Iterator[None]:
@@ -75,17 +73,38 @@ class Locks:
             provider.close()
 
     def acquire(self, name: str, permits: int, timeout: float | None) -> int:
-        if name in self._held.waiters:
-            raise RuntimeError(f"this thread already holds {name!r}, and would wait for itself")
-        queues = next(iter(self._providers), self._between_servers).queues
-        waiter = queues.acquire(name, permits, timeout)
-        self._held.waiters[name] = queues, waiter
-        return waiter.token
+        if is_on_app_loop():
+            raise RuntimeError("`with app.lock(...)` would block the app's loop: use `async with`")
+        queues = self._queues_for(name, threading.get_ident())
+        return self._hold(
+            name, threading.get_ident(), queues, queues.acquire(name, permits, timeout).result()
+        )
 
-    def release(self, name: str) -> None:
-        queues, waiter = self._held.waiters.pop(name)
-        if not queues.release(waiter):
-            raise LockLost(f"the lease ran out while {name!r} was held, with token {waiter.token}")
+    async def acquire_async(self, name: str, permits: int, timeout: float | None) -> int:
+        queues = self._queues_for(name, task := asyncio.current_task())
+        acquiring = queues.acquire(name, permits, timeout)
+        try:
+            return self._hold(name, task, queues, await awaited(acquiring))
+        except (
+            asyncio.CancelledError
+        ):  # The request stays in the queue, and gives way when granted.
+            acquiring.add_done_callback(lambda it: it.exception() or queues.release(it.result()))
+            raise
+
+    def release(self, name: str, holder: object) -> Future[None]:
+        """The Future raises LockLost."""
+        queues, waiter = self._held.pop((name, holder))
+        return queues.release(waiter)
+
+    def _queues_for(self, name: str, holder: object) -> "LockQueues":
+        if (name, holder) in self._held:
+            who = "thread" if isinstance(holder, int) else "task"
+            raise RuntimeError(f"this {who} already holds {name!r}, and would wait for itself")
+        return next(iter(self._providers), self._between_servers).queues
+
+    def _hold(self, name: str, holder: object, queues: "LockQueues", waiter: "LockWaiter") -> int:
+        self._held[name, holder] = queues, waiter
+        return waiter.token
 
 
 class Lock:
@@ -109,4 +128,10 @@ class Lock:
         return self._locks.acquire(self._name, self._permits, self._timeout)
 
     def __exit__(self, *exception: object) -> None:
-        self._locks.release(self._name)
+        self._locks.release(self._name, threading.get_ident()).result()
+
+    async def __aenter__(self) -> int:
+        return await self._locks.acquire_async(self._name, self._permits, self._timeout)
+
+    async def __aexit__(self, *exception: object) -> None:
+        await awaited(self._locks.release(self._name, asyncio.current_task()))

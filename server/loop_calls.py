@@ -8,7 +8,7 @@ import asyncio
 import socket
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
 from contextlib import contextmanager, suppress
 from typing import Any, Generic, TypeVar
 
@@ -51,13 +51,19 @@ class LoopCalls:
 
     def run(self, function: Callable[[], Coroutine[Any, Any, T]], stopped: Exception) -> T:
         """Block until function() has run as a task. Raises `stopped` if the loop stops first."""
+        return self.submit(function, stopped).result()
+
+    def submit(
+        self, function: Callable[[], Coroutine[Any, Any, T]], stopped: Exception
+    ) -> Future[T]:
         outcome: Future[T] = Future()
 
         async def run() -> None:
             try:
                 outcome.set_result(await function())
-            except Exception as error:
-                outcome.set_exception(error)
+            except (Exception, SystemExit) as error:  # It may be a user's function.
+                with suppress(InvalidStateError):
+                    outcome.set_exception(error)
 
         def end(task: asyncio.Task[None]) -> None:
             self._tasks.discard(task)
@@ -70,8 +76,9 @@ class LoopCalls:
             task.add_done_callback(end)
 
         if not self.call(begin):
-            raise stopped
-        return outcome.result()
+            with suppress(InvalidStateError):  # It may have begun just before the loop stopped.
+                outcome.set_exception(stopped)
+        return outcome
 
     def _on_readable(self, receiver: socket.socket) -> None:
         receiver.recv(4096)

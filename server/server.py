@@ -9,6 +9,7 @@ An exception on its loop stops it as a signal would: it drains, and only then en
 """
 
 import asyncio
+import inspect
 import socket
 import time
 import traceback
@@ -18,6 +19,7 @@ from concurrent.futures import Future
 from contextlib import (
     AsyncExitStack,
     ExitStack,
+    asynccontextmanager,
     contextmanager,
     suppress,
 )
@@ -31,6 +33,7 @@ from bucketwheel.paradigms.os_threads import NamedThread
 from bucketwheel.server import forks
 from bucketwheel.server.admin.listeners import AdminListener
 from bucketwheel.server.app import App
+from bucketwheel.server.app_loop import AppLoop
 from bucketwheel.server.devices.connections import Filters
 from bucketwheel.server.devices.device import Device
 from bucketwheel.server.engine import DRAIN_POLL_SECONDS, Engine
@@ -44,6 +47,8 @@ from bucketwheel.server.logs import RateLimit, log
 from bucketwheel.server.net.listeners import format_address, listen, unmapped
 from bucketwheel.server.runtime import Runtime
 from bucketwheel.server.settings import AllSettings, ChangeableSettings, Settings
+from bucketwheel.server.sinks.failed import FailedFrames
+from bucketwheel.server.sinks.sink import SinkWriters
 from bucketwheel.server.statistics import Statistics
 from bucketwheel.server.wiring import Wiring
 
@@ -93,6 +98,8 @@ class Server:
         self._thread = NamedThread("loop", self._serve)
         self._started: Future[None] = Future()
         self._rate_limit = RateLimit()
+        self._app_loop = AppLoop()
+        self._failed: FailedFrames | None = None
         self._pool = Pool(self.settings.job_threads)
         self._failure: BaseException | None = None  # The first that was raised on the loop.
         self._closing_deadline = float("inf")  # For the lifespan, once the drain has ended.
@@ -262,8 +269,12 @@ class Server:
                 self.app.hooks.setup(self.settings, hosts)
             self.wiring.join_cluster(resources)
             resources.enter_context(self.app.locks.served_by(self.wiring.node, folder))
-            if self.app.hooks.lifespan is not None:
-                resources.enter_context(contextmanager(self.app.hooks.lifespan)())
+            resources.callback(self._app_loop.close)
+            self._start_sinks(resources)  # Around the lifespan, which may put to them.
+            if inspect.isasyncgenfunction(lifespan := self.app.hooks.lifespan):
+                resources.enter_context(self._app_loop.entered(asynccontextmanager(lifespan)()))
+            elif lifespan is not None:
+                resources.enter_context(contextmanager(lifespan)())
             is_drained = False
             with self._failing_safely():
                 is_drained = self._run_loop(self._run(listeners, filters))
@@ -271,6 +282,16 @@ class Server:
             if not is_drained:
                 self.wiring.note_abandoned_work()
             return is_drained
+
+    def _start_sinks(self, resources: ExitStack) -> None:
+        settings = self.settings
+        self._sinks = SinkWriters(self._app_loop, resources)
+        for sink in self.app.sinks:
+            self._sinks.start_own(sink)
+        if settings.data_dir is not None:
+            self._failed = FailedFrames(settings.data_dir, settings.max_failed)
+            resources.callback(self._failed.close)
+            self._sinks.start(self._failed.writer)
 
     def _run_loop(self, main: Coroutine[Any, Any, bool]) -> bool:
         with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
@@ -307,6 +328,9 @@ class Server:
             ownership=self.wiring.ownership(),
             accept_policy=self.wiring.accept_policy(is_port_inherited=bool(self._sockets)),
             observers=[self._scheduler],
+            app_loop=self._app_loop,
+            sinks=self._sinks,
+            failed=self._failed,
         )
         with self._runtime.loop_calls.serving():
             async with AsyncExitStack() as admin_api:

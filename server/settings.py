@@ -140,6 +140,10 @@ class Settings:
     device_backlog: int = MEMORY.setting(
         1024, COUNT, "Frames that may wait for one device before its reading pauses."
     )
+    max_tasks: int = MEMORY.setting(10_000, COUNT, "Most calls of async hooks under way at once.")
+    max_failed: int = MEMORY.setting(
+        2**30, size(1024), "Most bytes of failed frames to keep; a device may have a tenth."
+    )
     forget_after: float = MEMORY.setting(
         3600.0, DURATION, "How long an offline device's state is kept."
     )
@@ -332,6 +336,8 @@ class AllSettings(ChangeableSettings, total=False):
     backlog: int | str
     max_buffered: int | str
     device_backlog: int | str
+    max_tasks: int | str
+    max_failed: int | str
     forget_after: float | str
     max_offline_devices: int | str
     max_devices: int | str

@@ -17,6 +17,7 @@ class Statistics:
     devices: int  # Known, whether online or not.
     offline_devices: int
     threads_alive: int
+    tasks: int  # Calls of async hooks that are under way.
     table_depth: int
     buffered_bytes: int
     frames: int  # Given to the message hook.

@@ -7,6 +7,7 @@ from dataclasses import asdict
 from typing import Any, Protocol
 
 from bucketwheel.fastcore.hub import BUCKET_BOUNDS
+from bucketwheel.server.executor import describe
 from bucketwheel.server.runtime import Runtime
 
 HEALTHY = ("running", "switching")
@@ -43,6 +44,7 @@ def status_of(runtime: Runtime, node: NodeInfo | None) -> dict[str, Any]:
         runtime.executor_config.threads,
     )
     running = engine.running_turns()
+    stuck = engine.slow_handlers.longer_than(STUCK_SECONDS)
     histograms = engine.histograms()
     waits, waiting_seconds = histograms["waiting_time"]
     calls, handler_seconds = histograms["handler_time"]
@@ -73,8 +75,10 @@ def status_of(runtime: Runtime, node: NodeInfo | None) -> dict[str, Any]:
         "handler_time": percentiles(calls, BUCKET_BOUNDS),
         "waiting_time": percentiles(waits, BUCKET_BOUNDS),
         "stages": [{name: getattr(step, name) for name in STAGE_FIGURES} for step in engine.steps],
-        "stuck_handlers": sum(turn.seconds > STUCK_SECONDS for turn in running),
-        "stuck": [asdict(each) for each in engine.slow_handlers.oldest(MOST_STUCK, STUCK_SECONDS)],
+        "sinks": engine.sinks.figures(),
+        "failed_frames": engine.failed.count if engine.failed else 0,
+        "stuck_handlers": len(stuck),
+        "stuck": [asdict(describe(turn)) for turn in stuck[:MOST_STUCK]],
     }
 
 

@@ -3,13 +3,14 @@
 Each waiter adds a key, and holds the lock once few enough older keys are left. So it is first come,
 first served, the key's revision is a fencing token, and a node that dies takes its keys with it.
 Those of a lease in its grace period keep their places in the queue until that is over.
-Any other thread calls acquire() and release(), which block. The rest runs on the node's loop.
+Any thread may call acquire() and release(). The rest runs on the node's loop.
 """
 
 import asyncio
 import itertools
 from collections import ChainMap, defaultdict
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -24,9 +25,9 @@ from bucketwheel.server.cluster.store import (
     Put,
     StoreError,
     Transaction,
-    Unreachable,
     memory,
 )
+from bucketwheel.server.errors import LockLost
 
 LONE_LEASE_SECONDS = 10**8  # Nobody could take over, so a pause should not end it.
 RETRY_SECONDS = 0.1
@@ -64,23 +65,14 @@ class LockQueues(LeaseObserver):
         self._joining: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         node.calls.call(self._listen)
 
-    def acquire(self, name: str, permits: int, timeout: float | None) -> LockWaiter:
-        try:
-            return self._node.run(partial(self._acquire, name, permits, timeout))
-        except TimeoutError:
-            cause = (
-                "" if self._node.lease.is_valid else ", since this node is in doubt of its lease"
-            )
-            raise TimeoutError(f"did not get the lock {name!r} in {timeout:g} s{cause}") from None
-        except Unreachable as error:
-            raise ConnectionError(f"cannot take the lock {name!r}: {error}") from None
+    def acquire(self, name: str, permits: int, timeout: float | None) -> Future[LockWaiter]:
+        """The Future raises TimeoutError or ConnectionError."""
+        stopped = ConnectionError(f"cannot take the lock {name!r}: the server has stopped")
+        return self._node.calls.submit(partial(self._acquire, name, permits, timeout), stopped)
 
-    def release(self, waiter: LockWaiter) -> bool:
-        """Returns whether it has surely been held all the time."""
-        try:
-            return self._node.run(partial(self._release, waiter))
-        except Unreachable:
-            return False
+    def release(self, waiter: LockWaiter) -> Future[None]:
+        """The Future raises LockLost, unless it has surely been held all the time."""
+        return self._node.calls.submit(partial(self._release, waiter), _lost(waiter))
 
     def _listen(self) -> None:
         node = self._node
@@ -105,19 +97,25 @@ class LockQueues(LeaseObserver):
                         raise TimeoutError
                     async with asyncio.timeout_at(deadline):
                         await waiter.has_news.wait()
-        except BaseException:
+        except BaseException as error:
             self._withdraw(waiter)
-            raise
+            if not isinstance(error, TimeoutError):
+                raise
+            cause = (
+                "" if self._node.lease.is_valid else ", since this node is in doubt of its lease"
+            )
+            raise TimeoutError(f"did not get the lock {name!r} in {timeout:g} s{cause}") from None
         return waiter
 
-    async def _release(self, waiter: LockWaiter) -> bool:
+    async def _release(self, waiter: LockWaiter) -> None:
         lease = self._node.lease
         was_held = (
             lease.is_valid and lease.id == waiter.lease and waiter.row in self._node.locks.rows
         )
         if (deleting := self._withdraw(waiter)) and was_held:
             await asyncio.wait([deleting], timeout=RELEASE_SECONDS)
-        return was_held
+        if not was_held:
+            raise _lost(waiter)
 
     def lease_replaced(self) -> None:
         self._wake(self._waiters)
@@ -200,3 +198,7 @@ class LockQueues(LeaseObserver):
         for row in rows:
             if waiter := self._waiters.get(row):
                 waiter.has_news.set()
+
+
+def _lost(waiter: LockWaiter) -> LockLost:
+    return LockLost(f"the lease ran out while {waiter.name!r} was held, with token {waiter.token}")

@@ -37,6 +37,7 @@ ANSWER_SECONDS = 10.0
 def collector(data_dir: str | os.PathLike[str]) -> App:
     """Return an App that stores readings in data_dir, which must exist when the server starts."""
     app = App(framing=Lines())
+    app.name = "collector"
     writer = Writer(Path(data_dir, DATABASE_FILE))
     commander = Commander(Path(data_dir, NUMBERS_FILE))
     admission = Admission()

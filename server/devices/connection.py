@@ -117,6 +117,22 @@ class Connection:
         return f"<Connection {self}>"
 
 
+class StandInConnection(Connection):
+    """A closed connection, for a failed frame that is run again."""
+
+    __slots__ = ("error",)
+
+    def __init__(self, outbound: Outbound, peer: tuple[str, int], id: str | None) -> None:
+        super().__init__(outbound, peer)
+        self.id = id
+        self.error: str | None = None  # If the frame fails again.
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether its frame has been handled, and the frame's records are settled."""
+        return not self._outbound.pending
+
+
 class _SentCommands(threading.local):
     """How many commands this thread has sent that may have arrived."""
 

@@ -1,6 +1,6 @@
 """What the core needs to know of an app: its framing, its hooks and what they return."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
@@ -14,6 +14,7 @@ from bucketwheel.server.devices.device import (
     checked_priority,
 )
 from bucketwheel.server.settings import Settings
+from bucketwheel.server.sinks.sink import Sink
 
 Secret = bool | Callable[[bytes], bool]
 
@@ -63,13 +64,13 @@ class Stage:
 @dataclass
 class Hooks:
     message: Callable[[Device, Any], object] | None = None
-    login: Callable[[Connection, bytes], Accept | Reject | None] | None = None
+    login: Callable[[Connection, bytes], object] | None = None
     identify: Callable[[Connection, bytes], str | int] | None = None
-    connect: Callable[[Connection], bytes | None] | None = None
+    connect: Callable[[Connection], object] | None = None
     disconnect: Callable[[Device, CloseReason], object] | None = None
-    error: Callable[[Connection, bytes, BaseException], bytes | None] | None = None
+    error: Callable[[Connection, bytes, BaseException], object] | None = None
     setup: Callable[[Settings, list[str]], object] | None = None
-    lifespan: Callable[[], Iterator[object]] | None = None
+    lifespan: Callable[[], Any] | None = None
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -80,6 +81,8 @@ class Handlers:
     ordered: bool
     replies: Literal["in-order", "as-ready"]
     resends: bool
+    name: str = "app"  # As failed frames show it.
+    sinks: list[Sink[Any]] = field(default_factory=list)
     hooks: Hooks = field(default_factory=Hooks)
     batch: int | None = None
     stages: tuple[Stage, ...] = ()

@@ -2,30 +2,46 @@
 
 Whatever a hook raises stops here: it is counted and logged, and goes to the error hook if a frame
 caused it.
+
+A hook may be `async def`, so the code around each is a generator. It yields what it waits for, its
+turn ends, and a later turn resumes it: see fastcore/tasks.pyx.
 """
 
+import time
 from collections.abc import Callable
+from functools import partial
 
 from bucketwheel.fastcore import FramingError
 from bucketwheel.fastcore.mailbox import Mailbox
 from bucketwheel.fastcore.turn import Request, current_turn
-from bucketwheel.server.devices.connection import CloseReason, Connection
+from bucketwheel.server.devices.connection import CloseReason, Connection, StandInConnection
 from bucketwheel.server.devices.device import Device, checked_id
 from bucketwheel.server.devices.handlers import Accept, Handlers, Reject
 from bucketwheel.server.devices.login import Login, RepeatedLogins
 from bucketwheel.server.devices.registry import Registry
-from bucketwheel.server.errors import Superseded
+from bucketwheel.server.devices.steps import Steps, call_hook
+from bucketwheel.server.errors import Superseded, summary
 from bucketwheel.server.logs import excerpt, log
+from bucketwheel.server.sinks.failed import FailedFrame, FailedFrames
+from bucketwheel.server.sinks.sink import SinkTimeout
 from bucketwheel.server.statistics import Counts
+
+ROOM_CHECK_SECONDS = 0.25  # For a device that is paused until its failed frame can be kept.
 
 
 class HookRunner:
     def __init__(
-        self, app: Handlers, registry: Registry, counts: Counts, admit: Callable[[Login], None]
+        self,
+        app: Handlers,
+        registry: Registry,
+        counts: Counts,
+        admit: Callable[[Login], None],
+        failed: FailedFrames | None,
     ) -> None:
         """admit is given each login that the hook accepts."""
         self._registry = registry
         self._admit = admit
+        self._failed = failed
         self._app = app
         self._hooks = app.hooks
         self._counts = counts
@@ -39,9 +55,10 @@ class HookRunner:
             outbound.end_greeting()
             return
 
-        def greet() -> None:
+        def greet() -> Steps:
+            outcome = yield from call_hook(hook, connection)
             try:
-                if (greeting := hook(connection)) is not None:
+                if (greeting := outcome.result()) is not None:
                     outbound.send(greeting)
             except BaseException as error:
                 if outbound.can_send or not isinstance(error, ConnectionError):
@@ -52,12 +69,14 @@ class HookRunner:
 
         connection._inbound.login_mailbox.post_call(greet, outbound)
 
-    def login(self, request: Request) -> None:
+    def login(self, request: Request) -> Steps:
         assert self._hooks.login is not None
         connection: Connection = request.connection
         inbound = connection._inbound
+        outcome = yield from call_hook(self._hooks.login, connection, request.data)
+        failure = None
         try:
-            decision = self._hooks.login(connection, request.data)
+            decision = outcome.result()
             if not isinstance(decision, Accept | Reject | None):
                 raise TypeError(f"login must return Accept, Reject or None, not {decision!r:.80}")
             if isinstance(decision, Accept) and self._app.login_framing:
@@ -65,7 +84,7 @@ class HookRunner:
             reply = decision and decision.reply
             reply = None if reply is None else connection._outbound.wire_form(reply)
         except BaseException as error:
-            self.failure(request, error)
+            failure = error
         else:
             if not isinstance(decision, Accept):
                 request.answer(reply)
@@ -83,8 +102,9 @@ class HookRunner:
                 )
                 request.answer(None)
                 connection._outbound.refuse(CloseReason.DEVICE_BUSY)
-        finally:
-            self._repeated_logins.end(inbound)
+        if failure is not None:
+            yield from self.failure(request, failure)
+        self._repeated_logins.end(inbound)
 
     def identify(self, connection: Connection, frame: bytes) -> Mailbox:
         """Runs on the reader's thread, which queues any exception for the error hook."""
@@ -92,7 +112,7 @@ class HookRunner:
         id = checked_id(self._hooks.identify(connection, frame))
         return self._registry.identify(id, connection)
 
-    def failure(self, request: Request, error: BaseException) -> None:
+    def failure(self, request: Request, error: BaseException) -> Steps:
         """A request that this leaves unanswered fails, and its connection sends nothing more."""
         connection: Connection = request.connection
         is_superseded = isinstance(error, Superseded)
@@ -102,21 +122,55 @@ class HookRunner:
             connection.id is None or (callable(secret) and secret(request.data))
         )
         _log_failure(connection, "a login" if is_secret else excerpt(request.data), error)
-        try:
-            reply = self._hooks.error and self._hooks.error(connection, request.data, error)
-            if reply is not None and not is_superseded:
-                request.answer(reply)
-        except BaseException:
-            log.exception("%s: the error hook failed", connection)
+
+        reply = None
+        if self._hooks.error is not None and not request.had_failed:
+            outcome = yield from call_hook(self._hooks.error, connection, request.data, error)
+            try:
+                if (returned := outcome.result()) is not None and not is_superseded:
+                    reply = connection._outbound.wire_form(returned)
+            except BaseException:
+                log.exception("%s: the error hook failed", connection)
+
+        is_bad = request.was_refused and not isinstance(error, SinkTimeout)
+        if isinstance(connection, StandInConnection):
+            connection.error = summary(error)  # It is kept already.
+        elif request.is_message and (reply is None or is_bad) and not (is_superseded or is_secret):
+            yield from self._keep(connection, request.data, error)
+        if reply is not None:
+            request.answer(reply)
+
+    def _keep(self, connection: Connection, frame: bytes, error: BaseException) -> Steps:
+        """If it cannot be kept, close a connection that will resend it, and pause any other."""
+        if self._failed is None or (turn := current_turn()) is None:
+            return
+        id, outbound = turn.device.id, connection._outbound
+        close = partial(outbound.drain, CloseReason.HANDLER_ERROR) if outbound.will_resend else None
+        is_logged = False
+        while obstacle := self._failed.obstacle(id):
+            if not is_logged:
+                action = "closed" if close else "paused"
+                log.error(
+                    "%s: %s, since its failed frame cannot be kept: %s",
+                    connection,
+                    action,
+                    obstacle,
+                )
+            if close is not None:
+                return close()
+            is_logged = True
+            yield ROOM_CHECK_SECONDS
+        kept = FailedFrame(self._app.name, id, connection.peer, time.time(), summary(error), frame)
+        self._failed.keep(kept, close)
 
 
-def run_disconnect_hook(app: Handlers, counts: Counts, device: Device, reason: CloseReason) -> None:
+def run_disconnect_hook(
+    app: Handlers, counts: Counts, device: Device, reason: CloseReason
+) -> Steps:
     assert app.hooks.disconnect is not None
-    try:
-        app.hooks.disconnect(device, reason)
-    except BaseException:
+    if error := (yield from call_hook(app.hooks.disconnect, device, reason)).error:
         counts.add("errors")
-        log.exception("device %r: the disconnect hook failed", device.id)
+        log.error("device %r: the disconnect hook failed", device.id, exc_info=error)
 
 
 def _log_failure(connection: Connection, frame: str, error: BaseException) -> None:
@@ -125,6 +179,8 @@ def _log_failure(connection: Connection, frame: str, error: BaseException) -> No
         who = f"{turn.device.id!r} at {who}"
     if isinstance(error, FramingError):
         log.warning("%s: %s: %s", who, error, frame)
+    elif isinstance(error, SinkTimeout):
+        log.warning("%s: not written in time: %s: %s", who, frame, error)
     elif isinstance(error, Superseded):
         log.warning("%s: superseded, so not handled: %s: %s", who, frame, error)
     else:

@@ -13,6 +13,7 @@ from bucketwheel.server.devices.connection import CloseReason, Connection
 from bucketwheel.server.devices.device import Device
 from bucketwheel.server.devices.handlers import Accept
 from bucketwheel.server.devices.registry import Registry
+from bucketwheel.server.devices.steps import Steps
 
 KERNEL_TICK_SECONDS = 0.01  # The kernel may overstate a silence by one tick of this length.
 # A login stops waiting for earlier identical ones if none of them returns within this time.
@@ -28,7 +29,7 @@ class Login:
         decision: Accept,
         reply: bytes | None,
         registry: Registry,
-        on_failure: Callable[[Request, BaseException], None],
+        on_failure: Callable[[Request, BaseException], Steps],
     ) -> None:
         self.id = str(decision.id)
         self.connection: Connection = request.connection
@@ -76,8 +77,8 @@ class Login:
         """Refuse the login after all: call the error hook, and close the connection."""
         outbound = self.connection._outbound
 
-        def fail() -> None:
-            self._on_failure(self._request, error)
+        def fail() -> Steps:
+            yield from self._on_failure(self._request, error)
             self._request.fail()
             outbound.refuse(CloseReason.SUPERSEDED)
             outbound.refuse_ownership()

@@ -19,13 +19,16 @@ from weakref import WeakKeyDictionary
 
 from bucketwheel.fastcore.hub import Hub
 from bucketwheel.fastcore.mailbox import Mailbox
+from bucketwheel.fastcore.outbound import Outbound, post_replay
 from bucketwheel.server.devices import commands
-from bucketwheel.server.devices.connection import CloseReason, Connection
+from bucketwheel.server.devices.connection import CloseReason, Connection, StandInConnection
 from bucketwheel.server.devices.device import Device
 from bucketwheel.server.devices.socket_limit import SocketLimit
+from bucketwheel.server.devices.steps import Steps, drop_records
 from bucketwheel.server.logs import log
 from bucketwheel.server.net.listeners import format_address
 from bucketwheel.server.settings import Settings
+from bucketwheel.server.sinks.failed import FailedFrame
 from bucketwheel.server.statistics import Counts
 
 # Under identify. Past this, the device that the socket named first goes offline.
@@ -36,7 +39,7 @@ MAX_DEVICES_PASSED_OVER = 1000
 TAKEOVERS = 3
 CALM_SECONDS = 120.0  # After this long without a takeover, the count starts again.
 
-OnDisconnect = Callable[[Device, CloseReason], None]
+OnDisconnect = Callable[[Device, CloseReason], Steps]
 
 
 class DeviceObserver:
@@ -64,6 +67,15 @@ class _Usage:
 
     devices: dict[str, Device] = field(default_factory=dict)
     count: int = 1  # Its socket, and each call that is waiting to run on its behalf.
+
+
+@dataclass(eq=False)
+class Replay:
+    """Failed frames that are being run again, and what must stay alive until they are finished."""
+
+    stand_ins: list[StandInConnection] = field(default_factory=list)  # One for each frame.
+    borrowed: list[Connection] = field(default_factory=list)
+    temporary: dict[tuple[str, tuple[str, int]], Device] = field(default_factory=dict)
 
 
 class Registry:
@@ -99,6 +111,7 @@ class Registry:
         self._calls: set[Future[Any]] | None = set()  # Not yet begun. None once stopped.
         self._post_call = self.post_call  # Bound once, for all devices.
         self._numbers = itertools.count(1)
+        self._replays: set[Replay] = set()
 
     def connections(self) -> list[Connection]:
         with self._lock:
@@ -132,7 +145,7 @@ class Registry:
     def is_empty(self) -> bool:
         """Whether every connection has closed, and nothing is left to run for any."""
         with self._lock:
-            return not self._connections
+            return not (self._connections or self._replays)
 
     @property
     def socket_count(self) -> int:
@@ -222,7 +235,9 @@ class Registry:
             self._end_use(connection)
         self.forget_overdue()
 
-    def post_call(self, device: Device, function: Callable[[], Any]) -> Future[Any]:
+    def post_call(
+        self, device: Device, function: Callable[[], Any], *, after_writes: bool = False
+    ) -> Future[Any]:
         """Have function() run as a turn of the device, online or not."""
         outcome: Future[Any] = Future()
         with self._lock:
@@ -235,8 +250,39 @@ class Registry:
             run = partial(
                 self._run_call, device, connection if is_open else None, function, outcome
             )
-            device._mailbox.post_call(run, connection._outbound)
+            device._mailbox.post_call(run, connection._outbound, after_writes=after_writes)
         return outcome
+
+    def replay(self, frames: Sequence[FailedFrame], *, has_lasting_ids: bool) -> Replay:
+        """Post failed frames to their devices. Call end_replay() once they are all finished."""
+        replay = Replay()
+        with self._lock:
+            if self._calls is None:
+                raise ConnectionError("the server has stopped")
+            self._replays.add(replay)
+            for each in frames:
+                outbound = Outbound(self._hub, -1)
+                stand_in = outbound.connection = StandInConnection(
+                    outbound, each.peer, each.device if has_lasting_ids else None
+                )
+                replay.stand_ins.append(stand_in)
+                if has_lasting_ids:
+                    device = self._devices.get(each.device) or self._new_offline(
+                        each.device, stand_in
+                    )
+                else:
+                    device = self._device_of_connection(each.device, stand_in, replay)
+                post_replay(device._mailbox, outbound, each.frame)
+        return replay
+
+    def end_replay(self, replay: Replay) -> None:
+        with self._lock:
+            self._replays.remove(replay)
+            for connection in replay.borrowed:
+                self._end_use(connection)
+            for device in replay.temporary.values():
+                for observer in self._observers:
+                    observer.device_forgotten(device)
 
     def close(self) -> None:
         """No more turns will run, so let go of the threads that wait for one, or for an answer."""
@@ -264,11 +310,26 @@ class Registry:
     # With the lock held
 
     def _named(self, id: str, connection: Connection) -> Device:
-        if (device := self._devices.get(id)) is None:
-            mailbox, needs_claim = Mailbox(self._hub), self._node_name is not None
-            mailbox.guard(needs_claim)
-            device = self._new_device(id, mailbox, connection, 0 if needs_claim else self._epoch)
+        device = self._devices.get(id) or self._new_offline(id, connection)
         self._attach(device, connection)
+        return device
+
+    def _new_offline(self, id: str, connection: Connection) -> Device:
+        mailbox, needs_claim = Mailbox(self._hub), self._node_name is not None
+        mailbox.guard(needs_claim)
+        device = self._new_device(id, mailbox, connection, 0 if needs_claim else self._epoch)
+        self._offline[device] = time.monotonic()
+        return device
+
+    def _device_of_connection(self, id: str, stand_in: Connection, replay: Replay) -> Device:
+        """With no login, a device ends with its connection, and a restart reuses its id."""
+        if (device := self._devices.get(id)) and device._latest.peer == stand_in.peer:
+            self._connections[device._latest].count += 1
+            replay.borrowed.append(device._latest)
+        elif (device := replay.temporary.get((id, stand_in.peer))) is None:
+            mailbox = Mailbox(self._hub)
+            device = Device(id, mailbox, stand_in, self._counts, self._post_call, self._epoch)
+            replay.temporary[id, stand_in.peer] = mailbox.device = device
         return device
 
     def _new_device(self, id: str, mailbox: Mailbox, connection: Connection, epoch: int) -> Device:
@@ -354,6 +415,7 @@ class Registry:
         try:
             outcome.set_result(function())
         except BaseException as error:
+            drop_records()
             outcome.set_exception(error)
         if connection is not None:
             with self._lock:
@@ -361,10 +423,10 @@ class Registry:
 
     def _run_on_disconnect(
         self, device: Device, connection: Connection, reason: CloseReason
-    ) -> None:
+    ) -> Steps:
         has_left = not (device._connections or device._is_wanted_elsewhere)
         if self._on_disconnect is not None and has_left and device._is_held:
-            self._on_disconnect(device, reason)
+            yield from self._on_disconnect(device, reason)
         with self._lock:
             self._end_use(connection)
 

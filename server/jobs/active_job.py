@@ -12,6 +12,7 @@ from collections.abc import Container, Iterable, Iterator, Set
 from dataclasses import dataclass
 from itertools import islice
 
+from bucketwheel.server.errors import summary
 from bucketwheel.server.jobs.messages import COMBINE, Obstacle, Traits
 from bucketwheel.server.jobs.model import (
     OPEN,
@@ -22,7 +23,6 @@ from bucketwheel.server.jobs.model import (
     Partition,
     State,
     Unavailable,
-    summary,
 )
 from bucketwheel.server.jobs.placement import ANYWHERE, Place, Placement, Places, Site, dispatched
 from bucketwheel.server.jobs.store import PAGE, Store

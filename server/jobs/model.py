@@ -14,13 +14,10 @@ restart makes all but the succeeded partitions of a job wait again, unless the j
 """
 
 import json
-import traceback
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
 from typing import Any
-
-MAX_ERROR_LENGTH = 1000
 
 Key = str | int
 
@@ -122,10 +119,6 @@ class Outcome:
 
 
 Groups = Mapping[str, str | None]  # Each known device's group, as text, by its id.
-
-
-def summary(error: BaseException) -> str:
-    return "".join(traceback.format_exception_only(error)).strip()[:MAX_ERROR_LENGTH]
 
 
 class JobError(Exception):

@@ -19,10 +19,10 @@ import msgspec
 from bucketwheel.server.devices.commands import Busy
 from bucketwheel.server.devices.connection import sent_commands
 from bucketwheel.server.devices.device import Device
-from bucketwheel.server.errors import NotSent
+from bucketwheel.server.errors import NotSent, summary
 from bucketwheel.server.jobs import messages
 from bucketwheel.server.jobs.messages import COMBINE, Obstacle, Offer, Open, Order, Report, Traits
-from bucketwheel.server.jobs.model import JobError, Lives, Outcome, Partition, summary
+from bucketwheel.server.jobs.model import JobError, Lives, Outcome, Partition
 from bucketwheel.server.jobs.placement import KeyAffinity
 from bucketwheel.server.jobs.pool import Pool
 from bucketwheel.server.jobs.templates import Template, TemplateCatalogue, Values

@@ -92,7 +92,7 @@ class FrameGate:
             self._change(device, is_lost=True)
 
     def shut(self, device: Device, then: Callable[[], None]) -> None:
-        """Close the gate after the frames now waiting.
+        """Close the gate after the frames now waiting, once their records are written.
 
         then() runs on any thread, and must not block.
         """
@@ -109,7 +109,9 @@ class FrameGate:
         for connection in device._connections.copy():  # With no GIL, only copy() is atomic.
             connection._outbound.look_again()
         try:
-            self._registry.post_call(device, partial(self._shut_as_turn, device, then))
+            self._registry.post_call(
+                device, partial(self._shut_as_turn, device, then), after_writes=True
+            )
         except ConnectionError:  # It has been forgotten meanwhile.
             then()
 

@@ -1,0 +1,4 @@
+from typing import Any
+
+class RecordCollector:
+    def put(self, record: Any) -> None: ...

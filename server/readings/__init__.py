@@ -1,0 +1,1 @@
+"""Readings: the built-in sink's record, the stores behind it, and forwarding."""
