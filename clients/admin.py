@@ -8,7 +8,7 @@ import http.client
 import json
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any, TypedDict, Unpack
@@ -190,6 +190,35 @@ class AdminClient:
         """Run again the partitions that did not succeed."""
         return dict(self.request("POST", f"/jobs/{id}/restart", takes=None))
 
+    def failed_frames(
+        self, *, device: str | None = None, ids: Sequence[int] = ()
+    ) -> Iterator[Json]:
+        """Oldest first: all, or those of a device, or those with these ids."""
+        query: Json = {"ids": list(ids), "after": 0} | (
+            {} if device is None else {"device": device}
+        )
+        while query["after"] is not None:
+            page = self.request("GET", "/failed", query=query)
+            yield from page["frames"]
+            query["after"] = page["next"]
+
+    def retry_failed(self, *, device: str | None = None, ids: Sequence[int] = ()) -> Json:
+        """Run them again, however long that takes. Returns how many were `handled` or `failed`."""
+        counts, asked = {"handled": 0, "failed": 0}, {"device": device, "ids": ids, "after": 0}
+        while asked["after"] is not None:
+            page = self.request("POST", "/failed/retry", body=asked, takes=None)
+            counts = {name: count + page[name] for name, count in counts.items()}
+            asked |= {"after": page["next"], "up_to": page["up_to"]}
+        return counts
+
+    def drop_failed(self, *, device: str | None = None, ids: Sequence[int] = ()) -> int:
+        asked = {"device": device, "ids": ids}
+        return int(self.request("POST", "/failed/drop", body=asked, takes=None)["dropped"])
+
+    def skip_suspects(self) -> int:
+        """Set aside the frames that fail alone in a sink. Returns how many."""
+        return int(self.request("POST", "/failed/skip")["skipped"])
+
     def request(
         self,
         method: str,
@@ -202,7 +231,7 @@ class AdminClient:
         """`takes` is added to the time-out for the answer. None waits as long as it takes."""
         target = self._place.prefix + path
         if query:
-            target += "?" + urlencode(query, errors="surrogatepass")
+            target += "?" + urlencode(query, doseq=True, errors="surrogatepass")
         headers = self._headers | {"Content-Type": "application/json"}
         try:
             with closing(self._place.connect(self._timeout)) as connection:

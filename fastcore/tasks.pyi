@@ -8,7 +8,7 @@ class TaskQueue:
         self,
         most: int,
         *,
-        start_loop: Callable[[Callable[[], None]], object],
+        call_on_loop: Callable[[Callable[[], None]], object],
         call_later: Callable[[float, Callable[[], None]], object],
     ) -> None: ...
     def new_turn(self) -> AsyncTurn: ...

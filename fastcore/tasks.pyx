@@ -19,7 +19,6 @@ from bucketwheel.fastcore.frame cimport Chain, chain_of, new_call
 from bucketwheel.fastcore.histogram cimport observe
 from bucketwheel.fastcore.native cimport Atomic, exchange, load, now, store
 from bucketwheel.fastcore.turn cimport BEGUN, Request, Turn, running_turn, set_running_turn
-from bucketwheel.fastcore.wakeup_queue cimport WakeupQueue
 
 
 cdef extern from "Python.h":
@@ -37,29 +36,19 @@ cdef class TaskQueue:
     It holds one for each device at most, or for each pending frame of an unordered app.
     """
 
-    cdef object start_loop, call_later
+    cdef object call_on_loop, call_later
     cdef Py_ssize_t most
-    cdef WakeupQueue wakeups
     cdef object waiting
-    cdef Atomic has_loop, is_closed
-    cdef object loop  # From here on, only the loop's thread changes them.
-    cdef set running
+    cdef Atomic is_woken, is_closed
+    cdef set running  # Only the loop's thread changes it.
 
-    def __init__(self, most, *, start_loop, call_later):
-        """Both functions may be called from any thread.
-
-        start_loop(attach) calls attach() on the app's loop. call_later(seconds, function) is a timer.
-        """
+    def __init__(self, most, *, call_on_loop, call_later):
+        """call_on_loop(function) and call_later(seconds, function) are called from any thread."""
         self.most = most
-        self.start_loop = start_loop
+        self.call_on_loop = call_on_loop
         self.call_later = call_later
-        self.wakeups = WakeupQueue()
         self.waiting = deque()
         self.running = set()
-
-    def __dealloc__(self):
-        if self.wakeups is not None:
-            self.wakeups.close()
 
     def new_turn(self):
         cdef AsyncTurn turn = AsyncTurn.__new__(AsyncTurn)
@@ -76,25 +65,23 @@ cdef class TaskQueue:
     def close(self):
         """From any thread. No more tasks start, and the outcomes of those that run are dropped."""
         store(&self.is_closed, True)
-        self.wakeups.notify(NULL)
+        if self.waiting or self.running:
+            self.wake()
 
     cdef int add(self, AsyncTurn turn) except -1:
         self.waiting.append(turn)
-        self.wakeups.notify(NULL)
-        if not load(&self.has_loop) and not exchange(&self.has_loop, True):
-            self.start_loop(self._attach)
+        return self.wake()
+
+    cdef int wake(self) except -1:
+        if not load(&self.is_woken) and not exchange(&self.is_woken, True):
+            self.call_on_loop(self._start_tasks)
         return 0
 
-    def _attach(self):
-        self.loop = asyncio.get_running_loop()
-        self.loop.add_reader(self.wakeups.fd, self._start_tasks)
-
     def _start_tasks(self):
-        cdef void* nobody
         cdef AsyncTurn turn
-        self.wakeups.drain(&nobody, 1)
+        loop = asyncio.get_running_loop()
+        store(&self.is_woken, False)
         if load(&self.is_closed):
-            self.loop.remove_reader(self.wakeups.fd)
             while self.waiting:
                 (<AsyncTurn>self.waiting.popleft()).awaited.close()
             for turn in self.running:
@@ -107,12 +94,12 @@ cdef class TaskQueue:
             turn.thread_id = PyThread_get_thread_ident()
             turn.started_at = turn.call_started_at = now()
             self.running.add(turn)
-            turn.task = asyncio.Task(turn, loop=self.loop, name="hook")
-        self.wakeups.notify(NULL)
+            turn.task = asyncio.Task(turn, loop=loop, name="hook")
+        self.wake()
 
     cdef int remove(self, AsyncTurn turn) except -1:
         if len(self.running) >= self.most:
-            self.wakeups.notify(NULL)
+            self.wake()
         self.running.discard(turn)
         turn.task = None
         return 0

@@ -63,7 +63,7 @@ class Engine:
         self._loop = asyncio.get_running_loop()
         self._loop_calls = loop_calls
         self._counts = Counts()
-        self._draining = self._has_stopped = False
+        self._draining = self.has_stopped = False
         self.started_at = time.monotonic()
         self._hub = Hub(
             buckets=settings.buckets,
@@ -82,7 +82,7 @@ class Engine:
         self._reader = Reader(self._hub, self._timeouts)
         self.steps = [_step(stage, settings) for stage in app.stages]
         self._tasks = TaskQueue(
-            settings.max_tasks, start_loop=app_loop.call, call_later=self._call_later
+            settings.max_tasks, call_on_loop=app_loop.call, call_later=self._call_later
         )
         self._runner = (StagedRunner if self.steps else Runner)(
             self._hub,
@@ -200,7 +200,7 @@ class Engine:
         return True
 
     def _stop_threads(self, *, wait: bool) -> None:
-        self._has_stopped = True
+        self.has_stopped = True
         with ExitStack() as steps:  # Last in, first out, and each runs even if one has raised.
             steps.callback(self.registry.close)
             steps.callback(self._hub.close)
@@ -247,7 +247,7 @@ class Engine:
 
     def _call_later(self, seconds: float, function: Callable[[], None]) -> None:
         def call() -> None:
-            if not self._has_stopped:
+            if not self.has_stopped:
                 function()
 
         self._loop_calls.call(lambda: self._loop.call_later(min(seconds, LONGEST_SECONDS), call))

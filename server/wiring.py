@@ -66,11 +66,13 @@ class Wiring:
         if not admin_listeners:
             return nullcontext()
         # Only now, since aiohttp is slow to import.
+        from bucketwheel.server.admin.failed import FailedRoutes
         from bucketwheel.server.admin.http import serving
         from bucketwheel.server.admin.routes import JobRoutes, Routes
 
         backend = self._admin_backend()
         table = Routes(backend).table() + JobRoutes(jobs, self._runtime.loop_calls).table()
+        table += FailedRoutes(self._runtime, backend).table()
         return serving(admin_listeners, table, backend.is_relieved)
 
     def announce(self, state: Literal["running", "draining"]) -> None:

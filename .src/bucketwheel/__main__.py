@@ -38,6 +38,10 @@ def command_line() -> App:
         help="Submit jobs to a running server, watch them and steer them.",
     )
     app.command(
+        "bucketwheel.server.cli.failed:failed",
+        help="List the frames that failed, run them again, or drop them.",
+    )
+    app.command(
         "bucketwheel.loadtest.locust_command:locust",
         help="Load a server with locust. Takes locust's own flags.",
         help_flags=[],  # locust answers these too.

@@ -81,6 +81,10 @@ class AdminBackend:
     async def send(self, id: str, body: bytes) -> Json:
         return await devices.send(self._known(id), self._runtime.app.framing, body)
 
+    async def skip_suspects(self) -> int:
+        """Set aside the frames that fail alone in a sink. Returns how many."""
+        return self._runtime.running_engine.sinks.skip()
+
     async def change(self, changes: Mapping[str, Any]) -> None:
         """Raises SettingError."""
         await self._runtime.change(changes)

@@ -37,6 +37,8 @@ GAUGES = {
     "threads_busy": "Threads that are running a turn.",
     "utilisation": "Busy threads as a share of the limit.",
     "stuck_handlers": "Handlers that have been running for over a second.",
+    "tasks": "Calls of async hooks that are under way.",
+    "failed_frames": "Frames kept in failed.db.",
     "table_depth": "Devices that wait for a turn.",
     "buffered_bytes": "Bytes held in the server's buffers.",
     "uptime_seconds": "Time since the server started.",
@@ -72,6 +74,17 @@ STAGE_FAMILIES = [
     (GaugeMetricFamily, "waiting", "waiting", "Items that wait before the stage."),
     (GaugeMetricFamily, "cost", "cost_seconds", "Time for each item, lately."),
     (GaugeMetricFamily, "selectivity", "selectivity", "The share of items passed on, lately."),
+]
+
+SINK_FAMILIES = [
+    (CounterMetricFamily, "calls", "calls", "Calls of the sink that returned."),
+    (CounterMetricFamily, "records", "records", "Records that the sink has written."),
+    (CounterMetricFamily, "failures", "failures", "Calls of the sink that raised."),
+    (CounterMetricFamily, "set_aside", "set_aside", "Calls of a hook whose records were bad."),
+    (CounterMetricFamily, "timed_out", "timed_out", "Calls of a hook whose records were late."),
+    (GaugeMetricFamily, "batch", "batch_size", "Records in a call, lately."),
+    (GaugeMetricFamily, "backlog", "backlog", "Records that are not written yet."),
+    (GaugeMetricFamily, "lag", "lag_seconds", "How long the oldest of those has waited."),
 ]
 
 Histograms = Mapping[str, tuple[Sequence[int], float]]
@@ -133,6 +146,8 @@ class _Snapshot(Collector):
             yield _histogram(f"{PREFIX}{name}_seconds", help, *self.histograms[name])
         if self.status["stages"]:
             yield from _stages(self.status["stages"])
+        if self.status["sinks"]:
+            yield from _sinks(self.status["sinks"])
         yield from PROCESS_COLLECTOR.collect()
 
 
@@ -155,4 +170,12 @@ def _stages(stages: Sequence[Mapping[str, Any]]) -> Iterator[Metric]:
         family = kind(f"{PREFIX}stage_{name}", help, labels=["position", "stage"])
         for position, stage in enumerate(stages):
             family.add_metric([str(position), stage["name"]], stage[figure])
+        yield family
+
+
+def _sinks(sinks: Sequence[Mapping[str, Any]]) -> Iterator[Metric]:
+    for kind, figure, name, help in SINK_FAMILIES:
+        family = kind(f"{PREFIX}sink_{name}", help, labels=["sink"])
+        for sink in sinks:
+            family.add_metric([sink["name"]], sink[figure])
         yield family

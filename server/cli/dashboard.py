@@ -110,7 +110,7 @@ CHARTS: list[tuple[str, str, str, Callable[[float], str], float]] = [
 def draw(trends: Trends, console: Console, height: int) -> Text:
     """At most that many lines, none wider than the console. What matters most comes first."""
     status = trends.latest.status
-    above = [_heading(status), _stuck(status, console)]
+    above = [_heading(status), _stuck(status, console), _sinks(status, console)]
     charts = _charts(trends, console)
     below = [_times(trends, console), _stages(status["stages"], console)]
     below.append(_workers(trends, console))
@@ -159,6 +159,27 @@ def _stuck(status: Json, console: Console) -> list[Text]:
     ]
     headings = [f"Stuck handlers: {status['stuck_handlers']:,}", "For", "At"]
     return _table(console, headings, rows, keep=2, style="bold red")
+
+
+def _sinks(status: Json, console: Console) -> list[Text]:
+    sinks = status.get("sinks", ())
+    rows = [
+        (
+            s["name"],
+            f"{s['backlog']:,}",
+            duration(s["lag"] or None),
+            f"{s['batch']:,.0f}",
+            f"{s['failures']:,}",
+        )
+        for s in sinks
+    ]
+    lines = _table(console, ["Sink", "Backlog", "Lag", "Batch", "Failures"], rows, keep=3)
+    lines += [
+        Text(printable(f"{s['name']}: {s['error']}"), "bold red") for s in sinks if s["error"]
+    ]
+    if count := status.get("failed_frames"):
+        lines.append(Text(f"Failed frames: {count:,}", "bold red"))
+    return lines
 
 
 def _charts(trends: Trends, console: Console) -> list[Text]:

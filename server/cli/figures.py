@@ -1,5 +1,6 @@
 """Numbers and tables as people like to read them."""
 
+import time
 from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -65,3 +66,7 @@ def print_table(
             padding = " " * (width - cell_len(text))
             cells.append(padding + text if heading in numbers else text + padding)
         print("  ".join(cells).rstrip())
+
+
+def local_time(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))

@@ -21,7 +21,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from bucketwheel.clients.admin import AdminClient, AdminError, Json
 from bucketwheel.clients.flag_types import Switch
-from bucketwheel.server.cli.figures import print_table
+from bucketwheel.server.cli.figures import local_time, print_table
 from bucketwheel.server.cli.remote import NEARBY, Target, assignments, reaching
 from bucketwheel.server.logs import printable
 
@@ -301,8 +301,8 @@ def print_outcome(server: AdminClient, job: Json) -> None:
 def print_job(job: Json, partitions: Iterable[Json]) -> None:
     print(headline(job))
     lines = {
-        "Submitted": _when(job["submitted_at"]),
-        "Ended": job["ended_at"] and _when(job["ended_at"]),
+        "Submitted": local_time(job["submitted_at"]),
+        "Ended": job["ended_at"] and local_time(job["ended_at"]),
         "Parameters": " ".join(f"{name}={value}" for name, value in job["parameters"].items()),
         "Result": _value(job["result"]),
         "Error": job["error"],
@@ -323,7 +323,7 @@ def print_json(job: Json, partitions: Iterable[Json]) -> None:
 
 def print_list(jobs: list[Json]) -> None:
     rows = (
-        (str(job["id"]), job["name"], job["state"], _when(job["submitted_at"]), _counts(job))
+        (str(job["id"]), job["name"], job["state"], local_time(job["submitted_at"]), _counts(job))
         for job in jobs
     )
     print_table(("ID", "NAME", "STATE", "SUBMITTED", "PARTITIONS"), rows, ())
@@ -355,10 +355,6 @@ def _value(value: object) -> str:
         return printable(value)
     text = jsonlib.dumps(value, ensure_ascii=False)
     return text if text.isprintable() else jsonlib.dumps(value)
-
-
-def _when(seconds: float) -> str:
-    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))
 
 
 def _padded(text: str, width: int) -> str:

@@ -75,11 +75,17 @@ def assignments(
     return values
 
 
-def _client(target: Target) -> AdminClient:
+def folder_of(target: Target) -> Path:
+    return server_folder(_given(target))
+
+
+def _given(target: Target) -> Mapping[str, Any]:
     flags = {"data_dir": target.data_dir, "node_name": target.node_name}
-    given = given_settings(
-        {k: text for k, text in flags.items() if text is not None}, target.config
-    )
+    return given_settings({k: text for k, text in flags.items() if text is not None}, target.config)
+
+
+def _client(target: Target) -> AdminClient:
+    given = _given(target)
     if target.admin is None:
         return AdminClient(server_folder(given))
     try:

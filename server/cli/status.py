@@ -89,11 +89,28 @@ def _lines(status: Json) -> Iterator[tuple[str, str]]:
         work = f"{counted(stage['items'], 'item')} in {counted(stage['calls'], 'call')}"
         lately = f"{duration(stage['cost'])} each, {stage['selectivity']:.0%} passed on"
         yield "Stage", f"{stage['name']}: {work}, {lately}, {stage['waiting']:,} waiting"
+    yield from _sink_lines(status)
     for stuck in status["stuck"]:
         who = stuck["device"] or "a login"
         yield "Stuck", f"{who}, for {duration(stuck['seconds'])}, at {stuck['where']}"
     if (more := status["stuck_handlers"] - len(status["stuck"])) > 0:
         yield "Stuck", f"and {more:,} more"
+
+
+def _sink_lines(status: Json) -> Iterator[tuple[str, str]]:
+    if tasks := status.get("tasks"):
+        yield "Tasks", f"{tasks:,} under way"
+    for sink in status.get("sinks", ()):
+        written = f"{counted(sink['records'], 'record')} in batches of {sink['batch']:,.0f}"
+        behind = f"backlog {sink['backlog']:,}, lag {duration(sink['lag'] or None)}"
+        yield "Sink", f"{sink['name']}: {written}, {behind}, {counted(sink['failures'], 'failure')}"
+        if sink["error"]:
+            yield "", f"failing: {sink['error']}"
+        if sink["suspects"]:
+            whose = ", ".join(id or "no device" for id in sink["suspects"])
+            yield "", f"failing alone: {whose}. If they are bad: `bucketwheel failed skip`"
+    if count := status.get("failed_frames"):
+        yield "Failed", f"{counted(count, 'frame')} kept. `bucketwheel failed` lists them"
 
 
 def _cluster_lines(status: Json) -> Iterator[tuple[str, str]]:

@@ -63,6 +63,7 @@ BUSIEST = Call("admin.busiest", tuple[float, int], list[Json], needs_lease=False
 FIND = Call("admin.find", str, list[DeviceInfo], needs_lease=False)
 LIST = Call("admin.list", int, DevicePage, needs_lease=False)
 DISCONNECT = Call("admin.disconnect", str, list[tuple[int, int]], needs_lease=False)
+SKIP = Call("admin.skip", type(None), int, needs_lease=False)
 COMMAND = Call("admin.command", tuple[str, bytes], Json)  # An id, and the body of a POST /send.
 SEND = Call("admin.send", SendRequest, type(None))
 
@@ -81,6 +82,7 @@ class AdminHandlers:
         peers.answer(FIND, self._find)
         peers.answer(LIST, self._list)
         peers.answer(DISCONNECT, self._disconnect)
+        peers.answer(SKIP, self._skip)
         peers.answer(COMMAND, self._command)
         peers.answer(SEND, self._send)
 
@@ -163,6 +165,9 @@ class AdminHandlers:
         if connections:
             log.info("admin API: disconnecting %r", id)
         return [(connections, others)]
+
+    async def _skip(self, _: None) -> int:
+        return self._engine.sinks.skip() if self._engine else 0
 
     async def _command(self, request: tuple[str, bytes]) -> Json:
         id, body = request

@@ -17,7 +17,7 @@ One thread calls run(). Any thread may call the other methods.
 import threading
 import time
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
 from bucketwheel.fastcore.errors import BadRecord, Retry
@@ -59,7 +59,6 @@ class _Suspect(Generic[U]):
     error: BaseException
     successes_at_last_try: int
     failures: int = 1
-    behind: list[U] = field(default_factory=list)  # Its device's later units.
 
 
 class BatchWriter(Generic[U]):
@@ -84,6 +83,7 @@ class BatchWriter(Generic[U]):
         self._pending: list[U] = []  # Taken, and not yet written.
         self._failing = 0  # How many of the first of those are known to fail together.
         self._suspects: dict[Hashable, _Suspect[U]] = {}  # By device, least lately tried first.
+        self._behind: list[U] = []  # Their devices' later units, oldest first.
         self._pause = 0.0
         self._is_stopping = self._must_skip = False
         self._woken = threading.Event()
@@ -97,8 +97,7 @@ class BatchWriter(Generic[U]):
         while not self._is_stopping:
             if self._must_skip:
                 self._must_skip = False
-                for suspect in list(self._suspects.values()):
-                    self._close_case(suspect, suspect.error)
+                self._drop_suspects(list(self._suspects.values()), are_bad=True)
             elif self._suspects:
                 self._investigate()
             elif self._pending:
@@ -152,10 +151,9 @@ class BatchWriter(Generic[U]):
 
         error = self._attempt([suspect.unit])
         if error is None:  # It was an outage, so the others that were never compared go back too.
-            self._close_case(suspect, None)
-            for other in [each for each in self._suspects.values() if each.failures == 1]:
-                other.behind.insert(0, other.unit)
-                self._close_case(other, None)
+            del self._suspects[suspect.unit.device]
+            others = [each for each in self._suspects.values() if each.failures == 1]
+            self._drop_suspects(others, are_bad=False)
         elif isinstance(error, Retry):
             self._sleep(error.after)
         else:
@@ -163,7 +161,7 @@ class BatchWriter(Generic[U]):
             suspect.failures += is_compared
             self._suspects[suspect.unit.device] = self._suspects.pop(suspect.unit.device)
             if isinstance(error, BadRecord) or suspect.failures == FAILURES_OF_A_BAD_UNIT:
-                self._close_case(suspect, error)
+                self._drop_suspects([suspect], are_bad=True)
 
     def _wait_for_another_device(self) -> bool:
         """For one pause at most. Returns whether a unit is pending."""
@@ -171,7 +169,7 @@ class BatchWriter(Generic[U]):
         while not (self._pending or self._is_stopping or self._must_skip):
             if (left := deadline - time.monotonic()) <= 0:
                 break
-            if sum(len(x.behind) for x in self._suspects.values()) >= MAX_UNITS_BEHIND_SUSPECTS:
+            if len(self._behind) >= MAX_UNITS_BEHIND_SUSPECTS:
                 self._sleep(left)
             else:
                 self._pending = self._of_other_devices(self._source.take(self._batch, left))
@@ -181,15 +179,18 @@ class BatchWriter(Generic[U]):
         """Put those of a suspect's device behind it, and return the rest."""
         others: list[U] = []
         for unit in units:
-            suspect = self._suspects.get(unit.device)
-            (others if suspect is None else suspect.behind).append(unit)
+            (self._behind if unit.device in self._suspects else others).append(unit)
         return others
 
-    def _close_case(self, suspect: _Suspect[U], error: BaseException | None) -> None:
-        del self._suspects[suspect.unit.device]
-        if error is not None:
-            self._set_aside(suspect.unit, error)
-        self._pending[:0] = suspect.behind
+    def _drop_suspects(self, suspects: list[_Suspect[U]], *, are_bad: bool) -> None:
+        """Set them aside, or make them pending again. What waited behind them goes on."""
+        for suspect in suspects:
+            del self._suspects[suspect.unit.device]
+            if are_bad:
+                self._set_aside(suspect.unit, suspect.error)
+        behind, self._behind = self._behind, []
+        again = [] if are_bad else [suspect.unit for suspect in suspects]
+        self._pending[:0] = again + self._of_other_devices(behind)
 
     def _set_aside(self, unit: U, error: BaseException) -> None:
         self.set_aside += 1

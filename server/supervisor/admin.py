@@ -23,6 +23,7 @@ from bucketwheel.server.cluster.admin_handlers import (
     BUSIEST,
     HEALTH,
     METRICS,
+    SKIP,
     STATISTICS,
     AdminHandlers,
     NodeStatistics,
@@ -83,6 +84,12 @@ class WorkerBackend(ClusterBackend):
         answers, failures = await self._ask_workers(BUSIEST, (seconds, limit), seconds)
         return whole(admin.busiest(itertools.chain(*answers.values()), limit), failures)
 
+    async def skip_suspects(self) -> int:
+        answers, failures = await self._ask_workers(SKIP, None)
+        if failures:
+            raise RequestError(f"Some frames may not be set aside: {causes(failures)}.", 503)
+        return sum(answers.values())
+
     async def change(self, changes: Mapping[str, Any]) -> None:
         settings, _ = self._runtime.checked(changes)
         values = {name: getattr(settings, name) for name in changes}
@@ -140,6 +147,8 @@ def status(figures: Mapping[str, NodeStatistics]) -> Json:
         "closes": dict(sum((Counter(worker["closes"]) for worker in each), Counter[str]())),
         **{name: percentiles(merged[name], BUCKET_BOUNDS) for name in TIMES},
         "stages": _stages(each),
+        "sinks": _sinks(each),
+        "failed_frames": newest["failed_frames"],  # They share one file.
         "stuck": heapq.nlargest(MOST_STUCK, stuck, key=itemgetter("seconds")),
         "workers": [
             {name: value for name, value in worker.items() if name not in DETAILS}
@@ -192,8 +201,25 @@ def _stages(each: Sequence[Json]) -> list[Json]:
     ]
 
 
-def _mean(stages: Sequence[Json], key: str) -> float:
-    """Weighted by items, so that an idle worker does not count."""
-    items = sum(stage["items"] for stage in stages)
-    weighted = sum(stage[key] * stage["items"] for stage in stages)
-    return float(weighted / items if items else stages[0][key])
+def _sinks(each: Sequence[Json]) -> list[Json]:
+    same: dict[str, list[Json]] = {}
+    for sink in (sink for worker in each for sink in worker["sinks"]):
+        same.setdefault(sink["name"], []).append(sink)
+    return [
+        {"name": name}
+        | _sums(sinks)
+        | {
+            "batch": _mean(sinks, "batch", weight="calls"),
+            "lag": max(sink["lag"] for sink in sinks),
+            "error": next(filter(None, (sink["error"] for sink in sinks)), None),
+            "suspects": [id for sink in sinks for id in sink["suspects"]],
+        }
+        for name, sinks in same.items()
+    ]
+
+
+def _mean(parts: Sequence[Json], key: str, weight: str = "items") -> float:
+    """Weighted, so that an idle worker does not count."""
+    total = sum(part[weight] for part in parts)
+    weighted = sum(part[key] * part[weight] for part in parts)
+    return float(weighted / total if total else parts[0][key])

@@ -77,8 +77,8 @@ def test_an_app_without_a_message_hook_is_refused(serve):
         serve(App())
 
 
-@pytest.mark.parametrize("hook", ["message", "login", "identify", "connect", "disconnect", "error"])
-def test_an_async_hook_is_refused(hook):
+@pytest.mark.parametrize("hook", ["identify", "setup", "dispatch", "job", "pipeline"])
+def test_a_function_that_cannot_be_async_is_refused(hook):
     async def coroutine(*arguments):
         pass
 
