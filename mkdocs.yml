@@ -57,6 +57,7 @@ nav:
       - troubleshooting.md
   - Build:
       - apps.md
+      - storing-data.md
       - framers.md
       - pipelines.md
       - strategies.md

@@ -6,7 +6,8 @@ They run as written, but on a free port, and with fewer devices for a shorter ti
 import json
 import re
 import shlex
-from contextlib import contextmanager
+import sqlite3
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import pytest
@@ -50,7 +51,8 @@ def test_the_device_lines_and_simulate(app, tmp_path):
         if app == "collector":
             assert run("readings", cwd=tmp_path).stdout.endswith(" meter-1  t=21.5\n")
         else:
-            server.expect("(?m)^'meter-1' sent b't=21.5'$")
+            with closing(sqlite3.connect(tmp_path / "meters.db")) as database:
+                assert database.execute("SELECT * FROM lines").fetchall() == [("meter-1", "t=21.5")]
         assert converse(server.port, b"t=21.5\n")[0].startswith(b"ERR")
         simulate = command("simulate", devices=3, rate=50, seconds=0.2)
         fleet = run(*simulate, "--port", server.port, cwd=tmp_path)

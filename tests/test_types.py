@@ -39,7 +39,8 @@ WRONG = {
     "list_without_batch": hook("message", "(device: Device, frames: list[bytes]) -> None"),
     "batch_of_bytes": hook("message(batch=9)", "(device: Device, frame: bytes) -> list[bytes]"),
     "batch_with_one_reply": hook("message(batch=9)", "(d: Device, frames: list[bytes]) -> bytes"),
-    "async_handler": "@app.message\nasync def hook(d: Device, f: bytes) -> bytes:\n    return f",
+    "async_of_str": "@app.message\nasync def hook(d: Device, f: bytes) -> str:\n    return ''",
+    "wrong_record": hook("sink", "(rows: list[int]) -> None") + "\nhook.put('1')",
     "login_of_bool": hook("login", "(connection: Connection, frame: bytes) -> bool"),
     "secret_login_of_bool": hook("login(secret=True)", "(c: Connection, frame: bytes) -> bool"),
     "login_of_a_device": hook("login", "(device: Device, frame: bytes) -> Accept"),
@@ -55,6 +56,8 @@ WRONG = {
 RIGHT = {
     "id_of_int": "Accept(17)",
     "handler": hook("message", "(device: Device, frame: bytes) -> Raw | None"),
+    "async_handler": "@app.message\nasync def hook(d: Device, f: bytes) -> bytes:\n    return f",
+    "sink": hook("sink(batch=9)", "(rows: list[int]) -> None") + "\nhook.put(1)\nhook([1])",
     "untyped": hook("message", "(device, frame)"),
     "called_directly": hook("message", "(d: Device, f: bytes, n: int = 1) -> bytes")
     + "\ndef test(device: Device) -> bytes:\n    return hook(device, b'', n=2)",
