@@ -32,9 +32,12 @@ cdef inline void link_remove(Link* link) noexcept nogil:
     link.previous = link.next = link
 
 
-cdef inline void link_move_all(Link* source, Link* empty) noexcept nogil:
-    link_last(source, empty)
-    link_remove(source)
+cdef inline void link_extend(Link* head, Link* source) noexcept nogil:
+    """Move all the members of `source` to the end of `head`."""
+    if is_linked(source):
+        source.next.previous, head.previous.next = head.previous, source.next
+        source.previous.next, head.previous = head, source.previous
+        source.previous = source.next = source
 
 
 cdef inline void* pop_first(Link* head) noexcept nogil:

@@ -17,7 +17,8 @@ from bucketwheel.fastcore.buffer cimport (
     allocate, buffer_append, buffer_clear, buffer_consume, buffer_extend
 )
 from bucketwheel.fastcore.frame cimport (
-    ANSWERED, FAILED, MESSAGE, UNFINISHED, chain_of, frame_cost, frame_hash, free_frame, new_frame
+    ANSWERED, FAILED, MESSAGE, UNFINISHED, chain_of, chain_pop, frame_cost, frame_hash, free_frame,
+    new_frame
 )
 from bucketwheel.fastcore.lifecycle cimport (
     CLOSE, CLOSED, DRAINING, GREETED, GREETED_FOR_LOGIN, HANDSHAKE_DONE, INPUT_ENDED, INVALID,
@@ -25,7 +26,7 @@ from bucketwheel.fastcore.lifecycle cimport (
     PREDECESSOR_FOUND, is_held, next_state
 )
 from bucketwheel.fastcore.links cimport (
-    is_linked, link_init, link_last, link_move_all, link_remove, pop_first
+    is_linked, link_extend, link_init, link_last, link_remove, pop_first
 )
 from bucketwheel.fastcore.native cimport (
     exchange, fetch_add, load, lock, mutex_destroy, mutex_init, now, peek, poke, sched_yield, store,
@@ -134,15 +135,22 @@ cdef class Outbound:
         unlock(&self.mutex)
         return 0
 
-    cdef void release(self, Frame* frame) noexcept nogil:
-        """Finish a held frame, which may free it."""
+    cdef void release(self, Chain* frames) noexcept nogil:
+        """Finish the held frames at the start of the chain that are ours, and send their replies.
+
+        It sends before it unlocks, since with no frame left the connection may then be freed.
+        """
+        cdef Frame* frame
         lock(&self.mutex)
-        frame.progress = frame.outcome
-        if frame.progress == ANSWERED and not self.hub.replies_in_order:
-            if frame.reply_size and self.takes_reply():
-                self.queue(frame.reply, frame.reply_size)
-            self.retire(frame)
+        while frames.length and frames.first.outbound == <void*>self:
+            frame = chain_pop(frames)
+            frame.progress = frame.outcome
+            if frame.progress == ANSWERED and not self.hub.replies_in_order:
+                if frame.reply_size and self.takes_reply():
+                    self.queue(frame.reply, frame.reply_size)
+                self.retire(frame)
         self.release_replies()
+        self.write()
         unlock(&self.mutex)
 
     cdef void forget_reply(self, Frame* frame) noexcept nogil:
@@ -655,7 +663,7 @@ cdef void flush_deferred(Hub hub) noexcept nogil:
     cdef void* outbound
     link_init(&waiting, NULL)
     lock(&hub.unflushed_mutex)
-    link_move_all(&hub.unflushed, &waiting)
+    link_extend(&waiting, &hub.unflushed)
     while is_linked(&waiting):
         outbound = pop_first(&waiting)
         # Cleared first: whoever queues a reply and still sees it set knows this flush is to come.

@@ -26,6 +26,7 @@ cdef extern from "Python.h":
     int PyIter_Send(object iterator, object value, PyObject** result) except -1
 
 cdef enum:
+    MANY_TASKS = 64  # Past this the watchdog sends the replies, and leaves the GIL to the loop.
     STARTED_AT_ONCE = 256  # Between these, the loop gets to run the tasks that are due.
 
 
@@ -209,7 +210,10 @@ cdef class AsyncTurn(Turn):
     cdef int leave(self) except -1:
         # With no reply, the flush frees a mailbox that is parked behind a frame just put back.
         self.owes_flush |= not self.holds_mailbox
-        self.flush()
+        if self.owes_flush and len(self.queue.running) > MANY_TASKS:
+            self.outbound.flush_soon()
+        else:
+            self.flush()
         self.release_mailbox()
         self.mailbox.end_async_call()
         return 0

@@ -33,20 +33,23 @@ cdef class Write:
     cdef bint is_settled
 
     cdef int add(self, object record) except -1
-    cdef void resolve(self, object error, list outbounds) noexcept
+    cdef void fail(self, object error) noexcept
 
 
 @cython.final
 cdef class WriteQueue:
     cdef bint fails_frames
-    cdef Sleepers writer
+    cdef Sleepers writer, sender
     cdef Mutex mutex  # Guards the rest. Each list owns a reference to its members.
     cdef Link waiting, taken
+    cdef Link written  # For the sender to release their frames.
+    cdef Link spent  # For a thread that has the GIL to free.
     cdef Py_ssize_t records_left
     cdef bint is_closed, is_interrupted
 
     cdef int append(self, Write write) except -1
     cdef void sleep(self, int64_t deadline) noexcept nogil
+    cdef void release_written(self) noexcept nogil
 
 
 cdef inline bint must_hold(Mailbox mailbox, Frame* frame) noexcept nogil:

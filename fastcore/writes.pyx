@@ -9,7 +9,7 @@ frame is still pending on its connection, so it counts towards the limits and de
 A write that fails marks its frames. When a marked frame is the first that is held, it goes back to
 the front of its mailbox for the error hook, and the frames behind it stay held until that returns.
 
-Any thread may call this module. Only WriteQueue.take() blocks.
+Any thread may call this module. Only take() and run_sender() block.
 """
 
 cimport cython
@@ -19,10 +19,10 @@ from libc.stdlib cimport free
 from bucketwheel.fastcore.buffer cimport allocate
 from bucketwheel.fastcore.frame cimport REFUSED, chain_extend, chain_of, chain_pop, chain_prepend
 from bucketwheel.fastcore.links cimport (
-    is_linked, link_init, link_last, link_move_all, link_remove, pop_first
+    is_linked, link_extend, link_init, link_last, link_remove, pop_first
 )
 from bucketwheel.fastcore.native cimport (
-    deadline_after, duration, fetch_add, lock, mutex_destroy, mutex_init, now, unlock
+    NEVER, deadline_after, duration, fetch_add, lock, mutex_destroy, mutex_init, now, unlock
 )
 from bucketwheel.fastcore.outbound cimport Outbound
 from bucketwheel.fastcore.waking cimport Sleeper
@@ -62,23 +62,17 @@ cdef class Write:
         self.size += 1
         return 0
 
-    cdef void resolve(self, object error, list outbounds) noexcept:
-        """Release the frames that waited for it. Adds their connections to `outbounds`."""
-        cdef Mailbox mailbox = self.mailbox
+    cdef void fail(self, object error) noexcept:
         cdef Frame* frame
         cdef Py_ssize_t index
-        if mailbox is None:
-            self.outcome.set_result(None) if error is None else self.outcome.set_exception(error)
-            return
-        lock(&mailbox.mutex)
-        for index in range(0 if error is None else self.frame_count):
+        lock(&self.mailbox.mutex)
+        for index in range(self.frame_count):
             frame = self.more_frames[index - 1] if index else self.frame
             # A frame that has failed since, in a later stage, does not fail a second time.
             if frame.payload == NULL and frame.has_failed == self.is_from_error_hook:
                 Py_INCREF(error)
                 frame.payload = <void*>error
-        link_remove(&self.on_mailbox)
-        release_and_unlock(mailbox, outbounds, 1)
+        unlock(&self.mailbox.mutex)
 
 
 cdef Write new_write(WriteQueue queue, object record):
@@ -131,12 +125,7 @@ cdef void hold(Mailbox mailbox, Frame* frame) noexcept:
         frame.last_write = mailbox.writes_made
         chain_extend(&mailbox.held, chain_of(frame))
         fetch_add(&mailbox.held_frames, 1)
-    if not may_release(mailbox):
-        unlock(&mailbox.mutex)
-        return
-    outbounds = []
-    release_and_unlock(mailbox, outbounds, 0)
-    flush_all(outbounds)
+    release_and_unlock(mailbox, 0)
 
 
 cdef inline bint may_release(Mailbox mailbox) noexcept nogil:
@@ -147,13 +136,14 @@ cdef inline bint may_release(Mailbox mailbox) noexcept nogil:
     )
 
 
-cdef void release_and_unlock(Mailbox mailbox, list outbounds, int writes_settled) noexcept:
+cdef void release_and_unlock(Mailbox mailbox, int writes_settled) noexcept nogil:
     cdef Chain released = Chain(NULL, NULL, 0)
     cdef Frame* refused = NULL
     cdef Frame* frame
     while may_release(mailbox):
         frame = chain_pop(&mailbox.held)
         if frame.payload == NULL:
+            mailbox.check_deadline(frame)
             chain_extend(&released, chain_of(frame))
         else:
             refused, mailbox.has_refused_frame = frame, True
@@ -162,42 +152,29 @@ cdef void release_and_unlock(Mailbox mailbox, list outbounds, int writes_settled
     if writes_settled:
         fetch_add(&mailbox.writes_left, -writes_settled)
     cdef bint must_wake = mailbox.is_at_barrier
-    if refused != NULL:  # Their flush frees a mailbox that is parked behind its own held replies.
-        outbounds.append(<Outbound>refused.outbound)
-        if mailbox.held.length:
-            outbounds.append(<Outbound>mailbox.held.last.outbound)
     unlock(&mailbox.mutex)
 
-    cdef void* outbound = NULL
     while released.length:
-        frame = chain_pop(&released)
-        if frame.outbound != outbound:  # A reference first: with no frame left, it may be freed.
-            outbound = frame.outbound
-            outbounds.append(<Outbound>outbound)
-        mailbox.check_deadline(frame)
-        (<Outbound>outbound).release(frame)
+        (<Outbound>released.first.outbound).release(&released)
     if refused != NULL:
-        (<Outbound>refused.outbound).forget_reply(refused)
-        refused.is_message |= not refused.has_failed
-        refused.kind = REFUSED
-        mailbox.post_ahead(chain_of(refused), False)
+        with gil:
+            send_to_error_hook(mailbox, refused)
     elif must_wake:
         mailbox.leave_barrier()
 
 
-cdef void flush_all(list outbounds) noexcept:
-    """Without the GIL, so that workers run the next frames meanwhile."""
-    cdef Py_ssize_t index, count = len(outbounds)
-    cdef void** each = <void**>allocate((count + 1) * sizeof(void*))
-    for index in range(count):
-        each[index] = <void*>outbounds[index]
-    if count == 1:
-        (<Outbound>each[0]).flush()
-    elif count:
-        with nogil:
-            for index in range(count):
-                (<Outbound>each[index]).flush()
-    free(each)
+cdef void send_to_error_hook(Mailbox mailbox, Frame* frame) noexcept:
+    cdef Outbound outbound = <Outbound>frame.outbound
+    lock(&mailbox.mutex)
+    cdef Outbound latest = <Outbound>(mailbox.held.last if mailbox.held.length else frame).outbound
+    unlock(&mailbox.mutex)
+    outbound.forget_reply(frame)
+    frame.is_message |= not frame.has_failed
+    frame.kind = REFUSED
+    mailbox.post_ahead(chain_of(frame), False)
+    # A flush frees a mailbox that is parked behind its own held replies.
+    outbound.flush()
+    latest.flush()
 
 
 @cython.final
@@ -210,10 +187,12 @@ cdef class WriteQueue:
     def __cinit__(self, *, fails_frames=True):
         """With fails_frames=False, a write that fails lets its frames' replies leave."""
         self.fails_frames = fails_frames
-        self.writer = Sleepers()
+        self.writer, self.sender = Sleepers(), Sleepers()
         mutex_init(&self.mutex, NULL)
         link_init(&self.waiting, NULL)
         link_init(&self.taken, NULL)
+        link_init(&self.written, NULL)
+        link_init(&self.spent, NULL)
 
     def __dealloc__(self):
         mutex_destroy(&self.mutex)
@@ -246,6 +225,7 @@ cdef class WriteQueue:
         cdef int64_t deadline = deadline_after(timeout)
         cdef Py_ssize_t records = 0
         cdef void* write
+        self.free_spent()
         writes = []  # Growing it starts no collection, so no Python code runs under the lock.
         lock(&self.mutex)
         if timeout != 0 and not is_linked(&self.waiting):
@@ -302,7 +282,8 @@ cdef class WriteQueue:
     def settle(self, list writes not None, error=None):
         """They are written, or with an error never will be. Returns those not settled before."""
         cdef Write write
-        settled, outbounds = [], []
+        cdef bint is_busy
+        settled = []
         lock(&self.mutex)
         try:
             for write in writes:
@@ -311,14 +292,77 @@ cdef class WriteQueue:
                     write.is_settled = True
                     link_remove(&write.on_queue)
                     self.records_left -= write.size
-                    Py_DECREF(write)
         finally:
             unlock(&self.mutex)
+
+        cdef Link written
+        link_init(&written, NULL)
         for write in settled:
             write.record = write.more_records = None
-            write.resolve(error, outbounds)
-        flush_all(outbounds)
+            if write.mailbox is None:
+                outcome = write.outcome
+                outcome.set_result(None) if error is None else outcome.set_exception(error)
+                Py_DECREF(write)
+                continue
+            if error is not None:
+                write.fail(error)
+            link_last(&written, &write.on_queue)
+        lock(&self.mutex)
+        link_extend(&self.written, &written)
+        is_busy = is_linked(&self.waiting) and not self.is_closed
+        unlock(&self.mutex)
+        if is_busy:  # The next call should start now, rather than after these replies have left.
+            self.sender.wake_one()
+        else:
+            with nogil:
+                self.release_written()
         return settled
+
+    def run_sender(self):
+        """Release the frames of settled writes until close(), without ever needing the GIL."""
+        cdef Sleeper* sleeper
+        cdef bint is_closed = False, has_work
+        with nogil:
+            while not is_closed:
+                sleeper = self.sender.join(NULL)
+                lock(&self.mutex)
+                is_closed, has_work = self.is_closed, is_linked(&self.written)
+                unlock(&self.mutex)
+                if self.sender.sleep(sleeper, 0 if is_closed or has_work else NEVER):
+                    self.sender.arrive()
+                self.release_written()
+        self.free_spent()
+
+    cdef void release_written(self) noexcept nogil:
+        cdef Link writes
+        cdef void* mailbox
+        cdef int count
+        link_init(&writes, NULL)
+        lock(&self.mutex)
+        link_extend(&writes, &self.written)
+        unlock(&self.mutex)
+        cdef Link* link = writes.next
+        while link != &writes:
+            # The writes of one turn are next to each other, so their replies leave in one send.
+            mailbox, count = <void*>(<Write>link.member).mailbox, 0
+            lock(&(<Mailbox>mailbox).mutex)
+            while link != &writes and <void*>(<Write>link.member).mailbox == mailbox:
+                link_remove(&(<Write>link.member).on_mailbox)
+                link, count = link.next, count + 1
+            release_and_unlock(<Mailbox>mailbox, count)
+        lock(&self.mutex)
+        link_extend(&self.spent, &writes)
+        unlock(&self.mutex)
+
+    def free_spent(self):
+        """Let go of the writes whose frames have been released. take() does this too."""
+        cdef Link spent
+        link_init(&spent, NULL)
+        lock(&self.mutex)
+        link_extend(&spent, &self.spent)
+        unlock(&self.mutex)
+        while is_linked(&spent):
+            Py_DECREF(<object>pop_first(&spent))
 
     def older_than(self, seconds):
         """The unsettled writes that were put so long ago, taken or not."""
@@ -340,23 +384,22 @@ cdef class WriteQueue:
 
     def close(self):
         """Abandon what is unsettled. Its frames get no reply, and whoever waits gets an error."""
-        cdef Link abandoned[2]
+        cdef Link abandoned
         cdef Write write
-        link_init(&abandoned[0], NULL)
-        link_init(&abandoned[1], NULL)
+        link_init(&abandoned, NULL)
         writes = []
         lock(&self.mutex)
         self.is_closed, self.records_left = True, 0
-        link_move_all(&self.taken, &abandoned[0])
-        link_move_all(&self.waiting, &abandoned[1])
-        for index in range(2):
-            while is_linked(&abandoned[index]):
-                write = <Write>pop_first(&abandoned[index])
-                write.is_settled = True
-                writes.append(write)
-                Py_DECREF(write)
+        link_extend(&abandoned, &self.taken)
+        link_extend(&abandoned, &self.waiting)
+        while is_linked(&abandoned):
+            write = <Write>pop_first(&abandoned)
+            write.is_settled = True
+            writes.append(write)
+            Py_DECREF(write)
         unlock(&self.mutex)
         self.writer.wake_one()
+        self.sender.wake_one()
         for write in writes:
             write.record = write.more_records = None
             if write.mailbox is None:

@@ -147,7 +147,7 @@ class Engine:
 
     def tick(self) -> None:
         self.registry.forget_overdue()
-        self.sinks.expire()
+        self.sinks.tick()
         self.slow_handlers.log_new()
         self.registry.socket_limit.trim_identified()
 
@@ -186,7 +186,7 @@ class Engine:
         async def wait_while(is_busy: Callable[[], bool]) -> bool:
             """Returns whether it is still busy."""
             while is_busy() and time.monotonic() < deadline and not give_up():
-                self.sinks.expire()
+                self.sinks.tick()
                 await asyncio.sleep(DRAIN_POLL_SECONDS)
             return is_busy()
 

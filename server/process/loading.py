@@ -3,6 +3,7 @@
 A target that names nothing raises StartupError. An error in the user's own code passes through.
 """
 
+import gc
 import importlib
 import importlib.machinery
 import importlib.util
@@ -19,6 +20,7 @@ from bucketwheel.server.collector import collector
 from bucketwheel.server.errors import StartupError, without_password
 from bucketwheel.server.settings import Settings
 
+YOUNG_OBJECTS = 20_000  # Between two runs of the garbage collector.
 FORMS = "Give MODULE:APP or FILE.py[:APP], or nothing to run the collector."
 
 
@@ -26,6 +28,9 @@ def served_app(target: str | None, settings: Settings) -> App:
     """The user's app, or else the collector, in a process that is there to serve it."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)  # What handlers print survives os._exit.
+    # Thousands of calls can be under way, and at Python's 700 each of their objects is scanned
+    # again and again. Before the import, so that the app may choose otherwise.
+    gc.set_threshold(YOUNG_OBJECTS, *gc.get_threshold()[1:])
     sys.path.insert(0, os.getcwd())  # For the user's app or paradigm.
     assert settings.data_dir is not None
     return collector(settings.data_dir) if target is None else load_app(target)

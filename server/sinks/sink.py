@@ -116,7 +116,7 @@ class _LoggingQueue:
 
 
 class SinkWriter:
-    """One sink's queue and thread, in one server."""
+    """One sink's queue and threads, in one server."""
 
     def __init__(
         self, sink: Sink[Any], write: WriteFunction, *, is_built_in: bool, fails_frames: bool = True
@@ -135,22 +135,28 @@ class SinkWriter:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        thread = NamedThread(f"sink-{self.sink.name}", self._run)
-        thread.start()
+        threads = [
+            NamedThread(f"sink-{self.sink.name}", self._run),
+            NamedThread(f"replies-{self.sink.name}", self.queue.run_sender),
+        ]
         try:
+            for thread in threads:
+                thread.start()
             with self.sink._served_by(self):
                 yield
         finally:
             self.close()
-            thread.join(JOIN_SECONDS)  # After an abandoned drain, its call may never return.
+            for thread in filter(NamedThread.is_alive, threads):
+                thread.join(JOIN_SECONDS)  # After an abandoned drain, a call may never return.
 
     def close(self) -> None:
         """Start no more calls. Records that are not written by now get no reply."""
         self.batches.stop()
         self.queue.close()
 
-    def expire(self) -> None:
+    def tick(self) -> None:
         """Fail what has waited past the time-out, even while a call hangs."""
+        self.queue.free_spent()
         if (timeout := self.sink.timeout) is None:
             return
         # Records that no frame or caller waits for have nobody to send them again.
@@ -223,9 +229,9 @@ class SinkWriters:
             or not writer.is_built_in
         ]
 
-    def expire(self) -> None:
+    def tick(self) -> None:
         for writer in self._writers:
-            writer.expire()
+            writer.tick()
 
     def skip(self) -> int:
         return sum(writer.batches.skip() for writer in self._writers)
