@@ -205,10 +205,16 @@ class AdminClient:
     def retry_failed(self, *, device: str | None = None, ids: Sequence[int] = ()) -> Json:
         """Run them again, however long that takes. Returns how many were `handled` or `failed`."""
         counts, asked = {"handled": 0, "failed": 0}, {"device": device, "ids": ids, "after": 0}
+        is_first_pass = True
         while asked["after"] is not None:
             page = self.request("POST", "/failed/retry", body=asked, takes=None)
             counts = {name: count + page[name] for name, count in counts.items()}
-            asked |= {"after": page["next"], "up_to": page["up_to"]}
+            if page["next"] is None and is_first_pass and not counts["failed"]:
+                # All went well, so go on with any that a paused device has added meanwhile.
+                asked |= {"after": page["up_to"], "up_to": None}
+                is_first_pass = False
+            else:
+                asked |= {"after": page["next"], "up_to": page["up_to"]}
         return counts
 
     def drop_failed(self, *, device: str | None = None, ids: Sequence[int] = ()) -> int:

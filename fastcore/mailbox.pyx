@@ -194,6 +194,10 @@ cdef class Mailbox:
         self.requeue()
 
     @property
+    def is_hurried(self):
+        return peek(&self.hurried) != 0
+
+    @property
     def is_halted(self):
         return now() > load(&self.hub.halts_at)
 

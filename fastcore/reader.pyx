@@ -30,11 +30,20 @@ from bucketwheel.fastcore.poller cimport (
 from bucketwheel.fastcore.sockets cimport recv, unread, would_block
 from bucketwheel.fastcore.waking cimport Sleeper
 
+cdef extern from *:
+    "static _Thread_local int is_reading;"
+    bint is_reading
+
 cdef int64_t SOON = 25 * MILLISECOND
 # catch_up() sends a marker through the wake-up queue three times. The queue and the poller are both
 # first in, first out. After the first pass, new sockets are watched. The second pass may end just
 # before they are read, and the third ends after they all are.
 cdef int64_t PASSES_TO_CATCH_UP = 3
+
+
+def is_in_reader():
+    """Whether the reader has called the caller, as it does `identify` and a framer."""
+    return is_reading
 
 
 cdef class Reader:
@@ -158,8 +167,11 @@ cdef class Reader:
         return link != &self.due
 
     cdef void serve_round(self) noexcept nogil:
+        global is_reading
+        is_reading = True
         while is_linked(&self.due):
             self.serve(<Inbound>pop_first(&self.due))
+        is_reading = False
 
     cdef void serve(self, Inbound inbound) noexcept nogil:
         cdef int ready = inbound.ready, interest = 0

@@ -116,7 +116,7 @@ cdef class AsyncTurn(Turn):
     cdef Chain frames  # Of the message hook, or to run again.
     cdef object steps  # Or else the generator that yielded `awaited`,
     cdef Request request  # the request that it has yet to finish, if any,
-    cdef object result, error  # and what to resume it with.
+    cdef object outcome  # and the (result, error) to resume it with.
 
     @property
     def coroutine(self):
@@ -188,7 +188,7 @@ cdef class AsyncTurn(Turn):
 
     cdef int finish(self, object result, object error) except -1:
         if self.steps is not None:
-            self.result, self.error = result, error
+            self.outcome = result, error
             self._go_back_to_a_worker()
             return 0
         cdef Py_ssize_t finished = self.conclude(self.frames, result, error)
@@ -205,7 +205,7 @@ cdef class AsyncTurn(Turn):
         cdef Turn turn = running_turn()
         turn.writes, self.writes = self.writes, None
         turn.owes_flush = True
-        turn.drive(self.steps, self.request, self.result, self.error)
+        turn.drive(self.steps, self.request, self.outcome)
 
     cdef int leave(self) except -1:
         # With no reply, the flush frees a mailbox that is parked behind a frame just put back.

@@ -55,6 +55,7 @@ cdef class Request:
     cdef Frame* frame
     cdef Outbound outbound
     cdef Mailbox mailbox  # None for a login, whose reply waits for no sink.
+    cdef Write writes  # Of a request that is kept.
     cdef readonly bytes data
     cdef readonly bint is_message  # And not a login, or bytes that made no device's frame.
     cdef readonly bint was_refused  # By a sink.
@@ -94,7 +95,7 @@ cdef class Turn:
     cdef Py_ssize_t run_batch(self, Frame* first) except -2
     cdef Py_ssize_t conclude(self, Chain frames, object result, object error) except -2
     cdef int submit_writes(self, Chain frames) except -1
-    cdef int drive(self, object steps, Request request, object value, object error) except -1
+    cdef int drive(self, object steps, Request request, object outcome) except -1
     cdef int suspend(self, object awaited, Chain frames, object steps, Request request) except -1
     cdef int take_over(self, Turn turn, object awaited, Chain frames, object steps,
                        Request request) except -1

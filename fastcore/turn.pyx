@@ -204,7 +204,13 @@ cdef class Request:
         cdef Request kept = Request.__new__(Request)
         kept.frame, kept.outbound, kept.data = self.frame, self.outbound, self.data
         self.frame = NULL
+        kept.writes, running_turn().writes = running_turn().writes, None
         return kept
+
+    def submit_records(self, Mailbox mailbox not None):
+        """Queue what the hook had put before keep(), as records of that mailbox's device."""
+        writes, self.writes = self.writes, None
+        submit(writes, mailbox, Chain(NULL, NULL, 0), None)
 
     def flush(self):
         self.outbound.flush()
@@ -505,7 +511,7 @@ cdef class Turn:
         free(frame)
         steps = payload[0]()
         if isinstance(steps, GeneratorType):
-            return self.drive(steps, None, None, None)
+            return self.drive(steps, None, None)
         return self.submit_writes(Chain(NULL, NULL, 0))
 
     cdef int answer(self, Frame* frame, object reply) except -1:
@@ -544,14 +550,13 @@ cdef class Turn:
         request.had_failed = had_failed
         self.flush()  # The hook may be slow.
         self.owes_flush = True
-        return self.drive(hook(request) if error is None else hook(request, error), request,
-                          None, None)
+        return self.drive(hook(request) if error is None else hook(request, error), request, None)
 
-    cdef int drive(self, object steps, Request request, object value, object error) except -1:
+    cdef int drive(self, object steps, Request request, object outcome) except -1:
         """Run a generator until it yields what it waits for. At its end, the request is closed."""
         awaited = None
         try:
-            awaited = steps.send(value) if error is None else steps.throw(error)
+            awaited = steps.send(outcome)
         except StopIteration:
             pass
         finally:

@@ -33,6 +33,7 @@ cdef class Write:
     cdef bint is_settled
 
     cdef int add(self, object record) except -1
+    cdef void abandon(self) noexcept
     cdef void fail(self, object error) noexcept
 
 

@@ -62,6 +62,11 @@ cdef class Write:
         self.size += 1
         return 0
 
+    cdef void abandon(self) noexcept:
+        """Never settle it. Its mailbox goes on listing it, which keeps the later replies back."""
+        Py_INCREF(self)
+        self.record = self.more_records = self.owner = self.mailbox = None
+
     cdef void fail(self, object error) noexcept:
         cdef Frame* frame
         cdef Py_ssize_t index
@@ -109,7 +114,8 @@ cdef int submit(Write write, Mailbox mailbox, Chain frames, object owner) except
         fetch_add(&mailbox.writes_left, 1)
         unlock(&mailbox.mutex)
         following, write.next_of_call = write.next_of_call, None
-        write.queue.append(write)  # If the queue is closed, the frames are never answered.
+        if not write.queue.append(write):
+            write.abandon()
         write = following
     return 0
 
@@ -405,8 +411,7 @@ cdef class WriteQueue:
             if write.mailbox is None:
                 write.outcome.set_exception(ConnectionError("the server has stopped"))
             else:
-                Py_INCREF(write)  # Its mailbox still lists it, which keeps later replies back.
-                write.owner = write.mailbox = None
+                write.abandon()
 
     @property
     def backlog(self):

@@ -6,6 +6,7 @@ can be called as its function is, so a test can call it directly.
 
 import inspect
 import math
+import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from itertools import chain, count
 from typing import Any, Literal, TypeVar, overload
@@ -74,6 +75,7 @@ class App(Handlers):
             raise StartupError(f'replies must be "in-order" or "as-ready", not {replies!r}.')
         framing = Lines() if framing is None else _checked_framer(framing)
         super().__init__(framing=framing, ordered=ordered, replies=replies, resends=resends)
+        self.name = sys._getframe(1).f_globals.get("__name__", self.name)  # Its module's.
         self.job_dispatch: Dispatch | None = None
         self.jobs: dict[str, Template] = {}
         self.polls: list[Poll] = []

@@ -6,7 +6,6 @@ It is never the server's loop, so a coroutine that blocks delays only the app's 
 import asyncio
 import threading
 from collections.abc import Callable, Coroutine, Iterator
-from concurrent import futures
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, contextmanager
 from typing import Any, TypeVar
@@ -57,20 +56,33 @@ class AppLoop:
         return self._submit(function).result()
 
     @contextmanager
-    def entered(self, manager: AbstractAsyncContextManager[object]) -> Iterator[None]:
-        """One task both enters and leaves it, as task groups and cancel scopes require."""
+    def entered(
+        self,
+        manager: AbstractAsyncContextManager[object],
+        on_failure: Callable[[BaseException], None],
+    ) -> Iterator[None]:
+        """One task both enters and leaves it, as task groups and cancel scopes require.
+
+        on_failure hears of an error in between, as when a task of such a group raises.
+        """
         has_entered: Future[None] = Future()
         may_leave = asyncio.Event()
 
         async def hold() -> None:
-            async with manager:
-                has_entered.set_result(None)
-                await may_leave.wait()
+            try:
+                async with manager:
+                    has_entered.set_result(None)
+                    await may_leave.wait()
+            except BaseException as error:
+                if not has_entered.done():
+                    has_entered.set_exception(error)
+                elif may_leave.is_set():
+                    raise
+                else:
+                    on_failure(error)
 
         has_left = self._submit(hold)
-        futures.wait([has_entered, has_left], return_when=futures.FIRST_COMPLETED)
-        if not has_entered.done():
-            has_left.result()
+        has_entered.result()
         try:
             yield
         finally:

@@ -272,7 +272,8 @@ class Server:
             resources.callback(self._app_loop.close)
             self._start_sinks(resources)  # Around the lifespan, which may put to them.
             if inspect.isasyncgenfunction(lifespan := self.app.hooks.lifespan):
-                resources.enter_context(self._app_loop.entered(asynccontextmanager(lifespan)()))
+                manager = asynccontextmanager(lifespan)()
+                resources.enter_context(self._app_loop.entered(manager, self._fail))
             elif lifespan is not None:
                 resources.enter_context(contextmanager(lifespan)())
             is_drained = False

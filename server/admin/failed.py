@@ -7,6 +7,7 @@ answer says where the next begins.
 import json
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Annotated
 from urllib.parse import parse_qs
 
@@ -92,7 +93,9 @@ class FailedRoutes:
         # The lock keeps two retries, on any workers, from running the same frame.
         with write_lock(store.path.with_suffix(".retry"), is_shared=True) as lock, lock:
             up_to = store.newest_id() if asked.up_to is None else asked.up_to
-            frames = store.page(asked.chosen, asked.after, up_to)
+            # Another app's frames run only if they are named, as after a rename of its module.
+            chosen = replace(asked.chosen, app=None if asked.ids else self._runtime.app.name)
+            frames = store.page(chosen, asked.after, up_to)
             if self._runtime.is_stopping:
                 raise RequestError("The server is stopping, so the other frames stay.", 503)
             engine = self._runtime.running_engine

@@ -17,7 +17,7 @@ from bucketwheel.server.cli.remote import NEARBY, Target, folder_of, reaching
 from bucketwheel.server.logs import excerpt
 from bucketwheel.server.sinks.failed import FailedStore, FrameFilter
 
-HEADINGS = ("ID", "TIME", "DEVICE", "FRAME", "ERROR")
+HEADINGS = ("ID", "TIME", "APP", "DEVICE", "FRAME", "ERROR")
 ROWS_A_TABLE = 10_000
 
 Ids = Annotated[int, Parameter(metavar="ID")]
@@ -54,10 +54,12 @@ def list_frames(
 
 @failed.command(help_epilogue="Example: `bucketwheel failed retry --device meter-1`")
 def retry(*ids: Ids, device: DeviceId = None, target: Target = NEARBY) -> None:
-    """Run failed frames again, oldest first: all, or those with these ids."""
+    """Run failed frames again, oldest first: all of this app's, or those with these ids."""
     with reaching(target) as server:
         counts = server.retry_failed(device=device, ids=ids)
         print(f"{counted(counts['handled'], 'frame')} handled, {counts['failed']:,} failed again.")
+        if missing := ids and len(set(ids)) - sum(counts.values()):
+            sys.exit(f"bucketwheel: {missing:,} of those ids are not among the failed frames.")
     if counts["failed"]:
         sys.exit(1)
 
@@ -115,4 +117,11 @@ def _row(frame: Json) -> tuple[str, ...]:
     text = frame["frame"]
     data = base64.b64decode(frame["frame_base64"]) if text is None else text.encode()
     shown = excerpt(data, 40).removeprefix("b")
-    return str(frame["id"]), local_time(frame["time"]), frame["device"], shown, frame["error"]
+    return (
+        str(frame["id"]),
+        local_time(frame["time"]),
+        frame["app"],
+        frame["device"],
+        shown,
+        frame["error"],
+    )

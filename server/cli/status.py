@@ -108,7 +108,8 @@ def _sink_lines(status: Json) -> Iterator[tuple[str, str]]:
             yield "", f"failing: {sink['error']}"
         if sink["suspects"]:
             whose = ", ".join(id or "no device" for id in sink["suspects"])
-            yield "", f"failing alone: {whose}. If they are bad: `bucketwheel failed skip`"
+            yield "", f"failing alone: {whose}"
+            yield "", "Unless this is an outage, `bucketwheel failed skip` sets those aside"
     if count := status.get("failed_frames"):
         yield "Failed", f"{counted(count, 'frame')} kept. `bucketwheel failed` lists them"
 

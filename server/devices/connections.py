@@ -1,6 +1,7 @@
 """Set up each accepted connection, and clean up after it closes. Both run on the loop's thread.
 
-In between, the reader owns the connection. It closes the descriptor and then reports back here.
+In between, the reader owns the connection, and reads through the StreamFilter that is made here. It
+closes the descriptor and then reports back.
 """
 
 import asyncio

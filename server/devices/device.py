@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from bucketwheel.fastcore.mailbox import Mailbox
 from bucketwheel.fastcore.turn import current_turn
+from bucketwheel.server.app_loop import is_on_app_loop
 from bucketwheel.server.devices import commands
 from bucketwheel.server.devices.connection import CloseReason, Connection
 from bucketwheel.server.errors import NotSent
@@ -140,6 +141,7 @@ class Device:
                 "device.ask() in a hook would wait for frames that wait for the hook. "
                 "Use device.send() here, or ask from an @app.job or @app.every function."
             )
+        _refuse_on_app_loop("ask")
         if not 0 < timeout < threading.TIMEOUT_MAX:
             raise ValueError(f"timeout must be more than 0 seconds, not {timeout!r}")
         if not (match is None or callable(match)):
@@ -160,6 +162,7 @@ class Device:
             pass  # Written in C, with no signature, as device.state.copy is.
         bound = partial(function, *arguments)
         if (turn := current_turn()) is None:
+            _refuse_on_app_loop("call")
             with commands.counted_here(partial(self._while_held, bound)) as counted:
                 result: T = self._post_call(self, counted).result()
             return result
@@ -231,6 +234,14 @@ class Device:
 
     def __repr__(self) -> str:
         return f"<Device {self.id!r}>"
+
+
+def _refuse_on_app_loop(method: str) -> None:
+    if is_on_app_loop():
+        raise RuntimeError(
+            f"device.{method}() would block the app's loop. In a task that no hook waits for, use "
+            f"asyncio.to_thread(device.{method}, ...)."
+        )
 
 
 def checked_id(id: object) -> str:

@@ -147,7 +147,7 @@ class HookRunner:
         id, outbound = turn.device.id, connection._outbound
         close = partial(outbound.drain, CloseReason.HANDLER_ERROR) if outbound.will_resend else None
         is_logged = False
-        while obstacle := self._failed.obstacle(id):
+        while obstacle := self._failed.obstacle(id, is_in_the_way=self._is_awaited(turn.device)):
             if not is_logged:
                 action = "closed" if close else "paused"
                 log.error(
@@ -162,6 +162,9 @@ class HookRunner:
             yield ROOM_CHECK_SECONDS
         kept = FailedFrame(self._app.name, id, connection.peer, time.time(), summary(error), frame)
         self._failed.keep(kept, close)
+
+    def _is_awaited(self, device: Device) -> bool:
+        return device._mailbox.is_hurried or self._registry.is_replaying(device)
 
 
 def run_disconnect_hook(

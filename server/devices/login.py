@@ -63,6 +63,7 @@ class Login:
         for term in ("group", "priority", "deadline"):
             if (value := getattr(decision, term)) is not None:
                 setattr(device, term, value)
+        self._request.submit_records(device._mailbox)
         inbound.admit(device._mailbox, self._request.data if decision.handle else None)
         self._registry.note_login_settled(self.connection)
         return device
@@ -78,6 +79,7 @@ class Login:
         outbound = self.connection._outbound
 
         def fail() -> Steps:
+            self._request.submit_records(self.connection._inbound.login_mailbox)
             yield from self._on_failure(self._request, error)
             self._request.fail()
             outbound.refuse(CloseReason.SUPERSEDED)

@@ -4,6 +4,7 @@
 
 The registry is also what keeps connections and mailboxes alive while fastcore borrows them: a
 connection until it has closed and nothing is left to run for it, a device until it is idle.
+It finds the devices of failed frames that are run again, and notices two devices with one id.
 """
 
 import itertools
@@ -74,6 +75,7 @@ class Replay:
     """Failed frames that are being run again, and what must stay alive until they are finished."""
 
     stand_ins: list[StandInConnection] = field(default_factory=list)  # One for each frame.
+    devices: set[Device] = field(default_factory=set)
     borrowed: list[Connection] = field(default_factory=list)
     temporary: dict[tuple[str, tuple[str, int]], Device] = field(default_factory=dict)
 
@@ -272,8 +274,13 @@ class Registry:
                     )
                 else:
                     device = self._device_of_connection(each.device, stand_in, replay)
+                replay.devices.add(device)
                 post_replay(device._mailbox, outbound, each.frame)
         return replay
+
+    def is_replaying(self, device: Device) -> bool:
+        with self._lock:
+            return any(device in replay.devices for replay in self._replays)
 
     def end_replay(self, replay: Replay) -> None:
         with self._lock:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from bucketwheel.fastcore.turn import current_turn
 
-# It yields a coroutine for the app's loop, or seconds to wait. No thread is held meanwhile.
+# It yields seconds to wait, or a coroutine for the app's loop, and is then sent (result, error).
 Steps = Generator[Coroutine[Any, Any, Any] | float, Any, None]
 
 
@@ -23,16 +23,15 @@ def call_hook(
     hook: Callable[..., object], *arguments: object
 ) -> Generator[Coroutine[Any, Any, Any], Any, HookOutcome]:
     """If it raises, what it has put to a sink is dropped."""
-    is_waiting = False
     try:
-        if is_waiting := isinstance(value := hook(*arguments), Coroutine):
-            value = yield value
+        outcome = HookOutcome(hook(*arguments), None)
     except BaseException as error:
-        if is_waiting and isinstance(error, GeneratorExit):  # The drain was abandoned.
-            raise
+        outcome = HookOutcome(None, error)
+    if isinstance(outcome.value, Coroutine):
+        outcome = HookOutcome(*(yield outcome.value))
+    if outcome.error is not None:
         drop_records()
-        return HookOutcome(None, error)
-    return HookOutcome(value, None)
+    return outcome
 
 
 def drop_records() -> None:

@@ -1,4 +1,4 @@
-"""What is kept about a job and its partitions, and the states that they go through.
+"""A job and its partitions: what is kept, their states, and why a request about one is refused.
 
     partition:  waiting ──► running ──► succeeded
                  │  ▲          ├──────► failed

@@ -39,9 +39,7 @@ def served_app(target: str | None, settings: Settings) -> App:
 def load_app(target: str) -> App:
     source, name = _split(target)
     module = _import_file(Path(source)) if source.endswith(".py") else _import_module(source)
-    app = _find_app(module, name or "app")
-    app.name = target
-    return app
+    return _find_app(module, name or "app")
 
 
 def source_folder(target: str) -> Path | None:

@@ -11,13 +11,16 @@ With `infers`, any other error halves the batch too. A unit that fails alone is 
 device's later units wait, and other devices' units are tried one at a time, to tell a bad record
 from an outage. It is bad once it has failed three times with a success between each two.
 
+Once a device has had a bad unit, its next ones get calls of their own, in turn with the other
+devices' batches. So one that sends nothing else does not have every batch halved.
+
 One thread calls run(). Any thread may call the other methods.
 """
 
 import threading
 import time
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, Protocol, TypeVar
 
 from bucketwheel.fastcore.errors import BadRecord, Retry
@@ -61,6 +64,14 @@ class _Suspect(Generic[U]):
     failures: int = 1
 
 
+@dataclass(eq=False)
+class _Isolated(Generic[U]):
+    """The units of a device that has had a bad one."""
+
+    units: list[U] = field(default_factory=list)
+    most: int = 1  # In a call. It doubles with each success.
+
+
 class BatchWriter(Generic[U]):
     def __init__(
         self,
@@ -70,8 +81,12 @@ class BatchWriter(Generic[U]):
         *,
         batch: int,
         infers: bool,
+        may_reorder_devices: bool = False,
     ) -> None:
-        """`name` begins each line of the log, as in "the sink store"."""
+        """`name` begins each line of the log, as in "the sink store".
+
+        Without `infers` or `may_reorder_devices`, all units are settled in the order of take().
+        """
         self.calls = self.records = self.failures = self.set_aside = 0
         self.recent_batch = 0.0
         self.error: str | None = None  # Of the last call, if that failed.
@@ -80,10 +95,16 @@ class BatchWriter(Generic[U]):
         self._write = write
         self._batch = batch
         self._infers = infers
+        self._may_reorder_devices = may_reorder_devices
         self._pending: list[U] = []  # Taken, and not yet written.
         self._failing = 0  # How many of the first of those are known to fail together.
         self._suspects: dict[Hashable, _Suspect[U]] = {}  # By device, least lately tried first.
         self._behind: list[U] = []  # Their devices' later units, oldest first.
+        self._isolated: dict[Hashable, _Isolated[U]] = {}  # Likewise. None while any is suspect.
+        self._most = batch  # Units in a call: 1 after a bad one, and doubled by each success.
+        self._written_of: dict[
+            int, int
+        ] = {}  # Records of a unit that takes several calls, by id().
         self._pause = 0.0
         self._is_stopping = self._must_skip = False
         self._woken = threading.Event()
@@ -100,10 +121,8 @@ class BatchWriter(Generic[U]):
                 self._drop_suspects(list(self._suspects.values()), are_bad=True)
             elif self._suspects:
                 self._investigate()
-            elif self._pending:
-                self._try_pending(max(self._failing // 2, 1) if self._failing else self._batch)
             else:
-                self._pending = self._source.take(self._batch, None)
+                self._write_next()
 
     def stop(self) -> None:
         self._is_stopping = True
@@ -116,11 +135,48 @@ class BatchWriter(Generic[U]):
             self._wake()
         return count
 
+    def _write_next(self) -> None:
+        if not self._pending:
+            taken = self._source.take(self._batch, 0 if self._isolated else None)
+            self._pending = self._of_other_devices(taken) if self._isolated else taken
+        if self._pending:
+            self._try_pending(max(self._failing // 2, 1) if self._failing else self._most)
+        if self._isolated and not (self._failing or self._is_stopping):
+            self._try_isolated()
+
+    def _try_isolated(self) -> None:
+        device = next(iter(self._isolated))
+        isolated = self._isolated.pop(device)
+        units = isolated.units[: isolated.most]
+        error = self._attempt(units)
+        if error is not None and not isinstance(error, BadRecord):
+            self._pending[:0] = isolated.units
+            if isinstance(error, Retry):
+                self._sleep(error.after)
+            return
+        if error is None or len(units) == 1:
+            del isolated.units[: len(units)]
+            if error is not None:
+                self._set_aside(units[0], error)
+        isolated.most = 1 if error else min(2 * isolated.most, self._batch)
+        if isolated.units:
+            self._isolated[device] = isolated
+
+    def _isolate(self, device: Hashable) -> None:
+        if not self._may_reorder_devices or self._suspects:
+            self._most = 1
+            return
+        self._isolated[device] = _Isolated()
+        self._pending = self._of_other_devices(self._pending)
+        if not self._isolated[device].units:
+            del self._isolated[device]
+
     def _try_pending(self, count: int) -> None:
         units = self._pending[:count]
         if (error := self._attempt(units)) is None:
-            del self._pending[:count]
-            self._failing = max(self._failing - count, 0)
+            del self._pending[: len(units)]
+            self._failing = max(self._failing - len(units), 0)
+            self._most = min(2 * self._most, self._batch)
         elif isinstance(error, Retry) or not (self._infers or isinstance(error, BadRecord)):
             self._sleep(error.after if isinstance(error, Retry) else self._next_pause())
         elif len(units) > 1:
@@ -130,11 +186,14 @@ class BatchWriter(Generic[U]):
             self._failing = 0
             if isinstance(error, BadRecord):
                 self._set_aside(units[0], error)
+                self._isolate(units[0].device)
             else:
                 self._suspect(units[0], error)
 
     def _suspect(self, unit: U, error: BaseException) -> None:
         self._suspects[unit.device] = _Suspect(unit, error, self.calls)
+        while self._isolated:  # A suspect may wait for good, and they would wait with it.
+            self._pending += self._isolated.popitem()[1].units
         self._pending = self._of_other_devices(self._pending)
         if len(self._suspects) > 1:  # Two in a row look like an outage.
             self._sleep(self._next_pause())
@@ -176,10 +235,13 @@ class BatchWriter(Generic[U]):
         return bool(self._pending)
 
     def _of_other_devices(self, units: list[U]) -> list[U]:
-        """Put those of a suspect's device behind it, and return the rest."""
+        """Put those of a suspect or isolated device with its others, and return the rest."""
         others: list[U] = []
         for unit in units:
-            (self._behind if unit.device in self._suspects else others).append(unit)
+            if isolated := self._isolated.get(unit.device):
+                isolated.units.append(unit)
+            else:
+                (self._behind if unit.device in self._suspects else others).append(unit)
         return others
 
     def _drop_suspects(self, suspects: list[_Suspect[U]], *, are_bad: bool) -> None:
@@ -195,15 +257,18 @@ class BatchWriter(Generic[U]):
     def _set_aside(self, unit: U, error: BaseException) -> None:
         self.set_aside += 1
         self.error, self._pause = None, 0
+        self._written_of.pop(id(unit), None)
         self._source.settle([unit], error)
 
     def _attempt(self, units: list[U]) -> BaseException | None:
-        """Write them and settle them, or else return what was raised."""
-        records = self._source.records(units)
+        """Cut the list down to one batch. Write and settle those, or return what was raised."""
+        while len(records := self._source.records(units)) > self._batch and len(units) > 1:
+            del units[max(len(units) * self._batch // len(records), 1) :]
         count = len(records)
         try:
             if count > self._batch:  # One frame can put more than a batch.
-                for start in range(0, count, self._batch):
+                for start in range(self._written_of.get(id(units[0]), 0), count, self._batch):
+                    self._written_of[id(units[0])] = start
                     self._write(records[start : start + self._batch])
             elif count:
                 self._write(records)
@@ -212,6 +277,9 @@ class BatchWriter(Generic[U]):
             return error
         if count:
             self._note_success(count)
+        if self._written_of:
+            for unit in units:
+                self._written_of.pop(id(unit), None)
         self._source.settle(units)
         return None
 

@@ -88,6 +88,7 @@ class FrameFilter:
 
     device: str | None = None
     ids: Sequence[int] = ()
+    app: str | None = None
 
     @property
     def where(self) -> tuple[str, list[object]]:
@@ -95,6 +96,9 @@ class FrameFilter:
         if self.device is not None:
             terms.append("device = ?")
             values.append(_stored(self.device))
+        if self.app is not None:
+            terms.append("app = ?")
+            values.append(self.app)
         if self.ids:
             terms.append(f"id IN ({','.join(str(int(id)) for id in self.ids)})")
         return " AND ".join(terms), values
@@ -224,12 +228,18 @@ class FailedFrames:
             self._count = self._reader.usage()[0]
         return self._count
 
-    def obstacle(self, device: str) -> str | None:
-        """Why no more of its frames can be kept now, if so."""
+    def obstacle(self, device: str, *, is_in_the_way: bool) -> str | None:
+        """Why no more of its frames can be kept now, if so.
+
+        A frame that is in the way of a retry or a handover may use a further tenth of the limit.
+        Otherwise a paused device would block the very retry that makes room for it.
+        """
+        share = self._max_bytes // DEVICE_SHARE
+        spare = share if is_in_the_way else 0
         if self.writer.queue.backlog and (error := self.writer.batches.error):
             return error
         try:
-            for whose, most in ("", self._max_bytes), (device, self._max_bytes // DEVICE_SHARE):
+            for whose, most in ("", self._max_bytes + spare), (device, share + spare):
                 if self._reader.usage(whose)[1] + self._queued[whose] >= most:
                     return f"{'its share of ' if whose else ''}--max-failed is used up"
         except StartupError as error:

@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
+from bucketwheel.fastcore.reader import is_in_reader
 from bucketwheel.fastcore.sink import RecordCollector
 from bucketwheel.fastcore.writes import Write, WriteQueue
 from bucketwheel.paradigms.os_threads import NamedThread
@@ -79,6 +80,10 @@ class Sink(RecordCollector, Generic[R]):
                 f"{self.name}.put() would block the app's loop here, since this task is not a "
                 f"hook. Use `await {self.name}.put_async(...)`."
             )
+        if is_in_reader():
+            raise RuntimeError(
+                f"{self.name}.put() would stop all reading here. Put from a handler."
+            )
         if self._writers:
             self._queue(record).result()
         elif inspect.iscoroutine(result := self([record])):  # A test calls a handler directly.
@@ -101,18 +106,20 @@ class Sink(RecordCollector, Generic[R]):
 
 
 class _LoggingQueue:
-    """A WriteQueue that logs the bad records of which no frame and no caller will hear."""
+    """A WriteQueue that logs the lost records of which no frame and no caller will hear."""
 
     def __init__(self, name: str, queue: WriteQueue) -> None:
         self.take, self.interrupt, self.records = queue.take, queue.interrupt, queue.records
         self._name = name
         self._queue = queue
 
-    def settle(self, writes: list[Write], error: BaseException | None = None) -> None:
-        if error is not None and not (writes[0].has_frames or writes[0].is_awaited):
-            shown = f"{self._queue.records(writes)!r:.1000}"
-            log.error("the sink %s dropped %s, which no frame put: %r", self._name, shown, error)
-        self._queue.settle(writes, error)
+    def settle(self, writes: list[Write], error: BaseException | None = None) -> list[Write]:
+        if error is not None and (
+            lost := self._queue.records([x for x in writes if not (x.has_frames or x.is_awaited)])
+        ):
+            shown = f"{len(lost)} records that no frame put, {lost!r:.1000}"
+            log.error("the sink %s dropped %s: %r", self._name, shown, error)
+        return self._queue.settle(writes, error)
 
 
 class SinkWriter:
@@ -123,13 +130,15 @@ class SinkWriter:
     ) -> None:
         self.sink = sink
         self.queue = WriteQueue(fails_frames=fails_frames)
+        self._source = _LoggingQueue(sink.name, self.queue) if fails_frames else self.queue
         self.is_built_in = is_built_in
         self.batches = BatchWriter[Write](
             f"the sink {sink.name}",
-            _LoggingQueue(sink.name, self.queue) if fails_frames else self.queue,
+            self._source,
             write,
             batch=sink.batch,
             infers=not is_built_in,
+            may_reorder_devices=True,
         )
         self._timed_out = 0
 
@@ -159,10 +168,9 @@ class SinkWriter:
         self.queue.free_spent()
         if (timeout := self.sink.timeout) is None:
             return
-        # Records that no frame or caller waits for have nobody to send them again.
-        if late := [x for x in self.queue.older_than(timeout) if x.has_frames or x.is_awaited]:
+        if late := self.queue.older_than(timeout):
             cause = self.batches.error or f"{self.sink.name} took over {timeout:g} s"
-            self._timed_out += len(self.queue.settle(late, SinkTimeout(cause)))
+            self._timed_out += len(self._source.settle(late, SinkTimeout(cause)))
 
     def figures(self) -> dict[str, Any]:
         batches = self.batches

@@ -1,4 +1,4 @@
-"""Make the workers of one port claim a device's logins in the order of their connections.
+"""Make the workers of one port accept in turns, and claim logins in the order of their connections.
 
 A device that sends, hangs up and reconnects without waiting has logins on several workers at once:
 

@@ -18,10 +18,23 @@ class Row(NamedTuple):
 class Run:
     """A writer over these rows, which stops once they are settled or after `most_calls`."""
 
-    def __init__(self, rows, fails, *, infers=True, batch=1000, most_calls=10_000):
+    def __init__(
+        self,
+        rows,
+        fails,
+        *,
+        infers=True,
+        batch=1000,
+        most_calls=10_000,
+        reorders=True,
+        records_each=1,
+    ):
         self.waiting, self.written, self.bad, self.calls = list(rows), [], [], []
+        self._records_each = records_each
         self._fails, self._most_calls, self._total = fails, most_calls, len(rows)
-        self.writer = BatchWriter("it", self, self._write, batch=batch, infers=infers)
+        self.writer = BatchWriter(
+            "it", self, self._write, batch=batch, infers=infers, may_reorder_devices=reorders
+        )
         self.writer.run()
 
     def _write(self, rows):
@@ -39,7 +52,7 @@ class Run:
         pass
 
     def records(self, units):
-        return list(units)
+        return [unit for unit in units for _ in range(self._records_each)]
 
     def settle(self, units, error=None):
         (self.written if error is None else self.bad).extend(units)
@@ -93,14 +106,43 @@ def test_a_built_in_writer_and_retry_never_split_a_batch(error, infers):
 def test_an_outage_sets_nothing_aside_and_keeps_each_devices_order(seed):
     chance = random.Random(seed)
     rows = fleet(400, chance.choice([4, 30]))
+    kind = chance.choice([BadRecord, ValueError])
     poison = set(chance.sample(rows[:300], chance.randrange(4)))
     start = chance.randrange(1, 10)
     outage = range(start, start + chance.randrange(200))
 
     def fails(some, call):
-        return (call in outage or not poison.isdisjoint(some)) and ValueError()
+        return ValueError() if call in outage else not poison.isdisjoint(some) and kind()
 
     run = Run(rows, fails, batch=chance.choice([7, 100]))
     assert set(run.bad) == poison
     assert sorted(run.written) == sorted(set(rows) - poison)
     assert is_in_each_devices_order(run.written)
+
+
+def test_a_device_that_sends_only_bad_records_does_not_hold_up_the_others():
+    rows = [Row(0, number) for number in range(1000)] + [Row(1, 1000), Row(2, 1001)]
+    run = Run(rows, lambda some, _: some[0].device == 0 and BadRecord(), infers=False)
+    assert (run.bad, run.written) == (rows[:1000], rows[1000:])
+    assert run.calls.index(rows[1000:]) < 15
+    assert len(run.calls) < 1020
+
+
+def test_a_writer_that_may_not_reorder_settles_in_order_and_does_not_halve_again():
+    rows = fleet(600, 3)
+    bad = set(rows[100:400])
+    run = Run(rows, lambda some, _: bad & set(some) and BadRecord(), infers=False, reorders=False)
+    assert (run.bad, run.written) == (rows[100:400], rows[:100] + rows[400:])
+    assert len(run.calls) < 350
+
+
+@pytest.mark.parametrize("records_each", [4, 25])
+def test_no_call_that_has_returned_is_made_again(records_each):
+    rows, stored = fleet(30, 3), []
+
+    def fails(some, call):
+        assert len(some) <= 10
+        return OSError() if call % 3 == 0 else stored.extend(some)
+
+    Run(rows, fails, batch=10, records_each=records_each, infers=False)
+    assert stored == [row for row in rows for _ in range(records_each)]

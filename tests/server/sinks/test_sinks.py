@@ -16,7 +16,7 @@ from support.apps import app_with_login, note_errors
 from support.peer import Peer, lines
 from support.process import run, serving
 from support.sinks import Table, kept, storing
-from support.waiting import eventually, stays
+from support.waiting import eventually, settled, stays
 
 
 def test_outside_a_turn_put_returns_once_the_record_is_written(serve, gate):
@@ -172,6 +172,115 @@ def test_if_the_file_cannot_be_written_only_a_device_that_resends_is_closed(serv
     assert kept(server) == [("sender", "first"), ("sender", "second")]
 
 
+def test_a_retry_gets_past_a_device_that_is_paused_at_its_share(serve, tmp_path):
+    app, handled, mended = app_with_login(), [], []
+    app.message(lambda device, frame: handled.append(frame) if mended else 1 / 0)
+    server = serve(app, data_dir=tmp_path, max_failed=10_000)
+    frames = [b"%d" % number for number in range(30)]
+    server.log_in("meter").send_lines(*frames)
+    assert settled(lambda: len(eventually(lambda: kept(server)))) < 10
+    mended.append(True)
+    assert AdminClient(tmp_path).retry_failed()["failed"] == 0
+    assert (sorted(handled), kept(server)) == (sorted(frames), [])
+
+
+def test_another_apps_frames_are_run_only_by_id(serve, tmp_path):
+    storing(first := App())
+    first.name = "doors"
+    server = serve(first, data_dir=tmp_path)
+    peer = server.connect()
+    peer.send_lines(b"bad")
+    peer.finish()
+    server.close()
+    storing(second := App()).takes_all = True
+    serve(second, data_dir=tmp_path)
+    assert AdminClient(tmp_path).retry_failed()["handled"] == 0
+    assert AdminClient(tmp_path).retry_failed(ids=[1])["handled"] == 1
+
+
+def test_the_login_hooks_records_are_its_devices(serve, gate):
+    table = storing(app := App(), gate)
+    app.login(lambda connection, frame: table.sink.put(b"wait") or Accept("meter", b"OK"))
+    peer = serve(app).log_in("meter")
+    peer.send_lines(b"ping")
+    eventually(lambda: table.handled)
+    assert peer.hears_nothing()
+    gate.open()
+    assert peer.read_line() == b"ping"
+
+
+def test_a_record_of_no_frame_times_out_too_and_is_logged(serve, caplog):
+    table = storing(app := App(), timeout=0.01)
+    table.is_down = True
+    app.connect(lambda connection: table.sink.put(b"connected"))
+    note_errors(app)
+    assert serve(app).connect().ask(b"1") == b"ERR"
+    assert "dropped 1 records that no frame put, [b'connected']" in caplog.text
+
+
+def test_put_in_identify_raises(serve):
+    table = storing(app := App())
+    app.identify(lambda connection, frame: table.sink.put(frame) or "meter")
+    errors = note_errors(app)
+    assert serve(app).connect().ask(b"1") == b"ERR"
+    assert "would stop all reading" in str(errors[0][1])
+
+
+def test_a_handler_that_outlives_the_drain_may_put_and_is_not_acknowledged(serve, gate):
+    app = App()
+    table = Table(app)
+
+    @app.message(batch=2)
+    def message(device, frames):
+        gate.wait()
+        table.sink.put(b"late")
+        return frames
+
+    server = serve(app, drain_timeout=0.05)
+    peer = server.connect()
+    peer.send_lines(b"1", b"2")
+    gate.expect()
+    server.request_stop()
+    assert not server.wait()
+    gate.open()
+    eventually(lambda: server.statistics().frames)
+    assert (table.rows, peer.read_to_end()) == ([], b"")
+
+
+def test_an_async_lifespan_that_fails_while_serving_stops_the_server(serve, gate, caplog):
+    storing(app := App())
+
+    async def background():
+        await asyncio.to_thread(gate.wait)
+        raise OSError("the pool is gone")
+
+    @app.lifespan
+    async def lifespan():
+        async with asyncio.TaskGroup() as group:
+            group.create_task(background())
+            yield
+
+    server = serve(app)
+    gate.open()
+    assert not server.wait()
+    assert "the pool is gone" in caplog.text
+
+
+def test_a_task_cannot_block_the_apps_loop_on_a_device(serve):
+    app = App()
+    errors = note_errors(app)
+
+    async def call(device):
+        device.call(lambda: None)
+
+    @app.message
+    async def message(device, frame):
+        await asyncio.gather(call(device))
+
+    assert serve(app).connect().ask(b"1") == b"ERR"
+    assert "to_thread" in str(errors[0][1])
+
+
 def test_a_newer_format_stops_the_start(serve, tmp_path):
     with closing(sqlite3.connect(tmp_path / "failed.db")) as database:
         database.execute("PRAGMA user_version = 2")
@@ -273,7 +382,7 @@ def test_one_bad_record_among_100_000_fails_only_its_own_frame(tmp_path):
             peer.close()
     assert len(set(stored(tmp_path))) == 99_999
     (frame,) = json.loads(run("failed", "--json", cwd=tmp_path).stdout)
-    assert (frame["app"], frame["device"], frame["frame"]) == ("app.py", "m-30", "x")
+    assert (frame["app"], frame["device"], frame["frame"]) == ("app", "m-30", "x")
     assert run("failed", "drop", cwd=tmp_path).stdout == "Dropped 1 frame.\n"
     assert run("failed", "--json", cwd=tmp_path).stdout == "[]\n"
 

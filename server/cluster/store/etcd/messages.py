@@ -1,4 +1,4 @@
-"""What is said to etcd's JSON gateway, and what it answers. No I/O.
+"""Our keys and transactions as requests to etcd's JSON gateway, and what it answers. No I/O.
 
 The gateway ignores a misspelt field, and leaves out one that is false or zero. So requests are
 typed, and answers have defaults. Bytes travel as base64, and 64-bit numbers may come as text.
