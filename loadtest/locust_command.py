@@ -10,7 +10,7 @@ from typing import Annotated, NoReturn
 
 from cyclopts import Parameter
 
-from bucketwheel.loadtest.extras import MissingExtra, require
+from bucketwheel.server.extras import MissingExtra, require
 
 
 def locust(*flags: Annotated[str, Parameter(allow_leading_hyphen=True)]) -> NoReturn:

@@ -45,6 +45,7 @@ from bucketwheel.server.jobs.templates import TemplateCatalogue
 from bucketwheel.server.log_queue import flush_logs, queued_server_log
 from bucketwheel.server.logs import RateLimit, log
 from bucketwheel.server.net.listeners import format_address, listen, unmapped
+from bucketwheel.server.readings.service import start_readings
 from bucketwheel.server.runtime import Runtime
 from bucketwheel.server.settings import AllSettings, ChangeableSettings, Settings
 from bucketwheel.server.sinks.failed import FailedFrames
@@ -288,6 +289,7 @@ class Server:
         self._sinks = SinkWriters(self._app_loop, resources)
         for sink in self.app.sinks:
             self._sinks.start_own(sink)
+        start_readings(self.app.readings, settings, self._sinks, resources)
         if settings.data_dir is not None:
             self._failed = FailedFrames(settings.data_dir, settings.max_failed)
             resources.callback(self._failed.close)

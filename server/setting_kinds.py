@@ -15,6 +15,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from bucketwheel.clients.units import BYTES_IN, SECONDS_IN, Units, quantity
+from bucketwheel.server.urls import ServiceUrl
 
 Networks = tuple[IPv4Network | IPv6Network, ...]
 
@@ -33,6 +34,7 @@ class Kind:
     parse: Callable[[Any], object]
     show: Callable[[Any], str] = str
     flag_type: object = str  # bool for a flag without a value; list[str] for one that may repeat.
+    is_secret: bool = False  # A refused value is then not shown, since it may hold a password.
 
 
 def whole_number(least: int, most: int = LARGEST_COUNT) -> Kind:
@@ -88,6 +90,14 @@ def _seconds(value: object) -> float:
     return float(seconds)
 
 
+def _lifetime(value: object) -> float:
+    # 0 may be meant as "no limit", and "400" as days. Read as seconds, each would delete all.
+    has_unit = isinstance(value, float) or _text(value)[-1].isalpha()  # A float is a parsed value.
+    if (seconds := _seconds(value)) < 1 or not has_unit:
+        raise ValueError(value)
+    return seconds
+
+
 def _text(value: object) -> str:
     if not isinstance(value, str) or not value.strip() or "\0" in value:
         raise ValueError(value)
@@ -128,6 +138,13 @@ def _urls(value: object) -> tuple[str, ...]:
     return tuple(dict.fromkeys(f"{url.scheme}://{url.netloc}" for url in urls))
 
 
+def _postgresql_url(value: object) -> ServiceUrl:
+    url = value if isinstance(value, ServiceUrl) else ServiceUrl(_text(value))
+    if url.scheme not in ("postgresql", "postgres"):
+        raise ValueError(url)
+    return url
+
+
 def _word(value: object) -> str:
     word = str(value) if type(value) is int else _text(value)
     if not re.fullmatch(r"[A-Za-z0-9][\w.-]{0,99}", word, re.ASCII):
@@ -161,6 +178,9 @@ COUNT = whole_number(1)
 DURATION = Kind(
     "TIME", "a time such as 30, 30s, 20ms or 1h, up to ten years", _seconds, _show_seconds
 )
+LIFETIME = Kind(
+    "TIME", "a time with its unit, such as 400d or 12h, from 1s up to ten years", _lifetime
+)
 NUMBER = Kind("NUMBER", "a number, 0 or more", lambda value: float(_quantity(value, {})))
 NAME_OR_CLASS = Kind("NAME", "a name, or module:Class", _name_or_class)
 NETWORKS = Kind(
@@ -170,6 +190,13 @@ NETWORKS = Kind(
     flag_type=list[str],
 )
 PATH = Kind("PATH", "a path", _path)
+POSTGRESQL_URL = Kind(
+    "URL",
+    "a URL such as postgresql://USER@HOST/DATABASE?password_file=PATH, with one password at most, "
+    "and with any / ? # or @ in a password or an option percent-encoded",
+    _postgresql_url,
+    is_secret=True,
+)
 SWITCH = Kind("", "true or false", _switch, flag_type=bool)
 TEXT = Kind("NAME", "a name", _text)
 URLS = Kind(

@@ -22,10 +22,12 @@ from bucketwheel.server.setting_kinds import (
     CIPHERS,
     COUNT,
     DURATION,
+    LIFETIME,
     NAME_OR_CLASS,
     NETWORKS,
     NUMBER,
     PATH,
+    POSTGRESQL_URL,
     SWITCH,
     TEXT,
     URLS,
@@ -37,6 +39,7 @@ from bucketwheel.server.setting_kinds import (
     whole_number,
     whole_seconds,
 )
+from bucketwheel.server.urls import ServiceUrl
 
 T = TypeVar("T")
 
@@ -80,8 +83,8 @@ class Declaration:
         try:
             return self.kind.parse(value)
         except ValueError:
-            shown = without_password(repr(value))
-            raise SettingError(f"{source} must be {self.kind.expected}, not {shown}.") from None
+            shown = "" if self.kind.is_secret else f", not {without_password(repr(value))}"
+            raise SettingError(f"{source} must be {self.kind.expected}{shown}.") from None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,6 +97,12 @@ class Settings:
     )
     data_dir: Path | None = OPERATING.setting(
         None, PATH, "Folder to make, lock and keep data in; the command uses ./bucketwheel-data."
+    )
+    store: ServiceUrl | None = OPERATING.setting(
+        None, POSTGRESQL_URL, "Write readings to this PostgreSQL database, in place of readings.db."
+    )
+    keep: float | None = OPERATING.setting(
+        None, LIFETIME, "Delete readings that are older than this, such as 400d."
     )
     admin_port: int | None = OPERATING.setting(
         None, whole_number(0, 65535), "Also serve the admin API on this TCP port, with a token."
@@ -329,6 +338,8 @@ class AllSettings(ChangeableSettings, total=False):
     host: str
     port: int | str
     data_dir: Path | str | None
+    store: ServiceUrl | str | None
+    keep: float | str | None
     admin_port: int | str | None
     admin_host: str
     job_threads: int | str

@@ -9,7 +9,7 @@ import fcntl
 import os
 import sqlite3
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import (
     AbstractContextManager,
     ExitStack,
@@ -72,10 +72,13 @@ def write_lock(path: Path, is_shared: bool) -> Iterator[AbstractContextManager[N
         yield WriteLock(withhold(file).fileno())
 
 
-def open_durable(path: Path, schema: str, version: int, table: str) -> sqlite3.Connection:
+def open_durable(
+    path: Path, schema: str, version: int, table: str, *, upgrades: Mapping[int, str] | None = None
+) -> sqlite3.Connection:
     """Return a connection on which each statement is a durable transaction of its own.
 
-    A new file is given the schema, of which `table` is any table.
+    A new file is given the schema, of which `table` is any table. An older one is given the script
+    that `upgrades` has for its version. Each is one transaction, so a crash leaves all or none.
     """
     with explained(path), ExitStack() as on_failure:
         # SQLite would create it readable by all. It gives the -wal and -shm this file's mode.
@@ -89,8 +92,9 @@ def open_durable(path: Path, schema: str, version: int, table: str) -> sqlite3.C
         on_failure.callback(database.close)
         found = checked_version(database, path, version)
         database.executescript(PRAGMAS)
-        if found == 0:
-            database.executescript(f"BEGIN; {schema} PRAGMA user_version = {version}; COMMIT;")
+        if found < version:
+            script = (upgrades or {})[found] if found else schema
+            database.executescript(f"BEGIN; {script} PRAGMA user_version = {version}; COMMIT;")
         # SQLite opens a file that it cannot write to without complaint. Find out now.
         database.execute(f"DELETE FROM {table} WHERE 0")
         on_failure.pop_all()

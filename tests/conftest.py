@@ -100,7 +100,23 @@ def etcd(shared_etcd):
     return shared_etcd.settings()
 
 
+@pytest.fixture(scope="session")
+def shared_postgres():
+    """One server, for tests that do it no harm."""
+    from support.postgres import Postgres
+
+    with Postgres() as running:
+        yield running
+
+
+@pytest.fixture
+def postgres_url(shared_postgres):
+    """That of an empty schema which no other test has."""
+    return shared_postgres.new_url()
+
+
 def pytest_terminal_summary(terminalreporter):
+    from support import postgres
     from support.etcd import MISSING
 
     skipped = terminalreporter.stats.get("skipped", [])
@@ -108,5 +124,11 @@ def pytest_terminal_summary(terminalreporter):
         terminalreporter.write_line(
             f"{MISSING}, so coordination was tested only in memory ({count} skipped). "
             "Install etcd, or on Debian run .ci/install-etcd.",
+            yellow=True,
+        )
+    if count := sum(postgres.MISSING in str(report.longrepr) for report in skipped):
+        terminalreporter.write_line(
+            f"{postgres.MISSING} ({count} skipped). "
+            "Install it, or on Debian run .ci/install-server postgresql initdb.",
             yellow=True,
         )

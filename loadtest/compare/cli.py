@@ -28,12 +28,12 @@ from bucketwheel.loadtest.compare.recommendation import judge
 from bucketwheel.loadtest.compare.report import Report
 from bucketwheel.loadtest.compare.results import CannotCompare
 from bucketwheel.loadtest.compare.rounds import Announce, hold, preflighted
-from bucketwheel.loadtest.extras import MissingExtra, require
 from bucketwheel.loadtest.launch import LaunchError
 from bucketwheel.loadtest.load import DEVICE, Load, for_device
 from bucketwheel.server.app import App
 from bucketwheel.server.cli.figures import counted
 from bucketwheel.server.errors import StartupError
+from bucketwheel.server.extras import MissingExtra, require
 from bucketwheel.server.logs import printable
 from bucketwheel.server.process.loading import load_app
 

@@ -1,9 +1,11 @@
 """One reading, as an app puts it and as a store gives it back. No I/O."""
 
+import base64
 from time import time as time_now
 from typing import Any
 
 from msgspec import Struct, field
+from msgspec.structs import asdict
 
 
 class Reading(Struct, gc=False):
@@ -25,3 +27,22 @@ class Reading(Struct, gc=False):
     """In Unix seconds, by the server's clock."""
     id: int | None = None
     """The store gives it."""
+
+
+def as_json(reading: Reading) -> dict[str, Any]:
+    """Every field. A payload that is not text is null, and its bytes are in payload_base64."""
+    first = dict.fromkeys(["id", "device", "received_at", "payload"])  # Fixes the keys' order.
+    fields: dict[str, Any] = first | asdict(reading)
+    if isinstance(payload := stored_payload(reading.payload), str):
+        return fields | {"payload": payload}
+    return fields | {"payload": None, "payload_base64": base64.b64encode(payload).decode()}
+
+
+def stored_payload(payload: bytes | str) -> bytes | str:
+    """Text if it is UTF-8 without NUL, so that SQLite's own tools show all of it. Else bytes."""
+    if isinstance(payload, str):
+        return payload.encode() if "\0" in payload else payload
+    try:
+        return payload if 0 in payload else payload.decode()
+    except UnicodeDecodeError:
+        return payload

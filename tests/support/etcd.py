@@ -8,17 +8,14 @@ import json
 import os
 import shutil
 import signal
-import socket
 import ssl
 import subprocess
-import sys
 import uuid
-
-import pytest
 
 from bucketwheel.server.cluster.store import etcd as etcd_package
 from support import certificates
 from support.relay import Relay
+from support.servers import require_server, reserve_port
 from support.waiting import PATIENCE, eventually
 
 MISSING = "etcd is not on the PATH"
@@ -27,11 +24,7 @@ ROOT = "root:battery-staple"
 
 
 def require_etcd():
-    """Skip the test where there is no etcd, or with REQUIRE_ETCD=1 fail it."""
-    if not shutil.which("etcd"):
-        if os.environ.get("REQUIRE_ETCD") == "1":
-            pytest.fail(f"{MISSING}, and REQUIRE_ETCD is set", pytrace=False)
-        pytest.skip(MISSING)
+    require_server(shutil.which("etcd"), MISSING)
 
 
 @functools.cache
@@ -168,9 +161,9 @@ class Member:
     def __init__(self, etcd, name):
         self.name, self._etcd, self._process = name, etcd, None
         self._is_frozen = False
-        self.port = self._reserve_port()
+        self.port = reserve_port(etcd.cleanup)
         self.url = f"{'https' if etcd.tls else 'http'}://127.0.0.1:{self.port}"
-        self.peer_url = self._own_peer_url = f"http://127.0.0.1:{self._reserve_port()}"
+        self.peer_url = self._own_peer_url = f"http://127.0.0.1:{reserve_port(etcd.cleanup)}"
         self.data_dir, self._log = etcd.folder / name, etcd.folder / f"{name}.log"
         if etcd.isolable:
             self.relay = etcd.cleanup.enter_context(Relay(self._own_peer_url))
@@ -249,16 +242,6 @@ class Member:
             return self.call_as_root("maintenance/status", {})
         except (OSError, http.client.HTTPException):
             return {}
-
-    def _reserve_port(self):
-        """On Linux it stays bound, so that nobody else is given it while the member is down."""
-        holder = self._etcd.cleanup.enter_context(socket.socket())
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind(("127.0.0.1", 0))
-        port = holder.getsockname()[1]
-        if sys.platform != "linux":
-            holder.close()
-        return port
 
 
 def encoded(text):

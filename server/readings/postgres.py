@@ -1,0 +1,220 @@
+"""The table `readings` in PostgreSQL, which --store and forwarding both write.
+
+Importing this imports psycopg, so call extras.require_psycopg() first. Every function blocks.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from itertools import repeat
+from typing import Any
+
+import psycopg
+from psycopg.conninfo import conninfo_to_dict
+
+from bucketwheel.fastcore.errors import BadRecord
+from bucketwheel.server.errors import StartupError
+from bucketwheel.server.readings.columns import checked_columns
+from bucketwheel.server.readings.reading import Reading
+from bucketwheel.server.urls import ServiceUrl
+
+Database = psycopg.Connection[tuple[Any, ...]]
+
+SCHEMA_VERSION = 1
+SCHEMA_LOCK = 0x6275636B_00000001  # An advisory lock's number. Its first half spells "buck".
+REFUSALS_OF_DATA = ("22", "23")  # SQLSTATE classes: a bad value, and a broken constraint.
+EPOCH = 946_684_800  # PostgreSQL counts from the year 2000.
+
+# A server that has vanished is noticed in about 20 s. The URL's own options outrank these.
+CONNECTION_DEFAULTS = {
+    "connect_timeout": "5",
+    "keepalives_idle": "5",
+    "keepalives_interval": "5",
+    "keepalives_count": "3",
+    "tcp_user_timeout": "20000",
+    "fallback_application_name": "bucketwheel",
+}
+
+# seq orders the table. A forwarded row brings its source and id; any other has its seq as its id.
+SCHEMA = f"""
+CREATE TABLE readings (
+    seq bigserial PRIMARY KEY,
+    id bigint NOT NULL DEFAULT currval('readings_seq_seq'),
+    received_at timestamptz NOT NULL,
+    time timestamptz,
+    latitude float8,
+    longitude float8,
+    source text,
+    device text COLLATE "C" NOT NULL,
+    protocol text,
+    kind text,
+    data jsonb,
+    payload bytea NOT NULL
+);
+CREATE INDEX readings_by_device ON readings (device, seq);
+CREATE INDEX readings_by_time ON readings (received_at);
+CREATE TABLE readings_format (version integer NOT NULL);
+INSERT INTO readings_format VALUES ({SCHEMA_VERSION});
+"""
+
+
+class PostgresError(StartupError):
+    """psycopg's error on one line, with no password. The connection may be of no more use."""
+
+
+@contextmanager
+def explained(url: ServiceUrl) -> Iterator[None]:
+    try:
+        yield
+    except psycopg.Error as error:
+        raise PostgresError(f"Cannot use {url}: {url.scrub(_cause(error))}") from None
+
+
+def _cause(error: psycopg.Error) -> str:
+    return " ".join((error.diag.message_primary or str(error)).split())
+
+
+def connect(url: ServiceUrl) -> Database:
+    """Not in autocommit, and with no transaction open. Raises StartupError."""
+    with explained(url), ExitStack() as on_failure:
+        login = {"user": url.user, "password": url.password(), "client_encoding": "UTF8"}
+        options: dict[str, Any] = CONNECTION_DEFAULTS | conninfo_to_dict(url.without_login)
+        options |= {name: value for name, value in login.items() if value is not None}
+        # No prepared statements: a pooler may not keep them, and a plan depends on its values.
+        database = psycopg.connect(prepare_threshold=None, **options)
+        on_failure.callback(database.close)
+        # With this off, a crash would lose commits that had been acknowledged.
+        database.execute(
+            "SELECT set_config('synchronous_commit', 'on', false) "
+            "WHERE current_setting('synchronous_commit') = 'off'"
+        )
+        database.commit()
+        on_failure.pop_all()
+        return database
+
+
+def create_table(database: Database, url: ServiceUrl) -> None:
+    """Make it unless it is there, and commit. Raises StartupError."""
+    with explained(url):
+        database.execute("SELECT pg_advisory_xact_lock(%s)", [SCHEMA_LOCK])
+        if not has_table(database, url):
+            database.execute(SCHEMA)
+        database.commit()
+
+
+def has_table(database: Database, url: ServiceUrl) -> bool:
+    """Raises StartupError for one that is another program's, or of a later format."""
+    # A query, since to_regclass() may answer from a cache that is older than our lock.
+    tables = database.execute(
+        "SELECT relname FROM pg_class "
+        "WHERE relname IN ('readings', 'readings_format') AND pg_table_is_visible(oid)"
+    ).fetchall()
+    if len(tables) == 1:
+        raise StartupError(
+            f"{url} has only one of the tables readings and readings_format, so it is not "
+            "Bucketwheel's. Rename or drop it, or choose another database."
+        )
+    for (version,) in database.execute("SELECT version FROM readings_format") if tables else ():
+        if version > SCHEMA_VERSION:
+            raise StartupError(
+                f"The readings in {url} have format {version}, and this Bucketwheel knows formats "
+                f"up to {SCHEMA_VERSION}. Upgrade Bucketwheel, or choose another database."
+            )
+    return bool(tables)
+
+
+@contextmanager
+def refusals_as_bad_records() -> Iterator[None]:
+    """Put it around a commit too, which is where a deferred constraint is checked."""
+    try:
+        yield
+    except UnicodeEncodeError as error:
+        raise BadRecord(str(error)) from None
+    except psycopg.Error as error:
+        # psycopg itself raises DataError, with no SQLSTATE, for a NUL in text.
+        if isinstance(error, psycopg.DataError) or (error.sqlstate or "")[:2] in REFUSALS_OF_DATA:
+            raise BadRecord(_cause(error)) from None
+        raise
+
+
+def copy_readings(
+    database: Database, readings: Sequence[Reading], source: str | None = None
+) -> None:
+    """Add them to the open transaction. With a source, they keep their ids.
+
+    Raises BadRecord or psycopg.Error. After either, roll back or close.
+    """
+    columns = checked_columns(readings)
+    with refusals_as_bad_records():
+        # Times and JSON are sent as their binary forms, which costs less than psycopg's objects.
+        sent: dict[str, tuple[str, Any]] = {
+            "device": ("text", columns.device),
+            "protocol": ("text", columns.protocol),
+            "kind": ("text", columns.kind),
+            "received_at": ("int8", _microseconds(columns.received_at)),
+            "time": ("int8", _microseconds(columns.time)),
+            "latitude": ("float8", columns.latitude),
+            "longitude": ("float8", columns.longitude),
+            "data": ("text", [text and f"\1{text}" for text in columns.data]),
+            "payload": (
+                "bytea",
+                [x.encode() if isinstance(x, str) else x for x in columns.payload],
+            ),
+        }
+        if source is not None:
+            sent["source"] = "text", repeat(source, len(readings))
+            sent["id"] = "int8", [reading.id for reading in readings]
+        statement = f"COPY readings ({', '.join(sent)}) FROM STDIN (FORMAT BINARY)"
+        with database.cursor() as cursor, cursor.copy(statement) as copy:
+            copy.set_types([type for type, _ in sent.values()])
+            for row in zip(*(values for _, values in sent.values()), strict=True):
+                copy.write_row(row)
+
+
+def _microseconds(times: Sequence[float | None]) -> list[int | None]:
+    return [None if each is None else round((each - EPOCH) * 1e6) for each in times]
+
+
+class PostgresStore:
+    """What --store writes to. It connects again after any failure. For one thread at a time."""
+
+    def __init__(self, url: ServiceUrl) -> None:
+        self.url = url
+        self._database: Database | None = None
+
+    def open(self) -> Database:
+        """Raises StartupError."""
+        if self._database is None:
+            with ExitStack() as on_failure:
+                on_failure.callback((database := connect(self.url)).close)
+                create_table(database, self.url)
+                on_failure.pop_all()
+            self._database = database
+        return self._database
+
+    def close(self) -> None:
+        database, self._database = self._database, None
+        if database is not None:
+            database.close()
+
+    def write(self, readings: list[Reading]) -> None:
+        """Return once they are committed. After a lost link they may be, although it raises."""
+        with self.transaction() as database:
+            copy_readings(database, readings)
+
+    @contextmanager
+    def transaction(self) -> Iterator[Database]:
+        database = self.open()
+        try:
+            with explained(self.url):
+                try:
+                    with refusals_as_bad_records():
+                        yield database
+                        database.commit()
+                except BadRecord:
+                    database.rollback()
+                    raise
+        except BadRecord:
+            raise
+        except BaseException:
+            self.close()
+            raise

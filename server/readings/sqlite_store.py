@@ -1,0 +1,275 @@
+"""readings.db: its format, its writer, and a reader that works while other processes write.
+
+Ids are committed in rising order and never used twice, so a reader can resume from the last it saw.
+That no longer holds once an older copy of the file is put back. So the ids have a `source`, and a
+file that was copied or restored gives the ids that it adds from then on a new one.
+"""
+
+import os
+import secrets
+import sqlite3
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from bucketwheel.fastcore.errors import BadRecord
+from bucketwheel.server.errors import StartupError
+from bucketwheel.server.readings.columns import checked_columns
+from bucketwheel.server.readings.reading import Reading, stored_payload
+from bucketwheel.server.storage import (
+    DatabaseFiles,
+    checked_version,
+    explained,
+    file_id,
+    open_durable,
+    write_lock,
+)
+
+DATABASE_FILE = "readings.db"
+SCHEMA_VERSION = 2
+PAGE_BYTES = 2**20
+LARGEST_ID = 2**63 - 1
+
+# AUTOINCREMENT: an id is never used twice, even after rows are deleted. payload has no type, so
+# SQLite converts neither text nor blob.
+FORMAT_1 = """
+CREATE TABLE readings (
+    id INTEGER PRIMARY KEY AUTOINCREMENT,
+    device TEXT NOT NULL,
+    received_at REAL NOT NULL,
+    payload NOT NULL
+);
+"""
+# Adding a column changes only the schema, so this takes no longer for a large file.
+FORMAT_1_TO_2 = """
+ALTER TABLE readings ADD COLUMN protocol TEXT;
+ALTER TABLE readings ADD COLUMN kind TEXT;
+ALTER TABLE readings ADD COLUMN time REAL;
+ALTER TABLE readings ADD COLUMN latitude REAL;
+ALTER TABLE readings ADD COLUMN longitude REAL;
+ALTER TABLE readings ADD COLUMN data TEXT;
+CREATE TABLE sources (
+    number INTEGER PRIMARY KEY,
+    source TEXT NOT NULL,
+    after_id INTEGER NOT NULL,
+    inode TEXT
+);
+CREATE TABLE segments (
+    segment INTEGER PRIMARY KEY,
+    earliest REAL,
+    latest REAL
+);
+CREATE TABLE segment_devices (
+    segment INTEGER NOT NULL,
+    device TEXT NOT NULL,
+    offsets TEXT NOT NULL,
+    PRIMARY KEY (segment, device)
+) WITHOUT ROWID;
+"""
+# By format, in the order of Reading's fields.
+SELECTED = {
+    1: "device, payload, NULL, NULL, NULL, NULL, NULL, NULL, received_at, id",
+    2: "device, payload, protocol, kind, time, latitude, longitude, data, received_at, id",
+}
+LAST_ID_GIVEN = "SELECT coalesce(max(seq), 0) FROM sqlite_sequence WHERE name = 'readings'"
+
+
+class SqliteStore:
+    """The writing side. Any thread may call it, and other processes may write too."""
+
+    def __init__(self, path: Path, *, is_shared: bool = False) -> None:
+        """It touches no file until open() or write(). `is_shared`: other processes write too."""
+        self.path = path
+        self._is_shared = is_shared
+        self._lock = threading.Lock()  # Guards the rest.
+        self._opened = ExitStack()
+        self._database: sqlite3.Connection | None = None
+
+    @property
+    def is_open(self) -> bool:
+        return self._database is not None
+
+    def open(self) -> None:
+        """Make or migrate the file. Raises StartupError."""
+        with self._lock:
+            self._open()
+
+    def close(self) -> None:
+        with self._lock, self._opened:
+            if self._database is not None:
+                with self._write_lock:
+                    self._files.checkpoint_if_moved()
+                    self._database.close()
+                self._database = None
+
+    def write(self, readings: list[Reading]) -> None:
+        """Return once they are all on disk, in this order. Only BadRecord blames the data."""
+        try:
+            inserts = list(_inserts(readings))
+            with self.writing() as database:
+                if len(inserts) > 1:  # A lone statement is a transaction already.
+                    database.execute("BEGIN IMMEDIATE")
+                for statement, values in inserts:
+                    database.execute(statement, values)
+        except (UnicodeEncodeError, sqlite3.DataError, sqlite3.IntegrityError) as error:
+            raise BadRecord(str(error)) from None
+
+    @contextmanager
+    def writing(self) -> Iterator[sqlite3.Connection]:
+        """With every other writer kept out. It ends a transaction that the block begins."""
+        with self._lock:
+            database = self._open()
+            with self._write_lock:
+                self._files.check()
+                with database:
+                    yield database
+
+    def save_if_moved(self) -> None:
+        """For a store that is idle. See DatabaseFiles.checkpoint_if_moved."""
+        with self._lock:
+            if self._database is not None:
+                with self._write_lock:
+                    self._files.checkpoint_if_moved()
+
+    def renew_source(self) -> None:
+        """For whoever finds that this file is an older copy: a position is past its newest id."""
+        with explained(self.path), self.writing() as database:
+            _add_source(database, self.path)
+
+    def _open(self) -> sqlite3.Connection:
+        if self._database is not None:
+            return self._database
+        with ExitStack() as opened:
+            self._write_lock = opened.enter_context(write_lock(self.path, self._is_shared))
+            with self._write_lock, explained(self.path):
+                database = open_durable(
+                    self.path,
+                    FORMAT_1 + FORMAT_1_TO_2,
+                    SCHEMA_VERSION,
+                    "readings",
+                    upgrades={1: FORMAT_1_TO_2},
+                )
+                opened.callback(database.close)
+                latest = database.execute("SELECT inode FROM sources ORDER BY number DESC LIMIT 1")
+                if latest.fetchall() != [(_inode(self.path),)]:
+                    _add_source(database, self.path)
+                self._files = DatabaseFiles(database, self.path)
+            self._opened, self._database = opened.pop_all(), database
+        return database
+
+
+def _inserts(readings: list[Reading]) -> Iterator[tuple[str, list[object]]]:
+    """Few statements, since executemany would give up the GIL and queue for it at every row."""
+    columns = checked_columns(readings)
+    columns = columns._replace(payload=list(map(stored_payload, columns.payload)))
+    width = len(columns)
+    values: list[object] = [None] * (width * len(readings))
+    for place, column in enumerate(columns):
+        values[place::width] = column
+    step = 3000 * width
+    for start in range(0, len(values), step):
+        some = values[start : start + step]
+        rows = ",".join([f"({','.join('?' * width)})"] * (len(some) // width))
+        yield f"INSERT INTO readings ({','.join(columns._fields)}) VALUES {rows}", some
+
+
+def _inode(path: Path) -> str:
+    """As text, since it may not fit a signed integer. A disk's number can change at a boot."""
+    return str(os.stat(path).st_ino)
+
+
+def _add_source(database: sqlite3.Connection, path: Path) -> None:
+    database.execute(
+        f"INSERT INTO sources (source, after_id, inode) VALUES (?, ({LAST_ID_GIVEN}), ?)",
+        [secrets.token_hex(8), _inode(path)],
+    )
+
+
+def mark_as_backup(copy: sqlite3.Connection) -> None:
+    """Each time this copy is restored it gets a new source, even if it lands on the same inode."""
+    if copy.execute("PRAGMA user_version").fetchone()[0] >= 2:
+        with copy:
+            copy.execute("UPDATE sources SET inode = NULL")
+
+
+class SqliteReader:
+    """Reads a bounded page at a time, with no transaction open between calls.
+
+    So a consumer that stalls neither fills memory nor keeps SQLite's log from being reused. One
+    thread at a time may use it. Each method raises StartupError if the file cannot be read.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with explained(path):
+            if not path.exists():
+                raise StartupError(
+                    f"There is no {path}. Run bucketwheel serve first, "
+                    "or name its folder with --data-dir."
+                )
+            self._database = sqlite3.connect(
+                f"{path.absolute().as_uri()}?mode=ro", uri=True, check_same_thread=False
+            )
+        self._file_id = file_id(path)
+
+    def close(self) -> None:
+        self._database.close()
+
+    @property
+    def version(self) -> int:
+        """0 while a server has made the file, and not yet its tables."""
+        if file_id(self.path) != self._file_id:
+            raise StartupError(f"{self.path} was moved, removed or replaced while it was read.")
+        with explained(self.path):
+            return checked_version(self._database, self.path, SCHEMA_VERSION)
+
+    @property
+    def source(self) -> str:
+        """The store's id. It is empty until a server of this format has opened the file."""
+        return self.source_of(LARGEST_ID)
+
+    def source_of(self, id: int) -> str:
+        """That of the store which gave the id. A restored reading keeps the one it had."""
+        sources = self.sources()
+        return next((x for x in sources if id <= sources[x]), "")
+
+    def sources(self) -> dict[str, int]:
+        """Each source that the store has had, oldest first, with the last id that it covers.
+
+        A position P in one of them is min(P, that id) here. Under any other source it is 0.
+        """
+        if self.version < 2:
+            return {}
+        rows = self.rows("SELECT source, after_id FROM sources ORDER BY number")
+        ends = [after_id for _, after_id in rows[1:]] + [LARGEST_ID]
+        return dict(zip((source for source, _ in rows), ends, strict=False))
+
+    def newest_id(self) -> int:
+        """The last that was given, even if its reading has been deleted. 0 if none was."""
+        return int(self.rows(LAST_ID_GIVEN)[0][0]) if self.version else 0
+
+    def after(self, id: int, most: int) -> list[Reading]:
+        """The next readings, oldest first: up to `most`, and little more than PAGE_BYTES."""
+        return self.page("id > ?", [id], most)
+
+    def page(self, where: str, values: Sequence[object], most: int) -> list[Reading]:
+        if not (version := self.version):
+            return []
+        page, size = [], 0
+        query = f"SELECT {SELECTED[version]} FROM readings WHERE {where} ORDER BY id LIMIT {most:d}"
+        with explained(self.path), closing(self._database.execute(query, values)) as rows:
+            for row in rows:
+                page.append(reading := Reading(*row))
+                if (data := row[7]) is not None:
+                    reading.data = msgspec.json.decode(data)
+                if (size := size + len(reading.payload) + len(data or "")) >= PAGE_BYTES:
+                    break
+        return page
+
+    def rows(self, query: str, values: Sequence[object] = ()) -> list[Any]:
+        with explained(self.path):
+            return self._database.execute(query, values).fetchall()
