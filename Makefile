@@ -111,8 +111,8 @@ test-free-threaded: $(FREE_THREADED)
 
 .PHONY: bench bench-free-threaded
 test test-slow lint bench: $(VENV)/.extra-bench $(VENV)/.extra-charts
-# Not part of the extra `test`, since psycopg has no binary wheel for 3.14t.
-test test-slow lint: $(VENV)/.extra-postgres
+# Not part of the extra `test`, which 3.14t must be able to install: psycopg has no wheel for it.
+test test-slow lint: $(VENV)/.extra-postgres $(VENV)/.extra-mqtt $(VENV)/.extra-kafka
 
 bench: build
 	$(BIN)/python -m bucketwheel.loadtest.benchmarks $(ARGS)

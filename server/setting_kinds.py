@@ -145,6 +145,23 @@ def _postgresql_url(value: object) -> ServiceUrl:
     return url
 
 
+def _targets(value: object) -> tuple[ServiceUrl | str, ...]:
+    """Spaces part them in one text, and not commas, which a URL may have."""
+    items = value if isinstance(value, list | tuple) else _text(value).split()
+    return tuple(dict.fromkeys(map(_target, items)))
+
+
+def _target(value: object) -> ServiceUrl | str:
+    if not isinstance(value, ServiceUrl):
+        module, _, function = (text := _text(value)).partition(":")
+        if all(part.isidentifier() for part in [*module.split("."), function]):
+            return text
+        value = ServiceUrl(text)
+    if value.scheme not in ("postgresql", "postgres", "mqtt", "mqtts", "kafka", "http", "https"):
+        raise ValueError(value)
+    return value
+
+
 def _word(value: object) -> str:
     word = str(value) if type(value) is int else _text(value)
     if not re.fullmatch(r"[A-Za-z0-9][\w.-]{0,99}", word, re.ASCII):
@@ -198,6 +215,14 @@ POSTGRESQL_URL = Kind(
     is_secret=True,
 )
 SWITCH = Kind("", "true or false", _switch, flag_type=bool)
+TARGETS = Kind(
+    "URL",
+    "module:function, or a URL that begins with postgresql://, mqtt[s]://, kafka:// or http[s]://, "
+    "with one password at most, and with any / ? # or @ in a password or an option percent-encoded",
+    _targets,
+    flag_type=list[str],
+    is_secret=True,
+)
 TEXT = Kind("NAME", "a name", _text)
 URLS = Kind(
     "URL,URL,...",

@@ -29,6 +29,7 @@ from bucketwheel.server.setting_kinds import (
     PATH,
     POSTGRESQL_URL,
     SWITCH,
+    TARGETS,
     TEXT,
     URLS,
     WORD,
@@ -100,6 +101,9 @@ class Settings:
     )
     store: ServiceUrl | None = OPERATING.setting(
         None, POSTGRESQL_URL, "Write readings to this PostgreSQL database, in place of readings.db."
+    )
+    forward: tuple[ServiceUrl | str, ...] | None = OPERATING.setting(
+        None, TARGETS, "Send each reading on to this URL or module:function. May be repeated."
     )
     keep: float | None = OPERATING.setting(
         None, LIFETIME, "Delete readings that are older than this, such as 400d."
@@ -281,7 +285,21 @@ class Settings:
             if self.tls_cert is None and getattr(self, name):
                 flag = f"--{name.replace('_', '-')}"
                 raise SettingError(f"{flag} needs --tls-cert, or nothing would be encrypted.")
+        self._check_forward()
         self._check_etcd()
+
+    def _check_forward(self) -> None:
+        if self.forward and self.store:
+            raise SettingError(
+                "--forward and --store cannot be used together: forwarding follows the ids of "
+                "readings.db. To have both, give the database to --forward too."
+            )
+        names = [str(each) for each in self.forward or ()]
+        if twice := next((name for name in names if names.count(name) > 1), None):
+            raise SettingError(
+                f"--forward names {twice} twice. A target is known by its URL without "
+                "credentials, so remove one, or make them differ in something else."
+            )
 
     def _check_etcd(self) -> None:
         schemes = {url.partition(":")[0] for url in self.etcd or ()}
@@ -339,6 +357,7 @@ class AllSettings(ChangeableSettings, total=False):
     port: int | str
     data_dir: Path | str | None
     store: ServiceUrl | str | None
+    forward: Sequence[ServiceUrl | str] | None
     keep: float | str | None
     admin_port: int | str | None
     admin_host: str
