@@ -58,7 +58,7 @@ class ForwardingState:
     def figures(self) -> list[dict[str, Any]]:
         figures = []
         for target in self.positions.targets().values():
-            backlog, lag = self._backlog(target)
+            backlog, lag = self.backlog(target)
             figures.append(
                 {
                     "target": target.name,
@@ -85,7 +85,7 @@ class ForwardingState:
             )
         return rows[0][0] if rows else None
 
-    def _backlog(self, target: SavedTarget) -> tuple[int, float]:
+    def backlog(self, target: SavedTarget) -> tuple[int, float]:
         """How many readings wait, and for how many seconds the first of them has."""
         with self._lock:
             # The store may have been replaced since a server last ran.
@@ -96,7 +96,7 @@ class ForwardingState:
         return 0, 0.0
 
     def _refuse_if_behind(self, target: SavedTarget) -> None:
-        if count := self._backlog(target)[0] + target.set_aside:
+        if count := self.backlog(target)[0] + target.set_aside:
             drop = shlex.join(["drop", target.name, "--data-dir", str(self._folder)])
             raise StartupError(
                 f"{target.name} has yet to get {count:,} of the stored readings, and --forward no "
