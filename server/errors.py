@@ -40,7 +40,7 @@ def without_password(typed: str) -> str:
     It need not parse as a URL, and a password may hold any character, so all up to the last @ goes.
     """
     if ":" not in typed:
-        return typed
+        return re.sub(r"(?is)(password\s*=).*", r"\1***", typed)  # As in libpq's other form.
     scheme = found[0] if (found := re.match(r"[^:@?]*://", typed)) else ""
     address, has_query, query = typed.removeprefix(scheme).partition("?")
     if "@" in query:  # Either side of the ? may be the password.

@@ -73,7 +73,13 @@ def write_lock(path: Path, is_shared: bool) -> Iterator[AbstractContextManager[N
 
 
 def open_durable(
-    path: Path, schema: str, version: int, table: str, *, upgrades: Mapping[int, str] | None = None
+    path: Path,
+    schema: str,
+    version: int,
+    table: str,
+    *,
+    upgrades: Mapping[int, str] | None = None,
+    cached_statements: int = 0,
 ) -> sqlite3.Connection:
     """Return a connection on which each statement is a durable transaction of its own.
 
@@ -85,9 +91,9 @@ def open_durable(
         with suppress(FileExistsError):
             Path(os.path.realpath(path)).touch(0o600, exist_ok=False)
         make_database_private(path)
-        # No statement cache: a cached INSERT would keep its last payloads in memory.
+        # No statement cache by default: a cached INSERT would keep its last payloads in memory.
         database = sqlite3.connect(
-            path, isolation_level=None, check_same_thread=False, cached_statements=0
+            path, isolation_level=None, check_same_thread=False, cached_statements=cached_statements
         )
         on_failure.callback(database.close)
         found = checked_version(database, path, version)

@@ -9,7 +9,8 @@ from cyclopts import App, CycloptsError
 # Where each command is, what it does, and an example of its arguments.
 COMMANDS = [
     ("server.cli.serve:serve", "Run your app, or the collector.", "app.py --paradigm thread-pool"),
-    ("server.cli.readings:readings", "Show what the collector has stored.", "meter-1 --follow"),
+    ("server.cli.readings:readings", "Show the stored readings.", "'meter-*' --since 2h --csv"),
+    ("server.cli.backup:backup", "Copy the data folder while it serves.", "fleet.tar"),
     ("server.cli.status:status", "Show how a running server is doing.", "--json"),
     ("server.cli.top:top", "Watch a running server.", "--interval 500ms"),
     ("server.cli.status:cluster", "List the nodes of a cluster.", "--etcd http://127.0.0.1:2379"),

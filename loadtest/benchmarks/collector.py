@@ -12,8 +12,8 @@ from pathlib import Path
 
 from bucketwheel.loadtest.launch import launch_server
 from bucketwheel.loadtest.load import Load, drive
-from bucketwheel.server.collector import DATABASE_FILE
-from bucketwheel.server.collector.database import ReadingsReader, Writer
+from bucketwheel.server import Reading
+from bucketwheel.server.readings.sqlite_store import DATABASE_FILE, SqliteReader, SqliteStore
 
 LINE = b"temperature=21.5 humidity=40 battery=3.71"
 ROUNDS = 3
@@ -21,13 +21,14 @@ ROUNDS = 3
 
 def commit_milliseconds() -> float:
     times = []
-    with tempfile.TemporaryDirectory(dir=".") as folder:
-        writer = Writer(Path(folder, DATABASE_FILE))
-        with writer.running():
-            for _ in range(500):
-                start = time.perf_counter()
-                writer.append("m", [LINE])
-                times.append(time.perf_counter() - start)
+    with (
+        tempfile.TemporaryDirectory(dir=".") as folder,
+        closing(SqliteStore(Path(folder, DATABASE_FILE))) as store,
+    ):
+        for _ in range(500):
+            start = time.perf_counter()
+            store.write([Reading("m", LINE)])
+            times.append(time.perf_counter() - start)
     return statistics.median(times) * 1000
 
 
@@ -41,8 +42,8 @@ def lines_a_second(paradigm: str, devices: int, depth: int) -> float:
         launch_server(f"--paradigm={paradigm}", folder=folder) as server,
     ):
         result = drive(server.port, load)
-        with closing(ReadingsReader(Path(folder, DATABASE_FILE))) as reader:
-            stored = sum(1 for _ in reader.unread())
+        with closing(SqliteReader(Path(folder, DATABASE_FILE))) as reader:
+            stored = reader.rows("SELECT count(*) FROM readings")[0][0]
     if result.errors or stored < result.replies:
         raise RuntimeError(f"{result.replies:,} acknowledged, {stored:,} stored, {result.errors}")
     return result.rate

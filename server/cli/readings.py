@@ -1,20 +1,22 @@
-"""bucketwheel readings and token: the commands that belong to the collector."""
+"""bucketwheel readings, and the collector's bucketwheel token."""
 
-import base64
 import io
-import json as jsonlib
+import re
 import signal
 import sys
 import time
-from contextlib import closing
-from datetime import UTC, datetime
+from collections.abc import Iterator, Mapping
+from contextlib import closing, suppress
+from datetime import UTC, date, datetime
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from cyclopts import Parameter
 
 from bucketwheel.clients.flag_types import Switch
 from bucketwheel.clients.tokens import device_token, read_secret
+from bucketwheel.clients.units import SECONDS_IN, quantity
+from bucketwheel.server.cli.reading_formats import csv_lines, geojson_lines, json_lines, text_lines
 from bucketwheel.server.cli.sources import (
     given_settings,
     load_settings,
@@ -22,75 +24,160 @@ from bucketwheel.server.cli.sources import (
     setting_flags,
     short_errors,
 )
-from bucketwheel.server.collector import DATABASE_FILE
 from bucketwheel.server.collector.admission import ID_RULE, is_device_id
-from bucketwheel.server.collector.database import Reading, ReadingsReader
-from bucketwheel.server.errors import StartupError
+from bucketwheel.server.errors import StartupError, without_password
+from bucketwheel.server.extras import require_psycopg
 from bucketwheel.server.logs import printable
+from bucketwheel.server.readings.columns import TIMES
+from bucketwheel.server.readings.reading import Reading
+from bucketwheel.server.readings.search import Search, Selection, SqliteSearch
+from bucketwheel.server.readings.sqlite_store import DATABASE_FILE
+from bucketwheel.server.setting_kinds import whole_number
 
 POLL_SECONDS = 0.1
+DAY_SECONDS = 86_400
+DAYS_AGO = {"today": 0, "yesterday": 1}
 
 
-@setting_flags(["data_dir", "node_name"])
+@setting_flags(["data_dir", "node_name", "store"])
 def readings(
-    id: str | None = None,
+    glob: str | None = None,
     /,
     *,
+    since: Annotated[str | None, Parameter(metavar="WHEN")] = None,
+    until: Annotated[str | None, Parameter(metavar="WHEN")] = None,
+    last: Annotated[str | None, Parameter(metavar="N")] = None,
+    kind: str | None = None,
     follow: Annotated[bool, Parameter(alias="-f", negative=False)] = False,
     json: Switch = False,
+    csv: Switch = False,
+    geojson: Switch = False,
     config: Annotated[Path | None, Parameter(metavar="FILE.toml")] = None,
     **flags: str,
 ) -> None:
-    """Show what the collector has stored, oldest first. The server may be running.
+    """Show the stored readings, oldest first. The server may be running.
 
     Parameters
     ----------
-    id
-        Show only this device's readings.
+    glob
+        Only the device with this id or, if there is none, those that match it as a glob.
+    since
+        Only those received from then on: 2h (ago), 2026-03-01 or 2026-03-01T09:30, in UTC.
+    until
+        Only those received before then. A date includes its day.
+    last
+        Only the last so many of all that match.
+    kind
+        Only those of this kind, such as position or alarm.
     follow
         Then keep showing new readings, until Ctrl-C.
     json
         Print one JSON object on each line.
+    csv
+        Print CSV for a spreadsheet.
+    geojson
+        Print those that have a position, as GeoJSON.
     config
-        The server's config file, to take the data folder from.
+        The server's config file, to take the data folder or the store from.
     """
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # End quietly under `| head`, as cat does.
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
-    render = _as_json if json else _as_text
+        sys.stdout.reconfigure(encoding="utf-8" if csv else None, errors="backslashreplace")
+    lines = json_lines if json else csv_lines if csv else geojson_lines if geojson else text_lines
+    has_found = False
+
+    def found(search: Search, last: int | None) -> Iterator[Reading]:
+        nonlocal has_found
+        while True:
+            for reading in search.unread(last):
+                has_found = True
+                yield reading
+            if not follow:
+                return
+            last = None
+            sys.stdout.flush()
+            time.sleep(POLL_SECONDS)
 
     with short_errors():
-        data_dir = readings_folder(given_settings(flags, config))
-        with closing(ReadingsReader(data_dir / DATABASE_FILE, id)) as reader:
-            found = False
-            while True:
-                for reading in reader.unread():
-                    found = True
-                    print(render(reading))
-                if not follow:
-                    break
-                sys.stdout.flush()
-                time.sleep(POLL_SECONDS)
-    if not found:
-        whose = "" if id is None else f" from {printable(id)}"
-        print(f"No readings{whose} in {data_dir} yet.", file=sys.stderr)
+        if json + csv + geojson > 1:
+            raise StartupError("Give only one of --json, --csv and --geojson.")
+        if geojson and follow:
+            raise StartupError("--geojson prints one document, so it cannot --follow. Use --json.")
+        count = None if last is None else _count(last)
+        selection = _selection(glob, since, until, kind, needs_position=geojson)
+        given = given_settings(flags, config)
+        if "data_dir" in flags and "store" not in flags:  # A flag outranks the file's store.
+            given.pop("store", None)
+        search, where = _open(given, selection, follow)
+        with closing(search):
+            for line in lines(found(search, count)):
+                print(line)
+    if not has_found and count != 0:
+        whose = "" if glob is None else f" from {printable(glob)}"
+        ending = "yet" if selection == Selection(glob) else "match"
+        print(f"No readings{whose} in {where} {ending}.", file=sys.stderr)
 
 
-def _as_text(reading: Reading) -> str:
-    when = datetime.fromtimestamp(reading.received_at, UTC).isoformat(timespec="milliseconds")
-    if isinstance(reading.payload, bytes):
-        payload = reading.payload.decode("latin-1").encode("unicode_escape").decode()
-    else:
-        payload = printable(reading.payload.replace("\\", "\\\\"))
-    return f"{when.removesuffix('+00:00')}Z  {printable(reading.device)}  {payload}"
+def _open(given: Mapping[str, Any], selection: Selection, follow: bool) -> tuple[Search, object]:
+    if (url := given.get("store")) is None:
+        folder = readings_folder(given)
+        return SqliteSearch(folder / DATABASE_FILE, selection), folder
+    require_psycopg("--store")
+    from bucketwheel.server.readings.postgres_search import PostgresSearch
+
+    return PostgresSearch(url, selection, follows=follow), url
 
 
-def _as_json(reading: Reading) -> str:
-    fields = reading._asdict()
-    if isinstance(reading.payload, bytes):
-        fields |= {"payload": None, "payload_base64": base64.b64encode(reading.payload).decode()}
-    # Unlike msgspec, this escapes all but printable ASCII, so the C1 controls too.
-    return jsonlib.dumps(fields)
+def _count(typed: str) -> int:
+    kind = whole_number(0)
+    with suppress(ValueError):
+        if isinstance(count := kind.parse(typed), int):
+            return count
+    raise StartupError(f"--last must be {kind.expected}, not {typed!r}.")
+
+
+def _selection(
+    glob: str | None, since: str | None, until: str | None, kind: str | None, needs_position: bool
+) -> Selection:
+    if glob and re.match("postgres(ql)?://", glob):
+        raise StartupError(f"Put --store before {without_password(glob)}.")
+    if re.search(r"[\ud800-\udfff]", f"{glob}{kind}"):
+        raise StartupError("An id or a kind must be UTF-8, as every stored one is.")
+    now = time.time()
+    first = None if since is None else moment(since, "--since", now)
+    end = None if until is None else moment(until, "--until", now, is_end=True)
+    if first is not None and end is not None and first >= end:
+        raise StartupError(f"--since {since} is not before --until {until}. Swap them.")
+    return Selection(glob, first, end, kind, needs_position)
+
+
+def moment(typed: str, flag: str, now: float, *, is_end: bool = False) -> float:
+    """In Unix seconds. A whole day stands for its start or, if `is_end`, for its end."""
+    with suppress(ValueError, OverflowError):
+        if TIMES[0] <= (seconds := _moment(typed.strip().lower(), now, is_end)) <= TIMES[1]:
+            return seconds
+    raise StartupError(
+        f"{flag} must be a time ago such as 2h or 7d, a date such as 2026-03-01, or a time such as "
+        f"2026-03-01T09:30 (UTC) or 2026-03-01T09:30+02:00, not {typed!r}."
+    )
+
+
+def _moment(text: str, now: float, is_end: bool) -> float:
+    if text == "now":
+        return now
+    if text in DAYS_AGO:
+        return (now // DAY_SECONDS - DAYS_AGO[text] + is_end) * DAY_SECONDS
+    if re.fullmatch(r"\d{9,10}(\.\d*)?", text):  # As --json prints it.
+        return float(text)
+    with suppress(ValueError):
+        return ((date.fromisoformat(text) - date(1970, 1, 1)).days + is_end) * DAY_SECONDS
+    with suppress(ValueError):
+        when = datetime.fromisoformat(text.upper().removesuffix(" UTC"))
+        return when.replace(tzinfo=when.tzinfo or UTC).timestamp()
+    text = text.removesuffix("ago").strip().removeprefix("-")
+    if not text[-1:].isalpha():  # A number alone has no obvious unit.
+        raise ValueError(text)
+    return now - float(quantity(text, {**SECONDS_IN, "w": 7 * DAY_SECONDS}))
 
 
 @setting_flags(["device_secret_file"])

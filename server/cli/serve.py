@@ -27,7 +27,6 @@ from bucketwheel.server.cli.sources import (
     short_errors,
     with_defaults,
 )
-from bucketwheel.server.collector import DATABASE_FILE
 from bucketwheel.server.errors import PortTaken
 from bucketwheel.server.forks import on_stop_signals
 from bucketwheel.server.net.listeners import format_address, is_loopback
@@ -41,6 +40,7 @@ from bucketwheel.server.process.log_formats import (
     queue_stderr,
     say,
 )
+from bucketwheel.server.readings.sqlite_store import DATABASE_FILE
 from bucketwheel.server.server import Server
 from bucketwheel.server.settings import DECLARATIONS, Settings, own_name
 
@@ -227,11 +227,14 @@ def banner(app: str | None, settings: Settings, server: Listening, chose_port: b
     if app is not None:
         return "\n".join([*lines, f"Try, in another terminal: nc {host} {server.port}"])
     folder = "" if data_dir == DEFAULT_DATA_DIR else f" {folder_flag(data_dir)}"
+    store = settings.store or data_dir / DATABASE_FILE
+    if settings.store is not None:
+        folder = " --store URL"  # It may hold a password.
     address = f"--port {server.port}" + ("" if host == "127.0.0.1" else f" --host {host}")
     return "\n".join(
         [
             *lines,
-            f"Readings go to {data_dir / DATABASE_FILE}. Try, in another terminal:",
+            f"Readings go to {store}. Try, in another terminal:",
             f"  nc {host} {server.port}    # then type HELLO meter-1, and a reading on each line",
             f"  {_own_command()} readings{folder}",
             f"  {_own_command()} simulate {address} --devices 100 --rate 1 --seconds 5",

@@ -19,8 +19,8 @@ from cyclopts import Group, Parameter
 
 from bucketwheel.clients.admin import AdminClient, AdminError, NoServer, Refused
 from bucketwheel.paradigms.names import did_you_mean, nearest
-from bucketwheel.server.collector import DATABASE_FILE
 from bucketwheel.server.errors import SettingError, StartupError
+from bucketwheel.server.readings.sqlite_store import DATABASE_FILE
 from bucketwheel.server.setting_kinds import TEXT
 from bucketwheel.server.settings import (
     DECLARATIONS,
@@ -207,10 +207,13 @@ def server_folder(given: Mapping[str, Any]) -> Path:
     return (silent or candidates)[0]
 
 
-def readings_folder(given: Mapping[str, Any]) -> Path:
-    """Each node stores its own readings. Raises StartupError rather than guess between them."""
+def readings_folder(given: Mapping[str, Any], marker: str = DATABASE_FILE) -> Path:
+    """Each node stores its own readings. Raises StartupError rather than guess between them.
+
+    The folder is the one that has a file named `marker`.
+    """
     candidates = _candidates(given)
-    found = [folder for folder in candidates if (folder / DATABASE_FILE).exists()]
+    found = [folder for folder in candidates if (folder / marker).exists()]
     if len(found) > 1:
         choices = ", ".join(map(folder_flag, found))
         raise StartupError(f"Several servers keep readings here. Choose one with: {choices}.")

@@ -1,4 +1,4 @@
-"""The collector's protocol. It is an ordinary App, and uses nothing that yours cannot.
+"""The collector's protocol. It is an ordinary App, which puts each line to app.readings.
 
 HELLO meter-1   ->  OK
 21.5            ->  OK, once the line is on disk
@@ -12,6 +12,7 @@ anything wrong  ->  ERR <cause>
 import os
 import re
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -19,12 +20,24 @@ from typing import Annotated
 
 import msgspec
 
-from bucketwheel.server import App, Connection, Device, FramingError, Lines, Raw, Settings
+from bucketwheel.fastcore.turn import current_turn
+from bucketwheel.server import (
+    App,
+    BadRecord,
+    Connection,
+    Device,
+    FramingError,
+    Lines,
+    Raw,
+    Reading,
+    Settings,
+)
 from bucketwheel.server.collector.admission import OTHER_ID, Admission, is_hello, is_hello_of
-from bucketwheel.server.collector.database import DATABASE_FILE, NotStored, Writer
+from bucketwheel.server.readings.service import FolderReadings
 from bucketwheel.server.storage import reserve_numbers, write_lock
 
-BATCH_LINES = 1000  # A device that does not wait pays for one commit in this many lines.
+BATCH_LINES = 1000  # A device that does not wait pays for one turn in this many lines.
+STORE_SECONDS = 5.0  # How long a line waits for a disk that takes nothing, before it gets ERR.
 BLANK = b" \t"
 
 OK = b"OK"
@@ -38,20 +51,17 @@ def collector(data_dir: str | os.PathLike[str]) -> App:
     """Return an App that stores readings in data_dir, which must exist when the server starts."""
     app = App(framing=Lines())
     app.name = "collector"
-    writer = Writer(Path(data_dir, DATABASE_FILE))
+    app.readings = FolderReadings(Path(data_dir), timeout=STORE_SECONDS)
     commander = Commander(Path(data_dir, NUMBERS_FILE))
     admission = Admission()
 
     @app.setup
     def set_up(settings: Settings, hosts: list[str]) -> None:
         admission.set_up(settings, hosts)
-        writer.is_shared = commander.is_shared = settings.processes is not None
+        commander.is_shared = settings.processes is not None
         commander.cluster_lock = app.lock("command-numbers") if settings.etcd else None
-
-    @app.lifespan
-    def open_database() -> Iterator[None]:
-        with writer.running():
-            yield
+        if settings.store is not None:  # It will be back, and a one-way sender does not resend.
+            app.readings.timeout = None
 
     @app.message(batch=BATCH_LINES)
     def receive(device: Device, lines: list[bytes]) -> list[bytes | None]:
@@ -64,15 +74,11 @@ def collector(data_dir: str | os.PathLike[str]) -> App:
         return [next(replies) if answer is None else answer for answer in answers]
 
     def store(device: Device, lines: list[bytes]) -> list[bytes | None]:
-        readings = [line for line in lines if line.strip(BLANK)]
-        try:
-            writer.append(device.id, readings)
-            reply = OK
-        except NotStored as error:
-            reply = f"ERR not stored: {error}".encode()
-            for line in readings:
-                device.discard(line, f"not stored: {error}")
-        return [reply if gets_reply(line) else None for line in lines]
+        put, id, now = app.readings.put, device.id, time.time()
+        for line in lines:
+            if line.strip(BLANK):
+                put(Reading(id, line, "collector", "line", received_at=now))
+        return [OK if gets_reply(line) else None for line in lines]
 
     @app.job
     def command(device: Device, text: OneLine) -> str:
@@ -107,7 +113,22 @@ def gets_reply(line: bytes) -> bool:
 def refuse(connection: Connection, line: bytes, error: BaseException) -> bytes:
     if isinstance(error, FramingError):
         return f"ERR {error}".encode()
-    return b"ERR internal error" if gets_reply(line) else Raw(b"")
+    reply = b"ERR internal error"
+    if isinstance(error, TimeoutError | BadRecord) and (turn := current_turn()):
+        device = turn.device
+        # Every line of the call comes here, with those that were not to be stored.
+        if is_hello(line):
+            return OK if is_hello_of(device.id, line) else OTHER_ID
+        cause = "the database refused it" if isinstance(error, BadRecord) else _cause(error)
+        if line.strip(BLANK):
+            device.discard(line, f"not stored: {cause}")
+        reply = f"ERR not stored: {cause}".encode()
+    return reply if gets_reply(line) else Raw(b"")
+
+
+def _cause(timeout: TimeoutError) -> str:
+    """The store's last error, on one line and without the name of its class."""
+    return " ".join(re.sub(r"\A[\w.]+: ", "", str(timeout)).split())
 
 
 # Checked when the job is submitted. After a line break, a device would read a second frame.

@@ -3,6 +3,7 @@
 Importing this imports psycopg, so call extras.require_psycopg() first. Every function blocks.
 """
 
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import repeat
@@ -20,8 +21,10 @@ from bucketwheel.server.urls import ServiceUrl
 Database = psycopg.Connection[tuple[Any, ...]]
 
 SCHEMA_VERSION = 1
-SCHEMA_LOCK = 0x6275636B_00000001  # An advisory lock's number. Its first half spells "buck".
+SCHEMA_LOCK = 0x6275636B_00000001  # Advisory locks. The first half spells "buck".
+EXPIRY_LOCK = 0x6275636B  # Its second half is the table's oid.
 REFUSALS_OF_DATA = ("22", "23")  # SQLSTATE classes: a bad value, and a broken constraint.
+DELETED_AT_ONCE = 5000
 EPOCH = 946_684_800  # PostgreSQL counts from the year 2000.
 
 # A server that has vanished is noticed in about 20 s. The URL's own options outrank these.
@@ -180,6 +183,7 @@ class PostgresStore:
     def __init__(self, url: ServiceUrl) -> None:
         self.url = url
         self._database: Database | None = None
+        self._in_use = threading.RLock()
 
     def open(self) -> Database:
         """Raises StartupError."""
@@ -192,29 +196,46 @@ class PostgresStore:
         return self._database
 
     def close(self) -> None:
-        database, self._database = self._database, None
-        if database is not None:
-            database.close()
+        """It does nothing under another thread's call that hangs, as after an abandoned drain."""
+        if self._in_use.acquire(blocking=False):
+            database, self._database = self._database, None
+            self._in_use.release()
+            if database is not None:
+                database.close()
 
     def write(self, readings: list[Reading]) -> None:
         """Return once they are committed. After a lost link they may be, although it raises."""
         with self.transaction() as database:
             copy_readings(database, readings)
 
+    def delete_before(self, cutoff: float) -> Iterator[None]:
+        """Yields after each small transaction. It gives way to a server that is doing the same."""
+        while True:
+            with self.transaction() as database:
+                lock = "SELECT pg_try_advisory_xact_lock(%s, 'readings'::regclass::oid::integer)"
+                if database.execute(lock, [EXPIRY_LOCK]).fetchall() != [(True,)]:
+                    return
+                deleted = database.execute(
+                    "DELETE FROM readings WHERE seq = ANY(ARRAY(SELECT seq FROM readings "
+                    "WHERE received_at < to_timestamp(%s) ORDER BY received_at LIMIT %s))",
+                    [cutoff, DELETED_AT_ONCE],
+                ).rowcount
+            if not deleted:
+                return
+            yield
+
     @contextmanager
     def transaction(self) -> Iterator[Database]:
-        database = self.open()
-        try:
-            with explained(self.url):
-                try:
-                    with refusals_as_bad_records():
-                        yield database
-                        database.commit()
-                except BadRecord:
-                    database.rollback()
-                    raise
-        except BadRecord:
-            raise
-        except BaseException:
-            self.close()
-            raise
+        with self._in_use, explained(self.url):
+            database = self.open()
+            try:
+                with refusals_as_bad_records():
+                    yield database
+                    database.commit()
+            except BaseException as error:
+                with ExitStack() as on_failure:
+                    on_failure.callback(self.close)
+                    if isinstance(error, BadRecord):  # Many tries follow, to find the record.
+                        database.rollback()
+                        on_failure.pop_all()
+                raise

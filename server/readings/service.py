@@ -1,10 +1,14 @@
 """Put a store behind app.readings while a server runs."""
 
-from contextlib import ExitStack
+import math
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 from bucketwheel.server.errors import SettingError
 from bucketwheel.server.extras import require_psycopg
+from bucketwheel.server.readings import upkeep
 from bucketwheel.server.readings.reading import Reading
 from bucketwheel.server.readings.sqlite_store import DATABASE_FILE, SqliteStore
 from bucketwheel.server.settings import Settings
@@ -19,6 +23,26 @@ class FolderReadings(Sink[Reading]):
         self.folder = folder
 
 
+class ReadingsWriter(SinkWriter):
+    """Times frames out only while the store writes nothing.
+
+    A burst can put a store that works many seconds behind, and one-way senders do not resend.
+    """
+
+    def __init__(self, sink: Sink[Reading], write: Callable[[list[Reading]], None]) -> None:
+        self._written_at = -math.inf
+
+        def write_and_note(readings: list[Reading]) -> None:
+            write(readings)
+            self._written_at = time.monotonic()
+
+        super().__init__(sink, write_and_note, is_built_in=True)
+
+    def expire(self) -> None:
+        if time.monotonic() - self._written_at >= (self.sink.timeout or 0):
+            super().expire()
+
+
 def start_readings(
     sink: Sink[Reading], settings: Settings, sinks: SinkWriters, resources: ExitStack
 ) -> None:
@@ -27,10 +51,13 @@ def start_readings(
         require_psycopg("--store")
         from bucketwheel.server.readings.postgres import PostgresStore
 
-        remote = PostgresStore(settings.store)
+        remote = resources.enter_context(closing(PostgresStore(settings.store)))
         remote.open()
-        resources.callback(remote.close)
-        sinks.start(SinkWriter(sink, remote.write, is_built_in=True))
+        if settings.keep is not None:
+            second = resources.enter_context(closing(PostgresStore(settings.store)))
+            expiry = upkeep.Expiry(settings.keep, second.delete_before)
+            resources.enter_context(upkeep.running(expiry.one_round))
+        sinks.start(ReadingsWriter(sink, remote.write))
         return
 
     folder = sink.folder if isinstance(sink, FolderReadings) else settings.data_dir
@@ -43,4 +70,6 @@ def start_readings(
     # Otherwise the first reading makes the file, so an app that puts none has none.
     if isinstance(sink, FolderReadings) or settings.keep is not None or store.path.exists():
         store.open()
-    sinks.start(SinkWriter(sink, store.write, is_built_in=True))
+    chores = resources.enter_context(closing(upkeep.SqliteUpkeep(store, settings.keep)))
+    resources.enter_context(upkeep.running(chores.one_round))
+    sinks.start(ReadingsWriter(sink, store.write))

@@ -9,8 +9,8 @@ import os
 import secrets
 import sqlite3
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,8 @@ import msgspec
 from bucketwheel.fastcore.errors import BadRecord
 from bucketwheel.server.errors import StartupError
 from bucketwheel.server.readings.columns import checked_columns
+from bucketwheel.server.readings.inserts import Statement, Values, inserts, releases, with_nulls
+from bucketwheel.server.readings.preallocation import AHEAD_BYTES, Preallocation
 from bucketwheel.server.readings.reading import Reading, stored_payload
 from bucketwheel.server.storage import (
     DatabaseFiles,
@@ -33,6 +35,10 @@ DATABASE_FILE = "readings.db"
 SCHEMA_VERSION = 2
 PAGE_BYTES = 2**20
 LARGEST_ID = 2**63 - 1
+MOST_AHEAD_BYTES = 2**31
+PREPARED_STATEMENTS = 32
+MOST_RETAINED_BYTES = 2**20  # By one of those, from its last run.
+NO_ROOM = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE, sqlite3.SQLITE_IOERR_SHMSIZE)
 
 # AUTOINCREMENT: an id is never used twice, even after rows are deleted. payload has no type, so
 # SQLite converts neither text nor blob.
@@ -44,7 +50,8 @@ CREATE TABLE readings (
     payload NOT NULL
 );
 """
-# Adding a column changes only the schema, so this takes no longer for a large file.
+# Adding a column changes only the schema, so this takes no longer for a large file. The last two
+# tables are the index: see segments.py.
 FORMAT_1_TO_2 = """
 ALTER TABLE readings ADD COLUMN protocol TEXT;
 ALTER TABLE readings ADD COLUMN kind TEXT;
@@ -75,6 +82,7 @@ SELECTED = {
     1: "device, payload, NULL, NULL, NULL, NULL, NULL, NULL, received_at, id",
     2: "device, payload, protocol, kind, time, latitude, longitude, data, received_at, id",
 }
+OPTIONAL_COLUMNS = ("protocol", "kind", "time", "latitude", "longitude", "data")
 LAST_ID_GIVEN = "SELECT coalesce(max(seq), 0) FROM sqlite_sequence WHERE name = 'readings'"
 
 
@@ -84,10 +92,11 @@ class SqliteStore:
     def __init__(self, path: Path, *, is_shared: bool = False) -> None:
         """It touches no file until open() or write(). `is_shared`: other processes write too."""
         self.path = path
-        self._is_shared = is_shared
+        self.is_shared = is_shared
         self._lock = threading.Lock()  # Guards the rest.
         self._opened = ExitStack()
         self._database: sqlite3.Connection | None = None
+        self._is_closed = False
 
     @property
     def is_open(self) -> bool:
@@ -100,6 +109,7 @@ class SqliteStore:
 
     def close(self) -> None:
         with self._lock, self._opened:
+            self._is_closed = True
             if self._database is not None:
                 with self._write_lock:
                     self._files.checkpoint_if_moved()
@@ -108,32 +118,56 @@ class SqliteStore:
 
     def write(self, readings: list[Reading]) -> None:
         """Return once they are all on disk, in this order. Only BadRecord blames the data."""
+        columns = checked_columns(readings)
         try:
-            inserts = list(_inserts(readings))
-            with self.writing() as database:
-                if len(inserts) > 1:  # A lone statement is a transaction already.
-                    database.execute("BEGIN IMMEDIATE")
-                for statement, values in inserts:
-                    database.execute(statement, values)
+            payloads = map(stored_payload, columns.payload)
+            values = {
+                "device": columns.device,
+                "received_at": columns.received_at,
+                "payload": [x if isinstance(x, str) else bytearray(x) for x in payloads],
+            } | {name: with_nulls(getattr(columns, name)) for name in OPTIONAL_COLUMNS}
+            statements = list(inserts("INSERT INTO readings", values))
+            size = sum(map(len, columns.payload)) + sum(map(len, filter(None, columns.data)))
+            if size > MOST_RETAINED_BYTES:
+                statements += releases(statements)
+            self.commit(*statements)
         except (UnicodeEncodeError, sqlite3.DataError, sqlite3.IntegrityError) as error:
             raise BadRecord(str(error)) from None
 
+    def commit(self, *statements: Statement) -> None:
+        """Run them as one transaction. If it lacks room, make what room there is and try again."""
+        with self.writing() as database:
+            self._preallocation.renew()
+            wanted, has_room = AHEAD_BYTES, True
+            while True:
+                try:
+                    with database:
+                        if len(statements) > 1:  # A lone statement is a transaction already.
+                            database.execute("BEGIN IMMEDIATE")
+                        for statement, values in statements:
+                            database.execute(statement, values)
+                    return
+                except sqlite3.OperationalError as error:
+                    if not has_room or error.sqlite_errorcode not in NO_ROOM:
+                        raise
+                with suppress(sqlite3.OperationalError):  # The log is then reused from its start.
+                    database.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+                wanted *= 2
+                has_room = self._preallocation.extend(wanted) and wanted < MOST_AHEAD_BYTES
+
     @contextmanager
     def writing(self) -> Iterator[sqlite3.Connection]:
-        """With every other writer kept out. It ends a transaction that the block begins."""
+        """With every other writer kept out. Raises FileMoved."""
         with self._lock:
             database = self._open()
             with self._write_lock:
                 self._files.check()
-                with database:
-                    yield database
+                yield database
 
-    def save_if_moved(self) -> None:
-        """For a store that is idle. See DatabaseFiles.checkpoint_if_moved."""
-        with self._lock:
-            if self._database is not None:
-                with self._write_lock:
-                    self._files.checkpoint_if_moved()
+    def check_files(self) -> None:
+        """Raises FileMoved, once it has saved what it can. An idle store needs this called."""
+        with self.writing():
+            pass
 
     def renew_source(self) -> None:
         """For whoever finds that this file is an older copy: a position is past its newest id."""
@@ -143,8 +177,10 @@ class SqliteStore:
     def _open(self) -> sqlite3.Connection:
         if self._database is not None:
             return self._database
+        if self._is_closed:
+            raise ConnectionError("the server has stopped")
         with ExitStack() as opened:
-            self._write_lock = opened.enter_context(write_lock(self.path, self._is_shared))
+            self._write_lock = opened.enter_context(write_lock(self.path, self.is_shared))
             with self._write_lock, explained(self.path):
                 database = open_durable(
                     self.path,
@@ -152,29 +188,19 @@ class SqliteStore:
                     SCHEMA_VERSION,
                     "readings",
                     upgrades={1: FORMAT_1_TO_2},
+                    cached_statements=PREPARED_STATEMENTS,
                 )
                 opened.callback(database.close)
+                # Some builds overwrite each freed page, so a deletion would need room in the log.
+                database.execute("PRAGMA secure_delete = FAST").fetchall()
                 latest = database.execute("SELECT inode FROM sources ORDER BY number DESC LIMIT 1")
                 if latest.fetchall() != [(_inode(self.path),)]:
                     _add_source(database, self.path)
                 self._files = DatabaseFiles(database, self.path)
+                self._preallocation = Preallocation(database, self.path)
+                opened.callback(self._preallocation.close)
             self._opened, self._database = opened.pop_all(), database
         return database
-
-
-def _inserts(readings: list[Reading]) -> Iterator[tuple[str, list[object]]]:
-    """Few statements, since executemany would give up the GIL and queue for it at every row."""
-    columns = checked_columns(readings)
-    columns = columns._replace(payload=list(map(stored_payload, columns.payload)))
-    width = len(columns)
-    values: list[object] = [None] * (width * len(readings))
-    for place, column in enumerate(columns):
-        values[place::width] = column
-    step = 3000 * width
-    for start in range(0, len(values), step):
-        some = values[start : start + step]
-        rows = ",".join([f"({','.join('?' * width)})"] * (len(some) // width))
-        yield f"INSERT INTO readings ({','.join(columns._fields)}) VALUES {rows}", some
 
 
 def _inode(path: Path) -> str:
@@ -256,7 +282,7 @@ class SqliteReader:
         """The next readings, oldest first: up to `most`, and little more than PAGE_BYTES."""
         return self.page("id > ?", [id], most)
 
-    def page(self, where: str, values: Sequence[object], most: int) -> list[Reading]:
+    def page(self, where: str, values: Values, most: int) -> list[Reading]:
         if not (version := self.version):
             return []
         page, size = [], 0
@@ -270,6 +296,10 @@ class SqliteReader:
                     break
         return page
 
-    def rows(self, query: str, values: Sequence[object] = ()) -> list[Any]:
+    def define(self, name: str, function: Callable[[str], bool]) -> None:
+        """Let queries call it."""
+        self._database.create_function(name, 1, function, deterministic=True)
+
+    def rows(self, query: str, values: Values = ()) -> list[Any]:
         with explained(self.path):
             return self._database.execute(query, values).fetchall()

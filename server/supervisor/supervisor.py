@@ -18,7 +18,6 @@ from bucketwheel.clients.descriptors import raise_descriptor_limit
 from bucketwheel.server import storage
 from bucketwheel.server.admin.listeners import AdminListener, open_admin_listeners
 from bucketwheel.server.cluster.records import role_in_etcd
-from bucketwheel.server.collector.database import DATABASE_FILE, open_for_writing
 from bucketwheel.server.errors import StartupError
 from bucketwheel.server.forks import STOP_SIGNALS
 from bucketwheel.server.jobs.store import Store
@@ -27,6 +26,7 @@ from bucketwheel.server.logs import log
 from bucketwheel.server.net.listeners import listen
 from bucketwheel.server.process import lifecycle
 from bucketwheel.server.process.log_formats import STOPPING, say
+from bucketwheel.server.readings.sqlite_store import DATABASE_FILE, SqliteStore
 from bucketwheel.server.server import HURRIED_CLOSE_SECONDS
 from bucketwheel.server.settings import DECLARATIONS, Settings, own_name
 from bucketwheel.server.supervisor.accept_balancer import AcceptBalancer, Phase, new_balancer_file
@@ -82,7 +82,10 @@ def open_shared_resources(
 def make_databases(settings: Settings) -> None:
     """The collector's, so that a file that cannot be used stops the start. Raises StartupError."""
     assert settings.data_dir is not None
-    open_for_writing(settings.data_dir / DATABASE_FILE).close()
+    if settings.store is None:
+        readings = SqliteStore(settings.data_dir / DATABASE_FILE)
+        readings.open()
+        readings.close()
     if not settings.etcd:
         Store(settings.data_dir).close()
 
