@@ -186,6 +186,7 @@ class SinkWriters:
         self._app_loop = app_loop
         self._resources = resources
         self._writers: list[SinkWriter] = []
+        self._other_skips: list[Callable[[], int]] = []
 
     def start(self, writer: SinkWriter) -> None:
         self._resources.enter_context(writer.running())
@@ -227,8 +228,13 @@ class SinkWriters:
         for writer in self._writers:
             writer.expire()
 
+    def also_skip(self, skip: Callable[[], int]) -> None:
+        """For what has suspects and is not a sink, as forwarding is."""
+        self._other_skips.append(skip)
+
     def skip(self) -> int:
-        return sum(writer.batches.skip() for writer in self._writers)
+        skips = [writer.batches.skip for writer in self._writers] + self._other_skips
+        return sum(skip() for skip in skips)
 
     def close(self) -> None:
         for writer in self._writers:
