@@ -20,6 +20,7 @@ from bucketwheel.server.devices.handlers import Accept, Reject, Stage
 from bucketwheel.server.errors import LockLost, SettingError, StartupError, Superseded
 from bucketwheel.server.jobs.placement import Places
 from bucketwheel.server.locks import Lock
+from bucketwheel.server.readings.forwarding.target import ForwardedReading
 from bucketwheel.server.readings.reading import Reading
 from bucketwheel.server.server import Server
 from bucketwheel.server.settings import Settings
@@ -36,6 +37,7 @@ __all__ = [
     "Delimited",
     "Device",
     "FixedSize",
+    "ForwardedReading",
     "Framer",
     "FramingError",
     "LengthField",

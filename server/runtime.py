@@ -15,6 +15,7 @@ from bucketwheel.server.errors import SettingError
 from bucketwheel.server.executor import ExecutorConfig
 from bucketwheel.server.logs import log
 from bucketwheel.server.loop_calls import LoopCalls
+from bucketwheel.server.readings.forwarding.service import Forwarding
 from bucketwheel.server.settings import CHANGEABLE, Settings
 
 
@@ -25,6 +26,7 @@ class Runtime:
         self.executor_config = ExecutorConfig.of(settings)
         self.address = ""  # Where devices connect, once the port is bound.
         self.engine: Engine | None = None  # Until the app's lifespan has begun.
+        self.forwarding: Forwarding | None = None
         self.loop_calls = LoopCalls()
         self.changing = asyncio.Lock()  # Held during a change, and from the start of the drain.
         self.stop_requested = asyncio.Event()

@@ -277,7 +277,9 @@ class Server:
             elif lifespan is not None:
                 resources.enter_context(contextmanager(lifespan)())
             is_drained = False
-            with self._failing_safely():
+            with self._failing_safely(), ExitStack() as serving:
+                if forwarding := self._runtime.forwarding:  # A function may need the lifespan.
+                    serving.enter_context(forwarding.running(lambda: self.is_hurried))
                 is_drained = self._run_loop(self._run(listeners, filters))
             self._close_within(self.closing_seconds if is_drained else HURRIED_CLOSE_SECONDS)
             if not is_drained:
@@ -289,7 +291,9 @@ class Server:
         self._sinks = SinkWriters(self._app_loop, resources)
         for sink in self.app.sinks:
             self._sinks.start_own(sink)
-        start_readings(self.app.readings, settings, self._sinks, resources)
+        self._runtime.forwarding = start_readings(
+            self.app.readings, settings, self._sinks, self._app_loop, resources
+        )
         if settings.data_dir is not None:
             self._failed = FailedFrames(settings.data_dir, settings.max_failed)
             resources.callback(self._failed.close)

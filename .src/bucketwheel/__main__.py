@@ -39,6 +39,10 @@ def command_line() -> App:
         help="Submit jobs to a running server, watch them and steer them.",
     )
     app.command(
+        "bucketwheel.server.cli.forward:forward",
+        help="Show how far each target of --forward has got, and rewind or drop one.",
+    )
+    app.command(
         "bucketwheel.loadtest.locust_command:locust",
         help="Load a server with locust. Takes locust's own flags.",
         help_flags=[],  # locust answers these too.

@@ -6,9 +6,11 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
 
+from bucketwheel.server.app_loop import AppLoop
 from bucketwheel.server.errors import SettingError
 from bucketwheel.server.extras import require_psycopg
 from bucketwheel.server.readings import upkeep
+from bucketwheel.server.readings.forwarding.service import Forwarding, forget_targets
 from bucketwheel.server.readings.reading import Reading
 from bucketwheel.server.readings.sqlite_store import DATABASE_FILE, SqliteStore
 from bucketwheel.server.settings import Settings
@@ -44,9 +46,19 @@ class ReadingsWriter(SinkWriter):
 
 
 def start_readings(
-    sink: Sink[Reading], settings: Settings, sinks: SinkWriters, resources: ExitStack
-) -> None:
-    """Before the first accept. Raises StartupError for a store that cannot be used."""
+    sink: Sink[Reading],
+    settings: Settings,
+    sinks: SinkWriters,
+    app_loop: AppLoop,
+    resources: ExitStack,
+) -> Forwarding | None:
+    """Before the first accept. Raises StartupError for a store that cannot be used.
+
+    Returns the forwarding, if there is a target. The caller runs it.
+    """
+    folder = sink.folder if isinstance(sink, FolderReadings) else settings.data_dir
+    if folder is not None and not settings.forward:
+        forget_targets(folder)
     if settings.store is not None:
         require_psycopg("--store")
         from bucketwheel.server.readings.postgres import PostgresStore
@@ -58,18 +70,25 @@ def start_readings(
             expiry = upkeep.Expiry(settings.keep, second.delete_before)
             resources.enter_context(upkeep.running(expiry.one_round))
         sinks.start(ReadingsWriter(sink, remote.write))
-        return
+        return None
 
-    folder = sink.folder if isinstance(sink, FolderReadings) else settings.data_dir
     if folder is None:
         if settings.keep is not None:
             raise SettingError("keep needs a data_dir or a store, or it would do nothing.")
-        return
+        if settings.forward:
+            raise SettingError("forward needs a data_dir, to keep readings and positions in.")
+        return None
     store = SqliteStore(folder / DATABASE_FILE, is_shared=settings.processes is not None)
     resources.callback(store.close)
     # Otherwise the first reading makes the file, so an app that puts none has none.
     if isinstance(sink, FolderReadings) or settings.keep is not None or store.path.exists():
         store.open()
-    chores = resources.enter_context(closing(upkeep.SqliteUpkeep(store, settings.keep)))
+    forwarding = None
+    if settings.forward:
+        forwarding = Forwarding(settings.forward, store, app_loop, resources)
+        sinks.also_skip(forwarding.skip)
+    lowest = forwarding.lowest_unforwarded if forwarding else lambda: None
+    chores = resources.enter_context(closing(upkeep.SqliteUpkeep(store, settings.keep, lowest)))
     resources.enter_context(upkeep.running(chores.one_round))
     sinks.start(ReadingsWriter(sink, store.write))
+    return forwarding

@@ -1,10 +1,13 @@
 """A real mosquitto on loopback, and a subscriber that gathers what it is sent."""
 
+import base64
 import contextlib
 import getpass
+import hashlib
 import json
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import threading
@@ -25,6 +28,13 @@ def _program(name):
     return shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin:{unpacked}")
 
 
+def _hashed(password):
+    """As `mosquitto_passwd -H sha512` writes it."""
+    salt = os.urandom(12)
+    digest = hashlib.sha512(password.encode() + salt).digest()
+    return f"$6${base64.b64encode(salt).decode()}${base64.b64encode(digest).decode()}"
+
+
 class Mosquitto:
     """`port` is open to all, and keeps `messages`. `tls_port` needs TLS and a password."""
 
@@ -42,11 +52,7 @@ class Mosquitto:
             self.url = f"mqtt://127.0.0.1:{self.port}"
             self.ca_file = certificates.write_authority(self._folder)
             certificates.write_server_files(self._folder)
-            subprocess.run(
-                [_program("mosquitto_passwd"), "-b", "-c", "passwords", USER, PASSWORD],
-                cwd=self._folder,
-                check=True,
-            )
+            (self._folder / "passwords").write_text(f"{USER}:{_hashed(PASSWORD)}\n")
             self.allow(self._acl or "#")
             lines = [
                 f"user {getpass.getuser()}",
@@ -79,7 +85,7 @@ class Mosquitto:
         """Where anyone may publish."""
         (self._folder / "acl").write_text(f"topic read #\ntopic write {topics}\n")
         if self._process:
-            self._process.send_signal(1)
+            self._process.send_signal(signal.SIGHUP)
 
     def start(self):
         """Return once the subscriber is listening."""

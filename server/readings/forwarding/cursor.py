@@ -19,9 +19,9 @@ from bucketwheel.server.errors import StartupError
 from bucketwheel.server.logs import log
 from bucketwheel.server.readings.forwarding.positions import (
     Positions,
-    TargetProgress,
     SavedTarget,
     SetAside,
+    TargetProgress,
 )
 from bucketwheel.server.readings.forwarding.target import ForwardedReading, encoded
 from bucketwheel.server.readings.sqlite_store import SqliteReader

@@ -16,7 +16,7 @@ from bucketwheel.server.errors import MAX_ERROR_LENGTH, StartupError, summary
 from bucketwheel.server.logs import log
 from bucketwheel.server.readings.forwarding.cursor import ReadingCursor
 from bucketwheel.server.readings.forwarding.destinations import Destination
-from bucketwheel.server.readings.forwarding.positions import TargetHealth, Positions, SavedTarget
+from bucketwheel.server.readings.forwarding.positions import Positions, SavedTarget, TargetHealth
 from bucketwheel.server.readings.forwarding.target import (
     ForwardedReading,
     ForwardTarget,

@@ -1,7 +1,7 @@
 """forward.db: how far each target has got, why it last failed, and the readings set aside for it.
 
 Every worker and the `forward` command use this file at once, and it is all that they share. A
-rewind gives the target a new epoch. TargetProgress is saved only under the epoch in which it was made, so
+rewind gives the target a new epoch. Progress is saved only under the epoch in which it was made, so
 a batch that was under way cannot undo a rewind or bring back a dropped target.
 
 Any thread may call. Each method raises StartupError if the file cannot be used.

@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 from bucketwheel.paradigms.os_threads import NamedThread
@@ -16,10 +17,11 @@ from bucketwheel.server.app_loop import AppLoop
 from bucketwheel.server.errors import StartupError
 from bucketwheel.server.forks import withhold
 from bucketwheel.server.logs import log
+from bucketwheel.server.readings import sqlite_store
 from bucketwheel.server.readings.forwarding.destinations import destination
 from bucketwheel.server.readings.forwarding.forwarder import Forwarder
+from bucketwheel.server.readings.forwarding.positions import DATABASE_FILE, Positions
 from bucketwheel.server.readings.forwarding.state import ForwardingState
-from bucketwheel.server.readings.forwarding.positions import Positions
 from bucketwheel.server.readings.sqlite_store import SqliteStore
 from bucketwheel.server.storage import explained, open_private
 from bucketwheel.server.urls import ServiceUrl
@@ -33,6 +35,15 @@ ABANDON_SECONDS = 0.3
 STOP_POLL_SECONDS = 0.005
 
 
+def forget_targets(folder: Path) -> None:
+    """For a server that names none. Raises StartupError if a saved one is behind."""
+    if (folder / DATABASE_FILE).exists():
+        with closing(SqliteStore(folder / sqlite_store.DATABASE_FILE, is_shared=True)) as store:
+            store.open()
+            with closing(ForwardingState(folder)) as state:
+                state.register([], store)
+
+
 class Forwarding:
     def __init__(
         self,
@@ -41,8 +52,9 @@ class Forwarding:
         app_loop: AppLoop,
         resources: ExitStack,
     ) -> None:
-        """Save each new target's position. `store` is open. Raises StartupError."""
+        """Save each new target's position. Raises StartupError."""
         self._destinations = [destination(each, app_loop) for each in targets]
+        store.open()
         self._store_path = store.path
         folder = store.path.parent
         # A connection of its own, so that `status` waits for no commit.

@@ -15,6 +15,7 @@ from typing import Any
 
 from bucketwheel.server.errors import StartupError
 from bucketwheel.server.readings.forwarding.positions import Positions, SavedTarget
+from bucketwheel.server.readings.search import Selection, SqliteSearch
 from bucketwheel.server.readings.sqlite_store import DATABASE_FILE, SqliteReader, SqliteStore
 
 
@@ -79,11 +80,8 @@ class ForwardingState:
         return min((each.position + 1 for each in self.positions.targets().values()), default=None)
 
     def first_id_since(self, moment: float) -> int | None:
-        with self._lock:
-            rows = self._reader.rows(
-                "SELECT id FROM readings WHERE received_at >= ? ORDER BY id LIMIT 1", [moment]
-            )
-        return rows[0][0] if rows else None
+        with closing(SqliteSearch(self._reader.path, Selection(since=moment))) as search:
+            return next((reading.id for reading in search.unread()), None)
 
     def backlog(self, target: SavedTarget) -> tuple[int, float]:
         """How many readings wait, and for how many seconds the first of them has."""

@@ -165,7 +165,9 @@ class KafkaTarget(BrokerTarget):
             self._failures.append(error)
 
     def _on_trouble(self, error: KafkaError) -> None:
-        if error.code() != KafkaError._ALL_BROKERS_DOWN or self._trouble is None:  # It names no cause.
+        if (
+            error.code() != KafkaError._ALL_BROKERS_DOWN or self._trouble is None
+        ):  # It names no cause.
             self._trouble = error.str()
 
 

@@ -4,8 +4,16 @@ import threading
 import pytest
 
 from bucketwheel.server import BadRecord, Reading, SettingError
-from support.forwarding import by_device, caught_up, figures, fleet, set_aside, store, until
-from support.forwarding import storing_app
+from support.forwarding import (
+    by_device,
+    caught_up,
+    figures,
+    fleet,
+    set_aside,
+    store,
+    storing_app,
+    until,
+)
 from support.waiting import eventually
 
 
