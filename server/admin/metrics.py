@@ -73,6 +73,14 @@ STAGE_FAMILIES = [
     (GaugeMetricFamily, "cost", "cost_seconds", "Time for each item, lately."),
     (GaugeMetricFamily, "selectivity", "selectivity", "The share of items passed on, lately."),
 ]
+FORWARD_PREFIX = f"{PREFIX}forward_"
+FORWARD_GAUGES = [
+    ("position", "position", "The id up to which every reading is delivered or set aside."),
+    ("backlog", "backlog", "Stored readings that the target has yet to get."),
+    ("lag", "lag_seconds", "The age of the first of them."),
+    ("set_aside", "set_aside", "Readings that were set aside for the target."),
+    ("error", "failing", "Whether the last call to the target failed."),
+]
 
 Histograms = Mapping[str, tuple[Sequence[int], float]]
 Family = tuple[str, str, str, list[tuple[str, dict[str, str], float]]]  # Name, help, type, samples.
@@ -99,7 +107,10 @@ def render_workers(workers: Mapping[str, Sequence[Family]], silent: Iterable[str
         for name, help, kind, samples in its_families:
             family = merged.setdefault(name, Metric(name, help, kind))
             for series, labels, value in samples:
-                family.add_sample(series, labels | {"worker": worker}, value)
+                if not name.startswith(FORWARD_PREFIX):
+                    family.add_sample(series, labels | {"worker": worker}, value)
+                elif all(each.labels != labels for each in family.samples):  # All have the same.
+                    family.add_sample(series, labels, value)
     return generate_latest(_Collected(merged.values()))
 
 
@@ -133,6 +144,8 @@ class _Snapshot(Collector):
             yield _histogram(f"{PREFIX}{name}_seconds", help, *self.histograms[name])
         if self.status["stages"]:
             yield from _stages(self.status["stages"])
+        if self.status["forward"]:
+            yield from _forward(self.status["forward"])
         yield from PROCESS_COLLECTOR.collect()
 
 
@@ -147,6 +160,15 @@ def _histogram(name: str, help: str, counts: Sequence[int], seconds: float) -> M
     up_to = list(accumulate(counts))
     buckets = [(str(BUCKET_BOUNDS[index]), up_to[index]) for index in SHOWN_BUCKETS]
     return HistogramMetricFamily(name, help, [*buckets, ("+Inf", up_to[-1])], seconds)
+
+
+def _forward(targets: Sequence[Mapping[str, Any]]) -> Iterator[Metric]:
+    for figure, name, help in FORWARD_GAUGES:
+        family = GaugeMetricFamily(FORWARD_PREFIX + name, help, labels=["target"])
+        for target in targets:
+            value = target[figure]
+            family.add_metric([target["target"]], bool(value) if figure == "error" else value)
+        yield family
 
 
 def _stages(stages: Sequence[Mapping[str, Any]]) -> Iterator[Metric]:

@@ -77,6 +77,7 @@ def status_of(runtime: Runtime, node: NodeInfo | None) -> dict[str, Any]:
         "stages": [{name: getattr(step, name) for name in STAGE_FIGURES} for step in engine.steps],
         "sinks": engine.sinks.figures(),
         "failed_frames": engine.failed.count if engine.failed else 0,
+        "forward": runtime.forwarding.figures() if runtime.forwarding else [],
         "stuck_handlers": len(stuck),
         "stuck": [asdict(describe(turn)) for turn in stuck[:MOST_STUCK]],
     }

@@ -89,6 +89,13 @@ def _lines(status: Json) -> Iterator[tuple[str, str]]:
         work = f"{counted(stage['items'], 'item')} in {counted(stage['calls'], 'call')}"
         lately = f"{duration(stage['cost'])} each, {stage['selectivity']:.0%} passed on"
         yield "Stage", f"{stage['name']}: {work}, {lately}, {stage['waiting']:,} waiting"
+    for target in status.get("forward", ()):
+        behind = f"{target['backlog']:,} behind, lag {duration(target['lag'])}"
+        state = (
+            f"{behind if target['backlog'] else 'up to date'}, {target['set_aside']:,} set aside"
+        )
+        failing = f", failing: {target['error']}" if target["error"] else ""
+        yield "Forward", f"{target['target']}: {state}{failing}"
     for stuck in status["stuck"]:
         who = stuck["device"] or "a login"
         yield "Stuck", f"{who}, for {duration(stuck['seconds'])}, at {stuck['where']}"

@@ -121,7 +121,7 @@ class WorkerBackend(ClusterBackend):
 
 TIMES = ("waiting_time", "handler_time")
 STATES = ("switching", "running", "draining", "in-doubt")  # The first that any has is the server's.
-DETAILS = ("stages", "stuck")  # Shown once, for all.
+DETAILS = ("stages", "stuck", "forward")  # Shown once, for all.
 
 
 def status(figures: Mapping[str, NodeStatistics]) -> Json:
