@@ -166,8 +166,8 @@ def _forward(targets: Sequence[Mapping[str, Any]]) -> Iterator[Metric]:
     for figure, name, help in FORWARD_GAUGES:
         family = GaugeMetricFamily(FORWARD_PREFIX + name, help, labels=["target"])
         for target in targets:
-            value = target[figure]
-            family.add_metric([target["target"]], bool(value) if figure == "error" else value)
+            value = int(target["error"] is not None) if figure == "error" else target[figure]
+            family.add_metric([target["target"]], value)
         yield family
 
 
