@@ -116,7 +116,7 @@ def postgres_url(shared_postgres):
 
 
 def pytest_terminal_summary(terminalreporter):
-    from support import postgres
+    from support import mosquitto, postgres
     from support.etcd import MISSING
 
     skipped = terminalreporter.stats.get("skipped", [])
@@ -130,5 +130,11 @@ def pytest_terminal_summary(terminalreporter):
         terminalreporter.write_line(
             f"{postgres.MISSING} ({count} skipped). "
             "Install it, or on Debian run .ci/install-server postgresql initdb.",
+            yellow=True,
+        )
+    if count := sum(mosquitto.MISSING in str(report.longrepr) for report in skipped):
+        terminalreporter.write_line(
+            f"{mosquitto.MISSING} ({count} skipped). "
+            "Install it, or on Debian run .ci/install-server mosquitto mosquitto.",
             yellow=True,
         )

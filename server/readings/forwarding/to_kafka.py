@@ -165,9 +165,8 @@ class KafkaTarget(BrokerTarget):
             self._failures.append(error)
 
     def _on_trouble(self, error: KafkaError) -> None:
-        if (
-            error.code() != KafkaError._ALL_BROKERS_DOWN or self._trouble is None
-        ):  # It names no cause.
+        # "All brokers are down" follows the error that names the cause.
+        if error.code() != KafkaError._ALL_BROKERS_DOWN or self._trouble is None:
             self._trouble = error.str()
 
 

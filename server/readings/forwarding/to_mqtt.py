@@ -16,6 +16,8 @@ from urllib.parse import quote, unquote
 
 from paho.mqtt import client as paho
 from paho.mqtt.enums import CallbackAPIVersion
+from paho.mqtt.packettypes import PacketTypes
+from paho.mqtt.properties import Properties
 from paho.mqtt.reasoncodes import ReasonCode
 
 from bucketwheel.fastcore.errors import BadRecord
@@ -38,13 +40,13 @@ PORTS = {"mqtt": 1883, "mqtts": 8883}
 OPTIONS = ("client_id", *TLS_OPTIONS)
 DEVICE = "{device}"
 KEEPALIVE_SECONDS = 60
-MOST_IN_FLIGHT = 1000  # Unless the broker allows fewer. paho's own queue has no bound.
+MOST_IN_FLIGHT = 200  # Unless the broker allows fewer. paho's own queue has no bound.
 LONGEST_TOPIC = 65_535
 LARGEST_PACKET = 2**28 - 1
 PACKET_OVERHEAD_BYTES = 10  # At most: the type, two lengths, the packet's id, and no properties.
-# Topic name invalid, packet too large, payload format invalid. "Not authorized" is left out, since
-# it is far more often a wrong access list than a wrong reading.
-REFUSALS_OF_DATA = {0x90, 0x95, 0x99}
+TOPIC_NAME_INVALID, PACKET_TOO_LARGE, PAYLOAD_FORMAT_INVALID = 0x90, 0x95, 0x99
+# "Not authorized" is left out, since it is far more often a wrong access list than a wrong reading.
+REFUSALS_OF_DATA = {TOPIC_NAME_INVALID, PACKET_TOO_LARGE, PAYLOAD_FORMAT_INVALID}
 
 
 def check(url: ServiceUrl) -> None:
@@ -75,6 +77,7 @@ class MqttTarget(BrokerTarget):
         self._template = _template(url)
         self._abandoned = abandoned
         self._session: _MqttSession | None = None
+        self._singly_up_to = 0
 
     def keep_alive(self) -> None:
         try:
@@ -94,54 +97,66 @@ class MqttTarget(BrokerTarget):
             if self._session is None:
                 self._session = _MqttSession(self._url, self._abandoned)
                 self._session.connect()
-            refusal = self._publish_on(self._session, readings)
+            self._publish_on(self._session, readings)
         except BaseException:
             self.close()  # Or paho would send its unconfirmed messages again, beside ours.
             raise
-        if refusal is not None:
-            raise BadRecord(refusal)
 
-    def _publish_on(self, session: "_MqttSession", readings: list[ForwardedReading]) -> str | None:
-        """Up to the first that is refused for its data. Returns why that was, if so."""
+    def _publish_on(self, session: "_MqttSession", readings: list[ForwardedReading]) -> None:
         in_flight: OrderedDict[int, int] = OrderedDict()  # Readings' ids, by their packets'.
-        refusal = None
 
-        def confirm_oldest() -> None:
-            nonlocal refusal
-            packet, id = in_flight.popitem(last=False)
-            reason = session.answer(packet)
-            if not reason.is_failure:
+        def confirm_down_to(count: int) -> None:
+            while len(in_flight) > count:
+                packet, id = next(iter(in_flight.items()))
+                session.confirm(packet)
                 self._confirmed.add(id)
-            elif reason.value in REFUSALS_OF_DATA:
-                refusal = f"the broker refused the message: {reason}"
-            else:
-                raise ConnectionError(f"the broker refused a message: {reason}")
+                del in_flight[packet]
 
-        for reading in readings:
-            topic = self._template.replace(DEVICE, topic_level(reading.device))
-            payload = encoded(reading)
-            if len(in_flight) >= session.most_in_flight:
-                confirm_oldest()
-            if refusal := refusal or session.obstacle(topic, payload):
-                break
-            in_flight[session.publish(topic, payload)] = reading.id
-        while in_flight:
-            confirm_oldest()
-        return refusal
+        try:
+            for reading in readings:
+                topic = self._template.replace(DEVICE, topic_level(reading.device))
+                payload = encoded(reading)
+                if obstacle := session.obstacle(topic, payload):
+                    confirm_down_to(0)
+                    raise BadRecord(obstacle)
+                in_flight[session.publish(topic, payload)] = reading.id
+                confirm_down_to(0 if reading.id <= self._singly_up_to else session.window - 1)
+            confirm_down_to(0)
+        except ConnectionError:
+            # Mosquitto closes the connection after a refusal. A message that follows can then
+            # fail before the refusal has been read, so these are next sent one at a time.
+            self._singly_up_to = max([self._singly_up_to, *in_flight.values()])
+            raise
+
+
+class _MqttClient(paho.Client):
+    """Mosquitto's message_size_limit answers "packet too large" in a PUBACK.
+
+    MQTT allows that reason only elsewhere, so paho would drop the connection without a cause, and
+    the one reading would hold up all the others for ever.
+    """
+
+    def _handle_pubackcomp(self, cmd: Any) -> Any:
+        packet = self._in_packet["packet"]
+        if packet[2:3] != bytes([PACKET_TOO_LARGE]):
+            return super()._handle_pubackcomp(cmd)
+        reason = ReasonCode(PacketTypes.DISCONNECT, identifier=PACKET_TOO_LARGE)
+        no_properties = Properties(PacketTypes.PUBACK)  # type: ignore[no-untyped-call]
+        return self._do_on_publish(int.from_bytes(packet[:2]), reason, no_properties)
 
 
 class _MqttSession:
     """One connection. After any error it is of no more use."""
 
     def __init__(self, url: ServiceUrl, abandoned: threading.Event) -> None:
-        self.most_in_flight = MOST_IN_FLIGHT
+        self.window = MOST_IN_FLIGHT  # How many messages may be unconfirmed.
         self._largest_packet = LARGEST_PACKET
         self._url = url
         self._abandoned = abandoned
         self._is_connected = False
-        self._failure: str | None = None
+        self._failure: Exception | None = None
         self._answers: dict[int, ReasonCode] = {}  # By packet id.
-        self._client = client = paho.Client(
+        self._client = client = _MqttClient(
             CallbackAPIVersion.VERSION2, url.options.get("client_id", ""), protocol=paho.MQTTv5
         )
         client.on_connect = self._on_connect
@@ -177,20 +192,22 @@ class _MqttSession:
         return None
 
     def publish(self, topic: str, payload: bytes) -> int:
-        """Returns the packet's id. A failure shows in answer()."""
+        """Returns the packet's id. A failure shows in confirm()."""
         return self._client.publish(topic, payload, qos=1).mid
 
-    def answer(self, packet: int) -> ReasonCode:
+    def confirm(self, packet: int) -> None:
+        """Return once the broker has taken it."""
         if packet not in self._answers:
             self._wait(lambda: packet in self._answers, ANSWER_SECONDS)
-        return self._answers.pop(packet)
+        if (reason := self._answers.pop(packet)).is_failure:
+            raise _error("the broker refused a message", reason)
 
     def exchange(self, timeout: float) -> None:
         """Read and write what the socket allows, and ping the broker when that is due."""
         client = self._client
         connection: Any = client.socket()
         if connection is None or self._failure is not None:
-            raise ConnectionError(self._failure or "the connection to the broker was lost")
+            raise self._failure or ConnectionError("the connection to the broker was lost")
         if not (self._url.scheme == "mqtts" and connection.pending()):  # Decrypted already.
             poll = select.poll()
             poll.register(connection, select.POLLIN | select.POLLOUT * client.want_write())
@@ -210,18 +227,23 @@ class _MqttSession:
 
     def _on_connect(self, _: Any, __: Any, ___: Any, reason: ReasonCode, limits: Any) -> None:
         if reason.is_failure:
-            self._failure = f"the broker refused the connection: {reason}"
+            self._failure = ConnectionError(f"the broker refused the connection: {reason}")
         elif getattr(limits, "MaximumQoS", 1) == 0:
-            self._failure = "the broker allows only QoS 0, which confirms nothing"
+            self._failure = ConnectionError("the broker allows only QoS 0, which confirms nothing")
         else:
             self._is_connected = True
             self._largest_packet = getattr(limits, "MaximumPacketSize", LARGEST_PACKET)
             allowed = getattr(limits, "ReceiveMaximum", MOST_IN_FLIGHT)
-            self.most_in_flight = min(allowed, MOST_IN_FLIGHT)
+            self.window = min(allowed, MOST_IN_FLIGHT)
 
     def _on_publish(self, _: Any, __: Any, packet: int, reason: ReasonCode, ___: Any) -> None:
         self._answers[packet] = reason
 
     def _on_disconnect(self, _: Any, __: Any, flags: Any, reason: ReasonCode, ___: Any) -> None:
         if flags.is_disconnect_packet_from_server:
-            self._failure = self._failure or f"the broker closed the connection: {reason}"
+            self._failure = self._failure or _error("the broker closed the connection", reason)
+
+
+def _error(event: str, reason: ReasonCode) -> Exception:
+    kind = BadRecord if reason.value in REFUSALS_OF_DATA else ConnectionError
+    return kind(f"{event}: {reason}")

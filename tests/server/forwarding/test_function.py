@@ -112,7 +112,7 @@ def test_with_nobody_to_compare_with_it_waits_until_it_is_skipped(forwarding, na
     [
         ("no_such_module:send", "there is no module no_such_module"),
         ("json.py:dumps", "Leave out the .py"),
-        ("json:dumsp", "Did you mean dumps"),
+        ("json:dummps", "Did you mean dumps"),
         ("sys:path", "sys has no function path"),
         ("ast:walk", "has a yield"),
     ],

@@ -18,7 +18,7 @@ def test_it_posts_an_array_with_every_field(forwarding, endpoint, tmp_path):
         "longitude": -2.5,
         "time": 9.0,
         "data": {"speed": 3},
-        "kind": "position",
+        "kind": "alarm",
     }
     store(tmp_path, Reading("van", b"\xff\0", protocol="gt06", received_at=10.0, **fix), ("a", "é"))
     caught_up(tmp_path)
@@ -135,9 +135,8 @@ def test_no_secret_is_shown_even_if_the_server_quotes_it(forwarding, endpoint, t
     endpoint.answer = quote
     server = forwarding(endpoint.url.replace("//", "//me:hunter2@") + "?api_key=sw0rdfish")
     store(tmp_path, ("a", "1"))
-    assert (
-        "Basic ***" in until(tmp_path, lambda x: x["set_aside"] and x["last_error"])["last_error"]
-    )
+    refused = until(tmp_path, lambda target: target["set_aside"] and target["last_error"])
+    assert "Basic ***" in refused["last_error"]
     assert server.server.stop()
     kept = caplog.text.encode() + b"".join(x.read_bytes() for x in tmp_path.glob("forward*"))
     for secret in b"hunter2", b"sw0rdfish", base64.b64encode(b"me:hunter2"):

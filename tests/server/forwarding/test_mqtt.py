@@ -4,7 +4,7 @@ from urllib.parse import quote, unquote
 
 import pytest
 
-from support.forwarding import caught_up, failing, fleet, pairs, set_aside, store
+from support.forwarding import caught_up, failing, fleet, pairs, set_aside, store, until
 from support.mosquitto import PASSWORD, USER, Mosquitto
 from support.waiting import eventually
 
@@ -60,20 +60,24 @@ def test_a_topic_that_is_not_allowed_is_an_outage(forwarding, tmp_path):
     with Mosquitto(tmp_path, acl="other") as mosquitto:
         forwarding(f"{mosquitto.url}/t")
         store(tmp_path, *fleet(5))
-        assert failing(tmp_path) == "the broker refused a message: Not authorized"
+        until(tmp_path, lambda x: x["error"] == "the broker refused a message: Not authorized")
         mosquitto.allow("t")
         assert caught_up(tmp_path)["set_aside"] == 0
         assert received(mosquitto, 5)[-5:] == fleet(5)
 
 
 @pytest.mark.parametrize("limit", ["max_packet_size 1000", "message_size_limit 1000"])
-def test_a_message_that_is_too_large_is_set_aside_with_no_repeats(forwarding, tmp_path, limit):
+def test_a_message_that_is_too_large_is_set_aside(forwarding, tmp_path, limit):
     with Mosquitto(tmp_path, limit) as mosquitto:
         forwarding(f"{mosquitto.url}/t")
         store(tmp_path, *fleet(100)[:40], ("meter-1", "x" * 1000), *fleet(100)[40:])
         caught_up(tmp_path)
         assert [payload for payload, _ in set_aside(tmp_path)] == ["x" * 1000]
-        assert received(mosquitto, 100) == fleet(100)
+        eventually(lambda: fleet(100)[-1] in pairs(mosquitto.readings))
+        arrived = pairs(mosquitto.readings)
+        if limit.startswith("message"):  # It closes the connection, so confirmations can be lost.
+            arrived = list(dict.fromkeys(arrived))
+        assert arrived == fleet(100)
 
 
 def test_it_recovers_from_a_crash_of_the_broker(forwarding, mosquitto, tmp_path):
