@@ -58,7 +58,6 @@ class Mosquitto:
                 f"user {getpass.getuser()}",
                 "per_listener_settings true",
                 "max_queued_messages 0",
-                "set_tcp_nodelay true",
                 *self._lines,
                 f"listener {self.port} 127.0.0.1",
                 "allow_anonymous true",

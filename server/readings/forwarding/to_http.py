@@ -29,6 +29,7 @@ from bucketwheel.server.urls import ServiceUrl
 
 REFUSALS_OF_DATA = {400, 413, 422}
 LEAST_RETRY_SECONDS, MOST_RETRY_SECONDS = 0.1, 3600.0
+BODY_SECONDS = 1.0
 BODY_BYTES_READ = 2**16
 BODY_CHARACTERS_SHOWN = 200
 
@@ -56,7 +57,19 @@ def _authorization(url: ServiceUrl) -> str | None:
     password = url.password()
     if url.user is None:
         return f"Bearer {password}" if password else None
-    return f"Basic {base64.b64encode(f'{url.user}:{password or str()}'.encode()).decode()}"
+    login = f"{url.user}:{password or ''}"
+    return f"Basic {base64.b64encode(login.encode()).decode()}"
+
+
+async def _start_of_body(response: aiohttp.ClientResponse) -> bytes:
+    """The status has said what became of the readings, so a body that fails changes nothing."""
+    try:
+        async with asyncio.timeout(BODY_SECONDS):
+            return await response.content.readexactly(BODY_BYTES_READ)
+    except asyncio.IncompleteReadError as shorter:
+        return shorter.partial
+    except (aiohttp.ClientError, TimeoutError):
+        return b""
 
 
 def retry_after(header: str) -> float | None:
@@ -119,7 +132,7 @@ class HttpTarget(ForwardTarget):
         async with self._session.post(
             self._endpoint, data=aiohttp.BytesPayload(body), headers=headers, allow_redirects=False
         ) as response:
-            answer = await response.content.read(BODY_BYTES_READ)
+            answer = await _start_of_body(response)
         if 200 <= response.status < 300:
             return
 

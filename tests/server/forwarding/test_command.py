@@ -99,7 +99,8 @@ def test_drop_stops_a_running_target_and_lets_it_be_left_out(
 
 def test_mistakes_change_nothing(forwarding, endpoint, tmp_path, bucketwheel):
     assert "Nothing has been forwarded" in bucketwheel("forward")
-    assert forwarding(url := endpoint.url).server.stop()
+    url = endpoint.url
+    assert forwarding(url).server.stop()
     store(tmp_path, Reading("a", "1", received_at=1.0), Reading("a", "2", received_at=1.0))
     for words, cause in [
         (["drop", "http://me:hunter2@127.0.0.1/other"], f"These are saved: {url}"),

@@ -103,6 +103,14 @@ def test_any_other_answer_is_an_outage(forwarding, endpoint, tmp_path, status):
     assert {(x.path, len(x.readings)) for x in endpoint.requests} == {("/in", 5)}
 
 
+def test_a_2xx_confirms_even_if_its_body_breaks_off(forwarding, endpoint, tmp_path):
+    endpoint.answer = lambda _: (200, {"Content-Length": 100, "Connection": "close"}, b"short")
+    forwarding(endpoint.url)
+    store(tmp_path, ("a", "1"))
+    caught_up(tmp_path)
+    assert len(endpoint.requests) == 1
+
+
 def test_retry_after_is_honoured(forwarding, endpoint, tmp_path):
     endpoint.answer = lambda _: (429, {"Retry-After": 600}, b"")
     forwarding(endpoint.url)
