@@ -65,6 +65,7 @@ nav:
       - locks.md
       - clients.md
       - collector.md
+      - readings.md
   - Run:
       - settings.md
       - deploying.md

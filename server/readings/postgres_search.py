@@ -13,6 +13,7 @@ from bucketwheel.server.readings.sqlite_store import PAGE_BYTES
 from bucketwheel.server.urls import ServiceUrl
 
 WRITERS_POLL_SECONDS = 0.01
+FEW = 2000  # So many rows, or look-ups in an index, take no time to speak of.
 
 WRITERS = """
 SELECT virtualtransaction FROM pg_locks
@@ -27,6 +28,12 @@ WITH RECURSIVE found (id) AS (
     SELECT (SELECT min(device) FROM readings WHERE device > found.id) FROM found
     WHERE found.id <= %(prefix_end)s
 ) SELECT id FROM found WHERE id IS NOT NULL
+"""
+PLACES_OF_DEVICES = """
+SELECT
+    min((SELECT seq FROM readings WHERE device >= wanted ORDER BY device, seq LIMIT 1)),
+    max((SELECT seq FROM readings WHERE device <= wanted ORDER BY device DESC, seq DESC LIMIT 1))
+FROM unnest(%(ids)s::text[]) AS wanted
 """
 
 
@@ -109,29 +116,39 @@ class PostgresSearch(Search):
             ]
             if limit is not None
         ]
-        tests = [f"seq > {after} AND seq <= {up_to}", *times]
+        tests = list(times)
+        places: tuple[int, int] | None = after + 1, up_to
         if self._is_exact:
             tests.append("device BETWEEN %(devices)s AND %(devices)s")
         else:
             if times:
-                [(first, last)] = self._rows(
-                    f"SELECT min(seq + 0), max(seq + 0) FROM readings WHERE {' AND '.join(tests)}"
-                )
-                if first is None:
-                    return None
-                tests[0] = f"seq BETWEEN {first} AND {last}"
-            if selection.devices is not None:
-                recent = f"SELECT DISTINCT device FROM readings WHERE {tests[0]}"
-                ids = [id for (id,) in self._rows(recent if after else DEVICES)]
-                self._values["ids"] = ids = list(filter(selection.matches_glob, ids))
-                if not ids:
-                    return None
+                query = "SELECT min(seq + 0), max(seq + 0) FROM readings WHERE seq BETWEEN"
+                places = self._span(f"{query} {after + 1} AND {up_to} AND {' AND '.join(times)}")
+            if places and selection.devices is not None:
+                places = self._match_glob(*places)
                 tests.append("device = ANY(%(ids)s)")
+        if places is None:
+            return None
+        tests.append(f"seq BETWEEN {places[0]} AND {places[1]}")
         if selection.kind is not None:
             tests.append("kind = %(kind)s")
         if selection.needs_position:
             tests.append("latitude IS NOT NULL AND longitude IS NOT NULL")
         return " AND ".join(tests)
+
+    def _match_glob(self, first: int, last: int) -> tuple[int, int] | None:
+        """Find the ids that match, and narrow the places to those of their readings."""
+        nearby = f"SELECT DISTINCT device FROM readings WHERE seq BETWEEN {first} AND {last}"
+        found = self._rows(nearby if last - first < FEW else DEVICES)
+        self._values["ids"] = ids = [id for (id,) in found if self._selection.matches_glob(id)]
+        if not 0 < len(ids) < FEW:
+            return (first, last) if ids else None
+        span = self._span(PLACES_OF_DEVICES)
+        return span and (max(first, span[0]), min(last, span[1]))
+
+    def _span(self, query: str) -> tuple[int, int] | None:
+        [(first, last)] = self._rows(query)
+        return None if first is None else (first, last)
 
     def _rows(self, query: str) -> list[Any]:
         with explained(self._url):

@@ -11,7 +11,8 @@ import os
 import sqlite3
 from pathlib import Path
 
-AHEAD_BYTES = 8 * 2**20  # Twice what the log holds between two checkpoints.
+LOG_BYTES = 4 * 2**20  # About what the log holds between two checkpoints.
+AHEAD_BYTES = 2 * LOG_BYTES
 NO_ROOM = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
 MOST_PAGES = 2**30 - 1  # SQLite's own default.
 
@@ -22,8 +23,10 @@ class Preallocation:
     def __init__(self, database: sqlite3.Connection, path: Path) -> None:
         self._database = database
         self._page_bytes: int = database.execute("PRAGMA page_size").fetchone()[0]
-        self._fd = os.open(path, os.O_WRONLY)
         self._log = f"{path.resolve()}-wal"
+        with open(self._log, "r+b") as log:  # SQLite ignores the zeros, and holds no lock on it.
+            self._allocate(log.fileno(), LOG_BYTES)
+        self._fd = os.open(path, os.O_WRONLY)
         self._size: int | None = None
 
     def close(self) -> None:
@@ -43,19 +46,25 @@ class Preallocation:
     def extend(self, wanted: int) -> bool:
         """Allocate up to so many bytes past the last page. Returns whether it got them all."""
         used = self._database.execute("PRAGMA page_count").fetchone()[0] * self._page_bytes
-        disk = os.fstatvfs(self._fd)
-        size = os.fstat(self._fd).st_size
-        # Half of what is free at most, since each new page passes through the log too.
-        pages = min(used + wanted - size, disk.f_bavail * disk.f_frsize // 2) // self._page_bytes
-        is_supported = hasattr(os, "posix_fallocate") and disk.f_blocks > 0
-        while is_supported and pages > 0:
-            try:
-                os.posix_fallocate(self._fd, size, pages * self._page_bytes)
-                break
-            except OSError as error:
-                is_supported = error.errno in NO_ROOM
-                pages //= 2
+        is_supported = self._allocate(self._fd, used + wanted)
         self._size = os.fstat(self._fd).st_size
         most = max(self._size // self._page_bytes, 1) if is_supported else MOST_PAGES
         self._database.execute(f"PRAGMA max_page_count = {most}")
         return is_supported and self._size >= used + wanted
+
+    def _allocate(self, fd: int, length: int) -> bool:
+        """Bring the file as near that length as there is room for. False if the system cannot."""
+        disk, size = os.fstatvfs(fd), os.fstat(fd).st_size
+        if not (hasattr(os, "posix_fallocate") and disk.f_blocks):
+            return False
+        # Half of what is free at most, since the database and its log each need some.
+        pages = min(length - size, disk.f_bavail * disk.f_frsize // 2) // self._page_bytes
+        while pages > 0:
+            try:
+                os.posix_fallocate(fd, size, pages * self._page_bytes)
+                break
+            except OSError as error:
+                if error.errno not in NO_ROOM:
+                    return False
+                pages //= 2
+        return True

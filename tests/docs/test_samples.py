@@ -75,6 +75,12 @@ def serves_the_page_s_app(code, folder):
     execute(code, app=echo_app())
 
 
+@checks("readings.md: Readings")
+def stores_a_position(code, folder):
+    assert exchange(execute(code)["app"], b"van-1,51.5,-0.12,48\n", data_dir=folder) == [b"OK"]
+    assert stored(folder) == [("van-1", "van-1,51.5,-0.12,48")]
+
+
 @checks("pipelines.md: Pipelines")
 def stores_only_alarms(code, folder):
     alarms = []

@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 from bucketwheel import server
-from bucketwheel.server.collector.database import open_for_writing
 from bucketwheel.server.errors import StartupError
-from bucketwheel.server.storage import claim, reserve_numbers, write_lock
+from bucketwheel.server.readings.sqlite_store import FORMAT_1
+from bucketwheel.server.storage import claim, open_durable, reserve_numbers, write_lock
 
 FILES = ["readings.db", "readings.db-lock", "readings.db-shm", "readings.db-wal"]
 
@@ -22,6 +22,10 @@ def usual_umask():
     before = os.umask(0o022)
     yield
     os.umask(before)
+
+
+def open_for_writing(path):
+    return open_durable(path, FORMAT_1, 1, "readings")
 
 
 def modes(folder):

@@ -2,18 +2,21 @@
 
 import shutil
 import sqlite3
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
 
 from bucketwheel.server import StartupError
 from bucketwheel.server.collector import app, collector
-from bucketwheel.server.collector import database as writer_module
-from bucketwheel.server.collector.database import NotStored, ReadingsReader, Writer
 from bucketwheel.server.jobs.model import Unavailable
+from bucketwheel.server.readings import upkeep
+from bucketwheel.server.readings.search import Selection, SqliteSearch
+from bucketwheel.server.storage import FileMoved
 from support.collector import converse, stored
 from support.jobs import counts
 from support.process import serving
+from support.readings import lines, opened
 from support.waiting import eventually
 
 
@@ -36,11 +39,20 @@ def started(serve, data):
     return harness, peer
 
 
+def refusal(harness, peer):
+    """Without the usual wait for the store to come back."""
+    readings = harness.server.app.readings
+    readings.timeout = 0.1
+    reply = peer.ask(b"refused").decode()
+    readings.timeout = app.STORE_SECONDS
+    return reply
+
+
 @pytest.mark.parametrize("name", ["readings.db", "readings.db-wal", "readings.db-shm", ""])
 def test_lines_are_refused_until_what_was_moved_is_back(serve, data, away, name):
     harness, peer = started(serve, data)
     (data / name).rename(away / "moved")
-    reply = peer.ask(b"refused").decode()
+    reply = refusal(harness, peer)
     assert reply.startswith(f"ERR not stored: {name or 'readings.db'} was moved")
     (away / "moved").rename(data / name)
     assert peer.ask(b"after") == b"OK"
@@ -52,7 +64,7 @@ def test_lines_are_refused_until_what_was_moved_is_back(serve, data, away, name)
 def test_lines_are_refused_after_a_removal(serve, data, name):
     harness, peer = started(serve, data)
     (data / name).unlink() if name else shutil.rmtree(data)
-    assert peer.ask(b"refused").startswith(b"ERR not stored")
+    assert refusal(harness, peer).startswith("ERR not stored")
     if name.endswith("-wal"):
         assert stored(data) == [("m", "before")]
     harness.close()
@@ -66,12 +78,11 @@ def test_a_moved_database_gets_its_recent_lines_at_a_stop(serve, data, away):
 
 
 def test_an_idle_collector_notices_a_move(serve, data, away, monkeypatch, caplog):
-    monkeypatch.setattr(writer_module, "IDLE_CHECK_SECONDS", 0.01)
+    monkeypatch.setattr(upkeep, "ROUND_SECONDS", 0.01)
     started(serve, data)
-    size = (data / "readings.db").stat().st_size
     (data / "readings.db").rename(away / "readings.db")
-    eventually(lambda: (away / "readings.db").stat().st_size > size)
-    assert "were moved" in caplog.text
+    eventually(lambda: "were moved" in caplog.text)
+    eventually(lambda: b"before" in (away / "readings.db").read_bytes())
 
 
 def test_the_wal_is_kept_for_a_database_that_was_moved_to_another_disk(serve, data, away):
@@ -84,27 +95,27 @@ def test_the_wal_is_kept_for_a_database_that_was_moved_to_another_disk(serve, da
 
 
 def test_a_backup_that_replaces_the_database_is_not_damaged(serve, data, away):
-    with (writer := Writer(away / "readings.db")).running():
-        writer.append("backup", [b"kept"])
+    with opened(away / "readings.db") as store:
+        store.write(lines("backup", b"kept"))
     harness, peer = started(serve, data)
     (away / "readings.db").rename(data / "readings.db")
-    assert peer.ask(b"refused").startswith(b"ERR not stored")
+    assert refusal(harness, peer).startswith("ERR not stored")
     harness.close()
     assert stored(data) == [("backup", "kept")]
 
 
 def test_a_database_may_be_a_symlink(data, away):
     (data / "readings.db").symlink_to(away / "readings.db")
-    with (writer := Writer(data / "readings.db")).running():
-        writer.append("m", [b"1"])
+    with opened(data / "readings.db") as store:
+        store.write(lines("m", b"1"))
         (away / "readings.db-wal").unlink()
-        with pytest.raises(NotStored, match="-wal"):
-            writer.append("m", [b"2"])
+        with pytest.raises(FileMoved, match="-wal"):
+            store.write(lines("m", b"2"))
 
 
 def test_a_follower_says_that_its_file_has_gone(serve, data, away):
     started(serve, data)
-    with closing(ReadingsReader(data / "readings.db")) as reader:
+    with closing(SqliteSearch(data / "readings.db", Selection())) as reader:
         assert len(list(reader.unread())) == 1
         (data / "readings.db").rename(away / "readings.db")
         with pytest.raises(StartupError, match="was moved"):
@@ -149,7 +160,9 @@ def test_no_worker_acknowledges_a_line_after_a_move(tmp_path, away):
     with serving("--processes", 2, cwd=tmp_path) as server:
 
         def replies():
-            return [converse(server.port, b"HELLO m%d\n1\n" % n)[1][:3] for n in range(10)]
+            with ThreadPoolExecutor(10) as pool:
+                sent = [b"HELLO m%d\n1\n" % n for n in range(10)]
+                return list(pool.map(lambda each: converse(server.port, each)[1][:3], sent))
 
         assert replies() == [b"OK"] * 10
         (tmp_path / "bucketwheel-data/readings.db").rename(away / "readings.db")

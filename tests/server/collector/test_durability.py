@@ -54,6 +54,7 @@ def test_kill_9_under_load_loses_no_acknowledged_line(tmp_path, paradigm):
         assert len(numbers) >= acknowledged >= 3 * WINDOWS[n]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="needs Linux")
 def test_a_disk_that_takes_no_more_gets_err_until_there_is_room(tmp_path):
     numbers, acknowledged = itertools.count(), []
@@ -70,11 +71,11 @@ def test_a_disk_that_takes_no_more_gets_err_until_there_is_room(tmp_path):
                 acknowledged.append(("m", line))
             return reply
 
+        assert report() == b"OK\n"
         _, most = resource.getrlimit(resource.RLIMIT_FSIZE)
-        resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (100_000, most))
-        answers = [report() for _ in range(200)]
-        assert answers[0] == b"OK\n"
-        assert answers[-1].startswith(b"ERR not stored: ")
+        resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (200_000, most))
+        refusal = next(reply for _ in range(2000) if (reply := report()) != b"OK\n")
+        assert refusal.startswith(b"ERR not stored: ")
 
         resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (most, most))
         assert report() == b"OK\n"

@@ -1,8 +1,12 @@
+import sqlite3
+import time
+
 import pytest
 
 from bucketwheel.server import Server
+from bucketwheel.server.collector import app as collector_app
 from bucketwheel.server.collector import collector
-from bucketwheel.server.collector import database as writer_module
+from bucketwheel.server.readings.sqlite_store import SqliteStore
 from support.collector import converse, logged_in, stored
 from support.waiting import eventually
 
@@ -68,8 +72,8 @@ def test_nothing_is_stored_after_a_hello_with_another_id(tmp_path, port, other):
 
 
 def test_a_hello_with_another_id_closes_only_its_own_connection(serve, tmp_path, gate, monkeypatch):
-    insert = writer_module._insert
-    monkeypatch.setattr(writer_module, "_insert", lambda *given: gate.wait() or insert(*given))
+    gets_reply = collector_app.gets_reply
+    monkeypatch.setattr(collector_app, "gets_reply", lambda line: gate.wait() or gets_reply(line))
     server = serve(collector(tmp_path))
     old = server.log_in("HELLO a")
     old.send_lines(b"1")
@@ -117,18 +121,27 @@ def test_an_unterminated_last_line_is_logged_and_refused(tmp_path, port, caplog,
 
 
 def test_each_line_of_a_batch_that_does_not_fit_gets_err(tmp_path, monkeypatch, caplog):
-    open_for_writing = writer_module.open_for_writing
+    def refuse(store, readings):
+        raise sqlite3.OperationalError("database or disk is full")
 
-    def open_small(path):
-        database = open_for_writing(path)
-        database.execute("PRAGMA max_page_count = 1")  # No page beyond those it has.
-        return database
-
-    monkeypatch.setattr(writer_module, "open_for_writing", open_small)
-    big = b"x" * 10_000
-    with Server(collector(tmp_path), port=0) as server:
-        replies = converse(server.port, b"HELLO m\n%s\n\n%s\n" % (big, big))
-        assert server.statistics().discarded_frames == 2
-    assert replies == [b"OK"] + [b"ERR not stored: database or disk is full"] * 2
+    monkeypatch.setattr(SqliteStore, "write", refuse)
+    monkeypatch.setattr(collector_app, "STORE_SECONDS", 0.1)
+    with Server(collector(tmp_path), data_dir=tmp_path, port=0) as server:
+        replies = converse(server.port, b"HELLO m\n1\n\nHELLO m s3cret\nACK 7\n2\n")
+        assert server.statistics().discarded_frames == 3
+    refusal = b"ERR not stored: database or disk is full"
+    assert replies == [b"OK", refusal, b"OK", refusal]
     assert "disk is full" in caplog.text
+    assert "s3cret" not in caplog.text
     assert stored(tmp_path) == []
+
+
+@pytest.mark.slow
+def test_no_line_times_out_behind_a_store_that_is_slow_but_works(serve, tmp_path, monkeypatch):
+    write = SqliteStore.write
+    monkeypatch.setattr(SqliteStore, "write", lambda *given: time.sleep(0.01) or write(*given))
+    monkeypatch.setattr(collector_app, "STORE_SECONDS", 1.0)
+    monkeypatch.setattr(collector_app, "BATCH_LINES", 1)
+    app = collector(tmp_path)
+    app.readings.batch = 1
+    assert converse(serve(app).server.port, b"HELLO m\n" + b"1\n" * 150) == [b"OK"] * 151

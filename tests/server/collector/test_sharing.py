@@ -9,10 +9,10 @@ import pytest
 
 from bucketwheel.server.collector import collector
 from bucketwheel.server.collector.app import Commander
-from bucketwheel.server.collector.database import Writer
 from bucketwheel.server.storage import write_lock
 from support.collector import converse, stored
 from support.process import run, running, serving
+from support.readings import lines, opened
 from support.waiting import stays
 
 
@@ -23,10 +23,13 @@ def shared(thing):
 
 def test_a_commit_waits_for_the_file_lock(tmp_path):
     path = tmp_path / "readings.db"
-    writer = shared(Writer(path))
-    with writer.running(), ThreadPoolExecutor() as threads, write_lock(path, True) as lock:
+    with (
+        opened(path, is_shared=True) as store,
+        ThreadPoolExecutor() as threads,
+        write_lock(path, True) as lock,
+    ):
         with lock:
-            appended = threads.submit(writer.append, "meter", [b"1"])
+            appended = threads.submit(store.write, lines("meter", b"1"))
             assert stays(lambda: not appended.done())
         appended.result()
     assert stored(tmp_path) == [("meter", "1")]
@@ -36,10 +39,9 @@ def test_writers_that_start_together_lose_nothing_and_keep_the_log_short(tmp_pat
     path = tmp_path / "readings.db"
 
     def write(name):
-        writer = shared(Writer(path))
-        with writer.running():
+        with opened(path, is_shared=True) as store:
             for _ in range(40):
-                writer.append(name, [b"x" * 100_000])
+                store.write(lines(name, b"x" * 100_000))
                 yield (tmp_path / "readings.db-wal").stat().st_size
 
     with ThreadPoolExecutor(4) as threads:
@@ -55,19 +57,19 @@ def test_no_two_processes_give_a_command_the_same_number(tmp_path):
         assert len({number for numbers in taken for number in numbers}) == 10_000
 
 
-def test_a_lone_collector_makes_no_lock_file(tmp_path):
-    with Writer(tmp_path / "readings.db").running():
-        assert not list(tmp_path.glob("*-lock"))
+def test_a_lone_collector_makes_no_lock_file(serve, tmp_path):
+    assert serve(collector(tmp_path)).log_in("HELLO m").ask(b"1") == b"OK"
+    assert not list(tmp_path.glob("*-lock"))
 
 
 @pytest.mark.slow
 def test_workers_store_every_line_and_follow_shows_each_once(tmp_path):
-    lines = b"".join(b"%d\n" % n for n in range(300))
+    sent = b"".join(b"%d\n" % n for n in range(300))
     with ExitStack() as held:
         server = held.enter_context(serving("--processes", 3, cwd=tmp_path))
         follower = held.enter_context(running("readings", "--follow", "--json", cwd=tmp_path))
         replies = held.enter_context(ThreadPoolExecutor(30)).map(
-            lambda n: converse(server.port, b"HELLO meter-%d\n" % n + lines), range(30)
+            lambda n: converse(server.port, b"HELLO meter-%d\n" % n + sent), range(30)
         )
         assert list(replies) == [[b"OK"] * 301] * 30
         follower.expect('"id": 9000,')

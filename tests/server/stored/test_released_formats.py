@@ -1,5 +1,6 @@
 """What a release stored opens whole. Each folder beside this is a dump of one's data folder."""
 
+import json
 import sqlite3
 from contextlib import closing
 from pathlib import Path
@@ -8,7 +9,7 @@ import pytest
 
 from bucketwheel.clients.admin import AdminClient
 from support.peer import Peer
-from support.process import serving
+from support.process import run, serving
 from support.waiting import eventually
 
 
@@ -38,3 +39,27 @@ def test_format_1(tmp_path, flags):
             (2, "meter-1", b"\xff\0"),
             (3, "meter-2", "new"),
         ]
+
+
+def test_format_2_of_the_readings(tmp_path):
+    with closing(sqlite3.connect(tmp_path / "readings.db")) as database:
+        database.executescript((Path(__file__).parent / "format-2/readings.sql").read_text())
+
+    with serving("--data-dir=.", cwd=tmp_path) as server, closing(Peer(server.port)) as peer:
+        assert [peer.ask(line) for line in (b"HELLO van-1", b"new")] == [b"OK", b"OK"]
+    shown = run("readings", "van-1", "--json", "--data-dir=.", cwd=tmp_path).stdout
+    indexed, *later = map(json.loads, shown.splitlines())
+    assert indexed == {
+        "id": 65535,
+        "device": "van-1",
+        "received_at": 1772357400.25,
+        "payload": None,
+        "payload_base64": "/wA=",
+        "protocol": "gt06",
+        "kind": "position",
+        "time": 1772357399.0,
+        "latitude": 51.5,
+        "longitude": -0.125,
+        "data": {"speed": 50},
+    }
+    assert [(each["id"], each["payload"]) for each in later] == [(65536, "t"), (65537, "new")]
