@@ -132,6 +132,9 @@ class Endpoint:
         if self._tls:
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
             context.load_cert_chain(self._tls["tls_cert"], self._tls["tls_key"])
+            if "tls_client_ca" in self._tls:
+                context.load_verify_locations(self._tls["tls_client_ca"])
+                context.verify_mode = ssl.CERT_REQUIRED
             server.socket = context.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         self._cleanup.callback(server.server_close)

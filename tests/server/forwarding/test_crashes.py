@@ -161,6 +161,8 @@ def test_a_reload_and_a_stop_repeat_nothing_even_to_http(endpoint, tmp_path):
         eventually(lambda: not old & workers(server))
         load.goes_on()
         assert server.stop() == 0
+    with collecting(tmp_path, "--forward", endpoint.url):  # For what the stop had no time for.
+        caught_up(tmp_path)
     assert_exactly_once(pairs(endpoint.readings), load, tmp_path)
 
 

@@ -31,6 +31,7 @@ def test_a_plain_function_gets_readings_with_their_source(forwarding, named, tmp
     assert len(reading.source) == 16
 
 
+@pytest.mark.usefixtures("patient_stop")
 def test_an_async_one_runs_on_the_apps_loop_within_the_lifespan(serve, named, tmp_path):
     app, events = storing_app(), []
 

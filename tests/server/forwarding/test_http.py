@@ -135,6 +135,17 @@ def test_https_checks_the_certificate(forwarding, tmp_path, tls_settings):
         assert [each.path for each in endpoint.requests] == ["/in"]
 
 
+def test_a_client_certificate(forwarding, tmp_path, tls_settings):
+    authority = write_authority(tmp_path)
+    with Endpoint(tls_settings | {"tls_client_ca": authority}) as endpoint:
+        without = f"{endpoint.url}?ca_file={authority}"
+        files = "&cert_file={tls_cert}&key_file={tls_key}".format_map(tls_settings)
+        forwarding(without, without + files)
+        store(tmp_path, ("a", "1"))
+        assert until(tmp_path, lambda x: x["error"] or x["position"])["position"] == 0
+        assert [each.path for each in endpoint.requests] == ["/in"]
+
+
 def test_no_secret_is_shown_even_if_the_server_quotes_it(forwarding, endpoint, tmp_path, caplog):
     def quote(request):
         said = f"{request.path} {request.headers['Authorization']} hunter2"

@@ -169,6 +169,7 @@ def test_a_batch_that_was_under_way_does_not_undo_a_rewind(forwarding, named, tm
     assert got == [1, 2, 1, 2]
 
 
+@pytest.mark.usefixtures("patient_stop")
 def test_a_stop_sends_what_the_drain_has_stored(forwarding, endpoint, tmp_path):
     server = forwarding(endpoint.url)
     server.connect().send_lines(*(" ".join(each).encode() for each in fleet(500)))
