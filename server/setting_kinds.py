@@ -193,7 +193,7 @@ PATH = Kind("PATH", "a path", _path)
 POSTGRESQL_URL = Kind(
     "URL",
     "a URL such as postgresql://USER@HOST/DATABASE?password_file=PATH, with one password at most, "
-    "and with any / ? # or @ in a password or an option percent-encoded",
+    "and with any / ? # & or @ in a password or an option percent-encoded",
     _postgresql_url,
     is_secret=True,
 )

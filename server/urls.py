@@ -45,7 +45,9 @@ class ServiceUrl:
         self._pairs: list[tuple[str, str]] = []  # Each option's name, and the option as typed.
         self._passwords = {} if parts.password is None else {"password": unquote(parts.password)}
         for pair in filter(None, parts.query.split("&")):
-            name, _, value = map(unquote, pair.partition("="))
+            name, has_value, value = map(unquote, pair.partition("="))
+            if not has_value and re.search("password=.*&", parts.query, re.IGNORECASE):
+                raise ValueError("its password may have an &: percent-encode it")
             if name.lower() not in PASSWORD_OPTIONS:
                 self._pairs.append((name, pair))
             elif self._passwords:

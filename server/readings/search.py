@@ -9,7 +9,7 @@ from functools import cache, cached_property
 from pathlib import Path
 
 from bucketwheel.server.readings.reading import Reading
-from bucketwheel.server.readings.segments import Segment, segments
+from bucketwheel.server.readings.segments import IdSegment, segments
 from bucketwheel.server.readings.sqlite_store import SqliteReader
 
 PAGE_ROWS = 1000
@@ -107,11 +107,11 @@ class SqliteSearch(Search):
             ids = self._ids(segment, self._tests(), after, up_to)
             for start in range(0, len(ids), PAGE_ROWS):
                 wanted = ids[start : start + PAGE_ROWS]
-                while wanted and (page := self._reader.page(_among(wanted), (), PAGE_ROWS)):
+                while wanted and (page := self._reader.page(_among(wanted), PAGE_ROWS)):
                     yield from page
                     wanted = [id for id in wanted if id > (page[-1].id or 0)]
 
-    def _segments(self, after: int) -> list[Segment]:
+    def _segments(self, after: int) -> list[IdSegment]:
         return segments(self._reader, after, self._selection.since, self._selection.until)
 
     def _tests(self) -> list[str]:
@@ -126,7 +126,7 @@ class SqliteSearch(Search):
         return [test for is_wanted, test in tests if is_wanted]
 
     def _ids(
-        self, segment: Segment, tests: list[str], after: int = 0, up_to: int | None = None
+        self, segment: IdSegment, tests: list[str], after: int = 0, up_to: int | None = None
     ) -> list[int]:
         """Of the segment's matches, in order."""
         first = max(segment.first_id, after + 1)

@@ -20,7 +20,7 @@ SEGMENT_IDS = 2**16  # Part of the stored format.
 FIRST_UNINDEXED_ID = f"SELECT coalesce(max(segment) + 1, 0) * {SEGMENT_IDS} FROM segments"
 
 
-class Segment(NamedTuple):
+class IdSegment(NamedTuple):
     number: int
     is_indexed: bool
 
@@ -35,7 +35,7 @@ class Segment(NamedTuple):
 
 def segments(
     reader: SqliteReader, after: int = 0, since: float | None = None, until: float | None = None
-) -> list[Segment]:
+) -> list[IdSegment]:
     """Those that may hold a reading with a later id that was received in that time, in order."""
     found, unindexed = [], 0
     if reader.version >= 2:
@@ -45,18 +45,18 @@ def segments(
             "AND coalesce(latest >= ?, 1) AND coalesce(earliest < ?, 1) ORDER BY segment",
             [after // SEGMENT_IDS, unindexed // SEGMENT_IDS, since, until],
         )
-        found = [Segment(number, is_indexed=True) for (number,) in rows]
+        found = [IdSegment(number, is_indexed=True) for (number,) in rows]
     return found + list(_unindexed_from(reader, max(after + 1, unindexed)))
 
 
-def _unindexed_from(reader: SqliteReader, id: int) -> Iterator[Segment]:
+def _unindexed_from(reader: SqliteReader, id: int) -> Iterator[IdSegment]:
     query = "SELECT min(id) FROM readings WHERE id >= ?"
     while reader.version and (found := reader.rows(query, [id])[0][0]) is not None:
-        yield (segment := Segment(found // SEGMENT_IDS, is_indexed=False))
+        yield (segment := IdSegment(found // SEGMENT_IDS, is_indexed=False))
         id = segment.last_id + 1
 
 
-def next_to_index(store: SqliteStore) -> Segment | None:
+def next_to_index(store: SqliteStore) -> IdSegment | None:
     """The first that is complete, has a reading, and is not summarised."""
     query = (
         f"SELECT (SELECT min(id) FROM readings WHERE id >= ({FIRST_UNINDEXED_ID})), "
@@ -66,10 +66,10 @@ def next_to_index(store: SqliteStore) -> Segment | None:
         [(first, newest)] = database.execute(query).fetchall()
     if first is None or first // SEGMENT_IDS == newest // SEGMENT_IDS:
         return None
-    return Segment(first // SEGMENT_IDS, is_indexed=False)
+    return IdSegment(first // SEGMENT_IDS, is_indexed=False)
 
 
-def index(store: SqliteStore, reader: SqliteReader, segment: Segment) -> None:
+def index(store: SqliteStore, reader: SqliteReader, segment: IdSegment) -> None:
     """It reads and sorts without the write lock."""
     # As one row, since each row that is fetched gives up the GIL and queues for it again.
     [(earliest, latest, listed)] = reader.rows(
@@ -92,7 +92,7 @@ def index(store: SqliteStore, reader: SqliteReader, segment: Segment) -> None:
     )
 
 
-def forget_if_empty(store: SqliteStore, reader: SqliteReader, segment: Segment) -> None:
+def forget_if_empty(store: SqliteStore, reader: SqliteReader, segment: IdSegment) -> None:
     query = "SELECT 1 FROM readings WHERE id BETWEEN ? AND ? LIMIT 1"
     if segment.is_indexed and not reader.rows(query, [segment.first_id, segment.last_id]):
         store.commit(

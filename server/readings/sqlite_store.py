@@ -10,7 +10,7 @@ import secrets
 import sqlite3
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -77,12 +77,30 @@ CREATE TABLE segment_devices (
     PRIMARY KEY (segment, device)
 ) WITHOUT ROWID;
 """
-# By format, in the order of Reading's fields.
-SELECTED = {
-    1: "device, payload, NULL, NULL, NULL, NULL, NULL, NULL, received_at, id",
-    2: "device, payload, protocol, kind, time, latitude, longitude, data, received_at, id",
-}
+# A page comes as one row of JSON, since each row that is fetched gives up the GIL and queues for it
+# again: beside a busy handler, that allows 400 readings a second.
+# Numbers come as text, since SQLite's JSON would round them to 15 digits.
+PAGE = """
+SELECT json_group_array(json_array(
+    id, device, typeof(payload) = 'blob',
+    CASE typeof(payload) WHEN 'blob' THEN hex(payload) ELSE CAST(payload AS TEXT) END,
+    printf('%!.18e', received_at), protocol, kind,
+    iif(time NOTNULL, printf('%!.18e', time), NULL),
+    iif(latitude NOTNULL, printf('%!.18e', latitude), NULL),
+    iif(longitude NOTNULL, printf('%!.18e', longitude), NULL),
+    data
+)) FROM (
+    SELECT * FROM {table} WHERE {where} AND id <= coalesce((
+        SELECT id FROM (
+            SELECT id, sum(length(payload) + coalesce(length(data), 0))
+                OVER (ORDER BY id ROWS UNBOUNDED PRECEDING) AS size
+            FROM {table} WHERE {where} LIMIT {most}
+        ) WHERE size >= {size} LIMIT 1
+    ), {largest_id}) ORDER BY id LIMIT {most}
+)
+"""
 OPTIONAL_COLUMNS = ("protocol", "kind", "time", "latitude", "longitude", "data")
+AS_FORMAT_2 = f"(SELECT *, {', '.join(f'NULL AS {x}' for x in OPTIONAL_COLUMNS)} FROM readings)"
 LAST_ID_GIVEN = "SELECT coalesce(max(seq), 0) FROM sqlite_sequence WHERE name = 'readings'"
 
 
@@ -280,21 +298,35 @@ class SqliteReader:
 
     def after(self, id: int, most: int) -> list[Reading]:
         """The next readings, oldest first: up to `most`, and little more than PAGE_BYTES."""
-        return self.page("id > ?", [id], most)
+        return self.page(f"id > {id:d}", most)
 
-    def page(self, where: str, values: Values, most: int) -> list[Reading]:
+    def page(self, where: str, most: int) -> list[Reading]:
         if not (version := self.version):
             return []
-        page, size = [], 0
-        query = f"SELECT {SELECTED[version]} FROM readings WHERE {where} ORDER BY id LIMIT {most:d}"
-        with explained(self.path), closing(self._database.execute(query, values)) as rows:
-            for row in rows:
-                page.append(reading := Reading(*row))
-                if (data := row[7]) is not None:
-                    reading.data = msgspec.json.decode(data)
-                if (size := size + len(reading.payload) + len(data or "")) >= PAGE_BYTES:
-                    break
-        return page
+        table = "readings" if version >= 2 else AS_FORMAT_2
+        query = PAGE.format(
+            table=table, where=where, most=most, size=PAGE_BYTES, largest_id=LARGEST_ID
+        )
+        [(rows,)] = self.rows(query)
+        return [self._reading(*row) for row in sorted(msgspec.json.decode(rows))]
+
+    def _reading(self, id: int, device: str, is_blob: bool, payload: str, *others: Any) -> Reading:
+        received_at, protocol, kind, time, latitude, longitude, data = others
+        try:
+            return Reading(
+                device,
+                bytes.fromhex(payload) if is_blob else payload,
+                protocol,
+                kind,
+                None if time is None else float(time),
+                None if latitude is None else float(latitude),
+                None if longitude is None else float(longitude),
+                None if data is None else msgspec.json.decode(data),
+                float(received_at),
+                id,
+            )
+        except ValueError as error:  # Only another program can have written it.
+            raise StartupError(f"Reading {id} in {self.path} is malformed: {error}.") from None
 
     def define(self, name: str, function: Callable[[str], bool]) -> None:
         """Let queries call it."""

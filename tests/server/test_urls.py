@@ -40,6 +40,7 @@ def test_a_token_in_the_query_is_passed_on_and_never_shown():
         "postgresql://me:s3cret/fleet",
         "postgresql://me:[s3cret@db/fleet",
         "postgresql://me:s3cret@db/fleet?password_env=A",
+        "postgresql://me@db/fleet?password=a&s3cret",
         "postgresql:/me:s3cret@db/fleet",
         "mysql://me:s3cret@db/fleet",
         "host=db password=s3cret",

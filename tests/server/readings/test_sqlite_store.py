@@ -1,5 +1,6 @@
 """readings.db: its format, its migration, its source, and when it is made."""
 
+import random
 import shutil
 import sqlite3
 import subprocess
@@ -10,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from bucketwheel.server import BadRecord, Server, SettingError, StartupError
+from bucketwheel.server import BadRecord, Reading, Server, SettingError, StartupError
 from bucketwheel.server.readings import sqlite_store
 from bucketwheel.server.readings.search import Selection, SqliteSearch
 from bucketwheel.server.readings.sqlite_store import SqliteReader
@@ -114,6 +115,32 @@ def test_a_batch_that_fails_in_its_last_statement_leaves_nothing(path, store):
 def test_a_batch_may_be_larger_than_the_room_that_was_allocated(path, store):
     store.write(lines("m", bytes(2**20)) * 20)
     assert execute(path, "SELECT sum(length(payload)) FROM readings") == [(20 * 2**20,)]
+
+
+def test_data_that_another_program_spoilt_is_named(path, store):
+    store.write(lines("m", b"1"))
+    execute(path, "UPDATE readings SET data = 'speed=5'")
+    with pytest.raises(StartupError, match=r"Reading 1 in .* is malformed"):
+        everything(path)
+
+
+def test_numbers_and_text_are_read_back_exactly(path, store):
+    chance = random.Random(1)
+    text = "".join(map(chr, [*range(1, 200), 0x2028, 0x1F600]))
+    put = [
+        Reading(
+            f"\0{text}",
+            text,
+            time=chance.uniform(0, 2e9),
+            latitude=chance.randrange(-(9 * 10**8), 9 * 10**8) / 1e7,
+            longitude=chance.uniform(-180, 180),
+            id=n + 1,
+        )
+        for n in range(2000)
+    ]
+    store.write(put)
+    with closing(SqliteReader(path)) as reader:
+        assert reader.after(0, 1500) + reader.after(1500, 1500) == put
 
 
 def test_a_closed_store_refuses_and_does_not_open_again(path, store):
