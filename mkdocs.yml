@@ -66,6 +66,8 @@ nav:
       - locks.md
       - clients.md
       - collector.md
+      - readings.md
+      - forwarding.md
   - Run:
       - settings.md
       - deploying.md

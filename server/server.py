@@ -45,6 +45,7 @@ from bucketwheel.server.jobs.templates import TemplateCatalogue
 from bucketwheel.server.log_queue import flush_logs, queued_server_log
 from bucketwheel.server.logs import RateLimit, log
 from bucketwheel.server.net.listeners import format_address, listen, unmapped
+from bucketwheel.server.readings.service import start_readings
 from bucketwheel.server.runtime import Runtime
 from bucketwheel.server.settings import AllSettings, ChangeableSettings, Settings
 from bucketwheel.server.sinks.failed import FailedFrames
@@ -277,7 +278,9 @@ class Server:
             elif lifespan is not None:
                 resources.enter_context(contextmanager(lifespan)())
             is_drained = False
-            with self._failing_safely():
+            with self._failing_safely(), ExitStack() as serving:
+                if forwarding := self._runtime.forwarding:  # A function may need the lifespan.
+                    serving.enter_context(forwarding.running(lambda: self.is_hurried))
                 is_drained = self._run_loop(self._run(listeners, filters))
             self._close_within(self.closing_seconds if is_drained else HURRIED_CLOSE_SECONDS)
             if not is_drained:
@@ -289,6 +292,9 @@ class Server:
         self._sinks = SinkWriters(self._app_loop, resources)
         for sink in self.app.sinks:
             self._sinks.start_own(sink)
+        self._runtime.forwarding = start_readings(
+            self.app.readings, settings, self._sinks, self._app_loop, resources
+        )
         if settings.data_dir is not None:
             self._failed = FailedFrames(settings.data_dir, settings.max_failed)
             resources.callback(self._failed.close)

@@ -22,11 +22,14 @@ from bucketwheel.server.setting_kinds import (
     CIPHERS,
     COUNT,
     DURATION,
+    LIFETIME,
     NAME_OR_CLASS,
     NETWORKS,
     NUMBER,
     PATH,
+    POSTGRESQL_URL,
     SWITCH,
+    TARGETS,
     TEXT,
     URLS,
     WORD,
@@ -37,6 +40,7 @@ from bucketwheel.server.setting_kinds import (
     whole_number,
     whole_seconds,
 )
+from bucketwheel.server.urls import ServiceUrl
 
 T = TypeVar("T")
 
@@ -80,8 +84,8 @@ class Declaration:
         try:
             return self.kind.parse(value)
         except ValueError:
-            shown = without_password(repr(value))
-            raise SettingError(f"{source} must be {self.kind.expected}, not {shown}.") from None
+            shown = "" if self.kind.is_secret else f", not {without_password(repr(value))}"
+            raise SettingError(f"{source} must be {self.kind.expected}{shown}.") from None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,6 +98,15 @@ class Settings:
     )
     data_dir: Path | None = OPERATING.setting(
         None, PATH, "Folder to make, lock and keep data in; the command uses ./bucketwheel-data."
+    )
+    store: ServiceUrl | None = OPERATING.setting(
+        None, POSTGRESQL_URL, "Write readings to this PostgreSQL database, in place of readings.db."
+    )
+    forward: tuple[ServiceUrl | str, ...] | None = OPERATING.setting(
+        None, TARGETS, "Send each reading on to this URL or module:function. May be repeated."
+    )
+    keep: float | None = OPERATING.setting(
+        None, LIFETIME, "Delete readings that are older than this, such as 400d."
     )
     admin_port: int | None = OPERATING.setting(
         None, whole_number(0, 65535), "Also serve the admin API on this TCP port, with a token."
@@ -272,7 +285,21 @@ class Settings:
             if self.tls_cert is None and getattr(self, name):
                 flag = f"--{name.replace('_', '-')}"
                 raise SettingError(f"{flag} needs --tls-cert, or nothing would be encrypted.")
+        self._check_forward()
         self._check_etcd()
+
+    def _check_forward(self) -> None:
+        if self.forward and self.store:
+            raise SettingError(
+                "--forward and --store cannot be used together: forwarding follows the ids of "
+                "readings.db. To have both, give the database to --forward too."
+            )
+        names = [str(each) for each in self.forward or ()]
+        if twice := next((name for name in names if names.count(name) > 1), None):
+            raise SettingError(
+                f"--forward names {twice} twice. A target is known by its URL without "
+                "credentials, so remove one, or make them differ in something else."
+            )
 
     def _check_etcd(self) -> None:
         schemes = {url.partition(":")[0] for url in self.etcd or ()}
@@ -329,6 +356,9 @@ class AllSettings(ChangeableSettings, total=False):
     host: str
     port: int | str
     data_dir: Path | str | None
+    store: ServiceUrl | str | None
+    forward: Sequence[ServiceUrl | str] | None
+    keep: float | str | None
     admin_port: int | str | None
     admin_host: str
     job_threads: int | str

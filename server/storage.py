@@ -9,7 +9,7 @@ import fcntl
 import os
 import sqlite3
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import (
     AbstractContextManager,
     ExitStack,
@@ -36,7 +36,7 @@ PRAGMA journal_size_limit = {64 * 2**20};  -- The log shrinks back after a burst
 """
 NUMBERS_SCHEMA = "CREATE TABLE used (id INTEGER PRIMARY KEY, up_to INTEGER NOT NULL);"
 NUMBERS_VERSION = 1
-DATABASES = ("commands.db", "failed.db", "jobs.db", "readings.db", "revisions.db")
+DATABASES = ("commands.db", "failed.db", "forward.db", "jobs.db", "readings.db", "revisions.db")
 SQLITE_SUFFIXES = ("", "-wal", "-shm", "-journal")
 LOCK_SUFFIX = "-lock"
 
@@ -72,25 +72,35 @@ def write_lock(path: Path, is_shared: bool) -> Iterator[AbstractContextManager[N
         yield WriteLock(withhold(file).fileno())
 
 
-def open_durable(path: Path, schema: str, version: int, table: str) -> sqlite3.Connection:
+def open_durable(
+    path: Path,
+    schema: str,
+    version: int,
+    table: str,
+    *,
+    upgrades: Mapping[int, str] | None = None,
+    cached_statements: int = 0,
+) -> sqlite3.Connection:
     """Return a connection on which each statement is a durable transaction of its own.
 
-    A new file is given the schema, of which `table` is any table.
+    A new file is given the schema, of which `table` is any table. An older one is given the script
+    that `upgrades` has for its version. Each is one transaction, so a crash leaves all or none.
     """
     with explained(path), ExitStack() as on_failure:
         # SQLite would create it readable by all. It gives the -wal and -shm this file's mode.
         with suppress(FileExistsError):
             Path(os.path.realpath(path)).touch(0o600, exist_ok=False)
         make_database_private(path)
-        # No statement cache: a cached INSERT would keep its last payloads in memory.
+        # No statement cache by default: a cached INSERT would keep its last payloads in memory.
         database = sqlite3.connect(
-            path, isolation_level=None, check_same_thread=False, cached_statements=0
+            path, isolation_level=None, check_same_thread=False, cached_statements=cached_statements
         )
         on_failure.callback(database.close)
         found = checked_version(database, path, version)
         database.executescript(PRAGMAS)
-        if found == 0:
-            database.executescript(f"BEGIN; {schema} PRAGMA user_version = {version}; COMMIT;")
+        if found < version:
+            script = (upgrades or {})[found] if found else schema
+            database.executescript(f"BEGIN; {script} PRAGMA user_version = {version}; COMMIT;")
         # SQLite opens a file that it cannot write to without complaint. Find out now.
         database.execute(f"DELETE FROM {table} WHERE 0")
         on_failure.pop_all()
