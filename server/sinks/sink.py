@@ -164,8 +164,11 @@ class SinkWriter:
         self.queue.close()
 
     def tick(self) -> None:
-        """Fail what has waited past the time-out, even while a call hangs."""
         self.queue.free_spent()
+        self.expire()
+
+    def expire(self) -> None:
+        """Fail what has waited past the time-out, even while a call hangs."""
         if (timeout := self.sink.timeout) is None:
             return
         if late := self.queue.older_than(timeout):

@@ -175,8 +175,8 @@ def test_a_second_server_is_told_what_the_first_holds(folder):
         assert_short_refusal(second, str(first.port), "in use", "--port")
 
 
-def test_an_async_handler_is_refused_at_start(folder):
-    (folder / "eager.py").write_text(SHOUT.replace("def shout", "async def shout"))
+def test_an_async_job_is_refused_at_start(folder):
+    (folder / "eager.py").write_text(SHOUT + "@app.job\nasync def eager(device): pass")
     assert_short_refusal(run("serve", "eager.py", "--port", 0, cwd=folder), "async def")
 
 
