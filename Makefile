@@ -52,7 +52,7 @@ sanitize-address: build $(VENV)/.extra-test
 	$(call variant,asan,-fsanitize=address -g)
 	PYTHONPATH=$(CURDIR)/build/asan/lib LD_PRELOAD=$$($(CC) -print-file-name=libasan.so) \
 		PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0 STORM_SECONDS=$${STORM_SECONDS:-2} \
-		$(BIN)/pytest -q -s $(addprefix tests/contract/test_,storm.py stuck_device.py churn.py) \
+		$(BIN)/pytest -q -s $(addprefix tests/contract/test_,storm.py stuck_device.py churn.py sinks.py) \
 		-k "thread-pool or tcp" $(ARGS)
 
 # The reader as it is built where there is no epoll.

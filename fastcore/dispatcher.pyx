@@ -119,7 +119,9 @@ cdef class Turns:
             if not load(&self.reader.in_use):
                 self.reader.resting.wake_one()
             return self.sleepers.doze(sleeper, deadline)
-        self.reader.run_round(0)  # First keeping the GIL, which a computing handler would take.
+        # First keeping the GIL, which a computing handler would take. But a sink needs it now.
+        if not load(&self.hub.has_written):
+            self.reader.run_round(0)
         if self.table.waiting() or not self.sleepers.listen_to(sleeper, self.hub.reader_wakeups):
             self.reader.give_back()
         else:

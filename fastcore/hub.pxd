@@ -24,6 +24,11 @@ cdef class Hub:
     cdef int64_t logins_read
     cdef Link grown  # Watched mailboxes that have had more frames.
 
+    cdef Mutex written_mutex  # Guards the next two.
+    cdef bint has_reader
+    cdef Link written  # Settled Writes, whose frames the reader is to release.
+    cdef Atomic has_written
+
     cdef Mutex unflushed_mutex  # Taken before an Outbound's, never after.
     cdef Link unflushed  # Outbounds for the watchdog to flush at its next tick.
     cdef void* being_flushed

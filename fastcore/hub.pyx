@@ -20,11 +20,14 @@ cdef class Hub:
         link_init(&self.logins, NULL)
         link_init(&self.grown, NULL)
         link_init(&self.grant_queue, NULL)
+        mutex_init(&self.written_mutex, NULL)
+        link_init(&self.written, NULL)
         mutex_init(&self.unflushed_mutex, NULL)
         link_init(&self.unflushed, NULL)
 
     def __dealloc__(self):
         mutex_destroy(&self.mutex)
+        mutex_destroy(&self.written_mutex)
         mutex_destroy(&self.unflushed_mutex)
 
     def __init__(self, *, buckets, max_buffered, device_backlog, drain_timeout, replies_in_order):

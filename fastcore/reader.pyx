@@ -29,6 +29,7 @@ from bucketwheel.fastcore.poller cimport (
 )
 from bucketwheel.fastcore.sockets cimport recv, unread, would_block
 from bucketwheel.fastcore.waking cimport Sleeper
+from bucketwheel.fastcore.writes cimport release_written, set_has_reader
 
 cdef extern from *:
     "static _Thread_local int is_reading;"
@@ -78,6 +79,7 @@ cdef class Reader:
 
     def run(self):
         with nogil:
+            set_has_reader(self.hub, True)
             while not load(&self.stopping):
                 if not self.borrow():
                     self.rest()
@@ -93,6 +95,7 @@ cdef class Reader:
             while not self.borrow():
                 self.hub.reader_wakeups.notify(NULL)
                 usleep(100)
+            set_has_reader(self.hub, False)
             while self.take_wakeups():
                 pass
             while is_linked(&self.everyone):
@@ -108,7 +111,9 @@ cdef class Reader:
 
     cdef void run_round(self, int64_t deadline) noexcept nogil:
         """Wait for something to do until the deadline, which may be 0, and do it."""
-        self.gather(deadline)
+        if load(&self.hub.has_written):
+            release_written(self.hub)
+        self.gather(0 if load(&self.hub.has_written) else deadline)
         if self.round_needs_gil():
             with gil:
                 self.serve_round()

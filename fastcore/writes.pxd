@@ -2,6 +2,7 @@ cimport cython
 from libc.stdint cimport int64_t
 
 from bucketwheel.fastcore.frame cimport Chain, Frame
+from bucketwheel.fastcore.hub cimport Hub
 from bucketwheel.fastcore.links cimport Link
 from bucketwheel.fastcore.mailbox cimport Mailbox
 from bucketwheel.fastcore.native cimport Mutex, load
@@ -40,17 +41,15 @@ cdef class Write:
 @cython.final
 cdef class WriteQueue:
     cdef bint fails_frames
-    cdef Sleepers writer, sender
+    cdef Sleepers writer
     cdef Mutex mutex  # Guards the rest. Each list owns a reference to its members.
     cdef Link waiting, taken
-    cdef Link written  # For the sender to release their frames.
     cdef Link spent  # For a thread that has the GIL to free.
     cdef Py_ssize_t records_left
     cdef bint is_closed, is_interrupted
 
     cdef int append(self, Write write) except -1
     cdef void sleep(self, int64_t deadline) noexcept nogil
-    cdef void release_written(self) noexcept nogil
 
 
 cdef inline bint must_hold(Mailbox mailbox, Frame* frame) noexcept nogil:
@@ -61,4 +60,6 @@ cdef inline bint must_hold(Mailbox mailbox, Frame* frame) noexcept nogil:
 
 cdef Write new_write(WriteQueue queue, object record)
 cdef int submit(Write write, Mailbox mailbox, Chain frames, object owner) except -1
+cdef void set_has_reader(Hub hub, bint has_reader) noexcept nogil
+cdef void release_written(Hub hub) noexcept nogil
 cdef void hold(Mailbox mailbox, Frame* frame) noexcept

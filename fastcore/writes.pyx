@@ -9,7 +9,7 @@ frame is still pending on its connection, so it counts towards the limits and de
 A write that fails marks its frames. When a marked frame is the first that is held, it goes back to
 the front of its mailbox for the error hook, and the frames behind it stay held until that returns.
 
-Any thread may call this module. Only take() and run_sender() block.
+Any thread may call this module. Only take() blocks.
 """
 
 cimport cython
@@ -22,10 +22,14 @@ from bucketwheel.fastcore.links cimport (
     is_linked, link_extend, link_init, link_last, link_remove, pop_first
 )
 from bucketwheel.fastcore.native cimport (
-    NEVER, deadline_after, duration, fetch_add, lock, mutex_destroy, mutex_init, now, unlock
+    deadline_after, duration, fetch_add, lock, mutex_destroy, mutex_init, now, store, unlock
 )
 from bucketwheel.fastcore.outbound cimport Outbound
 from bucketwheel.fastcore.waking cimport Sleeper
+
+cdef enum:
+    FEW_WRITES = 8  # Their replies cost the writer less than waking the reader would.
+    RELEASED_AT_ONCE = 512  # Between these the reader reads, so that the sink's next batch fills.
 
 
 @cython.final
@@ -183,6 +187,71 @@ cdef void send_to_error_hook(Mailbox mailbox, Frame* frame) noexcept:
     latest.flush()
 
 
+cdef bint hand_to_reader(Link* writes) noexcept:
+    """Have the reader release them while the sink's next call runs. False if no reader runs."""
+    cdef Hub hub = (<Write>writes.next.member).mailbox.hub
+    lock(&hub.written_mutex)
+    cdef bint has_reader = hub.has_reader
+    if has_reader:
+        link_extend(&hub.written, writes)
+        store(&hub.has_written, True)
+    unlock(&hub.written_mutex)
+    if has_reader:
+        hub.reader_wakeups.notify(NULL)
+    return has_reader
+
+
+cdef void set_has_reader(Hub hub, bint has_reader) noexcept nogil:
+    lock(&hub.written_mutex)
+    hub.has_reader = has_reader
+    unlock(&hub.written_mutex)
+    while not has_reader and load(&hub.has_written):
+        release_written(hub)
+
+
+cdef void release_written(Hub hub) noexcept nogil:
+    """For the reader: release the frames of some of the writes that it was handed."""
+    cdef Link writes
+    cdef void* mailbox = NULL
+    cdef int count = 0
+    link_init(&writes, NULL)
+    lock(&hub.written_mutex)
+    while is_linked(&hub.written) and (
+        count < RELEASED_AT_ONCE or <void*>(<Write>hub.written.next.member).mailbox == mailbox
+    ):
+        mailbox, count = <void*>(<Write>hub.written.next.member).mailbox, count + 1
+        link_last(&writes, &(<Write>pop_first(&hub.written)).on_queue)
+    store(&hub.has_written, is_linked(&hub.written))
+    unlock(&hub.written_mutex)
+    release_all(&writes)
+
+
+cdef void release_all(Link* writes) noexcept nogil:
+    cdef void* first
+    cdef int count
+    cdef Link turn
+    link_init(&turn, NULL)
+    while is_linked(writes):
+        # The writes of one turn are next to each other, so their replies leave in one send.
+        first, count = writes.next.member, 0
+        lock(&(<Write>first).mailbox.mutex)
+        while is_linked(writes) and (
+            (<Write>writes.next.member).mailbox is (<Write>first).mailbox
+            and (<Write>writes.next.member).queue is (<Write>first).queue
+        ):
+            link_remove(&(<Write>writes.next.member).on_mailbox)
+            link_last(&turn, &(<Write>pop_first(writes)).on_queue)
+            count += 1
+        release_and_unlock((<Write>first).mailbox, count)
+        keep_for_freeing(<void*>(<Write>first).queue, &turn)
+
+
+cdef inline void keep_for_freeing(void* queue, Link* writes) noexcept nogil:
+    lock(&(<WriteQueue>queue).mutex)
+    link_extend(&(<WriteQueue>queue).spent, writes)
+    unlock(&(<WriteQueue>queue).mutex)
+
+
 @cython.final
 cdef class WriteQueue:
     """One sink's unsettled writes, in the order in which they were put. It has one writer.
@@ -193,11 +262,10 @@ cdef class WriteQueue:
     def __cinit__(self, *, fails_frames=True):
         """With fails_frames=False, a write that fails lets its frames' replies leave."""
         self.fails_frames = fails_frames
-        self.writer, self.sender = Sleepers(), Sleepers()
+        self.writer = Sleepers()
         mutex_init(&self.mutex, NULL)
         link_init(&self.waiting, NULL)
         link_init(&self.taken, NULL)
-        link_init(&self.written, NULL)
         link_init(&self.spent, NULL)
 
     def __dealloc__(self):
@@ -288,7 +356,6 @@ cdef class WriteQueue:
     def settle(self, list writes not None, error=None):
         """They are written, or with an error never will be. Returns those not settled before."""
         cdef Write write
-        cdef bint is_busy
         settled = []
         lock(&self.mutex)
         try:
@@ -313,52 +380,10 @@ cdef class WriteQueue:
             if error is not None:
                 write.fail(error)
             link_last(&written, &write.on_queue)
-        lock(&self.mutex)
-        link_extend(&self.written, &written)
-        is_busy = is_linked(&self.waiting) and not self.is_closed
-        unlock(&self.mutex)
-        if is_busy:  # The next call should start now, rather than after these replies have left.
-            self.sender.wake_one()
-        else:
+        if is_linked(&written) and (len(settled) <= FEW_WRITES or not hand_to_reader(&written)):
             with nogil:
-                self.release_written()
+                release_all(&written)
         return settled
-
-    def run_sender(self):
-        """Release the frames of settled writes until close(), without ever needing the GIL."""
-        cdef Sleeper* sleeper
-        cdef bint is_closed = False, has_work
-        with nogil:
-            while not is_closed:
-                sleeper = self.sender.join(NULL)
-                lock(&self.mutex)
-                is_closed, has_work = self.is_closed, is_linked(&self.written)
-                unlock(&self.mutex)
-                if self.sender.sleep(sleeper, 0 if is_closed or has_work else NEVER):
-                    self.sender.arrive()
-                self.release_written()
-        self.free_spent()
-
-    cdef void release_written(self) noexcept nogil:
-        cdef Link writes
-        cdef void* mailbox
-        cdef int count
-        link_init(&writes, NULL)
-        lock(&self.mutex)
-        link_extend(&writes, &self.written)
-        unlock(&self.mutex)
-        cdef Link* link = writes.next
-        while link != &writes:
-            # The writes of one turn are next to each other, so their replies leave in one send.
-            mailbox, count = <void*>(<Write>link.member).mailbox, 0
-            lock(&(<Mailbox>mailbox).mutex)
-            while link != &writes and <void*>(<Write>link.member).mailbox == mailbox:
-                link_remove(&(<Write>link.member).on_mailbox)
-                link, count = link.next, count + 1
-            release_and_unlock(<Mailbox>mailbox, count)
-        lock(&self.mutex)
-        link_extend(&self.spent, &writes)
-        unlock(&self.mutex)
 
     def free_spent(self):
         """Let go of the writes whose frames have been released. take() does this too."""
@@ -405,7 +430,6 @@ cdef class WriteQueue:
             Py_DECREF(write)
         unlock(&self.mutex)
         self.writer.wake_one()
-        self.sender.wake_one()
         for write in writes:
             write.record = write.more_records = None
             if write.mailbox is None:

@@ -123,7 +123,7 @@ class _LoggingQueue:
 
 
 class SinkWriter:
-    """One sink's queue and threads, in one server."""
+    """One sink's queue and thread, in one server."""
 
     def __init__(
         self, sink: Sink[Any], write: WriteFunction, *, is_built_in: bool, fails_frames: bool = True
@@ -144,19 +144,15 @@ class SinkWriter:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        threads = [
-            NamedThread(f"sink-{self.sink.name}", self._run),
-            NamedThread(f"replies-{self.sink.name}", self.queue.run_sender),
-        ]
+        thread = NamedThread(f"sink-{self.sink.name}", self._run)
+        thread.start()
         try:
-            for thread in threads:
-                thread.start()
             with self.sink._served_by(self):
                 yield
         finally:
             self.close()
-            for thread in filter(NamedThread.is_alive, threads):
-                thread.join(JOIN_SECONDS)  # After an abandoned drain, a call may never return.
+            thread.join(JOIN_SECONDS)  # After an abandoned drain, its call may never return.
+            self.queue.free_spent()
 
     def close(self) -> None:
         """Start no more calls. Records that are not written by now get no reply."""
