@@ -84,7 +84,7 @@ cdef class Outbound:
     # For turns.
     cdef bint park(self, Frame* frame, Mailbox mailbox) noexcept nogil
     cdef object checked(self, object reply)
-    cdef int answer(self, Frame* frame, object reply, bint was_handled, bint is_held) except -1
+    cdef int answer(self, Frame* frame, object reply, bint was_handled, bint waits) except -1
     cdef void release(self, Chain* frames) noexcept nogil
     cdef void forget_reply(self, Frame* frame) noexcept nogil
     cdef void fail(self, Frame* frame) noexcept nogil

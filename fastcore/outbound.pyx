@@ -99,11 +99,11 @@ cdef class Outbound:
             return reply
         return Raw(self.encode(reply))
 
-    cdef int answer(self, Frame* frame, object reply, bint was_handled, bint is_held) except -1:
+    cdef int answer(self, Frame* frame, object reply, bint was_handled, bint waits) except -1:
         """Finish a frame, which may free it. If this raises, the frame is still unfinished.
 
-        was_handled says that the reply is the handler's, and not a login or error hook's. With
-        is_held, the frame keeps its reply and stays unfinished until release().
+        was_handled says that the reply is the handler's, and not a login or error hook's. If it
+        waits for a sink, the frame keeps its reply and stays unfinished until release().
         """
         cdef bytes prefix = b"", suffix = b""
         cdef Py_ssize_t size
@@ -117,7 +117,7 @@ cdef class Outbound:
         lock(&self.mutex)
         if was_handled and self.status.delivery != ONE_WAY:
             self.status.delivery = ACKNOWLEDGED if size else ONE_WAY
-        if not is_held and (
+        if not waits and (
             self.frames.next == &frame.on_outbound or not self.hub.replies_in_order
         ):
             if size and self.takes_reply():
@@ -126,7 +126,7 @@ cdef class Outbound:
             self.retire(frame)
             self.release_replies()
         else:
-            frame.progress, frame.outcome = UNFINISHED if is_held else ANSWERED, ANSWERED
+            frame.progress, frame.outcome = UNFINISHED if waits else ANSWERED, ANSWERED
             frame.reply_size = size
             frame.reply = <char*>allocate(size + 1)
             copy_in(copy_in(copy_in(frame.reply, prefix), <bytes>reply), suffix)

@@ -18,6 +18,7 @@ from bucketwheel.server.collector import collector
 from support.certificates import write_authority, write_server_files
 from support.collector import converse, stored
 from support.pages import PAGES, blocks
+from support.postgres import query
 from support.process import run
 from support.waiting import eventually
 
@@ -166,6 +167,16 @@ def cases():
 def test_a_complete_sample_runs(code, check, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     check(code, tmp_path)
+
+
+def test_the_sink_copies_rows_to_postgres_and_refuses_a_bad_one(postgres_url, monkeypatch):
+    monkeypatch.setenv("DATABASE_URL", postgres_url)
+    [sample] = [sample for sample in COMPLETE if name_of(sample) == "storing-data.md: A sink"]
+    names = execute(sample.text)
+    replies = exchange(names["app"], b"meter-1\n1.5\nlots\n2\n")
+    names["database"].close()
+    assert replies == [b"OK", b"OK", b"ERR", b"OK"]
+    assert query(postgres_url, "SELECT * FROM meters") == [("meter-1", 1.5), ("meter-1", 2)]
 
 
 def test_every_check_still_has_its_sample():

@@ -91,5 +91,6 @@ def test_no_sql_is_newer_than_sqlite_3_34():
         r"\b(RETURNING|MATERIALIZED|STRICT|DROP COLUMN|DISTINCT FROM|(RIGHT|FULL)( OUTER)? JOIN)\b"
         r"|->>|\b(unixepoch|timediff|octet_length|unhex|concat|string_agg|jsonb\w*)\("
     )
-    sources = Path(server.__file__).parent.rglob("*.py")
+    modules = Path(server.__file__).parent.rglob("*.py")
+    sources = [path for path in modules if "postgres" not in path.name]
     assert [(path.name, m[0]) for path in sources for m in newer.finditer(path.read_text())] == []

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import quote
 
@@ -58,6 +59,30 @@ def test_status_and_metrics_count_what_happened(serve, admin):
     assert buckets == sorted(buckets)
     assert buckets[-2] == buckets[-1] == metrics["handler_time_seconds_count"] == 3
     assert "meter" not in str(metrics)
+
+
+def test_metrics_show_a_sink_through_an_outage(serve):
+    app, is_up = App(), threading.Event()
+
+    @app.sink
+    def store(rows):
+        if not is_up.is_set():
+            raise ConnectionError("down")
+
+    app.message(lambda device, frame: store.put(frame) or frame)
+    harness = serve(app)
+    peer = harness.connect()
+    peer.send_lines(b"a")
+    eventually(lambda: scrape(harness.server)["sink_failures_total:store"])
+    metrics = scrape(harness.server)
+    assert (metrics["sink_backlog:store"], metrics["sink_records_total:store"]) == (1, 0)
+    assert metrics["sink_lag_seconds:store"] > 0
+
+    is_up.set()
+    assert peer.read_line() == b"a"
+    eventually(lambda: scrape(harness.server)["sink_records_total:store"] == 1)
+    metrics = scrape(harness.server)
+    assert (metrics["sink_backlog:store"], metrics["sink_batch_size:store"]) == (0, 1)
 
 
 def test_stages_of_the_same_name_stay_apart(serve, admin):

@@ -39,7 +39,7 @@ def take(app, name="door", permits=1, **options):
 
 
 def queue_length(app):
-    queues, _ = next(iter(app.locks._held.waiters.values()))
+    queues, _ = next(iter(app.locks._held.values()))
     return len(queues._node.locks.rows)
 
 
