@@ -526,7 +526,11 @@ cdef class Inbound:
             with gil:
                 try:
                     if self.identify is not None:
-                        self.mailbox = self.identify(frame_data(frame)[:frame.size])
+                        mailbox = self.identify(frame_data(frame)[:frame.size])
+                        if mailbox is None:  # The app has refused the frame.
+                            free(frame)
+                            return
+                        self.mailbox = mailbox
                 except BaseException as error:
                     self.mailbox = self.login_mailbox
                     frame.kind = FAULT

@@ -1,7 +1,7 @@
 """The part of a sink that runs for every record: put(), in a turn."""
 
 from bucketwheel.fastcore.turn cimport Turn, running_turn
-from bucketwheel.fastcore.writes cimport Write, new_write
+from bucketwheel.fastcore.writes cimport Receipt, Write, WriteQueue, new_write
 
 
 cdef class RecordCollector:
@@ -17,11 +17,31 @@ cdef class RecordCollector:
         queue = None if turn is None else turn.runner.queues.get(self)
         if queue is None:
             return self._put_and_wait(record)
-        cdef Write write = turn.writes
-        while write is not None and write.queue is not queue:
-            write = write.next_of_call
+        cdef Write write = write_of_call(turn, queue)
         if write is None:
             write = new_write(queue, record)
             write.next_of_call, turn.writes = turn.writes, write
         else:
             write.add(record)
+
+    def receipt(self):
+        """In a hook: tells later turns what became of the records that this call has put.
+
+        None if it has put none.
+        """
+        cdef Turn turn = running_turn()
+        cdef Write write = None if turn is None else write_of_call(
+            turn, turn.runner.queues.get(self)
+        )
+        if write is None:
+            return None
+        if write.receipt is None:
+            write.receipt = Receipt.__new__(Receipt)
+        return write.receipt
+
+
+cdef inline Write write_of_call(Turn turn, WriteQueue queue):
+    cdef Write write = turn.writes
+    while write is not None and write.queue is not queue:
+        write = write.next_of_call
+    return write

@@ -5,11 +5,22 @@ from bucketwheel.fastcore.frame cimport Chain, Frame
 from bucketwheel.fastcore.hub cimport Hub
 from bucketwheel.fastcore.links cimport Link
 from bucketwheel.fastcore.mailbox cimport Mailbox
-from bucketwheel.fastcore.native cimport Mutex, load
+from bucketwheel.fastcore.native cimport Atomic, Mutex, load
 from bucketwheel.fastcore.waking cimport Sleepers
 
 
 cdef class WriteQueue
+
+
+cdef enum Fate:
+    NOT_WRITTEN
+    PENDING
+    WRITTEN
+
+
+@cython.final
+cdef class Receipt:
+    cdef Atomic fate
 
 
 @cython.final
@@ -18,6 +29,7 @@ cdef class Write:
     cdef object record  # The first,
     cdef list more_records  # and any others, or None.
     cdef Py_ssize_t size
+    cdef Receipt receipt  # None unless the call asked for one.
     cdef Write next_of_call  # Until it is submitted: what the same call put to another sink.
     cdef Mailbox mailbox  # None if it was put outside a turn,
     cdef object outcome  # and then this Future tells whoever waits.
@@ -34,6 +46,7 @@ cdef class Write:
     cdef bint is_settled
 
     cdef int add(self, object record) except -1
+    cdef void set_fate(self, Fate fate) noexcept
     cdef void abandon(self) noexcept
     cdef void fail(self, object error) noexcept
 

@@ -2,6 +2,12 @@ from collections.abc import Hashable
 from concurrent.futures import Future
 from typing import Any
 
+class Receipt:
+    @property
+    def is_pending(self) -> bool: ...
+    @property
+    def is_written(self) -> bool: ...
+
 class Write:
     @property
     def device(self) -> Hashable: ...

@@ -33,6 +33,21 @@ cdef enum:
 
 
 @cython.final
+cdef class Receipt:
+    """What became of the records that one call of a hook put to one sink."""
+
+    @property
+    def is_pending(self):
+        """Whether they are still on their way. Ask this first."""
+        return load(&self.fate) == PENDING
+
+    @property
+    def is_written(self):
+        """Whether the sink has written them."""
+        return load(&self.fate) == WRITTEN
+
+
+@cython.final
 @cython.no_gc  # It lets go of its records when it is settled, so no cycle through it lasts.
 cdef class Write:
     """What one call put to one sink."""
@@ -66,9 +81,14 @@ cdef class Write:
         self.size += 1
         return 0
 
+    cdef void set_fate(self, Fate fate) noexcept:
+        if self.receipt is not None:
+            store(&self.receipt.fate, fate)
+
     cdef void abandon(self) noexcept:
         """Never settle it. Its mailbox goes on listing it, which keeps the later replies back."""
         Py_INCREF(self)
+        self.set_fate(NOT_WRITTEN)
         self.record = self.more_records = self.owner = self.mailbox = None
 
     cdef void fail(self, object error) noexcept:
@@ -100,6 +120,7 @@ cdef int submit(Write write, Mailbox mailbox, Chain frames, object owner) except
     cdef bint is_refused = frames.length and frames.first.kind == REFUSED
     while write is not None:
         write.mailbox, write.owner = mailbox, owner
+        write.set_fate(PENDING)
         if frames.length and write.queue.fails_frames:
             frame = write.frame = frames.first
             write.frame_count, write.is_from_error_hook = frames.length, frame.has_failed
@@ -377,6 +398,7 @@ cdef class WriteQueue:
                 outcome.set_result(None) if error is None else outcome.set_exception(error)
                 Py_DECREF(write)
                 continue
+            write.set_fate(WRITTEN if error is None else NOT_WRITTEN)
             if error is not None:
                 write.fail(error)
             link_last(&written, &write.on_queue)

@@ -13,11 +13,12 @@ from bucketwheel.fastcore import (
 )
 from bucketwheel.fastcore.errors import BadRecord, Retry
 from bucketwheel.fastcore.stages import Reply
+from bucketwheel.fastcore.writes import Receipt
 from bucketwheel.server.app import App
 from bucketwheel.server.devices.connection import CloseReason, Connection
 from bucketwheel.server.devices.device import Device
 from bucketwheel.server.devices.handlers import Accept, Reject, Stage
-from bucketwheel.server.errors import LockLost, SettingError, StartupError, Superseded
+from bucketwheel.server.errors import LockLost, Refused, SettingError, StartupError, Superseded
 from bucketwheel.server.jobs.placement import Places
 from bucketwheel.server.locks import Lock
 from bucketwheel.server.readings.forwarding.target import ForwardedReading
@@ -47,6 +48,8 @@ __all__ = [
     "Places",
     "Raw",
     "Reading",
+    "Receipt",
+    "Refused",
     "Reject",
     "Reply",
     "Retry",

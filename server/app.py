@@ -39,7 +39,7 @@ BatchHook = TypeVar(
 LoginHook = TypeVar(
     "LoginHook", bound=Callable[[Connection, bytes], Decision | Awaitable[Decision]]
 )
-IdentifyHook = TypeVar("IdentifyHook", bound=Callable[[Connection, bytes], str | int])
+IdentifyHook = TypeVar("IdentifyHook", bound=Callable[[Connection, bytes], str | int | None])
 ConnectHook = TypeVar("ConnectHook", bound=Callable[[Connection], Answer | Awaitable[Answer]])
 DisconnectHook = TypeVar("DisconnectHook", bound=Callable[[Device, CloseReason], object])
 # The error is Any, so that a hook may annotate it as Exception or as BaseException.
@@ -181,6 +181,10 @@ class App(Handlers):
     def identify(self, function: IdentifyHook, /) -> IdentifyHook:
         """(connection, frame) -> the id of the frame's device. It must not block."""
         return self._register("identify", function, "connection", "frame")
+
+    def identify_datagram(self, function: IdentifyHook, /) -> IdentifyHook:
+        """Takes the place of `identify` under UDP, for a protocol that logs in over TCP."""
+        return self._register("identify_datagram", function, "connection", "frame")
 
     def connect(self, function: ConnectHook, /) -> ConnectHook:
         """(connection) -> bytes to say first, or None. Runs before any frame."""

@@ -18,6 +18,10 @@ class PortTaken(StartupError):
     """Another program listens on the devices' port."""
 
 
+class Refused(Exception):
+    """`identify` raises this to throw its frame away, with no reply. The log gives the message."""
+
+
 class Superseded(Exception):
     """Another node has the device now, so this frame is neither handled nor acknowledged."""
 

@@ -222,8 +222,11 @@ class Settings:
     device_secret_file: Path | None = SECURITY.setting(
         None, PATH, "The secret behind the tokens that the collector then requires."
     )
+    allow_devices: Path | None = SECURITY.setting(
+        None, PATH, "The file of ids that built-in protocols admit. A change needs no restart."
+    )
     allow_anonymous: bool = SECURITY.setting(
-        False, SWITCH, "Let the collector listen beyond loopback with no secret or client CA."
+        False, SWITCH, "Let the collector or a built-in protocol admit anyone beyond loopback."
     )
 
     processes: int | None = CLUSTER.setting(
@@ -389,6 +392,7 @@ class AllSettings(ChangeableSettings, total=False):
     tls_ciphers: str | None
     proxy_from: Sequence[IPv4Network | IPv6Network | str] | None
     device_secret_file: Path | str | None
+    allow_devices: Path | str | None
     allow_anonymous: bool | str
     processes: int | str | None
     etcd: Sequence[str] | None

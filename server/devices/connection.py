@@ -52,12 +52,14 @@ class Connection:
         "id",
         "peer",
         "state",
+        "transport",
     )
 
     _inbound: Inbound  # Until it is released.
 
     def __init__(self, outbound: Outbound, peer: tuple[str, int]) -> None:
         self.peer = peer
+        self.transport = "tcp"
         self.certificate: dict[str, Any] | None = None  # The verified one, as getpeercert() has it.
         self.id: str | None = None  # What its login accepted.
         self.state: dict[Any, Any] = {}

@@ -65,7 +65,8 @@ class Stage:
 class Hooks:
     message: Callable[[Device, Any], object] | None = None
     login: Callable[[Connection, bytes], object] | None = None
-    identify: Callable[[Connection, bytes], str | int] | None = None
+    identify: Callable[[Connection, bytes], str | int | None] | None = None
+    identify_datagram: Callable[[Connection, bytes], str | int | None] | None = None
     connect: Callable[[Connection], object] | None = None
     disconnect: Callable[[Device, CloseReason], object] | None = None
     error: Callable[[Connection, bytes, BaseException], object] | None = None
@@ -81,7 +82,9 @@ class Handlers:
     ordered: bool
     replies: Literal["in-order", "as-ready"]
     resends: bool
-    name: str = "app"  # As failed frames show it.
+    name: str = "app"  # As `device.app` and failed frames show it.
+    authenticates: bool = True
+    """Whether its login hook, if it has one, asks a device to prove its id."""
     sinks: list[Sink[Any]] = field(default_factory=list)
     hooks: Hooks = field(default_factory=Hooks)
     batch: int | None = None
@@ -92,7 +95,7 @@ class Handlers:
     @property
     def has_lasting_ids(self) -> bool:
         """Whether a device can outlive its connection."""
-        return bool(self.hooks.login or self.hooks.identify)
+        return bool(self.hooks.login or self.hooks.identify or self.hooks.identify_datagram)
 
 
 def name_of(function: object) -> str:

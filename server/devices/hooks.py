@@ -20,7 +20,7 @@ from bucketwheel.server.devices.handlers import Accept, Handlers, Reject
 from bucketwheel.server.devices.login import Login, RepeatedLogins
 from bucketwheel.server.devices.registry import Registry
 from bucketwheel.server.devices.steps import Steps, call_hook
-from bucketwheel.server.errors import Superseded, summary
+from bucketwheel.server.errors import Refused, Superseded, summary
 from bucketwheel.server.logs import excerpt, log
 from bucketwheel.server.sinks.failed import FailedFrame, FailedFrames
 from bucketwheel.server.sinks.sink import SinkTimeout
@@ -106,10 +106,16 @@ class HookRunner:
             yield from self.failure(request, failure)
         self._repeated_logins.end(inbound)
 
-    def identify(self, connection: Connection, frame: bytes) -> Mailbox:
+    def identify(self, connection: Connection, frame: bytes) -> Mailbox | None:
         """Runs on the reader's thread, which queues any exception for the error hook."""
         assert self._hooks.identify is not None
-        id = checked_id(self._hooks.identify(connection, frame))
+        try:
+            id = checked_id(self._hooks.identify(connection, frame))
+        except Refused as refusal:
+            self._counts.add("discarded_frames")
+            self._counts.add("discarded_bytes", len(frame))
+            log.warning("%s: discarded %s: %s", connection, excerpt(frame), refusal)
+            return None
         return self._registry.identify(id, connection)
 
     def failure(self, request: Request, error: BaseException) -> Steps:

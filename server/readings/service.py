@@ -23,6 +23,7 @@ class FolderReadings(Sink[Reading]):
     def __init__(self, folder: Path, *, timeout: float | None = None) -> None:
         super().__init__(None, "readings", timeout=timeout)
         self.folder = folder
+        self.is_required = True
 
 
 class ReadingsWriter(SinkWriter):
@@ -73,6 +74,8 @@ def start_readings(
         return None
 
     if folder is None:
+        if sink.is_required:
+            raise SettingError("This app stores readings, so it needs a data_dir or a store.")
         if settings.keep is not None:
             raise SettingError("keep needs a data_dir or a store, or it would do nothing.")
         if settings.forward:
@@ -81,7 +84,7 @@ def start_readings(
     store = SqliteStore(folder / DATABASE_FILE, is_shared=settings.processes is not None)
     resources.callback(store.close)
     # Otherwise the first reading makes the file, so an app that puts none has none.
-    if isinstance(sink, FolderReadings) or settings.keep is not None or store.path.exists():
+    if sink.is_required or settings.keep is not None or store.path.exists():
         store.open()
     forwarding = None
     if settings.forward:

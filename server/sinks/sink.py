@@ -50,6 +50,8 @@ class Sink(RecordCollector, Generic[R]):
         self.name = name
         self.batch = batch
         self.timeout = timeout
+        self.is_required = False
+        """For app.readings: open the store at the start, and refuse to start without one."""
         self._writers: list[SinkWriter] = []  # One for each running server.
         self._calling = threading.Lock()  # One call at a time, even if several servers run the app.
 

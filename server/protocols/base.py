@@ -1,0 +1,85 @@
+"""What every built-in protocol's app does: admit devices, and store their readings once."""
+
+from collections.abc import Callable, Iterable
+
+from bucketwheel.server import (
+    Accept,
+    App,
+    Connection,
+    Device,
+    Framer,
+    Reading,
+    Refused,
+    Reject,
+    Retry,
+)
+from bucketwheel.server.protocols.admission import Admission, Admit, log
+
+# A key of device.state: the hash of the last frame that was put, and its receipt.
+LAST_FRAME = "last_frame"
+RECHECK_SECONDS = 0.1  # For a repeat of a frame that is still being written.
+
+OnReading = Callable[[Device, Reading], object]
+
+
+class Damaged(ValueError):
+    """A frame fails its checksum or its own lengths, so nothing in it can be trusted."""
+
+
+class ProtocolApp(App):
+    def __init__(
+        self,
+        name: str,
+        framing: Framer,
+        admit: Admit | None,
+        on_reading: OnReading | None,
+        *,
+        resends: bool = True,
+    ) -> None:
+        """admit(id) says whether a device may connect, and must not block.
+
+        on_reading(device, reading) sees each reading before it is stored, and may change it.
+        """
+        super().__init__(framing=framing, resends=resends)
+        self.name = name
+        self.authenticates = False  # A device only states its id.
+        self.readings.is_required = True
+        self._on_reading = on_reading
+        self._admission = Admission(name, admit)
+        self.setup(self._admission.set_up)
+
+    def decide(
+        self, connection: Connection, id: str, yes: bytes | None, no: bytes | None
+    ) -> Accept | Reject:
+        """For a login hook: admit the id with the reply `yes`, or turn it away with `no`."""
+        if refusal := self._admission.refusal(id):
+            log.warning("%s: refused a login: %s", connection, refusal)
+            return Reject(reply=no)
+        return Accept(id, reply=yes)
+
+    def admitted(self, id: str) -> str:
+        """For an identify hook: return the id, or raise Refused."""
+        if refusal := self._admission.refusal(id):
+            raise Refused(refusal)
+        return id
+
+    def store(self, device: Device, readings: Iterable[Reading]) -> None:
+        """The handler's reply then waits for their commit."""
+        put, on_reading = self.readings.put, self._on_reading
+        for reading in readings:
+            if on_reading is not None:
+                on_reading(device, reading)
+            put(reading)
+
+    def store_once(self, device: Device, frame: bytes, readings: Iterable[Reading]) -> None:
+        """Store the frame's readings, unless it repeats the device's last written frame."""
+        key = hash(frame)  # 64 bits, keyed at random, in place of a copy for each device.
+        last_key, receipt = device.state.get(LAST_FRAME, (None, None))
+        if key == last_key:
+            if receipt.is_pending:  # If that write fails, this frame has to be stored after all.
+                raise Retry(after=RECHECK_SECONDS)
+            if receipt.is_written:
+                return
+        self.store(device, readings)
+        if (receipt := self.readings.receipt()) is not None:
+            device.state[LAST_FRAME] = key, receipt
