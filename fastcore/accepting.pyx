@@ -11,21 +11,9 @@ from libc.stdint cimport int64_t
 from posix.unistd cimport F_TLOCK, F_ULOCK, lockf, usleep
 
 from bucketwheel.fastcore.native cimport duration, now
-from bucketwheel.fastcore.sockets cimport accept, sockaddr_storage, would_block
-
-cdef extern from "<netdb.h>" nogil:
-    cdef struct sockaddr:
-        pass
-    const int NI_NUMERICHOST, NI_NUMERICSERV
-    int getnameinfo(sockaddr* address, unsigned size, char* host, unsigned host_size,
-                    char* port, unsigned port_size, int flags)
-
-cdef extern from "<netinet/in.h>" nogil:
-    const int AF_INET
-    cdef struct sockaddr_in:
-        pass
-    cdef struct sockaddr_in6:
-        pass
+from bucketwheel.fastcore.sockets cimport (
+    HOST_BYTES, accept, getsockname, numeric_address, sockaddr_storage, would_block
+)
 
 cdef enum:
     BATCH = 512
@@ -33,8 +21,8 @@ cdef enum:
 
 cdef struct Accepted:
     int fd
-    char[64] host
-    char[8] port
+    char[HOST_BYTES] host, local_host
+    int port
     int64_t at
 
 
@@ -67,21 +55,23 @@ cdef class AcceptLock:
 
 
 def accept_batch(int listener, Py_ssize_t most, AcceptLock accept_lock):
-    """Return up to `most` of (descriptor, (host, port), when); the caller owns the descriptors.
+    """Return up to `most` of (descriptor, the peer's (host, port), our host, when).
 
-    Raises OSError only if it accepted none, so that none is lost.
+    The caller owns the descriptors. Raises OSError only if it accepted none, so that none is lost.
     """
     cdef Accepted[BATCH] batch
-    cdef sockaddr_storage peer
+    cdef sockaddr_storage address
     cdef int count = 0, error = 0
     with nogil:
         if accept_lock is not None:
             accept_lock.enter()
         while count < min(most, BATCH):
-            batch[count].fd = accept(listener, &peer)
+            batch[count].fd = accept(listener, &address)
             if batch[count].fd >= 0:
                 batch[count].at = now()
-                describe(&peer, &batch[count])
+                batch[count].port = numeric_address(&address, batch[count].host)
+                getsockname(batch[count].fd, &address)
+                numeric_address(&address, batch[count].local_host)
                 count += 1
             elif errno != ECONNABORTED and errno != EPROTO:  # Those end one peer only.
                 error = 0 if would_block() else errno
@@ -90,14 +80,5 @@ def accept_batch(int listener, Py_ssize_t most, AcceptLock accept_lock):
             accept_lock.leave()
     if error and not count:
         raise OSError(error, os.strerror(error))
-    return [(batch[index].fd, (batch[index].host.decode(), int(batch[index].port.decode())),
-             batch[index].at) for index in range(count)]
-
-
-cdef void describe(sockaddr_storage* peer, Accepted* accepted) noexcept nogil:
-    if getnameinfo(<sockaddr*>peer,
-                   sizeof(sockaddr_in) if peer.ss_family == AF_INET else sizeof(sockaddr_in6),
-                   accepted.host, sizeof(accepted.host), accepted.port, sizeof(accepted.port),
-                   NI_NUMERICHOST | NI_NUMERICSERV):
-        accepted.host[0] = accepted.port[1] = 0
-        accepted.port[0] = b"0"
+    return [(batch[index].fd, (batch[index].host.decode(), batch[index].port),
+             batch[index].local_host.decode(), batch[index].at) for index in range(count)]

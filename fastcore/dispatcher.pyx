@@ -64,9 +64,7 @@ cdef class Turns:
         self.waking = self.hub.waking
         self.table = self.hub.table
         self.sleepers = self.table.sleepers
-        self.options = TurnOptions(
-            one_call, one_connection, overlap and not runner.ordered, one_call
-        )
+        self.options = TurnOptions(one_call, one_connection, overlap, one_call)
 
     @property
     def closed(self):

@@ -41,7 +41,6 @@ cdef class Hub:
     cdef int64_t max_buffered
     cdef int64_t drain_timeout
     cdef int64_t device_backlog
-    cdef bint replies_in_order
 
     cdef PaddedAtomic buffered  # Bytes of input, waiting frames and unsent replies.
     cdef Atomic frames, discarded_bytes, dropped_replies, paused_connections, deadline_misses

@@ -11,7 +11,6 @@ class Hub:
         max_buffered: int,
         device_backlog: int,
         drain_timeout: float,
-        replies_in_order: bool,
     ) -> None: ...
     @property
     def table(self) -> Table: ...

@@ -30,12 +30,11 @@ cdef class Hub:
         mutex_destroy(&self.written_mutex)
         mutex_destroy(&self.unflushed_mutex)
 
-    def __init__(self, *, buckets, max_buffered, device_backlog, drain_timeout, replies_in_order):
+    def __init__(self, *, buckets, max_buffered, device_backlog, drain_timeout):
         self.table = Table(buckets)
         self.max_buffered = max_buffered
         self.device_backlog = device_backlog
         self.drain_timeout = duration(drain_timeout)
-        self.replies_in_order = replies_in_order
         self.waking = WakePolicy(self.table)
         self.reader_wakeups = WakeupQueue()
         self.loop_wakeups = WakeupQueue()

@@ -14,6 +14,7 @@ from bucketwheel.fastcore.poller cimport Watch
 cdef enum:
     READ_BYTES = 64 << 10
     MAX_READ_AHEAD_BYTES = 16 << 20
+    FIRST_BYTES = 32
     FREE_LOGINS = 3  # The login time-out stands still for this many calls of the hook.
 
 
@@ -42,7 +43,11 @@ cdef class Inbound:
     cdef readonly Outbound outbound
     cdef readonly Mailbox login_mailbox
     cdef object identify
-    cdef Report progress_report, close_report  # Progress: noise skipped, or a read-ahead ended.
+    cdef bint identifies_once, reports_first_bytes
+    # Progress: its first bytes came, noise was skipped, or a read-ahead ended.
+    cdef Report progress_report, close_report
+    cdef char[FIRST_BYTES] first
+    cdef Atomic first_size
     cdef Atomic skipped  # Noise not yet reported.
 
     # Guarded by the hub's lock.
@@ -84,7 +89,8 @@ cdef class Inbound:
     cdef int64_t busy_at  # When a sweep last found it waiting for replies.
     cdef int64_t in_flight, took_at  # Bytes sent and not acknowledged, and when that last changed.
     cdef int64_t logins  # Frames given to the login hook.
-    cdef bint login_is_late
+    cdef bint login_is_late, has_named_device
+    cdef readonly bint had_fault  # For other threads, only once it has closed.
     cdef readonly int64_t received, thrown_away  # For other threads, only once it has closed.
     cdef Link everyone, due
     cdef Watch watch
@@ -103,6 +109,7 @@ cdef class Inbound:
     cdef void release_grant(self) noexcept nogil
     cdef void read(self, Py_ssize_t most, char* scratch) noexcept nogil
     cdef Py_ssize_t receive(self, Py_ssize_t most, char* scratch) noexcept nogil
+    cdef void note_first_bytes(self, const char* data, Py_ssize_t size) noexcept nogil
     cdef void keep(self, const char* data, Py_ssize_t size) noexcept nogil
     cdef void peer_ended(self, Py_ssize_t result) noexcept nogil
     cdef void unfilter(self, const char* data, Py_ssize_t size) noexcept

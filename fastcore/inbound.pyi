@@ -5,6 +5,7 @@ from bucketwheel.fastcore.framers.framing import Framer
 from bucketwheel.fastcore.hub import Hub
 from bucketwheel.fastcore.mailbox import Mailbox
 from bucketwheel.fastcore.outbound import Outbound
+from bucketwheel.fastcore.turn import Handler
 
 class _StreamFilter(Protocol):
     encrypts: bool
@@ -21,13 +22,24 @@ class Inbound:
         self,
         outbound: Outbound,
         login_mailbox: Mailbox,
+        stream_filter: _StreamFilter | None = None,
+    ) -> None: ...
+    def serve(
+        self,
+        handler: Handler,
         framer: Framer,
         *,
         uses_login: bool,
         resends: bool,
-        identify: Callable[[bytes], Mailbox] | None = None,
-        stream_filter: _StreamFilter | None = None,
+        replies_in_order: bool,
+        identify: Callable[[bytes], Mailbox | None] | None,
+        identifies_once: bool,
+        reports_first_bytes: bool,
     ) -> None: ...
+    @property
+    def first_bytes(self) -> bytes: ...
+    @property
+    def had_fault(self) -> bool: ...
     def prepare(self, framer: Framer) -> None: ...
     def switch_framing(self) -> None: ...
     def admit(self, mailbox: Mailbox, first_frame: bytes | None) -> None: ...

@@ -18,12 +18,12 @@ from cpython.ref cimport Py_INCREF
 from libc.errno cimport ETIMEDOUT, errno
 from libc.stdio cimport snprintf
 from libc.stdlib cimport free
-from libc.string cimport strcpy, strlen
+from libc.string cimport memcpy, strcpy, strlen
 
 from bucketwheel.fastcore.buffer cimport buffer_append, buffer_clear, buffer_consume
 from bucketwheel.fastcore.outbound cimport (
     ACKNOWLEDGED, DRAIN, DRAIN_SILENCE_MILLISECONDS, ONE_WAY, READ_NO_MORE, READ_WHAT_ARRIVED,
-    REFUSE_INPUT, SHUT
+    REFUSE_INPUT, SHUT, UNKNOWN
 )
 from bucketwheel.fastcore.frame cimport (
     FAULT, LOGIN, MESSAGE, Slab, chain_extend, chain_of, frame_data, frame_hash, new_frame,
@@ -37,7 +37,7 @@ from bucketwheel.fastcore.hub cimport RATION_BYTES
 from bucketwheel.fastcore.lifecycle cimport AWAITING_LOGIN, HANDSHAKE, LOGIN_RETURNED, READING
 from bucketwheel.fastcore.links cimport link_init, link_remove, pop_first
 from bucketwheel.fastcore.native cimport (
-    MILLISECOND, SECOND, exchange, fetch_add, load, lock, now, peek, tally, unlock
+    MILLISECOND, SECOND, exchange, fetch_add, load, lock, now, peek, store, tally, unlock
 )
 from bucketwheel.fastcore.sockets cimport (
     MSG_PEEK, is_readable, recv, refuse_more_input, segment_size, unread, would_block
@@ -56,18 +56,11 @@ cdef int64_t DRAIN_STEADY = 2 * SECOND
 
 cdef class Inbound:
     def __init__(self, Outbound outbound not None, Mailbox login_mailbox not None,
-                 Framer framer not None, *, bint uses_login, bint resends, identify=None,
                  stream_filter=None):
-        """Frames go to login_mailbox until admit(), or to the mailbox that identify() returns."""
+        """Call serve() before the reader has it. A stream filter may call it again."""
         self.hub = outbound.hub
         self.outbound = outbound
         self.login_mailbox = self.mailbox = login_mailbox
-        outbound.framer = for_one_stream(framer)
-        if not resends:
-            outbound.status.delivery = ONE_WAY
-        outbound.uses_login = uses_login
-        self.identify = identify
-        outbound.uses_identify = identify is not None
         self.stream_filter = stream_filter
         outbound.is_encrypted = stream_filter is not None and stream_filter.encrypts
         self.left_to_read = -1
@@ -85,6 +78,21 @@ cdef class Inbound:
 
     def __dealloc__(self):
         buffer_clear(&self.input)
+
+    def serve(self, handler, Framer framer not None, *, bint uses_login, bint resends,
+              bint replies_in_order, identify, bint identifies_once, bint reports_first_bytes):
+        """Frames go to login_mailbox until admit(), or to the mailbox that identify() returns."""
+        cdef Outbound outbound = self.outbound
+        outbound.framer = for_one_stream(framer)
+        outbound.handler = handler
+        outbound.uses_login = uses_login
+        outbound.uses_identify = identify is not None and not identifies_once
+        outbound.replies_in_order = replies_in_order
+        self.identify, self.identifies_once = identify, identifies_once
+        self.reports_first_bytes = reports_first_bytes
+        lock(&outbound.mutex)
+        outbound.status.delivery = UNKNOWN if resends else ONE_WAY
+        unlock(&outbound.mutex)
 
     def prepare(self, Framer framer not None):
         """Copy the framer now, because that can raise and switch_framing() must not."""
@@ -134,6 +142,11 @@ cdef class Inbound:
         return (self.status.stop == DRAIN and self.status.delivery != ACKNOWLEDGED
                 and self.last_state == READING
                 and self.thrown_away > self.unfinished + self.withheld)
+
+    @property
+    def first_bytes(self):
+        """The start of what the device has sent, by which its protocol can be told."""
+        return self.first[:load(&self.first_size)]
 
     @property
     def has_filter(self):
@@ -296,7 +309,8 @@ cdef class Inbound:
     cdef Py_ssize_t room(self) noexcept nogil:
         """How many more frames may be posted."""
         cdef Py_ssize_t pending = self.status.pending
-        if self.status.is_held or self.status.pending_bytes >= MAX_PENDING_BYTES:
+        if (self.status.is_held or self.status.pending_bytes >= MAX_PENDING_BYTES
+                or self.status.stop == REFUSE_INPUT):
             return 0
         cdef Py_ssize_t of_device = peek(&self.mailbox.length) + peek(&self.mailbox.held_frames)
         cdef Py_ssize_t room = self.hub.device_backlog - max(pending, of_device)
@@ -391,6 +405,8 @@ cdef class Inbound:
                 self.peer_ended(size)
             return 0
         if self.stream_filter is None:
+            if self.received < FIRST_BYTES:
+                self.note_first_bytes(scratch, size)
             self.received += size
         cdef int64_t time = now()
         if self.draining_since:
@@ -400,6 +416,14 @@ cdef class Inbound:
             self.bulk_read_at = time
         self.was_paused = False
         return size
+
+    cdef void note_first_bytes(self, const char* data, Py_ssize_t size) noexcept nogil:
+        cdef Py_ssize_t known = peek(&self.first_size)
+        size = min(size, FIRST_BYTES - known)
+        memcpy(self.first + known, data, size)
+        store(&self.first_size, known + size)
+        if self.reports_first_bytes and size and not known:
+            self.hub.loop_wakeups.notify(&self.progress_report.link)
 
     cdef void keep(self, const char* data, Py_ssize_t size) noexcept nogil:
         """Add bytes from the socket to the input, through the filter if there is one."""
@@ -433,6 +457,7 @@ cdef class Inbound:
     cdef void unfilter(self, const char* data, Py_ssize_t size) noexcept:
         cdef bytes plain = self.stream_filter.incoming(data[:size])
         buffer_append(&self.input, PyBytes_AS_STRING(plain), PyBytes_GET_SIZE(plain))
+        self.note_first_bytes(plain, len(plain))
         self.received += len(plain)  # A header or a handshake alone is still only a probe.
         self.withheld = self.stream_filter.withheld
         if self.stream_filter.encrypts:
@@ -529,8 +554,11 @@ cdef class Inbound:
                         mailbox = self.identify(frame_data(frame)[:frame.size])
                         if mailbox is None:  # The app has refused the frame.
                             free(frame)
+                            self.status = self.outbound.look()
                             return
-                        self.mailbox = mailbox
+                        self.mailbox, self.has_named_device = mailbox, True
+                        if self.identifies_once:
+                            self.identify = None
                 except BaseException as error:
                     self.mailbox = self.login_mailbox
                     frame.kind = FAULT
@@ -568,6 +596,7 @@ cdef class Inbound:
                                       strlen(problem) + 1)
         strcpy(frame_data(frame) + size, problem)
         frame.payload = error
+        self.had_fault = True
         tally(&self.hub.discarded_bytes, size)
         # Under identify they are no device's, and the last one named may have gone offline.
         if self.identify is None:

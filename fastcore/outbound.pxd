@@ -8,6 +8,7 @@ from bucketwheel.fastcore.lifecycle cimport Event, State
 from bucketwheel.fastcore.links cimport Link
 from bucketwheel.fastcore.mailbox cimport Mailbox
 from bucketwheel.fastcore.native cimport Atomic, Mutex
+from bucketwheel.fastcore.sockets cimport Route
 
 cdef enum:
     DRAIN_SILENCE_MILLISECONDS = 250  # A peer with more queued would have sent it by then.
@@ -52,11 +53,21 @@ cdef struct Status:
     int64_t blocked_since  # When the socket, now full, last took a byte. 0 if it is not full.
 
 
+# Under UDP: the socket that all senders share, and the way back to this one.
+cdef struct ReturnPath:
+    int fd
+    Route route
+
+
 cdef class Outbound:
     cdef Hub hub
     cdef public object connection
     cdef NativeFramer framer  # Changes only while a login pauses reading.
-    cdef bint uses_login, uses_identify
+    # These are set before its first frame is cut.
+    cdef object handler  # Its app's Handler, of turn.pyx.
+    cdef bint uses_login, uses_identify, replies_in_order
+    cdef ReturnPath* return_path  # NULL unless its frames are datagrams.
+
     cdef Link reader_call  # Guarded by the lock of reader_wakeups.
     cdef Link unflushed  # Guarded by the hub's unflushed_mutex.
     cdef Atomic will_flush
@@ -92,6 +103,7 @@ cdef class Outbound:
     cdef void flush_soon(self) noexcept nogil
 
     # For the reader.
+    cdef void send_datagrams(self, int fd, Route route) noexcept
     cdef void attach_reader(self) noexcept nogil
     cdef Status look(self) noexcept nogil
     cdef Status expect(self, Chain frames, Py_ssize_t input_bytes, bint is_login) noexcept nogil
@@ -113,7 +125,8 @@ cdef class Outbound:
     # With the lock held.
     cdef bint apply(self, Event event) noexcept nogil
     cdef void request_stop(self, Stop stop, const char* reason) noexcept nogil
-    cdef void queue(self, const char* data, Py_ssize_t size) noexcept nogil
+    cdef bint queue(self, const char* data, Py_ssize_t size) noexcept nogil
+    cdef bint end_reply(self) noexcept nogil
     cdef bint takes_reply(self) noexcept nogil
     cdef void note_failure(self, Frame* frame) noexcept nogil
     cdef void retire(self, Frame* frame) noexcept nogil

@@ -2,6 +2,7 @@ from typing import Any
 
 from bucketwheel.fastcore.hub import Hub
 from bucketwheel.fastcore.mailbox import Mailbox
+from bucketwheel.fastcore.turn import Handler
 
 class Outbound:
     connection: Any
@@ -45,4 +46,4 @@ class Outbound:
     @property
     def reason(self) -> str: ...
 
-def post_replay(mailbox: Mailbox, stand_in: Outbound, data: bytes) -> None: ...
+def post_replay(mailbox: Mailbox, stand_in: Outbound, handler: Handler, data: bytes) -> None: ...

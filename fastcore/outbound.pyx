@@ -4,6 +4,9 @@ Replies leave whole and in request order. After a frame that failed, none leaves
 first that cannot leave has the connection drained and closed. Sending and closing both hold the
 lock, and closing clears the descriptor, so a late reply can never reach a connection that has
 reused it. Nothing here blocks; what the socket will not take is left to the reader.
+
+Under UDP there is no stream to keep in order. Each reply leaves at once, as one datagram, and a
+frame that fails costs only its own.
 """
 
 cimport cython
@@ -33,7 +36,8 @@ from bucketwheel.fastcore.native cimport (
     tally, unlock
 )
 from bucketwheel.fastcore.sockets cimport (
-    SHUT_WR, peer_has_closed, reset_on_close, send, shutdown, silence, unread, would_block
+    SHUT_WR, peer_has_closed, reset_on_close, send, send_datagram, shutdown, silence, unread,
+    would_block
 )
 
 from bucketwheel.fastcore.framers.framing import Raw
@@ -70,6 +74,7 @@ cdef class Outbound:
         unlock(&self.hub.unflushed_mutex)
         while is_linked(&self.frames):  # Only after an abandoned drain.
             free_frame(<Frame*>pop_first(&self.frames))
+        free(self.return_path)
         mutex_destroy(&self.mutex)
 
     # For turns
@@ -117,12 +122,11 @@ cdef class Outbound:
         lock(&self.mutex)
         if was_handled and self.status.delivery != ONE_WAY:
             self.status.delivery = ACKNOWLEDGED if size else ONE_WAY
-        if not waits and (
-            self.frames.next == &frame.on_outbound or not self.hub.replies_in_order
-        ):
+        if not waits and (self.frames.next == &frame.on_outbound or not self.replies_in_order):
             if size and self.takes_reply():
                 target = buffer_extend(&self.plaintext if self.is_encrypted else &self.unsent, size)
                 copy_in(copy_in(copy_in(target, prefix), <bytes>reply), suffix)
+                self.end_reply()
             self.retire(frame)
             self.release_replies()
         else:
@@ -145,7 +149,7 @@ cdef class Outbound:
         while frames.length and frames.first.outbound == <void*>self:
             frame = chain_pop(frames)
             frame.progress = frame.outcome
-            if frame.progress == ANSWERED and not self.hub.replies_in_order:
+            if frame.progress == ANSWERED and not self.replies_in_order:
                 if frame.reply_size and self.takes_reply():
                     self.queue(frame.reply, frame.reply_size)
                 self.retire(frame)
@@ -194,17 +198,19 @@ cdef class Outbound:
     def send(self, data):
         """Send at once, between whole replies. Raises ConnectionError if that cannot be done."""
         cdef bytes wire = self.encode(data)
-        cdef bint backed_up = False, accepted = False
+        cdef bint backed_up = False, is_queued = True, accepted = False
         lock(&self.mutex)
         if self.status.output == OPEN:
             backed_up = self.output_bytes() >= (
                 MAX_UNSENT_BYTES if self.hub.over_budget() else MAX_SEND_BACKLOG_BYTES
             )
             if not backed_up:
-                self.queue(PyBytes_AS_STRING(wire), PyBytes_GET_SIZE(wire))
+                is_queued = self.queue(PyBytes_AS_STRING(wire), PyBytes_GET_SIZE(wire))
                 self.write()
                 accepted = self.status.output == OPEN
         unlock(&self.mutex)
+        if not is_queued:
+            raise ConnectionError(f"the system would not send a datagram of {len(wire)} bytes")
         if not accepted:
             raise ConnectionError("the peer does not read" if backed_up else "it is offline")
 
@@ -386,6 +392,10 @@ cdef class Outbound:
 
     # For the reader
 
+    cdef void send_datagrams(self, int fd, Route route) noexcept:
+        self.return_path = <ReturnPath*>allocate(sizeof(ReturnPath))
+        self.return_path.fd, self.return_path.route = fd, route
+
     cdef void attach_reader(self) noexcept nogil:
         # Until now no call reached the reader. If one had, the reader could have closed the
         # connection already, and this call would queue an Inbound that is about to be freed.
@@ -509,6 +519,7 @@ cdef class Outbound:
         """After close_socket(). No call reaches the reader from here on."""
         lock(&self.mutex)
         self.has_reader = False
+        self.kill()  # Under UDP there was no socket to close.
         self.apply(CLOSE)
         self.update()  # A flush that the watchdog still owes may never come.
         unlock(&self.mutex)
@@ -529,8 +540,19 @@ cdef class Outbound:
             self.status.stop = stop
             self.call_reader()
 
-    cdef void queue(self, const char* data, Py_ssize_t size) noexcept nogil:
+    cdef bint queue(self, const char* data, Py_ssize_t size) noexcept nogil:
         buffer_append(&self.plaintext if self.is_encrypted else &self.unsent, data, size)
+        return self.end_reply()
+
+    cdef bint end_reply(self) noexcept nogil:
+        """A whole reply has joined the output. False if it is a datagram that could not leave."""
+        if self.return_path == NULL or not self.unsent.size:
+            return True
+        cdef bint is_sent = send_datagram(self.return_path.fd, &self.return_path.route,
+                                          self.unsent.data, self.unsent.size)
+        buffer_clear(&self.unsent)
+        tally(&self.hub.dropped_replies, not is_sent)
+        return is_sent
 
     cdef bint takes_reply(self) noexcept nogil:
         if self.status.superseded and self.is_full(0):
@@ -544,6 +566,8 @@ cdef class Outbound:
 
     cdef void note_failure(self, Frame* frame) noexcept nogil:
         """Send no more. Close, if this shows that the peer is waiting for a reply all the same."""
+        if self.return_path != NULL:
+            return
         cdef uint64_t failed_hash = frame_hash(frame)
         cdef bint is_resent = (self.status.delivery == UNKNOWN
                                and failed_hash == self.last_failed_hash)
@@ -648,9 +672,10 @@ cdef class Outbound:
             self.hub.reader_wakeups.notify(&self.reader_call)
 
 
-def post_replay(Mailbox mailbox not None, Outbound stand_in not None, bytes data not None):
+def post_replay(Mailbox mailbox not None, Outbound stand_in not None, handler, bytes data not None):
     """Post a frame that was read long ago. `stand_in` has no socket, and carries nothing else."""
     cdef Frame* frame = new_frame(MESSAGE, <void*>stand_in, data, len(data), now(), 0)
+    stand_in.handler = handler
     stand_in.framer = Lines()  # Any will do, since its reply is dropped.
     stand_in.status.output, stand_in.status.state = DEAD, CLOSED
     stand_in.expect(chain_of(frame), 0, False)

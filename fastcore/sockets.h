@@ -2,6 +2,7 @@
 #pragma once
 #include <errno.h>
 #include <fcntl.h>
+#include <netdb.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <poll.h>
@@ -35,6 +36,23 @@ static inline int bw_accept(int listener, struct sockaddr_storage *peer) {
     if (fd >= 0)
         setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
     return fd;
+}
+
+static inline int bw_getsockname(int fd, struct sockaddr_storage *local) {
+    local->ss_family = AF_UNSPEC;
+    return getsockname(fd, (struct sockaddr *)local, &(socklen_t){sizeof *local});
+}
+
+enum { BW_HOST_BYTES = 64 };
+
+/* Write the host as text, which is empty for no IP address. Returns the port. */
+static inline int bw_numeric_address(void *address, char *host) {
+    int is_v4 = ((struct sockaddr *)address)->sa_family == AF_INET;
+    if (getnameinfo(address, is_v4 ? sizeof(struct sockaddr_in) : sizeof(struct sockaddr_in6), host,
+                    BW_HOST_BYTES, NULL, 0, NI_NUMERICHOST))
+        return host[0] = 0;
+    return ntohs(is_v4 ? ((struct sockaddr_in *)address)->sin_port
+                       : ((struct sockaddr_in6 *)address)->sin6_port);
 }
 
 /* Bytes that the kernel has received and we have not read. */

@@ -18,3 +18,24 @@ cdef extern from "sockets.h" nogil:
     unsigned silence "bw_silence" (int fd)
     int segment_size "bw_segment_size" (int fd)
     void reset_on_close "bw_reset_on_close" (int fd)
+    int getsockname "bw_getsockname" (int fd, sockaddr_storage* local)
+    int numeric_address "bw_numeric_address" (void* address, char* host)
+    enum:
+        HOST_BYTES "BW_HOST_BYTES"
+
+
+cdef extern from "datagrams.h" nogil:
+    enum:
+        DATAGRAMS_A_CALL "BW_DATAGRAMS_A_CALL"
+    ctypedef struct Address "bw_address":
+        pass
+    ctypedef struct Route "bw_route":
+        Address peer, local
+    ctypedef struct Datagram "bw_datagram":
+        Route route
+        size_t size
+        char* data
+
+    void ask_for_local_addresses "bw_ask_for_local_addresses" (int fd, int family)
+    int receive_datagrams "bw_receive_datagrams" (int fd, Datagram* datagrams)
+    bint send_datagram "bw_send_datagram" (int fd, Route* route, char* data, size_t size)

@@ -1,7 +1,7 @@
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from bucketwheel.fastcore.turn import Runner
+from bucketwheel.fastcore.turn import Handler
 
 class Reply:
     def __init__(self, data: bytes) -> None: ...
@@ -29,4 +29,7 @@ class Step:
     @property
     def selectivity(self) -> float: ...
 
-class StagedRunner(Runner): ...
+class Pipeline(Handler):
+    def __init__(self, steps: Iterable[Step]) -> None: ...
+    @property
+    def steps(self) -> tuple[Step, ...]: ...

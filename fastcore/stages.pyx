@@ -15,7 +15,7 @@ from libc.stdint cimport int64_t
 from bucketwheel.fastcore.outbound cimport Outbound
 from bucketwheel.fastcore.frame cimport MESSAGE, Chain, Frame, chain_extend, chain_of, frame_data
 from bucketwheel.fastcore.native cimport MILLISECOND, lock, now, peek, unlock
-from bucketwheel.fastcore.turn cimport Runner, Turn, one_result_each
+from bucketwheel.fastcore.turn cimport Handler, Turn, one_result_each
 
 from bucketwheel.fastcore.errors import Retry
 
@@ -83,12 +83,11 @@ cdef class Step:
 
 
 @cython.final
-cdef class StagedRunner(Runner):
-    cdef tuple steps
+cdef class Pipeline(Handler):
+    cdef readonly tuple steps
 
-    def __init__(self, hub, *, handler, **_):
-        """The handler is a sequence of Steps."""
-        self.steps = tuple(handler)
+    def __init__(self, steps):
+        self.steps = tuple(steps)
         self.ordered = True  # A device has one stage call running at a time.
 
     cdef Turn blank_turn(self):

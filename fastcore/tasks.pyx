@@ -125,7 +125,7 @@ cdef class AsyncTurn(Turn):
     cdef int take_over(self, Turn turn, object awaited, Chain frames, object steps,
                        Request request) except -1:
         self.runner, self.mailbox, self.device = turn.runner, turn.mailbox, turn.device
-        self.outbound, self.phase = turn.outbound, BEGUN
+        self.handler, self.outbound, self.phase = turn.handler, turn.outbound, BEGUN
         self.started_at = self.call_started_at = turn.call_started_at
         self.writes, turn.writes = turn.writes, None
         self.awaited, self.frames, self.steps, self.request = awaited, frames, steps, request

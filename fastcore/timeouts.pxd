@@ -8,7 +8,7 @@ from bucketwheel.fastcore.native cimport Atomic
 
 cdef class Timeouts:
     cdef Hub hub
-    cdef int64_t login_timeout, frame_timeout, idle_timeout
+    cdef int64_t login_timeout, frame_timeout, idle_timeout, sender_timeout
     cdef Atomic write_timeout
     cdef bint under_memory_pressure  # Someone waited for room at the last sweep.
 

@@ -9,5 +9,6 @@ class Timeouts:
         frame_timeout: float | None = None,
         write_timeout: float | None = None,
         idle_timeout: float | None = None,
+        sender_timeout: float | None = None,
     ) -> None: ...
     def shorten_write_timeout(self, seconds: float) -> None: ...

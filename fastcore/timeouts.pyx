@@ -27,12 +27,13 @@ cdef int64_t LINGER_MOST = 5 * SECOND
 
 cdef class Timeouts:
     def __init__(self, Hub hub not None, *, login_timeout=None, frame_timeout=None,
-                 write_timeout=None, idle_timeout=None):
-        """In seconds; None is no limit."""
+                 write_timeout=None, idle_timeout=None, sender_timeout=None):
+        """In seconds; None is no limit. Under UDP only sender_timeout runs, as an idle time-out."""
         self.hub = hub
         self.login_timeout = duration(login_timeout)
         self.frame_timeout = duration(frame_timeout)
         self.idle_timeout = duration(idle_timeout)
+        self.sender_timeout = duration(sender_timeout)
         poke(&self.write_timeout, duration(write_timeout))
 
     def shorten_write_timeout(self, seconds):
@@ -53,13 +54,17 @@ cdef class Timeouts:
         if is_closing or self.hub.grant_holder != NULL:
             return time + BRISK_SWEEP
         cdef int64_t shortest = min(self.login_timeout, self.frame_timeout, self.idle_timeout,
-                                    peek(&self.write_timeout))
+                                    self.sender_timeout, peek(&self.write_timeout))
         return time + max(BRISK_SWEEP, min(CALM_SWEEP, shortest // 4))
 
     cdef bint inspect(self, Inbound inbound, int64_t time) noexcept nogil:
         """Act on a time-out that has passed. Returns whether the reader should look at it."""
         if inbound.lingering_since:
             return True
+        if inbound.outbound.return_path != NULL:
+            if time - inbound.heard_at > self.sender_timeout and inbound.source == FLOWING:
+                inbound.outbound.ask_to_stop(READ_NO_MORE, b"idle-timeout")
+            return False
         # The reader sees every frame and is called when the socket fills, so only these go stale.
         if inbound.status.blocked_since or inbound.status.pending:
             inbound.busy_at = time

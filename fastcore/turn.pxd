@@ -28,12 +28,18 @@ cdef enum Phase:
 cdef class Turn
 
 
+cdef class Handler:
+    cdef object function
+    cdef Py_ssize_t batch  # 0 if the function takes one frame rather than a list.
+    cdef bint ordered
+
+    cdef Turn blank_turn(self)
+
+
 cdef class Runner:
     cdef Hub hub
-    cdef object handler, on_login, on_failure, check_frame, new_async_turn
+    cdef object on_login, on_failure, check_frame, new_async_turn
     cdef dict queues  # Each sink's WriteQueue.
-    cdef Py_ssize_t batch  # 0 if the handler takes one frame rather than a list.
-    cdef readonly bint ordered
 
     cdef Mutex mutex  # Guards what follows, and each turn's phase and link.
     cdef void* issuer  # Who may issue turns now, or NULL.
@@ -42,7 +48,6 @@ cdef class Runner:
     cdef Link waiting_logins  # Mailboxes that wait for one of those to end.
 
     cdef Turn issue(self, void* issuer, TurnOptions options)
-    cdef Turn blank_turn(self)
     cdef void set_issuer(self, void* issuer) noexcept
     cdef void revoke_at_desks(self, void* connection) noexcept
     cdef bint acquire_login_slot(self, Mailbox login_mailbox) noexcept
@@ -66,6 +71,7 @@ cdef class Request:
 
 cdef class Turn:
     cdef Runner runner
+    cdef Handler handler  # A turn runs the frames of one app.
     cdef Mailbox mailbox
     cdef TurnOptions options
     cdef readonly object device  # None for a connection that has none yet, as in a login.
@@ -90,6 +96,7 @@ cdef class Turn:
     cdef bint may_run(self, Frame* frame) except -1
     cdef bint passes_check(self, Frame* frame) except -1
     cdef bint may_add(self, Frame* frame) noexcept
+    cdef bint is_of_our_app(self, Frame* frame) noexcept
     cdef Frame* pop(self) noexcept
     cdef Py_ssize_t run_message(self, Frame* frame) except -2
     cdef Py_ssize_t run_batch(self, Frame* first) except -2

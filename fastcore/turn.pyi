@@ -5,22 +5,20 @@ from bucketwheel.fastcore.hub import Hub
 from bucketwheel.fastcore.mailbox import Mailbox
 from bucketwheel.fastcore.writes import WriteQueue
 
+class Handler:
+    def __init__(self, function: Any, batch: int | None, ordered: bool) -> None: ...
+
 class Runner:
     def __init__(
         self,
         hub: Hub,
         *,
-        handler: Any,
-        batch: int | None,
-        ordered: bool,
         on_login: Callable[[Request], Generator[Any, Any]],
         on_failure: Callable[[Request, BaseException], Generator[Any, Any]],
         check_frame: Callable[[Mailbox, Any, float, bool], bool | Exception],
         queues: dict[Any, WriteQueue],
         new_async_turn: Callable[[], Turn],
     ) -> None: ...
-    @property
-    def ordered(self) -> bool: ...
     def limit_logins(self, most: int) -> None: ...
     def running_turns(self) -> list[Turn]: ...
 
@@ -55,6 +53,8 @@ class Turn:
     def device(self) -> Any: ...
     @property
     def connection(self) -> Any: ...
+    @property
+    def may_overlap(self) -> bool: ...
     @property
     def seconds(self) -> float: ...
     @property

@@ -41,8 +41,20 @@ cdef Py_ssize_t TURN_FRAMES = 64
 cdef int64_t TURN_TIME = 2 * MILLISECOND
 
 
+cdef class Handler:
+    """One app's message hook, and how it is called."""
+
+    def __init__(self, function, batch, bint ordered):
+        self.function = function
+        self.batch = batch or 0
+        self.ordered = ordered
+
+    cdef Turn blank_turn(self):
+        return Turn.__new__(Turn)
+
+
 cdef class Runner:
-    """What the turns of one server share: the app's functions, and who is running now.
+    """What the turns of one server share: its code around the hooks, and who is running now.
 
     on_login(request) and on_failure(request, error) return generators that finish the request.
 
@@ -51,12 +63,9 @@ cdef class Runner:
     if it has parked the mailbox.
     """
 
-    def __cinit__(self, Hub hub not None, *, handler, batch, ordered, on_login, on_failure,
-                  check_frame, queues, new_async_turn):
+    def __cinit__(self, Hub hub not None, *, on_login, on_failure, check_frame, queues,
+                  new_async_turn):
         self.hub = hub
-        self.handler = handler
-        self.batch = batch or 0
-        self.ordered = ordered
         self.on_login = on_login
         self.on_failure = on_failure
         self.check_frame = check_frame
@@ -79,14 +88,17 @@ cdef class Runner:
             entry = self.hub.table.take()
         if entry == NULL:
             return None
-        cdef Turn turn = self.blank_turn()
-        turn.runner = self
+        (<Mailbox>entry.link.member).take_ahead()
+        cdef Frame* oldest = (<Mailbox>entry.link.member).oldest()
+        cdef Handler handler = <Handler>(<Outbound>oldest.outbound).handler
+        cdef Turn turn = handler.blank_turn()
+        turn.runner, turn.handler = self, handler
         turn.options = options
+        turn.options.overlap &= not handler.ordered
         turn.mailbox = <Mailbox>entry.link.member
-        turn.mailbox.take_ahead()
         turn.device = turn.mailbox.device
-        turn.outbound = <Outbound>turn.mailbox.oldest().outbound
-        turn.oldest_arrival = turn.mailbox.oldest().arrived_at
+        turn.outbound = <Outbound>oldest.outbound
+        turn.oldest_arrival = oldest.arrived_at
         turn.holds_mailbox = True
         link_init(&turn.link, <void*>turn)
         lock(&self.mutex)
@@ -97,9 +109,6 @@ cdef class Runner:
             revoke(<void*>turn)
         unlock(&self.mutex)
         return turn if allowed else None
-
-    cdef Turn blank_turn(self):
-        return Turn.__new__(Turn)
 
     cdef void set_issuer(self, void* issuer) noexcept:
         """Revoke every turn that has not begun, wherever it is kept. With NULL, issue no more."""
@@ -291,6 +300,11 @@ cdef class Turn:
         return self.outbound.connection
 
     @property
+    def may_overlap(self):
+        """Whether its device may have other turns meanwhile."""
+        return self.options.overlap
+
+    @property
     def seconds(self):
         """How long it has been running."""
         return (now() - self.started_at) / 1e9
@@ -383,12 +397,12 @@ cdef class Turn:
             return -1
         if self.refusal is not None:
             return self.fail(self.pop(), self.refusal)
-        return self.run_batch(self.pop()) if self.runner.batch else self.run_message(self.pop())
+        return self.run_batch(self.pop()) if self.handler.batch else self.run_message(self.pop())
 
     cdef bint may_run(self, Frame* frame) except -1:
         """Get ready to make a call for this frame. False if the turn has to end instead."""
         if frame.outbound != <void*>self.outbound:
-            if self.options.one_connection:
+            if self.options.one_connection or not self.is_of_our_app(frame):
                 return False
             self.switch_to(<Outbound>frame.outbound)
         if frame.kind < FAILED_EARLIER and self.outbound.park(frame, self.mailbox) or (
@@ -421,8 +435,12 @@ cdef class Turn:
         """Whether a later frame may join the one that may_run() allowed."""
         return frame != NULL and frame.kind == MESSAGE and not peek(&self.mailbox.guarded) and (
             frame.outbound == <void*>self.outbound
-            or not (self.options.one_connection or peek(&(<Outbound>frame.outbound).backed_up))
+            or self.is_of_our_app(frame)
+            and not (self.options.one_connection or peek(&(<Outbound>frame.outbound).backed_up))
         )
+
+    cdef bint is_of_our_app(self, Frame* frame) noexcept:
+        return (<Outbound>frame.outbound).handler is self.handler
 
     cdef Frame* pop(self) noexcept:
         cdef Frame* frame = self.mailbox.pop()
@@ -433,7 +451,7 @@ cdef class Turn:
         if self.options.overlap:
             self.release_mailbox()
         try:
-            reply = self.runner.handler(self.device, frame_data(frame)[:frame.size])
+            reply = self.handler.function(self.device, frame_data(frame)[:frame.size])
         except BaseException as error:
             return self.conclude(chain_of(frame), None, error)
         if self.writes is None and (reply is None or type(reply) is bytes):
@@ -446,7 +464,7 @@ cdef class Turn:
         cdef list data = [frame_data(first)[:first.size]]
         # A batch is from one connection, so that device.connection is right for all its frames.
         # But under identify many sockets may feed one device, and batches would then be tiny.
-        while frames.length < self.runner.batch and self.may_add(self.mailbox.first()) and (
+        while frames.length < self.handler.batch and self.may_add(self.mailbox.first()) and (
             self.mailbox.first().outbound == first.outbound or self.outbound.uses_identify
         ):
             chain_extend(&frames, chain_of(self.pop()))
@@ -454,7 +472,7 @@ cdef class Turn:
         if self.options.overlap:
             self.release_mailbox()
         try:
-            replies = self.runner.handler(self.device, data)
+            replies = self.handler.function(self.device, data)
         except BaseException as error:
             return self.conclude(frames, None, error)
         return self.conclude(frames, replies, None)
@@ -466,7 +484,7 @@ cdef class Turn:
             return -1
         if error is None:
             try:
-                if self.runner.batch:
+                if self.handler.batch:
                     result = one_result_each(result, frames.length)
                 elif self.writes is not None:
                     result = self.outbound.checked(result)
@@ -489,7 +507,7 @@ cdef class Turn:
             if error is not None:
                 self.fail(frame, error)
             else:
-                self.answer(frame, (<tuple>result)[index] if self.runner.batch else result)
+                self.answer(frame, (<tuple>result)[index] if self.handler.batch else result)
             frame = following
         return frames.length
 
@@ -569,7 +587,7 @@ cdef class Turn:
     cdef int suspend(self, object awaited, Chain frames, object steps, Request request) except -1:
         cdef Turn heir = self.runner.new_async_turn()
         heir.take_over(self, awaited, frames, steps, request)
-        may_overlap = steps is None and not self.runner.ordered and not isinstance(awaited, float)
+        may_overlap = steps is None and not self.handler.ordered and not isinstance(awaited, float)
         if not self.holds_mailbox or may_overlap:
             return heir.launch()
         self.heir, self.defers_failures = heir, True

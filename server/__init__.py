@@ -18,6 +18,7 @@ from bucketwheel.server.app import App
 from bucketwheel.server.devices.connection import CloseReason, Connection
 from bucketwheel.server.devices.device import Device
 from bucketwheel.server.devices.handlers import Accept, Reject, Stage
+from bucketwheel.server.devices.listener import Listener
 from bucketwheel.server.errors import LockLost, Refused, SettingError, StartupError, Superseded
 from bucketwheel.server.jobs.placement import Places
 from bucketwheel.server.locks import Lock
@@ -43,6 +44,7 @@ __all__ = [
     "FramingError",
     "LengthField",
     "Lines",
+    "Listener",
     "Lock",
     "LockLost",
     "Places",

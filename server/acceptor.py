@@ -16,6 +16,7 @@ from contextlib import AbstractContextManager, nullcontext
 from bucketwheel.fastcore.accepting import AcceptLock, accept_batch
 from bucketwheel.server.devices.connection import Connection
 from bucketwheel.server.devices.connections import Connections
+from bucketwheel.server.devices.listener import BoundListener
 from bucketwheel.server.logs import log
 from bucketwheel.server.statistics import Counts
 
@@ -28,14 +29,13 @@ AT_LIMIT = "at the limit of connections: see --max-connections and --threads"
 class AcceptPolicy:
     """When to accept, and how many. This one takes all that there is room for."""
 
-    def __init__(self, *, is_port_inherited: bool) -> None:
-        """An inherited port was listening before this server, and goes on after it."""
-        self.is_port_inherited = is_port_inherited
-
-    @property
-    def must_empty_queue(self) -> bool:
+    def must_empty_queue(self, listener: BoundListener) -> bool:
         """Whether the OS queue ends when this server closes the port."""
-        return not self.is_port_inherited
+        return not listener.is_inherited
+
+    def may_receive(self, listener: BoundListener) -> bool:
+        """Whether to read its datagrams. Once it is false, it stays so."""
+        return True
 
     def resumed(self) -> None:
         """The acceptor watches the port again."""
@@ -61,23 +61,24 @@ class AcceptPolicy:
 class Acceptor:
     def __init__(
         self,
-        listeners: list[socket.socket],
+        listeners: list[BoundListener],
         connections: Connections,
         counts: Counts,
         *,
         room: Callable[[], int],
         admit: Callable[[Connection], bool],
-        prepare: Callable[[int], None] | None,
+        prepare_inherited: Callable[[int], None],
         policy: AcceptPolicy,
     ) -> None:
+        """prepare_inherited is given each descriptor that is accepted on an inherited port."""
         self.waiting: deque[Connection] = deque()  # Accepted, and not yet admitted.
         self._loop = asyncio.get_running_loop()
-        self._listeners = listeners
+        self._listeners = {each: listener for listener in listeners for each in listener.sockets}
         self._connections = connections
         self._counts = counts
         self._room = room
         self._admit = admit
-        self._prepare = prepare
+        self._prepare_inherited = prepare_inherited
         self._policy = policy
         self._watching = False
         self._retry: asyncio.TimerHandle | None = None
@@ -100,13 +101,12 @@ class Acceptor:
 
     def stop(self, backlog: int) -> None:
         """If the OS queue ends with us, take what is in it: its senders think it delivered."""
-        most = backlog + 1 if self._policy.must_empty_queue else 0
         self._stop_watching()
-        listeners, self._listeners = self._listeners, []
-        for listener in listeners:
-            left = most
+        for listener, bound in list(self._listeners.items()):
+            left = backlog + 1 if self._policy.must_empty_queue(bound) else 0
             while left > 0 and (accepted := self._accept(listener, left)):
                 left -= accepted
+            del self._listeners[listener]
             listener.close()
         self._admit_waiting()
 
@@ -134,15 +134,17 @@ class Acceptor:
             except OSError as error:
                 self._pause(str(error.strerror).lower())
                 return 0
-            for fd, peer, accepted_at in accepted:
-                self._set_up(fd, peer, accepted_at)
+            for each in accepted:
+                self._set_up(self._listeners[listener], *each)
         return len(accepted)
 
-    def _set_up(self, fd: int, peer: tuple[str, int], accepted_at: int) -> None:
+    def _set_up(
+        self, listener: BoundListener, fd: int, peer: tuple[str, int], host: str, accepted_at: int
+    ) -> None:
         try:
-            if self._prepare is not None:
-                self._prepare(fd)
-            connection = self._connections.create(fd, peer)
+            if listener.is_inherited:
+                self._prepare_inherited(fd)
+            connection = self._connections.create(listener, fd, peer, host)
         except Exception:
             os.close(fd)
             log.exception("cannot set up a connection from %s", peer[0])

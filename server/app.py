@@ -40,6 +40,7 @@ LoginHook = TypeVar(
     "LoginHook", bound=Callable[[Connection, bytes], Decision | Awaitable[Decision]]
 )
 IdentifyHook = TypeVar("IdentifyHook", bound=Callable[[Connection, bytes], str | int | None])
+NamingHook = TypeVar("NamingHook", bound=Callable[[Connection], str | int | None])
 ConnectHook = TypeVar("ConnectHook", bound=Callable[[Connection], Answer | Awaitable[Answer]])
 DisconnectHook = TypeVar("DisconnectHook", bound=Callable[[Device, CloseReason], object])
 # The error is Any, so that a hook may annotate it as Exception or as BaseException.
@@ -185,6 +186,10 @@ class App(Handlers):
     def identify_datagram(self, function: IdentifyHook, /) -> IdentifyHook:
         """Takes the place of `identify` under UDP, for a protocol that logs in over TCP."""
         return self._register("identify_datagram", function, "connection", "frame")
+
+    def identify_connection(self, function: NamingHook, /) -> NamingHook:
+        """(connection) -> the id of the device of all its frames. It must not block."""
+        return self._register("identify_connection", function, "connection")
 
     def connect(self, function: ConnectHook, /) -> ConnectHook:
         """(connection) -> bytes to say first, or None. Runs before any frame."""

@@ -1,7 +1,6 @@
 """The running parts of a server, put together on the loop's thread, and the order they stop in."""
 
 import asyncio
-import socket
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -9,42 +8,45 @@ from functools import partial
 
 from bucketwheel.fastcore.hub import Hub
 from bucketwheel.fastcore.reader import Reader
-from bucketwheel.fastcore.stages import StagedRunner, Step
+from bucketwheel.fastcore.stages import Pipeline, Step
 from bucketwheel.fastcore.tasks import TaskQueue
 from bucketwheel.fastcore.timeouts import Timeouts
-from bucketwheel.fastcore.turn import Runner, Turn
+from bucketwheel.fastcore.turn import Handler, Runner, Turn
 from bucketwheel.fastcore.watchdog import Watchdog
 from bucketwheel.paradigms.os_threads import NamedThread
 from bucketwheel.server.acceptor import Acceptor, AcceptPolicy
 from bucketwheel.server.app_loop import AppLoop
 from bucketwheel.server.devices.connection import CloseReason, Connection
-from bucketwheel.server.devices.connections import Connections, Filters
+from bucketwheel.server.devices.connections import Connections
+from bucketwheel.server.devices.filters import Filters
 from bucketwheel.server.devices.handlers import Handlers, Stage, name_of
 from bucketwheel.server.devices.hooks import HookRunner, run_disconnect_hook
-from bucketwheel.server.devices.registry import DeviceObserver, Registry
+from bucketwheel.server.devices.listener import BoundListener
+from bucketwheel.server.devices.registry import DeviceObserver, Registry, Replay
 from bucketwheel.server.executor import Executor, ExecutorConfig, SlowHandlers
 from bucketwheel.server.logs import log
 from bucketwheel.server.loop_calls import LoopCalls
 from bucketwheel.server.net.listeners import default_max_connections, set_own_keepalive
 from bucketwheel.server.ownership import EngineParts, Ownership
+from bucketwheel.server.receiver import Receiver
 from bucketwheel.server.setting_kinds import LONGEST_SECONDS
 from bucketwheel.server.settings import Settings
-from bucketwheel.server.sinks.failed import FailedFrames
+from bucketwheel.server.sinks.failed import FailedFrame, FailedFrames
 from bucketwheel.server.sinks.sink import SinkWriters
 from bucketwheel.server.statistics import Counts, Statistics
 
 DRAIN_POLL_SECONDS = 0.002
 JOIN_SECONDS = 5.0
 NAMES_SHOWN = 20
+SENDER_SECONDS = 300.0  # How long a device is online after its last datagram.
 
 
 class Engine:
     def __init__(
         self,
-        app: Handlers,
         settings: Settings,
         config: ExecutorConfig,
-        listeners: list[socket.socket],
+        listeners: list[BoundListener],
         filters: Filters,
         loop_calls: LoopCalls,
         on_crash: Callable[[], None],
@@ -57,6 +59,8 @@ class Engine:
         failed: FailedFrames | None,
     ) -> None:
         self._settings = settings
+        self.listeners = listeners
+        self._udp = [each for each in listeners if each.transport == "udp"]
         self._ownership = ownership
         self.sinks = sinks
         self.failed = failed
@@ -70,7 +74,6 @@ class Engine:
             max_buffered=settings.max_buffered,
             device_backlog=settings.device_backlog,
             drain_timeout=settings.drain_timeout,
-            replies_in_order=app.replies == "in-order",
         )
         self._timeouts = Timeouts(
             self._hub,
@@ -78,17 +81,18 @@ class Engine:
             frame_timeout=settings.frame_timeout or None,
             write_timeout=settings.write_timeout or None,
             idle_timeout=settings.idle_timeout or None,
+            sender_timeout=SENDER_SECONDS,
         )
         self._reader = Reader(self._hub, self._timeouts)
-        self.steps = [_step(stage, settings) for stage in app.stages]
+        apps = dict.fromkeys(app for each in listeners for app in each.listener.apps)
+        self._handlers = {app: _handler(app, settings) for app in apps}
+        pipelines = [each.steps for each in self._handlers.values() if isinstance(each, Pipeline)]
+        self.steps = [step for steps in pipelines for step in steps]
         self._tasks = TaskQueue(
             settings.max_tasks, call_on_loop=app_loop.call, call_later=self._call_later
         )
-        self._runner = (StagedRunner if self.steps else Runner)(
+        self._runner = Runner(
             self._hub,
-            handler=self.steps or app.hooks.message,
-            batch=app.batch,
-            ordered=app.ordered,
             # The hooks need the registry, which needs this runner, so they are made below.
             on_login=lambda request: hooks.login(request),
             on_failure=lambda request, error: hooks.failure(request, error),
@@ -100,7 +104,7 @@ class Engine:
             config,
             self._runner,
             self._reader,
-            self.steps,
+            max(pipelines, key=len, default=()),
             on_room=self._on_room,
             on_crash=on_crash,
         )
@@ -109,25 +113,32 @@ class Engine:
             settings,
             self._counts,
             [self._executor, ownership, *observers],
-            partial(run_disconnect_hook, app, self._counts) if app.hooks.disconnect else None,
+            partial(run_disconnect_hook, self._counts),
             ownership.node_name,
+            ownership.is_authenticated,
         )
-        hooks = HookRunner(app, self.registry, self._counts, ownership.admit, failed)
+        hooks = HookRunner(self.registry, self._counts, ownership.admit, failed)
         self.slow_handlers = SlowHandlers(self._runner, self._tasks, settings.slow_handler)
         self._max_connections = settings.max_connections or default_max_connections()
         self._watchdog = Watchdog(self._runner, self._reader)
         self._connections = Connections(
-            app, self._hub, self._reader, self.registry, hooks, filters, on_crash
+            self._handlers, self._hub, self._reader, self.registry, hooks, filters, on_crash
         )
         self._acceptor = Acceptor(
-            listeners,
+            [each for each in listeners if each.transport != "udp"],
             self._connections,
             self._counts,
             room=self._room,
             admit=self._admit,
-            prepare=partial(set_own_keepalive, settings=settings)
-            if accept_policy.is_port_inherited
-            else None,
+            prepare_inherited=partial(set_own_keepalive, settings=settings),
+            policy=accept_policy,
+        )
+        self._receiver = Receiver(
+            self._udp,
+            self._connections,
+            filters,
+            has_room=self._has_room_for_sender,
+            admit=self._admit,
             policy=accept_policy,
         )
         self._threads = [
@@ -144,8 +155,10 @@ class Engine:
         self._executor.start()
         self._loop.add_reader(self._hub.loop_wakeups.fd, self._take_reports)
         self._acceptor.resume()
+        self._receiver.start()
 
     def tick(self) -> None:
+        self._receiver.tick()
         self.registry.forget_overdue()
         self.sinks.tick()
         self.slow_handlers.log_new()
@@ -178,6 +191,7 @@ class Engine:
     async def _drain(self, deadline: float, give_up: Callable[[], bool]) -> bool:
         self._draining = True
         self._acceptor.stop(self._settings.backlog)
+        self._receiver.stop()
         # A peer that never reads must not use up the time that its own frames need.
         self._timeouts.shorten_write_timeout(max(deadline - time.monotonic(), 0) / 2)
         for connection in self.registry.connections():
@@ -202,6 +216,7 @@ class Engine:
     def _stop_threads(self, *, wait: bool) -> None:
         self.has_stopped = True
         with ExitStack() as steps:  # Last in, first out, and each runs even if one has raised.
+            steps.callback(self._receiver.close)
             steps.callback(self.registry.close)
             steps.callback(self._hub.close)
             steps.callback(self._stop_reader)
@@ -220,6 +235,24 @@ class Engine:
         for thread in self._threads:
             if thread.is_alive():
                 thread.join(JOIN_SECONDS)
+
+    def replay(self, frames: Sequence[FailedFrame]) -> Replay:
+        """Post failed frames to their devices, each for the app that is most likely its own."""
+        apps = [(app, each) for each in self.listeners for app in each.listener.apps]
+
+        def app_of(frame: FailedFrame) -> Handlers:
+            def likeness(served: tuple[Handlers, BoundListener]) -> tuple[bool, ...]:
+                app, at = served
+                return (
+                    app.name == frame.app,
+                    at.port == frame.local[1],
+                    at.transport == frame.transport,
+                )
+
+            return max(apps, key=likeness)[0]
+
+        chosen = zip(frames, map(app_of, frames), strict=True)
+        return self.registry.replay([(each, app, self._handlers[app]) for each, app in chosen])
 
     def running_turns(self) -> list[Turn]:
         return self._runner.running_turns()
@@ -258,9 +291,17 @@ class Engine:
             self._acceptor.resume()  # A close makes room.
 
     def _room(self) -> int:
-        taken = self.registry.socket_count + len(self._acceptor.waiting)
+        taken = self.registry.socket_count - self._senders + len(self._acceptor.waiting)
         room = min(self._max_connections - taken, self._executor.room_for_connections())
         return max(room, 0)
+
+    @property
+    def _senders(self) -> int:
+        return sum(each.connections for each in self._udp)
+
+    def _has_room_for_sender(self) -> bool:
+        """Senders have a limit of their own, so that a flood of them does not stop accepting."""
+        return self._senders < self._max_connections and self._executor.room_for_connections() > 0
 
     def _admit(self, connection: Connection) -> bool:
         if not self._executor.connection_opened(connection):
@@ -293,6 +334,12 @@ class Engine:
             _first([repr(turn.device.id) if turn.device else "a login" for turn in running]),
         )
         return True
+
+
+def _handler(app: Handlers, settings: Settings) -> Handler:
+    if app.stages:
+        return Pipeline(_step(stage, settings) for stage in app.stages)
+    return Handler(app.hooks.message, app.batch, app.ordered)
 
 
 def _step(stage: Stage, settings: Settings) -> Step:

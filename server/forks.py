@@ -78,7 +78,7 @@ Owner = TypeVar("Owner", bound=HasDescriptor)
 
 @dataclass(frozen=True, eq=False)
 class _Guard:
-    addresses: list[tuple[int, Any]]  # Each listener's family and local address.
+    addresses: list[tuple[object, Any]]  # Each listener's family and type, and its local address.
     spared: list[socket.socket]
 
 
@@ -95,7 +95,7 @@ def guard(
     `spared` are copies that belong to the program. Sockets are recognised by their local address,
     so accepting a connection costs nothing more.
     """
-    added = _Guard([(each.family, each.getsockname()) for each in listeners], list(spared))
+    added = _Guard([((x.family, x.type), x.getsockname()) for x in listeners], list(spared))
     _guards.append(added)
     return lambda: _guards.remove(added)
 
@@ -147,22 +147,22 @@ def _open_descriptors(owners: Iterable[HasDescriptor]) -> Iterator[int]:
 
 
 def _guarded_sockets() -> set[int]:
-    found = _stream_sockets()
+    found = _sockets()
     guarded = set()
     for each in _guards:
         spared = set(_open_descriptors(each.spared))
-        for family, address in each.addresses:
+        for kind, address in each.addresses:
             guarded |= {
                 fd
-                for fd, its_family, its_address in found
-                if its_family == family and _covers(address, its_address) and fd not in spared
+                for fd, its_kind, its_address in found
+                if its_kind == kind and _covers(address, its_address) and fd not in spared
             }
     return guarded
 
 
-def _stream_sockets() -> list[tuple[int, int, Any]]:
-    """The descriptor, family and local address of each one in the process."""
-    found: list[tuple[int, int, Any]] = []
+def _sockets() -> list[tuple[int, object, Any]]:
+    """The descriptor, family and type, and local address of each one in the process."""
+    found: list[tuple[int, object, Any]] = []
     # Under a default time-out, wrapping a socket would make it non-blocking, in the parent too.
     timeout = socket.getdefaulttimeout()
     socket.setdefaulttimeout(None)
@@ -170,8 +170,7 @@ def _stream_sockets() -> list[tuple[int, int, Any]]:
         with suppress(OSError):  # It is not a socket.
             wrapped = socket.socket(fileno=fd)
             try:
-                if wrapped.type == socket.SOCK_STREAM:
-                    found.append((fd, wrapped.family, wrapped.getsockname()))
+                found.append((fd, (wrapped.family, wrapped.type), wrapped.getsockname()))
             finally:
                 wrapped.detach()
     socket.setdefaulttimeout(timeout)

@@ -26,6 +26,7 @@ class LockProvider:
     """Connects one server's locks to its node, or to a lone node that starts on first use."""
 
     def __init__(self, node: "Node | None", folder: Path | None) -> None:
+        self.is_in_cluster = node is not None
         self._node = node
         self._folder = folder
         self._queues: LockQueues | None = None
@@ -61,16 +62,14 @@ class Locks:
         self._held: dict[tuple[str, object], tuple[LockQueues, LockWaiter]] = {}
 
     @contextmanager
-    def served_by(self, node: "Node | None", folder: Path | None) -> Iterator[None]:
-        provider = LockProvider(node, folder)
+    def served_by(self, provider: LockProvider) -> Iterator[None]:
         self._providers.append(provider)
-        if node is not None:  # A thread that outlives it must not get a lock that excludes nobody.
+        if provider.is_in_cluster:  # Or a later thread would get a lock that excludes nobody.
             self._between_servers = provider
         try:
             yield
         finally:
             self._providers.remove(provider)
-            provider.close()
 
     def acquire(self, name: str, permits: int, timeout: float | None) -> int:
         if is_on_app_loop():

@@ -33,6 +33,10 @@ class Ownership(DeviceObserver):
     def stop(self) -> None:
         """Called after the drain."""
 
+    def is_authenticated(self, id: str) -> bool:
+        """Whether a device has proved this id to another node. From any thread; must not block."""
+        return False
+
     def admit(self, login: Login) -> None:
         """Take over a login that the hook has accepted. Called on a worker; must not block."""
         login.complete()

@@ -4,7 +4,7 @@ Any thread may read it. The coroutines run on the server's loop.
 """
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from bucketwheel.paradigms import names
@@ -20,11 +20,11 @@ from bucketwheel.server.settings import CHANGEABLE, Settings
 
 
 class Runtime:
-    def __init__(self, app: Handlers, settings: Settings) -> None:
-        self.app = app
+    def __init__(self, apps: Sequence[Handlers], settings: Settings) -> None:
+        self.apps = apps
         self.settings = settings
         self.executor_config = ExecutorConfig.of(settings)
-        self.address = ""  # Where devices connect, once the port is bound.
+        self.address = ""  # Where devices connect, once the first port is bound.
         self.engine: Engine | None = None  # Until the app's lifespan has begun.
         self.forwarding: Forwarding | None = None
         self.loop_calls = LoopCalls()

@@ -20,10 +20,12 @@ from contextlib import (
     AsyncExitStack,
     ExitStack,
     asynccontextmanager,
+    closing,
     contextmanager,
     suppress,
 )
-from typing import Any, Self, Unpack
+from functools import partial
+from typing import Any, Self, Unpack, cast
 
 import uvloop
 
@@ -34,17 +36,19 @@ from bucketwheel.server import forks
 from bucketwheel.server.admin.listeners import AdminListener
 from bucketwheel.server.app import App
 from bucketwheel.server.app_loop import AppLoop
-from bucketwheel.server.devices.connections import Filters
 from bucketwheel.server.devices.device import Device
+from bucketwheel.server.devices.filters import Filters
+from bucketwheel.server.devices.listener import BoundListener, Listener
 from bucketwheel.server.engine import DRAIN_POLL_SECONDS, Engine
 from bucketwheel.server.errors import SettingError, StartupError
 from bucketwheel.server.jobs.polling import Poller
 from bucketwheel.server.jobs.pool import Pool
 from bucketwheel.server.jobs.service import Jobs
-from bucketwheel.server.jobs.templates import TemplateCatalogue
+from bucketwheel.server.jobs.templates import AppJobs, TemplateCatalogue
+from bucketwheel.server.locks import LockProvider
 from bucketwheel.server.log_queue import flush_logs, queued_server_log
 from bucketwheel.server.logs import RateLimit, log
-from bucketwheel.server.net.listeners import format_address, listen, unmapped
+from bucketwheel.server.net.listeners import format_address, is_loopback, listen
 from bucketwheel.server.readings.service import start_readings
 from bucketwheel.server.runtime import Runtime
 from bucketwheel.server.settings import AllSettings, ChangeableSettings, Settings
@@ -58,20 +62,30 @@ TICK_SECONDS = 0.25
 HURRIED_CLOSE_SECONDS = 2.0
 LEAST_CLOSING_SECONDS = 5.0  # So that a short drain time-out does not cut an ordinary close short.
 JOBS_SHARE_OF_DRAIN = 0.8  # So that a stuck job leaves time for the frames that have arrived.
+# Settings that only an app's setup hook can act on, and what to say if none would.
+FOR_SETUP_HOOKS = {
+    "device_secret_file": "This app would ignore --device-secret-file, which is the collector's. "
+    "Check tokens in its own @app.login hook.",
+    "allow_devices": "This app would ignore --allow-devices, which is the built-in protocols'. "
+    "Check ids in its own @app.login hook, or give the collector --device-secret-file.",
+}
 
 
 class Server:
     """Serves an App on threads of its own. Use it in a `with` block, or call start() and stop()."""
 
-    host: str  # These three are set by start().
+    host: str  # These five are set by start(). The host and the port are the first listener's.
     port: int
+    ports: list[int]
+    """Each listener's, in their order."""
+    addresses: list[tuple[str, int]]
     jobs: Jobs
     admin_url: str | None = None  # And this, given admin_port.
     _admin_listeners: Sequence[AdminListener]
 
     def __init__(
         self,
-        app: App,
+        app: App | Sequence[Listener],
         settings: Settings | None = None,
         /,
         *,
@@ -79,17 +93,22 @@ class Server:
         wiring: Callable[[Runtime], Wiring] | None = None,
         **overrides: Unpack[AllSettings],
     ) -> None:
-        """Each other keyword is a field of Settings.
+        """Each other keyword is a field of Settings. Listeners take the place of its port.
 
-        Listening `sockets` take the place of host and port. They stay the caller's, and a stop
-        leaves them open, with their queues, for the next server.
+        Listening `sockets` take the place of host and port, or each serves the Listener with its
+        port. They stay the caller's, and a stop leaves them open, with their queues, for the next
+        server.
         """
         self._sockets = sockets
-        self.app = app
         settings = (settings or Settings()).updated(overrides)
+        self._has_listeners = isinstance(app, Sequence)
+        self._listeners = _listeners_of(app, settings)
+        served = dict.fromkeys(app for each in self._listeners for app in each.apps)
+        self._apps = cast(list[App], list(served))
+        self.app = self._apps[0]
         if settings.admin_port is not None and settings.data_dir is None:
             raise SettingError("admin_port needs a data_dir, to keep its token in.")
-        self._runtime = Runtime(app, settings)
+        self._runtime = Runtime(self._apps, settings)
         self.wiring = (wiring or _default_wiring)(self._runtime)
         if settings.processes is not None and not self.wiring.is_supervised:
             raise SettingError(
@@ -148,13 +167,15 @@ class Server:
 
     def start(self) -> None:
         """Return once it is accepting. Raises StartupError, or whatever the lifespan raised."""
-        if not (self.app.hooks.message or self.app.stages):
-            raise StartupError("The app has no handler. Decorate a function with @app.message.")
-        if self.settings.device_secret_file and self.app.hooks.setup is None:
-            raise StartupError(
-                "This app would ignore --device-secret-file, which is the collector's. "
-                "Check tokens in its own @app.login hook."
-            )
+        for app in self._apps:
+            app.check()
+        for listener in self._listeners:
+            listener.check()
+        for name, problem in FOR_SETUP_HOOKS.items():
+            if getattr(self.settings, name) and not any(
+                app.hooks.setup and name not in app.ignored_settings for app in self._apps
+            ):
+                raise StartupError(problem)
         self._thread.start()
         while not futures.wait([self._started], TICK_SECONDS).done:
             pass  # In slices: a signal that comes just before an endless wait is never handled.
@@ -253,30 +274,22 @@ class Server:
             folder = self.settings.data_dir
             self._admin_listeners = self.wiring.open_folder(resources)
             self.admin_url = self._admin_listeners[-1].url if self._admin_listeners else None
-            catalogue = TemplateCatalogue(
-                self.app.jobs, self.app.job_dispatch, self.app.has_lasting_ids
-            )
+            catalogue = TemplateCatalogue([AppJobs(x, x.jobs, x.job_dispatch) for x in self._apps])
             self._scheduler = self.wiring.scheduler_client(catalogue, self._pool)
             self.jobs = Jobs(catalogue, self._scheduler)
             resources.enter_context(self._scheduler.opened(folder))
             filters = Filters(self.settings)
-            listeners = resources.enter_context(listen(self.settings, self._sockets))
-            admin_listeners = [admin_listener.listener for admin_listener in self._admin_listeners]
-            resources.callback(forks.guard(listeners + admin_listeners, spared=self._sockets))
-            self.host, self.port = listeners[0].getsockname()[:2]
-            self._runtime.address = format_address(self.host, self.port)
-            if self.app.hooks.setup is not None:
-                hosts = [unmapped(each.getsockname()[0]) for each in listeners]
-                self.app.hooks.setup(self.settings, hosts)
+            listeners = self._listen(resources)
+            for app in self._apps:
+                self._set_up(app, listeners)
             self.wiring.join_cluster(resources)
-            resources.enter_context(self.app.locks.served_by(self.wiring.node, folder))
+            locks = resources.enter_context(closing(LockProvider(self.wiring.node, folder)))
+            for app in self._apps:
+                resources.enter_context(app.locks.served_by(locks))
             resources.callback(self._app_loop.close)
-            self._start_sinks(resources)  # Around the lifespan, which may put to them.
-            if inspect.isasyncgenfunction(lifespan := self.app.hooks.lifespan):
-                manager = asynccontextmanager(lifespan)()
-                resources.enter_context(self._app_loop.entered(manager, self._fail))
-            elif lifespan is not None:
-                resources.enter_context(contextmanager(lifespan)())
+            self._start_sinks(resources)  # Around the lifespans, which may put to them.
+            for app in self._apps:
+                self._begin_lifespan(app, resources)
             is_drained = False
             with self._failing_safely(), ExitStack() as serving:
                 if forwarding := self._runtime.forwarding:  # A function may need the lifespan.
@@ -287,13 +300,45 @@ class Server:
                 self.wiring.note_abandoned_work()
             return is_drained
 
+    def _listen(self, resources: ExitStack) -> list[BoundListener]:
+        endpoints = [each.endpoint(self.settings.host) for each in self._listeners]
+        ports = resources.enter_context(
+            listen(self.settings, self._sockets, endpoints if self._has_listeners else None)
+        )
+        sockets = [each for port in ports for each in port.sockets]
+        sockets += [admin_listener.listener for admin_listener in self._admin_listeners]
+        resources.callback(forks.guard(sockets, spared=self._sockets))
+        self.host, self.port = ports[0].address
+        self.ports = [port.address[1] for port in ports]
+        self.addresses = [port.address for port in ports]
+        self._runtime.address = format_address(self.host, self.port)
+        return list(map(BoundListener, self._listeners, ports))
+
+    def _set_up(self, app: App, listeners: list[BoundListener]) -> None:
+        """Its hook is told of --tls-client-ca only if that guards each of its public listeners."""
+        if app.hooks.setup is None:
+            return
+        own = [each for each in listeners if app in each.listener.apps]
+        plain = [each for each in own if each.transport != "tls"]
+        settings = self.settings
+        if plain == own or not all(is_loopback(host) for each in plain for host in each.hosts):
+            settings = settings.updated({"tls_client_ca": None})
+        app.hooks.setup(settings, list(dict.fromkeys(host for each in own for host in each.hosts)))
+
+    def _begin_lifespan(self, app: App, resources: ExitStack) -> None:
+        if inspect.isasyncgenfunction(lifespan := app.hooks.lifespan):
+            manager = asynccontextmanager(lifespan)()
+            resources.enter_context(self._app_loop.entered(manager, self._fail))
+        elif lifespan is not None:
+            resources.enter_context(contextmanager(lifespan)())
+
     def _start_sinks(self, resources: ExitStack) -> None:
         settings = self.settings
         self._sinks = SinkWriters(self._app_loop, resources)
-        for sink in self.app.sinks:
+        for sink in dict.fromkeys(sink for app in self._apps for sink in app.sinks):
             self._sinks.start_own(sink)
         self._runtime.forwarding = start_readings(
-            self.app.readings, settings, self._sinks, self._app_loop, resources
+            [app.readings for app in self._apps], settings, self._sinks, self._app_loop, resources
         )
         if settings.data_dir is not None:
             self._failed = FailedFrames(settings.data_dir, settings.max_failed)
@@ -321,11 +366,10 @@ class Server:
         else:
             log.error("on the server's loop: %s", context["message"], exc_info=error)
 
-    async def _run(self, listeners: list[socket.socket], filters: Filters) -> bool:
+    async def _run(self, listeners: list[BoundListener], filters: Filters) -> bool:
         runtime = self._runtime
         self.wiring.prepare_start()
         runtime.engine = Engine(
-            self.app,
             runtime.settings,
             runtime.executor_config,
             listeners,
@@ -333,7 +377,7 @@ class Server:
             runtime.loop_calls,
             runtime.crash,
             ownership=self.wiring.ownership(),
-            accept_policy=self.wiring.accept_policy(is_port_inherited=bool(self._sockets)),
+            accept_policy=self.wiring.accept_policy(),
             observers=[self._scheduler],
             app_loop=self._app_loop,
             sinks=self._sinks,
@@ -352,9 +396,10 @@ class Server:
     async def _run_engine(self, filters: Filters) -> None:
         self._engine.start()
         with ExitStack() as pollers:
-            for poll in self.app.polls:
-                poller = Poller(poll, self._engine.registry.devices, self._pool)
-                pollers.enter_context(poller.running())
+            for app in self._apps:
+                for poll in app.polls:
+                    poller = Poller(poll, partial(self._devices_of, app), self._pool)
+                    pollers.enter_context(poller.running())
             if self._failure is not None:  # In a callback, during the start.
                 return
             self.wiring.announce("running")
@@ -365,6 +410,10 @@ class Server:
                 self._engine.tick()
                 self._rate_limit.tick()
                 filters.tick()
+
+    def _devices_of(self, app: App) -> list[Device]:
+        devices = self._engine.registry.devices()
+        return devices if len(self._apps) == 1 else [x for x in devices if x._current._app is app]
 
     async def _drain(self) -> bool:
         """Returns whether nothing was abandoned."""
@@ -404,6 +453,27 @@ class Server:
         elif is_owed:
             log.error("abandoned the outcomes of partitions, which no leader said it had stored")
         return not (running or is_owed)
+
+
+def _listeners_of(served: App | Sequence[Listener], settings: Settings) -> list[Listener]:
+    """Raises SettingError."""
+    if not isinstance(served, Sequence):
+        if settings.listen:
+            raise SettingError(
+                "listen is for the command. Give Server a list: Server([Listener(app, port), ...])."
+            )
+        return [Listener(served, settings.port, transport="tls" if settings.tls_cert else "tcp")]
+    if not served or not all(isinstance(each, Listener) for each in served):
+        raise SettingError(f"A Server takes an App or a list of Listeners, not {served!r:.80}.")
+    has_tls = any(each.transport == "tls" for each in served)
+    if has_tls and not settings.tls_cert:
+        raise SettingError("A listener with /tls needs --tls-cert.")
+    if settings.tls_cert and not has_tls:
+        raise SettingError(
+            "--tls-cert needs a listener with /tls, such as --listen syslog=6514/tls, "
+            "or nothing would be encrypted."
+        )
+    return list(served)
 
 
 def _default_wiring(runtime: Runtime) -> Wiring:

@@ -6,22 +6,24 @@ Parsing a parsed value changes nothing. A bad value raises ValueError.
 
 import os
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from fractions import Fraction
 from ipaddress import IPv4Network, IPv6Network, ip_network
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args
 from urllib.parse import urlsplit
 
 from bucketwheel.clients.units import BYTES_IN, SECONDS_IN, Units, quantity
 from bucketwheel.server.urls import ServiceUrl
 
 Networks = tuple[IPv4Network | IPv6Network, ...]
+Transport = Literal["tcp", "udp", "tls"]
 
 SWITCH_WORDS = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(
     ["false", "no", "off", "0"], False
 )
+LISTEN_FORM = r"(?P<app>.+)=(?:(?P<host>\[.+]|[^:]+):)?(?P<port>\d+)(?:/(?P<transport>\w+))?"
 LARGEST_COUNT = 2**31 - 1  # Counts reach C as int.
 LARGEST_SIZE = 2**62
 LONGEST_SECONDS = 10 * 365 * 86400  # Far below what overflows a lock's time-out.
@@ -35,6 +37,17 @@ class Kind:
     show: Callable[[Any], str] = str
     flag_type: object = str  # bool for a flag without a value; list[str] for one that may repeat.
     is_secret: bool = False  # A refused value is then not shown, since it may hold a password.
+
+
+@dataclass(frozen=True)
+class ListenSpec:
+    """One --listen, or one [[listen]] table."""
+
+    app: str
+    host: str | None
+    port: int
+    transport: Transport
+    options: Mapping[str, Any] = field(default_factory=dict, hash=False)  # A protocol's.
 
 
 def whole_number(least: int, most: int = LARGEST_COUNT) -> Kind:
@@ -162,6 +175,30 @@ def _target(value: object) -> ServiceUrl | str:
     return value
 
 
+def _listen_specs(value: object) -> tuple[ListenSpec, ...]:
+    items = _text(value).split() if isinstance(value, str) else value
+    return tuple(map(_listen_spec, items if isinstance(items, list | tuple) else [items]))
+
+
+def _listen_spec(value: object) -> ListenSpec:
+    if isinstance(value, ListenSpec):
+        return value
+    if isinstance(value, dict):
+        table = {key.lower().replace("-", "_"): each for key, each in value.items()}
+    elif parts := re.fullmatch(LISTEN_FORM, _text(value)):
+        table = parts.groupdict()
+    else:
+        raise ValueError(value)
+    app, host, port, given = (table.pop(key, None) for key in ("app", "host", "port", "transport"))
+    transport: Any = _text("tcp" if given is None else given).lower()
+    if transport not in get_args(Transport):
+        raise ValueError(value)
+    number = _whole(_quantity(port, {}), 0, 65535)
+    return ListenSpec(
+        _text(app), None if host is None else _address(host), number, transport, table
+    )
+
+
 def _word(value: object) -> str:
     word = str(value) if type(value) is int else _text(value)
     if not re.fullmatch(r"[A-Za-z0-9][\w.-]{0,99}", word, re.ASCII):
@@ -197,6 +234,13 @@ DURATION = Kind(
 )
 LIFETIME = Kind(
     "TIME", "a time with its unit, such as 400d or 12h, from 1s up to ten years", _lifetime
+)
+LISTEN_SPECS = Kind(
+    "APP=PORT",
+    "APP=[HOST:]PORT[/udp|/tls], such as teltonika=5027/udp, or [[listen]] tables that each have "
+    "an app and a port, and may have a host and a transport (tcp, udp or tls)",
+    _listen_specs,
+    flag_type=list[str],
 )
 NUMBER = Kind("NUMBER", "a number, 0 or more", lambda value: float(_quantity(value, {})))
 NAME_OR_CLASS = Kind("NAME", "a name, or module:Class", _name_or_class)

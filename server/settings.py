@@ -23,6 +23,7 @@ from bucketwheel.server.setting_kinds import (
     COUNT,
     DURATION,
     LIFETIME,
+    LISTEN_SPECS,
     NAME_OR_CLASS,
     NETWORKS,
     NUMBER,
@@ -34,6 +35,7 @@ from bucketwheel.server.setting_kinds import (
     URLS,
     WORD,
     Kind,
+    ListenSpec,
     Networks,
     one_of,
     size,
@@ -95,6 +97,12 @@ class Settings:
     host: str = LISTENING.setting("127.0.0.1", ADDRESS, "Address to listen on.")
     port: int = LISTENING.setting(
         7450, whole_number(0, 65535), "Port to listen on; 0 picks a free one."
+    )
+    listen: tuple[ListenSpec, ...] | None = LISTENING.setting(
+        None,
+        LISTEN_SPECS,
+        "In place of --port: APP=[HOST:]PORT[/udp|/tls], where APP is a built-in protocol, auto, "
+        "collector or your own. May be repeated.",
     )
     data_dir: Path | None = OPERATING.setting(
         None, PATH, "Folder to make, lock and keep data in; the command uses ./bucketwheel-data."
@@ -358,6 +366,7 @@ class ChangeableSettings(TypedDict, total=False):
 class AllSettings(ChangeableSettings, total=False):
     host: str
     port: int | str
+    listen: Sequence[ListenSpec | str] | None
     data_dir: Path | str | None
     store: ServiceUrl | str | None
     forward: Sequence[ServiceUrl | str] | None

@@ -57,8 +57,8 @@ class Wiring:
     def ownership(self) -> Ownership:
         return Ownership()
 
-    def accept_policy(self, *, is_port_inherited: bool) -> AcceptPolicy:
-        return AcceptPolicy(is_port_inherited=is_port_inherited)
+    def accept_policy(self) -> AcceptPolicy:
+        return AcceptPolicy()
 
     def admin_api(
         self, admin_listeners: Sequence[AdminListener], jobs: Jobs

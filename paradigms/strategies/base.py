@@ -56,7 +56,7 @@ class Tuning:
     """What a strategy is given when it is made."""
 
     ageing: float = 1.0  # Priority gained for each second of waiting.
-    stages: Sequence[StageFigures] = ()  # Live figures; empty unless the app is a pipeline.
+    stages: Sequence[StageFigures] = ()  # Live figures of the longest pipeline, if there is one.
 
 
 class Strategy(ABC):

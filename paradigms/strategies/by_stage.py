@@ -26,7 +26,8 @@ class StageStrategy(Strategy):
         """One for each stage. The lowest runs, and of equals the one nearest the end."""
 
     def add(self, waiting: Waiting, now: float) -> None:
-        for queue, items in zip(self._queues, waiting.runnable, strict=True):
+        # With several apps, there are queues for the longest pipeline.
+        for queue, items in zip(self._queues, waiting.runnable, strict=False):
             if items:
                 queue[waiting] = None
 

@@ -20,7 +20,7 @@ class MinCost(RoundRobin):
         runnable = waiting.runnable
         stage, before = self._sweeps.get(waiting.device, (-1, 0))
         # Frames that arrive as fast as the first stage takes them must not hold the sweep there.
-        if not 0 < runnable[stage] < before:
+        if stage >= len(runnable) or not 0 < runnable[stage] < before:
             stages = [each for each, items in enumerate(runnable) if items]
             stage = next((each for each in stages if each > stage), stages[0])
         self._sweeps[waiting.device] = stage, runnable[stage]

@@ -79,7 +79,7 @@ class AdminBackend:
         return answer
 
     async def send(self, id: str, body: bytes) -> Json:
-        return await devices.send(self._known(id), self._runtime.app.framing, body)
+        return await devices.send(self._known(id), body)
 
     async def skip_suspects(self) -> int:
         """Set aside the frames that fail alone in a sink. Returns how many."""

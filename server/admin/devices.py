@@ -41,6 +41,7 @@ def describe(registry: Registry, device: Device, node: str | None = None) -> dic
     connections, offline_seconds = registry.presence(device)
     return {
         "id": device.id,
+        "app": device.app,
         "online": device.online,
         "connections": connections,
         "peer": format_address(*device.connection.peer),
@@ -100,23 +101,26 @@ class Command(msgspec.Struct, forbid_unknown_fields=True):
             raise ValueError(f"{text!r:.80} is not pairs of hex digits, such as 01ff") from None
 
 
-def parse(framing: Framer, body: bytes) -> tuple[bytes, bytes, float | None]:
+def parse(body: bytes, framing: Framer | None = None) -> tuple[bytes, bytes, float | None]:
     """The frame, how its answer starts, and how long to wait for that. Raises RequestError."""
     try:
         command = msgspec.json.decode(body, type=Command)
         data, prefix = command.as_bytes(command.data), command.as_bytes(command.match or "")
         if command.match is not None and not (prefix and command.wait):
             raise ValueError("match needs wait, and cannot be empty")
-        if not command.hex:
+        if framing is not None and not command.hex:
             check_frames([data], framing)
     except (ValueError, msgspec.DecodeError) as error:
         raise RequestError(f"Nothing was sent: {error}.", 400) from None
     return data, prefix, command.wait
 
 
-async def send(device: Device, framing: Framer, body: bytes) -> Json:
+async def send(device: Device, body: bytes) -> Json:
     """With no `match`, the next frame may be telemetry, so the handler gets it too."""
-    data, prefix, wait = parse(framing, body)
+    connection = device.connection
+    data, prefix, wait = parse(
+        body, None if connection.transport == "udp" else connection._app.framing
+    )
     log.info("admin API: sending %d bytes to %r", len(data), device.id)
     try:
         if wait is None:

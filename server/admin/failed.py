@@ -94,13 +94,12 @@ class FailedRoutes:
         with write_lock(store.path.with_suffix(".retry"), is_shared=True) as lock, lock:
             up_to = store.newest_id() if asked.up_to is None else asked.up_to
             # Another app's frames run only if they are named, as after a rename of its module.
-            chosen = replace(asked.chosen, app=None if asked.ids else self._runtime.app.name)
+            names = [] if asked.ids else [app.name for app in self._runtime.apps]
+            chosen = replace(asked.chosen, apps=names)
             frames = store.page(chosen, asked.after, up_to)
             if self._runtime.is_stopping:
                 raise RequestError("The server is stopping, so the other frames stay.", 503)
-            engine = self._runtime.running_engine
-            lasting = self._runtime.app.has_lasting_ids
-            replay = engine.registry.replay(frames, has_lasting_ids=lasting)
+            replay = self._runtime.running_engine.replay(frames)
             self._follow(replay, frames, store)
         failed = sum(each.error is not None for each in replay.stand_ins)
         handled = len(frames) - failed

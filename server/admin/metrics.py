@@ -84,6 +84,15 @@ FORWARD_GAUGES = [
     ("error", "failing", "Whether the last call to the target failed."),
 ]
 
+LISTENER_FAMILIES = [
+    (GaugeMetricFamily, "connections", "Open connections, or senders under UDP."),
+    (CounterMetricFamily, "accepted", "Connections, or senders under UDP, that were opened."),
+    (CounterMetricFamily, "datagrams", "Datagrams that were read."),
+    (CounterMetricFamily, "dropped_datagrams", "Of those, the ones that reached no app."),
+    (CounterMetricFamily, "kernel_drops", "Datagrams that found the kernel's queue full."),
+]
+LISTENER_LABELS = ["app", "address", "transport"]
+
 SINK_FAMILIES = [
     (CounterMetricFamily, "calls", "calls", "Calls of the sink that returned."),
     (CounterMetricFamily, "records", "records", "Records that the sink has written."),
@@ -152,6 +161,7 @@ class _Snapshot(Collector):
             help = "Whether the node is in doubt of its lease, and so handles nothing."
             is_in_doubt = self.status["state"] == "in-doubt"
             yield GaugeMetricFamily(f"{PREFIX}in_doubt", help, int(is_in_doubt))
+        yield from _listeners(self.status["listeners"])
         yield _closes(self.status["closes"])
         for name, help in HISTOGRAMS.items():
             yield _histogram(f"{PREFIX}{name}_seconds", help, *self.histograms[name])
@@ -162,6 +172,16 @@ class _Snapshot(Collector):
         if self.status["forward"]:
             yield from _forward(self.status["forward"])
         yield from PROCESS_COLLECTOR.collect()
+
+
+def _listeners(listeners: Sequence[Mapping[str, Any]]) -> Iterator[Metric]:
+    for kind, figure, help in LISTENER_FAMILIES:
+        family = kind(f"{PREFIX}listener_{figure}", help, labels=LISTENER_LABELS)
+        for each in listeners:
+            if figure in each:
+                family.add_metric([each[label] for label in LISTENER_LABELS], each[figure])
+        if family.samples:
+            yield family
 
 
 def _closes(closes: Mapping[str, int]) -> Metric:

@@ -55,6 +55,7 @@ def status_of(runtime: Runtime, node: NodeInfo | None) -> dict[str, Any]:
         "state": state_of(runtime, node),
         **({"node": node.name} if node else {}),
         "address": runtime.address,
+        "listeners": [each.figures() for each in engine.listeners],
         "pid": os.getpid(),
         "uptime_seconds": time.monotonic() - engine.started_at,
         "cpu_seconds": time.process_time(),

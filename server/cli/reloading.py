@@ -19,7 +19,7 @@ from bucketwheel.server.cli.sources import given_settings
 from bucketwheel.server.errors import StartupError
 from bucketwheel.server.forks import end_with_parent, on_stop_signals
 from bucketwheel.server.logs import printable
-from bucketwheel.server.process.loading import source_folder
+from bucketwheel.server.process.loading import is_built_in, source_folder
 from bucketwheel.server.process.log_formats import notice
 from bucketwheel.server.settings import Settings
 
@@ -76,11 +76,13 @@ class Reloader:
                 self._say("The server has exited. It starts again when a file changes.")
 
     def _folders(self) -> set[Path]:
-        """The current one, the config file's and the app's."""
-        app = self._app
+        """The current one, the config file's and the apps'."""
+        given = {}
         with suppress(StartupError):  # The server will say what is wrong with the file.
-            app = app or given_settings({}, self._config).get("app")
-        folders = [self._config and self._config.parent, app and source_folder(app)]
+            given = given_settings({}, self._config)
+        specs = (*(self._settings.listen or ()), *given.get("listen", ()))
+        apps = [self._app or given.get("app"), *(x.app for x in specs if not is_built_in(x.app))]
+        folders = [self._config and self._config.parent, *map(source_folder, filter(None, apps))]
         here = Path.cwd()
         return {
             here,

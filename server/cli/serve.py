@@ -27,12 +27,12 @@ from bucketwheel.server.cli.sources import (
     short_errors,
     with_defaults,
 )
-from bucketwheel.server.errors import PortTaken
+from bucketwheel.server.errors import PortTaken, SettingError
 from bucketwheel.server.forks import on_stop_signals
-from bucketwheel.server.net.listeners import format_address, is_loopback
+from bucketwheel.server.net.listeners import Endpoint, format_address, is_loopback
 from bucketwheel.server.process import lifecycle
 from bucketwheel.server.process.lifecycle import Exit, exit_now
-from bucketwheel.server.process.loading import served_app
+from bucketwheel.server.process.loading import is_built_in, served_app
 from bucketwheel.server.process.log_formats import (
     STOPPING,
     log_to_stderr,
@@ -52,8 +52,7 @@ T = TypeVar("T")
 class Listening(NamedTuple):
     """What is known only once it has started."""
 
-    host: str
-    port: int
+    addresses: list[tuple[str, int]]  # Of each listener.
     admin_url: str | None
     paradigm_name: str
     threads: int
@@ -68,7 +67,7 @@ def serve(
     reload: Switch = False,
     **flags: str,
 ) -> None:
-    """Run your app, or the collector.
+    """Run your app, the built-in protocols, or the collector.
 
     Parameters
     ----------
@@ -89,10 +88,19 @@ def serve(
 
             sys.exit(Reloader(app, config_file(config), settings).run())
         app = given.get("app") if app is None else app
+        if app is not None and settings.listen:
+            raise SettingError(
+                f"With --listen nothing listens on --port, so {app} would not be served. "
+                f"Give --listen {app}=PORT in its place."
+            )
         if settings.data_dir is not None and settings.data_dir.parent == NODES_DIR:
             with suppress(OSError):  # The node's own folder will give the cause.
                 DEFAULT_DATA_DIR.mkdir(mode=0o700)
-        may_move = bool(settings.etcd) and "port" not in given and is_loopback(settings.host)
+        may_move = (
+            bool(settings.etcd)
+            and not given.keys() & {"port", "listen"}
+            and is_loopback(settings.host)
+        )
         start = _Start(app, settings, sockets, may_move and not sockets)
         queue_stderr(settings)
         ending = Exit()
@@ -161,7 +169,7 @@ def _start_alone(start: _Start) -> Server:
     queue_root_handlers()  # Those that the lifespan has added.
     lifecycle.notify("READY=1")
     start.banner(
-        Listening(server.host, server.port, server.admin_url, server.paradigm_name, server.threads)
+        Listening(server.addresses, server.admin_url, server.paradigm_name, server.threads)
     )
     return server
 
@@ -181,19 +189,24 @@ def _supervise(start: _Start) -> bool:
         resources = start.on_free_port(
             lambda settings: opened.enter_context(open_shared_resources(settings, start.sockets))
         )
-        if start.app is None:
+        if _stores_readings(start.app, start.settings):
             make_databases(start.settings)
-        host, port = resources.listeners[0].getsockname()[:2]
+        addresses = [port.address for port in resources.ports]
         admin_url = resources.admin_listeners[-1].url
 
         async def run() -> bool:
             return await Supervisor(start.app, start.settings, resources).run(
                 lambda ready: start.banner(
-                    Listening(host, port, admin_url, ready.paradigm_name, ready.threads)
+                    Listening(addresses, admin_url, ready.paradigm_name, ready.threads)
                 )
             )
 
         return asyncio.run(run())
+
+
+def _stores_readings(app: str | None, settings: Settings) -> bool:
+    """As far as can be known with no app loaded."""
+    return any(is_built_in(x.app) for x in settings.listen) if settings.listen else app is None
 
 
 LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "::1"}
@@ -202,10 +215,14 @@ LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 def banner(app: str | None, settings: Settings, server: Listening, chose_port: bool) -> str:
     data_dir = settings.data_dir
     assert data_dir is not None
-    host = LOOPBACK_FOR.get(server.host, server.host)
+    places, served = [format_address(*server.addresses[0])], app or "the collector"
+    if settings.listen:
+        bound = zip(settings.listen, server.addresses, strict=True)
+        places = [f"{Endpoint(*address, x.transport)} for {x.app}" for x, address in bound]
+        served = "them" if len(places) > 1 else "it"
     lines = [
-        f"Bucketwheel is listening on {format_address(server.host, server.port)}",
-        f"It runs {app or 'the collector'} under {server.paradigm_name}, "
+        *(f"Bucketwheel is listening on {place}" for place in places),
+        f"It runs {served} under {server.paradigm_name}, "
         f"on up to {server.threads:,} threads{_in_processes(settings)}. Ctrl-C stops it.",
     ]
     if settings.processes is not None:
@@ -216,30 +233,45 @@ def banner(app: str | None, settings: Settings, server: Listening, chose_port: b
         lines.append(f"It took the first free port from {settings.port}. Give --port to fix one.")
     if server.admin_url is not None:
         lines.append(f"Its admin API is at {server.admin_url}; token in {data_dir / TOKEN_FILE}")
+    return "\n".join(lines + _first_steps(app, settings, server.addresses))
+
+
+def _first_steps(
+    app: str | None, settings: Settings, addresses: list[tuple[str, int]]
+) -> list[str]:
+    """What a peer must bring, or else what to try."""
+    specs = settings.listen or ()
+    is_collector = any(x.app.lower() == "collector" for x in specs) if specs else app is None
     guards = {
         "a PROXY header from its proxies": settings.proxy_from,
-        "TLS": settings.tls_cert,
-        "a client certificate": settings.tls_client_ca,
-        "HELLO <device-id> <token>": app is None and settings.device_secret_file,
+        "TLS": settings.tls_cert and not specs,
+        "a client certificate" + (" on /tls" if specs else ""): settings.tls_client_ca,
+        "HELLO <device-id> <token>": is_collector and settings.device_secret_file,
+        f"an id that is in {settings.allow_devices}": settings.allow_devices,
     }
     if required := [name for name, is_set in guards.items() if is_set]:
-        return "\n".join([*lines, f"It requires {', '.join(required)}."])  # So nc would not do.
-    if app is not None:
-        return "\n".join([*lines, f"Try, in another terminal: nc {host} {server.port}"])
-    folder = "" if data_dir == DEFAULT_DATA_DIR else f" {folder_flag(data_dir)}"
-    store = settings.store or data_dir / DATABASE_FILE
+        return [f"It requires {', '.join(required)}."]  # So nc would not do.
+    host, port = LOOPBACK_FOR.get(addresses[0][0], addresses[0][0]), addresses[0][1]
+    if not _stores_readings(app, settings):
+        return [] if specs else [f"Try, in another terminal: nc {host} {port}"]
+
+    assert settings.data_dir is not None
+    folder = "" if settings.data_dir == DEFAULT_DATA_DIR else f" {folder_flag(settings.data_dir)}"
     if settings.store is not None:
         folder = " --store URL"  # It may hold a password.
-    address = f"--port {server.port}" + ("" if host == "127.0.0.1" else f" --host {host}")
-    return "\n".join(
-        [
-            *lines,
-            f"Readings go to {store}. Try, in another terminal:",
-            f"  nc {host} {server.port}    # then type HELLO meter-1, and a reading on each line",
-            f"  {_own_command()} readings{folder}",
-            f"  {_own_command()} simulate {address} --devices 100 --rate 1 --seconds 5",
-        ]
-    )
+    address = f"--port {port}" + ("" if host == "127.0.0.1" else f" --host {host}")
+    simulate = f"  {_own_command()} simulate {address} --devices 100 --rate 1 --seconds 5"
+    readings = f"  {_own_command()} readings{folder}"
+    first = specs[0].app.lower() if specs else "collector"
+    if specs and (specs[0].transport != "tcp" or not is_built_in(first)):
+        tries = [readings]
+    elif first == "collector":
+        nc = f"  nc {host} {port}    # then type HELLO meter-1, and a reading on each line"
+        tries = [nc, readings, simulate]
+    else:
+        tries = [f"{simulate} --protocol {'teltonika' if first == 'auto' else first}", readings]
+    store = settings.store or settings.data_dir / DATABASE_FILE
+    return [f"Readings go to {store}. Try, in another terminal:", *tries]
 
 
 def _in_processes(settings: Settings) -> str:

@@ -177,7 +177,7 @@ def _from_file(path: Path) -> dict[str, object]:
     values = {}
     for key, value in table.items():
         name = key.lower().replace("-", "_")
-        if isinstance(value, dict):
+        if isinstance(value, dict) and name != "listen":
             raise SettingError(f"{path} has a table [{key}]. Put settings at the top level.")
         if name not in FILE_KEYS:
             fix = did_you_mean(name, FILE_KEYS) or " See bucketwheel serve --help."

@@ -78,6 +78,8 @@ def _lines(status: Json) -> Iterator[tuple[str, str]]:
         ("Discarded", "{discarded}; frames {discarded_frames:,}, replies {dropped_replies:,}"),
     ]:
         yield label, template.format_map(fill)
+    for listener in status.get("listeners", ()):
+        yield "Listener", _listener_text(listener)
     if dropped := status.get("dropped_log_messages"):
         yield "Log", f"{counted(dropped, 'message')} dropped"
     yield from _cluster_lines(status)
@@ -102,6 +104,16 @@ def _lines(status: Json) -> Iterator[tuple[str, str]]:
         yield "Stuck", f"{who}, for {duration(stuck['seconds'])}, at {stuck['where']}"
     if (more := status["stuck_handlers"] - len(status["stuck"])) > 0:
         yield "Stuck", f"and {more:,} more"
+
+
+def _listener_text(listener: Json) -> str:
+    where = "{app} on {address}/{transport}".format_map(listener)
+    if listener["transport"] != "udp":
+        return f"{where}: {listener['connections']:,} open, {listener['accepted']:,} accepted"
+    dropped = "{dropped_datagrams:,} dropped here and {kernel_drops:,} by the kernel"
+    senders, datagrams = listener["connections"], listener["datagrams"]
+    counts = counted(senders, "sender"), counted(datagrams, "datagram")
+    return f"{where}: {', '.join(counts)}, {dropped.format_map(listener)}"
 
 
 def _sink_lines(status: Json) -> Iterator[tuple[str, str]]:

@@ -76,7 +76,7 @@ class ClusterBackend(AdminBackend):
         return await self._on_node(lambda: admin_backend.disconnect(self._peers, id))
 
     async def send(self, id: str, body: bytes) -> Json:
-        *_, wait = devices.parse(self._runtime.app.framing, body)
+        *_, wait = devices.parse(body)
 
         async def pass_on() -> Json:
             with self._handlers.open_command():

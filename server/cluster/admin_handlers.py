@@ -95,7 +95,7 @@ class AdminHandlers:
         device = self._known(id)
         if device is None or not (device.online and self._node.lease.is_valid):
             return None
-        if self._runtime.app.hooks.identify:  # Then any of its sockets will do, held or not.
+        if device._shares_sockets:  # Then any of its sockets will do, held or not.
             return device
         holder = self._node.holder_of(id)
         is_leaving = holder is not None and holder.name != self._node.name
@@ -126,7 +126,11 @@ class AdminHandlers:
             return NodeHealth("starting")
         sizes = self._engine.registry.sizes()
         online = sizes["devices"] - sizes["offline_devices"]
-        unclaimed = 0 if self._runtime.app.has_lasting_ids else online
+        unclaimed = sum(
+            each.connections
+            for each in self._engine.listeners
+            if not each.listener.apps[0].has_lasting_ids
+        )
         return NodeHealth(
             state_of(self._runtime, self._node), sizes["connections"], online, unclaimed
         )
@@ -172,7 +176,7 @@ class AdminHandlers:
     async def _command(self, request: tuple[str, bytes]) -> Json:
         id, body = request
         with self.open_command():
-            return await devices.send(self._recipient(id), self._runtime.app.framing, body)
+            return await devices.send(self._recipient(id), body)
 
     async def _send(self, frame: SendRequest) -> None:
         try:

@@ -69,6 +69,7 @@ class ClaimRecord(Struct, frozen=True, array_like=True, gc=False):
     tickets: tuple[Ticket, ...] = ()  # Oldest first.
     login: int = 0  # The revision of the newest login's claim, or NEW_LOGIN in that very write.
     accepted_at: int = 0  # That login's place in its port's queue, if it came to a worker.
+    authenticated: int = 0  # 1 if a claimant has proved the id. Stored only then.
     modified: int = 0  # Not stored.
 
     @property
@@ -90,9 +91,11 @@ def decode_record(entry: Entry) -> ClaimRecord:
         (*older, Ticket(last.lease, last.serial, last.revision or entry.modified)),
         entry.modified if stored.login == NEW_LOGIN else stored.login,
         stored.accepted_at,
+        stored.authenticated,
         entry.modified,
     )
 
 
 def encode_record(record: ClaimRecord) -> bytes:
-    return msgspec.json.encode([record.tickets, record.login, record.accepted_at])
+    stored = [record.tickets, record.login, record.accepted_at]
+    return msgspec.json.encode([*stored, 1] if record.authenticated else stored)

@@ -51,6 +51,7 @@ def collector(data_dir: str | os.PathLike[str]) -> App:
     """Return an App that stores readings in data_dir, which must exist when the server starts."""
     app = App(framing=Lines())
     app.name = "collector"
+    app.ignored_settings = ("allow_devices",)
     app.readings = FolderReadings(Path(data_dir), timeout=STORE_SECONDS)
     commander = Commander(Path(data_dir, NUMBERS_FILE))
     admission = Admission()
@@ -58,6 +59,7 @@ def collector(data_dir: str | os.PathLike[str]) -> App:
     @app.setup
     def set_up(settings: Settings, hosts: list[str]) -> None:
         admission.set_up(settings, hosts)
+        app.authenticates = settings.device_secret_file is not None
         commander.is_shared = settings.processes is not None
         commander.cluster_lock = app.lock("command-numbers") if settings.etcd else None
         if settings.store is not None:  # It will be back, and a one-way sender does not resend.

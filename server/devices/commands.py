@@ -25,8 +25,9 @@ class Recipient(Protocol):
     id: str
     _mailbox: Mailbox
     _connections: dict[Connection, None]
-    _login_connection: Connection | None
-    _latest: Connection
+
+    @property
+    def _current(self) -> Connection: ...
 
 
 class Busy(TimeoutError):
@@ -109,7 +110,7 @@ def asked(
     with _changed:
         if not _changed.wait_for(lambda: mailbox.pending_command is None, max_wait):
             raise Busy(f"{device.id!r} had another ask open all the time; nothing was sent")
-        connection = device._login_connection or device._latest
+        connection = device._current
         pending_command = mailbox.pending_command = PendingCommand(
             device.id, connection, match, takes
         )

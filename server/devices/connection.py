@@ -1,13 +1,15 @@
 """One socket, as an app sees it. Any thread may call its methods, and none blocks."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from enum import StrEnum
 from typing import Any, Protocol
 
 from bucketwheel.fastcore.inbound import Inbound
 from bucketwheel.fastcore.outbound import Outbound
 from bucketwheel.server.net.listeners import format_address
+from bucketwheel.server.setting_kinds import Transport
+from bucketwheel.server.sinks.failed import FailedFrame
 
 
 class _AwaitedAnswer(Protocol):
@@ -39,29 +41,49 @@ class CloseReason(StrEnum):
 
 
 class Connection:
-    """One socket. Any thread may call its methods, and none blocks."""
+    """One socket, or under UDP one sender. Any thread may call its methods, and none blocks."""
 
     __slots__ = (
         "__weakref__",
+        "_app",
         "_inbound",
+        "_is_authenticated",
+        "_listener",
         "_lost_to",
         "_on_input_end",
         "_outbound",
         "_pending_commands",
+        "_sender_key",
         "certificate",
         "id",
+        "local",
         "peer",
         "state",
         "transport",
     )
 
     _inbound: Inbound  # Until it is released.
+    _app: Any  # Its Handlers, whose module imports this one.
 
-    def __init__(self, outbound: Outbound, peer: tuple[str, int]) -> None:
+    def __init__(
+        self,
+        outbound: Outbound,
+        peer: tuple[str, int],
+        local: tuple[str, int],
+        transport: Transport,
+        listener: Any = None,
+        sender_key: Hashable = None,
+    ) -> None:
         self.peer = peer
-        self.transport = "tcp"
+        self.local = local
+        """The host and port at which it came in."""
+        self.transport = transport
+        """Is "tcp", "tls" or "udp"."""
+        self._listener = listener  # Its BoundListener,
+        self._sender_key = sender_key  # and under UDP its key among that listener's senders.
+        self._is_authenticated = False  # It has to prove the ids that it names.
         self.certificate: dict[str, Any] | None = None  # The verified one, as getpeercert() has it.
-        self.id: str | None = None  # What its login accepted.
+        self.id: str | None = None  # What its login accepted, or identify_connection returned.
         self.state: dict[Any, Any] = {}
         self._outbound = outbound
         # Replaced whole, so that the reader needs no lock.
@@ -82,6 +104,12 @@ class Connection:
 
     def _set_inbound(self, inbound: Inbound) -> None:
         self._inbound = inbound
+
+    def _set_app(self, app: Any) -> None:
+        self._app = app
+
+    def _note_authenticated(self) -> None:
+        self._is_authenticated = True
 
     def _release(self) -> None:
         """Nothing will run for it again, so break the reference cycles that keep it alive."""
@@ -124,9 +152,10 @@ class StandInConnection(Connection):
 
     __slots__ = ("error",)
 
-    def __init__(self, outbound: Outbound, peer: tuple[str, int], id: str | None) -> None:
-        super().__init__(outbound, peer)
-        self.id = id
+    def __init__(self, outbound: Outbound, frame: FailedFrame, app: Any) -> None:
+        super().__init__(outbound, frame.peer, frame.local, frame.transport)
+        self._app = app
+        self.id = frame.device if app.has_lasting_ids else None
         self.error: str | None = None  # If the frame fails again.
 
     @property

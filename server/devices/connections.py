@@ -1,32 +1,34 @@
-"""Set up each accepted connection, and clean up after it closes. Both run on the loop's thread.
+"""Set up each new connection, and clean up after it closes. Both run on the loop's thread.
 
-In between, the reader owns the connection, and reads through the StreamFilter that is made here. It
-closes the descriptor and then reports back.
+In between, the reader owns the connection. It closes the descriptor and then reports back.
 """
 
 import asyncio
 import logging
-import ssl
-from collections.abc import Callable
-from functools import partial
-from ipaddress import ip_address
+from collections.abc import Callable, Hashable, Mapping
+from functools import lru_cache, partial
+from weakref import WeakSet
 
 from bucketwheel.fastcore.clock import now
+from bucketwheel.fastcore.datagrams import DatagramPort, Datagrams, SenderInbound
 from bucketwheel.fastcore.hub import Hub
 from bucketwheel.fastcore.inbound import Inbound, take_reports
 from bucketwheel.fastcore.mailbox import Mailbox
 from bucketwheel.fastcore.outbound import Outbound
 from bucketwheel.fastcore.reader import Reader
+from bucketwheel.fastcore.turn import Handler
 from bucketwheel.server.devices.connection import CloseReason, Connection
+from bucketwheel.server.devices.filters import Filters
 from bucketwheel.server.devices.handlers import Handlers
 from bucketwheel.server.devices.hooks import HookRunner
+from bucketwheel.server.devices.listener import BoundListener
 from bucketwheel.server.devices.registry import Registry
 from bucketwheel.server.logs import log
+from bucketwheel.server.net import signatures
 from bucketwheel.server.net.listeners import unmapped
-from bucketwheel.server.net.proxy import ProxyError, parse_header
-from bucketwheel.server.net.tls import Certificates, TlsStream, describe
-from bucketwheel.server.settings import Settings
 from bucketwheel.server.statistics import Counts
+
+DATAGRAMS = Datagrams()
 
 # These need no line in the log. An error has had one already.
 ORDINARY_CLOSES = {
@@ -42,136 +44,14 @@ ORDINARY_CLOSES = {
     CloseReason.TLS_ERROR,
     CloseReason.PROXY_ERROR,
 }
-
-
-class StreamFilter:
-    """What stands between a socket and its framer: a PROXY header, then TLS. Either may be absent.
-
-    Only the reader calls it, so it has no lock. It never raises: it logs the cause and sets
-    `failure`, and the reader closes the connection.
-    """
-
-    def __init__(
-        self,
-        connection: Connection,
-        on_ready: Callable[[Connection], None],
-        *,
-        proxied: bool,
-        context: ssl.SSLContext | None,
-    ) -> None:
-        """on_ready is called once the connection's peer and certificate are the real ones."""
-        self.encrypts = context is not None
-        self.ready = False
-        self.ended = False
-        self.failure: str | None = None
-        self._connection = connection
-        self._on_ready = on_ready
-        self._header = bytearray() if proxied else None  # None once there is none to wait for.
-        self._may_be_health_check = False
-        self._context = context
-        self._tls: TlsStream | None = None  # Made for the first byte, so a probe costs nothing.
-        self._unsent = b""  # Sent before the handshake was done.
-
-    @property
-    def withheld(self) -> int:
-        """How many bytes have come in that cannot be decrypted until more follow."""
-        return len(self._tls.unfinished) if self._tls else 0
-
-    def incoming(self, data: bytes) -> bytes:
-        """Return the device's own bytes. Those before a fault still count."""
-        texts: list[bytes] = []
-        try:
-            data = self._strip_header(data)
-            if self._context is None:
-                texts.append(data)
-            elif data:
-                self._tls = self._tls or TlsStream(self._context)
-                for text in self._tls.decrypt(data):
-                    texts.append(text)
-                self.ended = self._tls.ended
-        except Exception as error:
-            self._fail(error)
-        plain = b"".join(texts)
-        if not self.ready and (plain or self._is_set_up()):
-            self.ready = True
-            self._connection.certificate = self._tls.certificate if self._tls else None
-            self._on_ready(self._connection)
-        return plain
-
-    def outgoing(self, data: bytes, last: bool) -> bytes:
-        """Return the bytes for the wire. Called only if it encrypts."""
-        self._unsent += data
-        if self._tls is None:
-            return b""
-        if self.ready and not self.failure:
-            data, self._unsent = self._unsent, b""
-            try:
-                return self._tls.encrypt(data, last)
-            except Exception as error:
-                self._fail(error)
-        return self._tls.take_output()
-
-    def _strip_header(self, data: bytes) -> bytes:
-        if self._header is None:
-            return data
-        self._header += data
-        if (header := parse_header(self._header)) is None:
-            return b""
-        rest, self._header = bytes(self._header[header.size :]), None
-        self._connection.peer = header.peer or self._connection.peer
-        self._may_be_health_check = header.is_local
-        return rest
-
-    def _is_set_up(self) -> bool:
-        if self.failure or self._header is not None:
-            return False
-        if self.encrypts:
-            return self._tls is not None and self._tls.established
-        return not self._may_be_health_check  # That is no device, unless it goes on to speak.
-
-    def _fail(self, error: Exception) -> None:
-        in_header = self._header is not None
-        self.failure = CloseReason.PROXY_ERROR if in_header else CloseReason.TLS_ERROR
-        if isinstance(error, ProxyError):
-            log.warning("%s: closing (proxy-error): %s", self._connection, error)
-        elif isinstance(error, ssl.SSLError):
-            log.warning("%s: closing (tls-error): %s", self._connection, describe(error))
-        else:
-            log.error("%s: closing (%s)", self._connection, self.failure, exc_info=error)
-
-
-class Filters:
-    """Makes each connection's filter, on the loop's thread."""
-
-    def __init__(self, settings: Settings) -> None:
-        """Raises StartupError if the TLS files cannot be used."""
-        self._proxies = settings.proxy_from or ()
-        self._certificates = settings.tls_cert and Certificates(
-            settings.tls_cert,
-            settings.tls_key,
-            settings.tls_client_ca,
-            ciphers=settings.tls_ciphers,
-        )
-
-    def create(
-        self, connection: Connection, on_ready: Callable[[Connection], None]
-    ) -> StreamFilter | None:
-        """None for a connection that needs none."""
-        proxied = any(ip_address(connection.peer[0]) in network for network in self._proxies)
-        context = self._certificates.context if self._certificates else None
-        if not proxied and context is None:
-            return None
-        return StreamFilter(connection, on_ready, proxied=proxied, context=context)
-
-    def tick(self) -> None:
-        if self._certificates:
-            self._certificates.refresh()
+# How a connection may end whose device speaks another protocol.
+MISUNDERSTANDINGS = {CloseReason.REJECTED, CloseReason.LOGIN_TIMEOUT, CloseReason.HANDLER_ERROR}
 
 
 class Connections:
     def __init__(
         self,
-        app: Handlers,
+        handlers: Mapping[Handlers, Handler],
         hub: Hub,
         reader: Reader,
         registry: Registry,
@@ -183,39 +63,82 @@ class Connections:
         # How many connections a drain has cut short, of those that never resend.
         self.lost_input = 0
         self._on_crash = on_crash
-        self._app = app
+        self._handlers = handlers
         self._hub = hub
         self._reader = reader
         self._registry = registry
         self._hooks = hooks
         self._filters = filters
+        self._hinted: WeakSet[Connection] = WeakSet()
         self._catching_up = asyncio.Lock()
         self._caught_up = asyncio.Event()
         self._caught_up_to = 0.0
 
-    def create(self, fd: int, peer: tuple[str, int]) -> Connection:
+    def create(
+        self, listener: BoundListener, fd: int, peer: tuple[str, int], local_host: str
+    ) -> Connection:
         """If this raises, the descriptor is still the caller's. Otherwise start() must follow."""
-        hooks = self._app.hooks
-        outbound = Outbound(self._hub, fd)
-        connection = outbound.connection = Connection(outbound, (unmapped(peer[0]), peer[1]))
-        inbound = Inbound(
-            outbound,
-            Mailbox(self._hub),
-            self._app.login_framing or self._app.framing,
-            uses_login=hooks.login is not None,
-            resends=self._app.resends,
-            identify=hooks.identify and partial(self._hooks.identify, connection),
-            stream_filter=self._filters.create(connection, on_ready=self._hooks.connect),
-        )
-        connection._set_inbound(inbound)
+        connection = self._new(listener, fd, (unmapped(peer[0]), peer[1]), local_host, None)
+        stream_filter = self._filters.create(connection, listener.listener, self._on_ready)
+        connection._set_inbound(Inbound(connection._outbound, Mailbox(self._hub), stream_filter))
+        self._serve(connection, listener.listener.apps[0])  # On a shared port, for the time being.
         return connection
+
+    def create_sender(
+        self,
+        listener: BoundListener,
+        app: Handlers,
+        port: DatagramPort,
+        route: bytes,
+        key: Hashable,
+        peer: tuple[str, int],
+        local_host: str,
+    ) -> tuple[Connection, SenderInbound]:
+        connection = self._new(listener, -1, peer, local_host, key)
+        sender = SenderInbound(connection._outbound, Mailbox(self._hub), port, route)
+        connection._set_inbound(sender)
+        self._serve(connection, app)
+        return connection, sender
 
     def start(self, connection: Connection) -> None:
         inbound = connection._inbound
-        self._registry.add(connection, is_own_device=not self._app.has_lasting_ids)
+        listener: BoundListener = connection._listener
+        listener.accepted += 1
+        listener.connections += 1
+        self._registry.add(connection, is_own_device=not connection._app.has_lasting_ids)
         if not inbound.has_filter:  # Otherwise the filter does this, once it knows the peer.
-            self._hooks.connect(connection)
+            self._on_ready(connection, connection._app)
         self._reader.add(inbound)
+
+    def _new(
+        self, listener: BoundListener, fd: int, peer: tuple[str, int], host: str, key: Hashable
+    ) -> Connection:
+        outbound, local = Outbound(self._hub, fd), _local(host or listener.host, listener.port)
+        connection = Connection(outbound, peer, local, listener.transport, listener, key)
+        outbound.connection = connection
+        return connection
+
+    def _serve(self, connection: Connection, app: Handlers) -> None:
+        is_stream, identifier = connection.transport != "udp", app.identifier(connection.transport)
+        connection._set_app(app)
+        connection._inbound.serve(
+            self._handlers[app],
+            (app.login_framing or app.framing) if is_stream else DATAGRAMS,
+            uses_login=is_stream and app.hooks.login is not None,
+            resends=app.resends,
+            replies_in_order=is_stream and app.replies == "in-order",
+            identify=identifier and partial(self._hooks.identify, connection),
+            identifies_once=identifier is app.hooks.identify_connection,
+            # A known protocol's port names a stranger at once. Any other waits for trouble.
+            reports_first_bytes=app.name in signatures.NAMES,
+        )
+
+    def _on_ready(self, connection: Connection, app: Handlers) -> None:
+        """On the reader, if the connection has a filter."""
+        if connection._listener.listener.is_shared:
+            self._serve(connection, app)
+            log.info("%s: speaks %s", connection, app.name)
+        self._hooks.connect(connection)
 
     async def catch_up(self) -> None:
         """Return once the reader has been to every connection that has input now."""
@@ -233,6 +156,8 @@ class Connections:
             try:
                 if skipped:
                     log.warning("%s: skipped %d bytes that are in no frame", connection, skipped)
+                if skipped or connection._app.name in signatures.NAMES:
+                    self._hint(connection)
                 if closed:
                     self._on_closed(connection, inbound)
                 else:
@@ -243,8 +168,21 @@ class Connections:
         if self._reader.has_caught_up:  # Checked after the reports, or a wake-up could be lost.
             self._caught_up.set()
 
+    def _hint(self, connection: Connection) -> None:
+        """Say, once, if it seems to speak another protocol than its app."""
+        hint = signatures.hint(connection._inbound.first_bytes, connection._app.name)
+        if hint and connection not in self._hinted:
+            self._hinted.add(connection)
+            log.warning("%s: %s", connection, hint)
+
     def _on_closed(self, connection: Connection, inbound: Inbound) -> None:
         reason = CloseReason(inbound.outbound.reason)
+        listener: BoundListener = connection._listener
+        listener.connections -= 1
+        if listener.senders.get(connection._sender_key) is inbound:
+            del listener.senders[connection._sender_key]
+        if inbound.had_fault or reason in MISUNDERSTANDINGS:
+            self._hint(connection)
         self.closes.add(reason.value)
         self.lost_input += inbound.lost_input
         # The reason goes into the template, so that each has its own share of the log.
@@ -253,7 +191,14 @@ class Connections:
             log.warning(template, connection, inbound.thrown_away)
         else:
             is_ordinary = reason in ORDINARY_CLOSES or not inbound.received
+            is_ordinary |= connection.transport == "udp"  # Every sender ends by a time-out.
             level = logging.DEBUG if is_ordinary else logging.WARNING
             log.log(level, f"%s: closed ({reason})", connection)
-        was_greeted = self._app.hooks.connect is not None and inbound.finished_handshake
+        was_greeted = connection._app.hooks.connect is not None and inbound.finished_handshake
         self._registry.remove(connection, reason, was_silent=not (inbound.received or was_greeted))
+
+
+@lru_cache(1024)
+def _local(host: str, port: int) -> tuple[str, int]:
+    """Cached, so that connections share the tuple."""
+    return unmapped(host), port

@@ -31,6 +31,7 @@ class Device:
         "_counts",
         "_deadline",
         "_group",
+        "_is_authenticated",
         "_is_held",
         "_is_wanted_elsewhere",
         "_latest",
@@ -39,6 +40,7 @@ class Device:
         "_mailbox",
         "_post_call",
         "_priority",
+        "_stream",
         "_was_named_again",
         "epoch",
         "id",
@@ -70,6 +72,8 @@ class Device:
         self._login_connection: Connection | None = None  # Of its newest login, while open.
         self._login_close_reason: CloseReason | None = None
         self._latest = connection
+        self._stream: Connection | None = None  # The latest that is open and not under UDP.
+        self._is_authenticated = False  # A connection has proved this id.
         self._was_named_again = False  # By identify, since _use_second_chance().
 
     @property
@@ -79,7 +83,24 @@ class Device:
         if turn is not None and turn.device is self and turn.connection:
             carrier: Connection = turn.connection
             return carrier
-        return self._login_connection or self._latest
+        return self._current
+
+    @property
+    def app(self) -> str:
+        """The name of the app that serves `connection`, such as "teltonika"."""
+        name: str = self.connection._app.name
+        return name
+
+    @property
+    def _current(self) -> Connection:
+        """Where commands go: by UDP only if it has no other connection."""
+        return self._login_connection or self._stream or self._latest
+
+    @property
+    def _shares_sockets(self) -> bool:
+        """Whether it is named with no login, so that it may have sockets on several nodes."""
+        connection = self._current
+        return connection._app.identifier(connection.transport) is not None
 
     @property
     def group(self) -> Hashable | None:
@@ -183,9 +204,7 @@ class Device:
     @property
     def online(self) -> bool:
         """Whether send() can reach it."""
-        return (
-            bool(self._connections) and (self._login_connection or self._latest)._outbound.can_send
-        )
+        return bool(self._connections) and self._current._outbound.can_send
 
     def close(self) -> None:
         """Stop reading from `connection`, handle what was read, flush and close it."""
@@ -201,14 +220,20 @@ class Device:
 
     def _attach(self, connection: Connection) -> None:
         self._connections[connection] = None
+        self._is_authenticated |= connection._is_authenticated
         self._latest = connection
+        if connection.transport != "udp":
+            self._stream = connection
 
     def _detach(self, connection: Connection, reason: CloseReason) -> None:
         del self._connections[connection]
         commands.hang_up(self, connection)
         if self._login_connection is connection:
             self._login_connection, self._login_close_reason = None, reason
-        if self._connections:
+        if self._stream is connection:
+            streams = (each for each in reversed(self._connections) if each.transport != "udp")
+            self._stream = next(streams, None)
+        if self._connections and self._latest is connection:
             self._latest = next(reversed(self._connections))
 
     def _log_in(self, connection: Connection) -> None:
@@ -217,6 +242,8 @@ class Device:
     def _name_again(self, connection: Connection) -> Mailbox:
         """identify has named it, and not for the first time. This needs no lock."""
         self._latest, self._was_named_again = connection, True
+        if connection.transport != "udp":
+            self._stream = connection
         return self._mailbox
 
     def _use_second_chance(self) -> bool:

@@ -13,6 +13,8 @@ from bucketwheel.server.devices.device import (
     checked_id,
     checked_priority,
 )
+from bucketwheel.server.errors import StartupError
+from bucketwheel.server.setting_kinds import Transport
 from bucketwheel.server.settings import Settings
 from bucketwheel.server.sinks.sink import Sink
 
@@ -67,6 +69,7 @@ class Hooks:
     login: Callable[[Connection, bytes], object] | None = None
     identify: Callable[[Connection, bytes], str | int | None] | None = None
     identify_datagram: Callable[[Connection, bytes], str | int | None] | None = None
+    identify_connection: Callable[[Connection], str | int | None] | None = None
     connect: Callable[[Connection], object] | None = None
     disconnect: Callable[[Device, CloseReason], object] | None = None
     error: Callable[[Connection, bytes, BaseException], object] | None = None
@@ -85,6 +88,8 @@ class Handlers:
     name: str = "app"  # As `device.app` and failed frames show it.
     authenticates: bool = True
     """Whether its login hook, if it has one, asks a device to prove its id."""
+    takes_datagrams: bool = True
+    ignored_settings: tuple[str, ...] = ()  # Of those that only a setup hook could act on.
     sinks: list[Sink[Any]] = field(default_factory=list)
     hooks: Hooks = field(default_factory=Hooks)
     batch: int | None = None
@@ -95,7 +100,37 @@ class Handlers:
     @property
     def has_lasting_ids(self) -> bool:
         """Whether a device can outlive its connection."""
-        return bool(self.hooks.login or self.hooks.identify or self.hooks.identify_datagram)
+        return bool(self.hooks.login or self.identifier("tcp") or self.identifier("udp"))
+
+    def identifier(self, transport: Transport) -> Callable[..., str | int | None] | None:
+        """The hook that names the devices of a connection."""
+        hooks = self.hooks
+        for_datagrams = hooks.identify_datagram if transport == "udp" else None
+        return for_datagrams or hooks.identify or hooks.identify_connection
+
+    @property
+    def obstacle_to_datagrams(self) -> str | None:
+        if not self.takes_datagrams:
+            return "its protocol needs a connection"
+        if self.hooks.login and not self.identifier("udp"):
+            return "no login runs there, so give it an @app.identify_datagram hook"
+        return None
+
+    def check(self) -> None:
+        """Raises StartupError if its hooks could not work together."""
+        hooks = self.hooks
+        if not (hooks.message or self.stages):
+            raise StartupError("The app has no handler. Decorate a function with @app.message.")
+        if hooks.identify_connection and (hooks.login or hooks.identify):
+            raise StartupError(
+                "@app.identify_connection names the device of every frame, so the app cannot have "
+                "@app.login or @app.identify too."
+            )
+        if hooks.identify_datagram and not (hooks.login or self.identifier("tcp")):
+            raise StartupError(
+                "@app.identify_datagram is for an app that names its devices in another way over "
+                "TCP. Use @app.identify."
+            )
 
 
 def name_of(function: object) -> str:

@@ -32,7 +32,6 @@ ROOM_CHECK_SECONDS = 0.25  # For a device that is paused until its failed frame 
 class HookRunner:
     def __init__(
         self,
-        app: Handlers,
         registry: Registry,
         counts: Counts,
         admit: Callable[[Login], None],
@@ -42,8 +41,6 @@ class HookRunner:
         self._registry = registry
         self._admit = admit
         self._failed = failed
-        self._app = app
-        self._hooks = app.hooks
         self._counts = counts
         self._repeated_logins = RepeatedLogins()
 
@@ -51,7 +48,13 @@ class HookRunner:
         """Have the hook run as the connection's first turn. No frame is cut until it returns."""
         outbound = connection._outbound
         outbound.end_handshake()
-        if (hook := self._hooks.connect) is None:
+        app: Handlers = connection._app
+        has_login = app.hooks.login is not None and connection.transport != "udp"
+        if connection.certificate is not None or (has_login and app.authenticates):
+            connection._note_authenticated()
+        if not has_login:
+            self._registry.note_login_settled(connection)
+        if (hook := app.hooks.connect) is None or connection.transport == "udp":
             outbound.end_greeting()
             return
 
@@ -70,17 +73,18 @@ class HookRunner:
         connection._inbound.login_mailbox.post_call(greet, outbound)
 
     def login(self, request: Request) -> Steps:
-        assert self._hooks.login is not None
         connection: Connection = request.connection
+        app: Handlers = connection._app
+        assert app.hooks.login is not None
         inbound = connection._inbound
-        outcome = yield from call_hook(self._hooks.login, connection, request.data)
+        outcome = yield from call_hook(app.hooks.login, connection, request.data)
         failure = None
         try:
             decision = outcome.result()
             if not isinstance(decision, Accept | Reject | None):
                 raise TypeError(f"login must return Accept, Reject or None, not {decision!r:.80}")
-            if isinstance(decision, Accept) and self._app.login_framing:
-                inbound.prepare(self._app.framing)
+            if isinstance(decision, Accept) and app.login_framing:
+                inbound.prepare(app.framing)
             reply = decision and decision.reply
             reply = None if reply is None else connection._outbound.wire_form(reply)
         except BaseException as error:
@@ -90,6 +94,10 @@ class HookRunner:
                 request.answer(reply)
                 if decision is not None:
                     connection._outbound.refuse(CloseReason.REJECTED)
+            elif refusal := self._registry.refusal(str(decision.id), connection):
+                log.warning("%s: refused a login: %s", connection, refusal)
+                request.answer(None)
+                connection._outbound.refuse(CloseReason.REJECTED)
             elif self._registry.socket_limit.admit(str(decision.id), connection):
                 self._repeated_logins.wait_for_earlier(inbound)
                 self._admit(Login(request.keep(), decision, reply, self._registry, self.failure))
@@ -107,31 +115,44 @@ class HookRunner:
         self._repeated_logins.end(inbound)
 
     def identify(self, connection: Connection, frame: bytes) -> Mailbox | None:
-        """Runs on the reader's thread, which queues any exception for the error hook."""
-        assert self._hooks.identify is not None
+        """Runs on the reader's thread, which queues any exception for the error hook.
+
+        None refuses the frame.
+        """
+        app: Handlers = connection._app
+        hook = app.identifier(connection.transport)
+        assert hook is not None
+        is_for_all_frames = hook is app.hooks.identify_connection
         try:
-            id = checked_id(self._hooks.identify(connection, frame))
+            id = hook(connection) if is_for_all_frames else hook(connection, frame)
+            if id is None and (is_for_all_frames or connection.transport == "udp"):
+                raise Refused("it names no device")
+            mailbox = self._registry.identify(id := checked_id(id), connection)
         except Refused as refusal:
             self._counts.add("discarded_frames")
             self._counts.add("discarded_bytes", len(frame))
             log.warning("%s: discarded %s: %s", connection, excerpt(frame), refusal)
+            if is_for_all_frames and connection.transport != "udp":
+                connection._outbound.refuse(CloseReason.REJECTED)
             return None
-        return self._registry.identify(id, connection)
+        if is_for_all_frames:
+            connection.id = id
+        return mailbox
 
     def failure(self, request: Request, error: BaseException) -> Steps:
         """A request that this leaves unanswered fails, and its connection sends nothing more."""
         connection: Connection = request.connection
         is_superseded = isinstance(error, Superseded)
         self._counts.add("superseded_frames" if is_superseded else "errors")
-        secret = self._app.login_is_secret
-        is_secret = secret and (
-            connection.id is None or (callable(secret) and secret(request.data))
-        )
+        app: Handlers = connection._app
+        secret = app.login_is_secret
+        is_login = connection.id is None and connection.transport != "udp"
+        is_secret = secret and (is_login or (callable(secret) and secret(request.data)))
         _log_failure(connection, "a login" if is_secret else excerpt(request.data), error)
 
         reply = None
-        if self._hooks.error is not None and not request.had_failed:
-            outcome = yield from call_hook(self._hooks.error, connection, request.data, error)
+        if app.hooks.error is not None and not request.had_failed:
+            outcome = yield from call_hook(app.hooks.error, connection, request.data, error)
             try:
                 if (returned := outcome.result()) is not None and not is_superseded:
                     reply = connection._outbound.wire_form(returned)
@@ -166,7 +187,8 @@ class HookRunner:
                 return close()
             is_logged = True
             yield ROOM_CHECK_SECONDS
-        kept = FailedFrame(self._app.name, id, connection.peer, time.time(), summary(error), frame)
+        route = connection.peer, connection.local, connection.transport
+        kept = FailedFrame(connection._app.name, id, *route, time.time(), summary(error), frame)
         self._failed.keep(kept, close)
 
     def _is_awaited(self, device: Device) -> bool:
@@ -174,7 +196,7 @@ class HookRunner:
 
 
 def run_disconnect_hook(
-    app: Handlers, counts: Counts, device: Device, reason: CloseReason
+    counts: Counts, app: Handlers, device: Device, reason: CloseReason
 ) -> Steps:
     assert app.hooks.disconnect is not None
     if error := (yield from call_hook(app.hooks.disconnect, device, reason)).error:

@@ -21,11 +21,14 @@ from weakref import WeakKeyDictionary
 from bucketwheel.fastcore.hub import Hub
 from bucketwheel.fastcore.mailbox import Mailbox
 from bucketwheel.fastcore.outbound import Outbound, post_replay
+from bucketwheel.fastcore.turn import Handler
 from bucketwheel.server.devices import commands
 from bucketwheel.server.devices.connection import CloseReason, Connection, StandInConnection
 from bucketwheel.server.devices.device import Device
-from bucketwheel.server.devices.socket_limit import SocketLimit
+from bucketwheel.server.devices.handlers import Handlers
+from bucketwheel.server.devices.socket_limit import MAX_SOCKETS, SocketLimit
 from bucketwheel.server.devices.steps import Steps, drop_records
+from bucketwheel.server.errors import Refused
 from bucketwheel.server.logs import log
 from bucketwheel.server.net.listeners import format_address
 from bucketwheel.server.settings import Settings
@@ -40,7 +43,7 @@ MAX_DEVICES_PASSED_OVER = 1000
 TAKEOVERS = 3
 CALM_SECONDS = 120.0  # After this long without a takeover, the count starts again.
 
-OnDisconnect = Callable[[Device, CloseReason], Steps]
+OnDisconnect = Callable[[Handlers, Device, CloseReason], Steps]
 
 
 class DeviceObserver:
@@ -87,14 +90,16 @@ class Registry:
         settings: Settings,
         counts: Counts,
         observers: Sequence[DeviceObserver],
-        on_disconnect: OnDisconnect | None,
+        on_disconnect: OnDisconnect,
         node_name: str | None,
+        is_authenticated_elsewhere: Callable[[str], bool],
     ) -> None:
         """on_disconnect runs as a device's turn, after its last connection has closed.
 
         On a node of a cluster, a device with an id of its own starts guarded, until it is claimed.
         """
         self._node_name = node_name
+        self._is_authenticated_elsewhere = is_authenticated_elsewhere
         # For devices that nobody claims. From the clock, so that epochs rise across restarts.
         self._epoch = time.time_ns() // 1000
         self._hub = hub
@@ -181,12 +186,21 @@ class Registry:
                 )
                 self._attach(device, connection)
 
+    def refusal(self, id: str, connection: Connection) -> str | None:
+        """A listener that takes a device's word for its id must not unseat one that proved it."""
+        if connection._is_authenticated:
+            return None
+        device = self._devices.get(id)
+        if (device and device._is_authenticated) or self._is_authenticated_elsewhere(id):
+            return f"{id!r:.100} has proved its id on another listener, and this one checks none"
+        return None
+
     def log_in(self, id: str, connection: Connection) -> Device:
         """The newest login wins. Its frames wait until the older connection's are all posted."""
         with self._lock:
             device = self._named(id, connection)
             logged_in = device._login_connection
-            if logged_in and logged_in._inbound.login_number > connection._inbound.login_number:
+            if logged_in and _rank(logged_in) > _rank(connection):
                 connection._outbound.hand_over(None)  # Its hook was slow, and a newer login won.
                 return device
             if logged_in:
@@ -196,15 +210,23 @@ class Registry:
             return device
 
     def identify(self, id: str, connection: Connection) -> Mailbox:
-        """On the reader's thread. Returns the mailbox of the device that a frame names."""
+        """On the reader's thread. Returns the mailbox of the device that a frame names.
+
+        Raises Refused.
+        """
         carried = self._connections[connection].devices
-        if device := carried.get(id):  # The usual case needs no lock.
-            return device._name_again(connection)
+        device = carried.get(id)
+        if device and device._is_authenticated <= connection._is_authenticated:
+            return device._name_again(connection)  # The usual case needs no lock.
+        if refusal := self.refusal(id, connection):
+            raise Refused(refusal)
         with self._lock:
             if len(carried) >= MAX_DEVICES_PER_CONNECTION:
                 first = next(each for each in carried if each != connection.id)
                 self._detach(carried.pop(first), connection, CloseReason.CLOSED)
-            if not carried:
+            if connection.transport == "udp":
+                self._close_old_senders(id)
+            elif not carried:
                 self.socket_limit.add_identified(id, connection)
             if self._devices.get(id) in self._identified:
                 return self._named(id, connection)._name_again(connection)
@@ -246,7 +268,7 @@ class Registry:
             if self._calls is None or self._devices.get(device.id) is not device:
                 raise ConnectionError(f"{device.id!r} is gone, and so is its state")
             self._calls.add(outcome)
-            connection = device._login_connection or device._latest
+            connection = device._current
             if is_open := connection in self._connections:
                 self._connections[connection].count += 1  # Its thread, if any, must stay for this.
             run = partial(
@@ -255,27 +277,25 @@ class Registry:
             device._mailbox.post_call(run, connection._outbound, after_writes=after_writes)
         return outcome
 
-    def replay(self, frames: Sequence[FailedFrame], *, has_lasting_ids: bool) -> Replay:
+    def replay(self, frames: Sequence[tuple[FailedFrame, Handlers, Handler]]) -> Replay:
         """Post failed frames to their devices. Call end_replay() once they are all finished."""
         replay = Replay()
         with self._lock:
             if self._calls is None:
                 raise ConnectionError("the server has stopped")
             self._replays.add(replay)
-            for each in frames:
+            for each, app, handler in frames:
                 outbound = Outbound(self._hub, -1)
-                stand_in = outbound.connection = StandInConnection(
-                    outbound, each.peer, each.device if has_lasting_ids else None
-                )
+                stand_in = outbound.connection = StandInConnection(outbound, each, app)
                 replay.stand_ins.append(stand_in)
-                if has_lasting_ids:
+                if app.has_lasting_ids:
                     device = self._devices.get(each.device) or self._new_offline(
                         each.device, stand_in
                     )
                 else:
                     device = self._device_of_connection(each.device, stand_in, replay)
                 replay.devices.add(device)
-                post_replay(device._mailbox, outbound, each.frame)
+                post_replay(device._mailbox, outbound, handler, each.frame)
         return replay
 
     def is_replaying(self, device: Device) -> bool:
@@ -344,6 +364,14 @@ class Registry:
         self._devices[id] = mailbox.device = device
         return device
 
+    def _close_old_senders(self, id: str) -> None:
+        """Behind a NAT, or as `logger`, a device may send each datagram from another port."""
+        if device := self._devices.get(id):
+            senders = [each for each in device._connections if each.transport == "udp"]
+            for each in senders[: 1 - MAX_SOCKETS]:
+                if len(self._connections[each].devices) == 1:
+                    each._outbound.stop_reading(CloseReason.SUPERSEDED)
+
     def _make_room_for_device(self) -> None:
         """Take idle devices offline, oldest first. One that has spoken again goes to the back.
 
@@ -379,7 +407,7 @@ class Registry:
             return
         self._offline[device] = time.monotonic()  # It is not forgotten until its mailbox is idle.
         self._identified.pop(device, None)
-        if self._on_disconnect is not None and not was_silent:  # A port probe was never a device.
+        if connection._app.hooks.disconnect and not was_silent:  # A port probe was never a device.
             # A superseded connection may close last. Report why the newest login closed.
             reason = device._login_close_reason or reason
             self._connections[connection].count += 1
@@ -432,10 +460,15 @@ class Registry:
         self, device: Device, connection: Connection, reason: CloseReason
     ) -> Steps:
         has_left = not (device._connections or device._is_wanted_elsewhere)
-        if self._on_disconnect is not None and has_left and device._is_held:
-            yield from self._on_disconnect(device, reason)
+        if has_left and device._is_held:
+            yield from self._on_disconnect(connection._app, device, reason)
         with self._lock:
             self._end_use(connection)
+
+
+def _rank(login: Connection) -> tuple[bool, int]:
+    """Of two logins with one id, the higher wins."""
+    return login._is_authenticated, login._inbound.login_number
 
 
 def _is_idle(device: Device) -> bool:

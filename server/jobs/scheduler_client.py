@@ -58,10 +58,12 @@ class SchedulerClient(DeviceObserver):
         """When each running server started. A device with no login exists only in that run."""
         return {}
 
-    def list_devices(self) -> Groups:
+    def list_devices(self, apps: set[str] | None) -> Groups:
+        """Those of the apps with these names, or with None all."""
         return {
             device.id: None if device.group is None else str(device.group)
             for device in self._registry.devices()
+            if apps is None or device.app in apps
         }
 
     def is_known(self, id: str) -> bool:

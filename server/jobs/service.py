@@ -80,10 +80,11 @@ class Jobs:
         template.arguments(given)
         options = parse_options(concurrency, rate, retries, expires)
         failures_to_abort(abort_after, 1)  # Refused now, rather than after the split.
-        lives = {} if self._catalogue.has_lasting_ids else self._scheduler.lives()
+        lives = {} if self._catalogue.has_lasting_ids(name) else self._scheduler.lives()
         chosen: list[str] = []
         if template.is_per_device:
-            chosen = choose_devices(self._scheduler.list_devices, devices, group, ids)
+            apps = self._catalogue.apps_with(name)
+            chosen = choose_devices(lambda: self._scheduler.list_devices(apps), devices, group, ids)
         elif (devices, group, ids) != (None, None, None):
             raise BadJob(f"{name} makes its own partitions, so it takes no choice of devices.")
         missing = [] if ids is None else [id for id in chosen if not self._scheduler.is_known(id)]

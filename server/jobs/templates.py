@@ -5,15 +5,17 @@ import math
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
-from typing import Any, get_args, get_type_hints
+from typing import Any, NamedTuple, get_args, get_type_hints
 
 import msgspec
 
 from bucketwheel.paradigms.names import did_you_mean
+from bucketwheel.server.devices.device import Device
+from bucketwheel.server.devices.handlers import Handlers
 from bucketwheel.server.errors import StartupError
 from bucketwheel.server.jobs.messages import Open
 from bucketwheel.server.jobs.model import BadJob, Key, Lives, WrongState
-from bucketwheel.server.jobs.placement import Dispatch
+from bucketwheel.server.jobs.placement import Dispatch, Places
 
 Values = dict[str, Any]
 Split = Callable[..., Iterable[tuple[Key, Mapping[str, Any]]]]
@@ -152,15 +154,79 @@ def _converted(name: str, value: object, kind: Any) -> object:
     return result
 
 
-class TemplateCatalogue:
-    """The app's templates, and whether a job that was made elsewhere, or earlier, fits them."""
+class PerAppTemplate(Template):
+    """A job for devices, on a server with several apps: each device runs its own app's.
 
-    def __init__(
-        self, templates: Mapping[str, Template], dispatch: Dispatch | None, has_lasting_ids: bool
-    ) -> None:
-        self.templates = dict(templates)
-        self.dispatch = dispatch
-        self.has_lasting_ids = has_lasting_ids
+    Their parameters may differ, so a partition parses them, once it knows its device.
+    """
+
+    def __init__(self, templates: Mapping[Handlers, Template]) -> None:
+        self._templates = templates
+        first = next(iter(templates.values()))
+        self.name, self.combine, self.is_per_device = first.name, first.combine, True
+        self.idempotent = all(each.idempotent for each in templates.values())
+        self.function = self._run
+
+    def arguments(self, given: Mapping[str, object]) -> Values:
+        errors = []
+        for template in self._templates.values():
+            try:
+                template.arguments(given)
+                return {"given": given}
+            except BadJob as error:
+                errors.append(error)
+        raise errors[0]
+
+    def _run(self, device: Device, given: Mapping[str, object]) -> object:
+        if (template := self._templates.get(device.connection._app)) is None:
+            raise BadJob(f"{device.id!r} is a device of {device.app}, which has no job {self.name}")
+        return template.function(device, **template.arguments(given))
+
+
+class AppJobs(NamedTuple):
+    app: Handlers
+    templates: Mapping[str, Template]
+    dispatch: Dispatch | None
+
+
+class TemplateCatalogue:
+    """The apps' templates, and whether a job that was made elsewhere, or earlier, fits them."""
+
+    def __init__(self, apps: Sequence[AppJobs]) -> None:
+        """Raises StartupError for jobs that cannot share their name."""
+        self._owners: dict[str, list[AppJobs]] = {}
+        for each in apps:
+            for name in each.templates:
+                self._owners.setdefault(name, []).append(each)
+        self._app_count = len(apps)
+        self.templates = {name: self._merged(name) for name in self._owners}
+        self.dispatch = self._dispatch if any(each.dispatch for each in apps) else None
+
+    def _merged(self, name: str) -> Template:
+        templates = {each.app: each.templates[name] for each in self._owners[name]}
+        first, *others = templates.values()
+        for other in others:
+            are_for_devices = first.is_per_device and other.is_per_device
+            if first.combine != other.combine or not (
+                are_for_devices or first.function == other.function
+            ):
+                raise StartupError(
+                    f"Two apps have a job named {name}. Only jobs for devices may share a name, "
+                    "and only with the same combine=. Rename one."
+                )
+        return PerAppTemplate(templates) if first.is_per_device and self._app_count > 1 else first
+
+    def _dispatch(self, name: str, key: Key, places: Places) -> Any:
+        hooks = (each.dispatch for each in self._owners.get(name, ()) if each.dispatch)
+        return hook(name, key, places) if (hook := next(hooks, None)) else None
+
+    def has_lasting_ids(self, name: str) -> bool:
+        return all(each.app.has_lasting_ids for each in self._owners[name])
+
+    def apps_with(self, name: str) -> set[str] | None:
+        """The names of the apps that have this job, or None if all do."""
+        owners = self._owners[name]
+        return {each.app.name for each in owners} if len(owners) < self._app_count else None
 
     def named(self, name: str) -> Template:
         if name not in self.templates:
@@ -175,6 +241,7 @@ class TemplateCatalogue:
         template = self.named(job.name)
         if template.is_per_device != job.is_per_device:
             raise WrongState(f"{job.name} has gained or lost partitions=. Submit it afresh.")
-        if job.is_per_device and not (self.has_lasting_ids or job.lives.items() & lives.items()):
+        is_lasting = self.has_lasting_ids(job.name)
+        if job.is_per_device and not (is_lasting or job.lives.items() & lives.items()):
             raise WrongState("Its devices were connections to an earlier server. Submit it afresh.")
         return template, template.arguments(job.parameters)

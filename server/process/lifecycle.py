@@ -33,7 +33,7 @@ def inherited_sockets() -> list[socket.socket]:
     except (OSError, ValueError) as error:
         raise StartupError(
             f"LISTEN_FDS={count} does not count inherited sockets: {error}. "
-            "Use only ListenStream= in the .socket unit."
+            "Use only ListenStream= and ListenDatagram= in the .socket unit."
         ) from None
     for each in sockets:
         each.set_inheritable(False)

@@ -19,6 +19,8 @@ from bucketwheel.server.protocols.admission import Admission, Admit, log
 LAST_FRAME = "last_frame"
 RECHECK_SECONDS = 0.1  # For a repeat of a frame that is still being written.
 
+OVER_UDP = ("teltonika", "queclink", "h02", "gps103", "tk103", "wialon", "syslog")
+
 OnReading = Callable[[Device, Reading], object]
 
 
@@ -43,6 +45,8 @@ class ProtocolApp(App):
         super().__init__(framing=framing, resends=resends)
         self.name = name
         self.authenticates = False  # A device only states its id.
+        self.takes_datagrams = name in OVER_UDP
+        self.ignored_settings = ("device_secret_file",)
         self.readings.is_required = True
         self._on_reading = on_reading
         self._admission = Admission(name, admit)

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 
@@ -32,14 +32,14 @@ class ReadingsWriter(SinkWriter):
     A burst can put a store that works many seconds behind, and one-way senders do not resend.
     """
 
-    def __init__(self, sink: Sink[Reading], write: Callable[[list[Reading]], None]) -> None:
+    def __init__(self, sinks: list[Sink[Reading]], write: Callable[[list[Reading]], None]) -> None:
         self._written_at = -math.inf
 
         def write_and_note(readings: list[Reading]) -> None:
             write(readings)
             self._written_at = time.monotonic()
 
-        super().__init__(sink, write_and_note, is_built_in=True)
+        super().__init__(sinks[0], write_and_note, is_built_in=True, aliases=sinks[1:])
 
     def expire(self) -> None:
         if time.monotonic() - self._written_at >= (self.sink.timeout or 0):
@@ -47,7 +47,7 @@ class ReadingsWriter(SinkWriter):
 
 
 def start_readings(
-    sink: Sink[Reading],
+    of_apps: Sequence[Sink[Reading]],
     settings: Settings,
     sinks: SinkWriters,
     app_loop: AppLoop,
@@ -57,7 +57,7 @@ def start_readings(
 
     Returns the forwarding, if there is a target. The caller runs it.
     """
-    folder = sink.folder if isinstance(sink, FolderReadings) else settings.data_dir
+    folder, is_required = _folder(of_apps, settings), any(each.is_required for each in of_apps)
     if folder is not None and not settings.forward:
         forget_targets(folder)
     if settings.store is not None:
@@ -70,11 +70,11 @@ def start_readings(
             second = resources.enter_context(closing(PostgresStore(settings.store)))
             expiry = upkeep.Expiry(settings.keep, second.delete_before)
             resources.enter_context(upkeep.running(expiry.one_round))
-        sinks.start(ReadingsWriter(sink, remote.write))
+        _start_writers(of_apps, sinks, remote.write)
         return None
 
     if folder is None:
-        if sink.is_required:
+        if is_required:
             raise SettingError("This app stores readings, so it needs a data_dir or a store.")
         if settings.keep is not None:
             raise SettingError("keep needs a data_dir or a store, or it would do nothing.")
@@ -84,7 +84,7 @@ def start_readings(
     store = SqliteStore(folder / DATABASE_FILE, is_shared=settings.processes is not None)
     resources.callback(store.close)
     # Otherwise the first reading makes the file, so an app that puts none has none.
-    if sink.is_required or settings.keep is not None or store.path.exists():
+    if is_required or settings.keep is not None or store.path.exists():
         store.open()
     forwarding = None
     if settings.forward:
@@ -93,5 +93,24 @@ def start_readings(
     lowest = forwarding.lowest_unforwarded if forwarding else lambda: None
     chores = resources.enter_context(closing(upkeep.SqliteUpkeep(store, settings.keep, lowest)))
     resources.enter_context(upkeep.running(chores.one_round))
-    sinks.start(ReadingsWriter(sink, store.write))
+    _start_writers(of_apps, sinks, store.write)
     return forwarding
+
+
+def _folder(of_apps: Sequence[Sink[Reading]], settings: Settings) -> Path | None:
+    """A server has one store."""
+    folders = [each.folder for each in of_apps if isinstance(each, FolderReadings)]
+    if settings.data_dir is not None and len(folders) < len(of_apps):
+        folders.append(settings.data_dir)
+    if len({each.resolve() for each in folders}) > 1:
+        shown = " and ".join(dict.fromkeys(map(str, folders)))
+        raise SettingError(f"A server keeps all its apps' readings in one folder, not in {shown}.")
+    return folders[0] if folders else None
+
+
+def _start_writers(
+    of_apps: Sequence[Sink[Reading]], sinks: SinkWriters, write: Callable[[list[Reading]], None]
+) -> None:
+    """Apps share a queue, and so their commits, unless their time-outs differ."""
+    for timeout in dict.fromkeys(each.timeout for each in of_apps):
+        sinks.start(ReadingsWriter([each for each in of_apps if each.timeout == timeout], write))

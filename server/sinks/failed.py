@@ -18,6 +18,7 @@ from typing import Any
 from bucketwheel.fastcore.errors import BadRecord
 from bucketwheel.server.errors import StartupError
 from bucketwheel.server.net.listeners import format_address
+from bucketwheel.server.setting_kinds import Transport
 from bucketwheel.server.sinks.sink import Sink, SinkWriter
 from bucketwheel.server.storage import DatabaseFiles, FileMoved, explained, open_durable, write_lock
 
@@ -29,6 +30,7 @@ ROWS_A_COMMIT = 1000
 PAGE_ROWS = 1000
 PAGE_BYTES = 4 * 2**20
 LARGEST_ID = 2**63 - 1
+COLUMNS = "app, device, host, port, local_host, local_port, transport, time, error, frame"
 
 # device is UTF-8 that may hold a lone surrogate. The row of usage with no device is the total.
 SCHEMA = """
@@ -38,6 +40,9 @@ CREATE TABLE frames (
     device BLOB NOT NULL,
     host TEXT NOT NULL,
     port INTEGER NOT NULL,
+    local_host TEXT NOT NULL,
+    local_port INTEGER NOT NULL,
+    transport TEXT NOT NULL,
     time REAL NOT NULL,
     error TEXT NOT NULL,
     size INTEGER NOT NULL,
@@ -64,6 +69,8 @@ class FailedFrame:
     app: str
     device: str
     peer: tuple[str, int]
+    local: tuple[str, int]
+    transport: Transport
     time: float
     error: str
     frame: bytes
@@ -88,7 +95,7 @@ class FrameFilter:
 
     device: str | None = None
     ids: Sequence[int] = ()
-    app: str | None = None
+    apps: Sequence[str] = ()
 
     @property
     def where(self) -> tuple[str, list[object]]:
@@ -96,9 +103,9 @@ class FrameFilter:
         if self.device is not None:
             terms.append("device = ?")
             values.append(_stored(self.device))
-        if self.app is not None:
-            terms.append("app = ?")
-            values.append(self.app)
+        if self.apps:
+            terms.append(f"app IN ({','.join('?' * len(self.apps))})")
+            values += self.apps
         if self.ids:
             terms.append(f"id IN ({','.join(str(int(id)) for id in self.ids)})")
         return " AND ".join(terms), values
@@ -119,15 +126,15 @@ class FailedStore:
             self._database = None
 
     def add(self, frames: Sequence[FailedFrame]) -> None:
-        rows = [
-            (x.app, _stored(x.device), *x.peer, x.time, _as_text(x.error), x.size, x.frame)
-            for x in frames
-        ]
+        values: list[object] = []
+        for x in frames:
+            values += [x.app, _stored(x.device), *x.peer, *x.local, x.transport]
+            values += [x.time, _as_text(x.error), x.frame, x.size]
         with self._writing() as database:
             database.execute(
-                "INSERT INTO frames (app, device, host, port, time, error, size, frame) VALUES "
-                + ",".join(["(?,?,?,?,?,?,?,?)"] * len(rows)),
-                [value for row in rows for value in row],
+                f"INSERT INTO frames ({COLUMNS}, size) VALUES "
+                + ",".join(["(?,?,?,?,?,?,?,?,?,?,?)"] * len(frames)),
+                values,
             )
 
     def usage(self, device: str = "") -> tuple[int, int]:
@@ -147,12 +154,9 @@ class FailedStore:
             if (total := total + size) >= PAGE_BYTES:
                 up_to = id
                 break
-        columns = "app, device, host, port, time, error, frame, id"
         return [
-            FailedFrame(app, device.decode(errors="surrogatepass"), (host, port), *others)
-            for app, device, host, port, *others in self._read(
-                f"SELECT {columns} {rest}", [after, up_to, *values]
-            )
+            FailedFrame(row[0], row[1].decode(errors="surrogatepass"), row[2:4], row[4:6], *row[6:])
+            for row in self._read(f"SELECT {COLUMNS}, id {rest}", [after, up_to, *values])
         ]
 
     def drop(self, chosen: FrameFilter) -> int:

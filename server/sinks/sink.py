@@ -6,7 +6,8 @@ put() in a turn is in fastcore/sink.pyx, and fastcore/writes.pyx holds the repli
 import asyncio
 import inspect
 import threading
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
@@ -128,9 +129,17 @@ class SinkWriter:
     """One sink's queue and thread, in one server."""
 
     def __init__(
-        self, sink: Sink[Any], write: WriteFunction, *, is_built_in: bool, fails_frames: bool = True
+        self,
+        sink: Sink[Any],
+        write: WriteFunction,
+        *,
+        is_built_in: bool,
+        fails_frames: bool = True,
+        aliases: Sequence[Sink[Any]] = (),
     ) -> None:
+        """`aliases` are other apps' sinks, whose records join the same queue."""
         self.sink = sink
+        self.sinks = [sink, *aliases]
         self.queue = WriteQueue(fails_frames=fails_frames)
         self._source = _LoggingQueue(sink.name, self.queue) if fails_frames else self.queue
         self.is_built_in = is_built_in
@@ -149,7 +158,9 @@ class SinkWriter:
         thread = NamedThread(f"sink-{self.sink.name}", self._run)
         thread.start()
         try:
-            with self.sink._served_by(self):
+            with ExitStack() as serving:
+                for sink in self.sinks:
+                    serving.enter_context(sink._served_by(self))
                 yield
         finally:
             self.close()
@@ -223,7 +234,7 @@ class SinkWriters:
 
     @property
     def queues(self) -> dict[Sink[Any], WriteQueue]:
-        return {writer.sink: writer.queue for writer in self._writers}
+        return {sink: writer.queue for writer in self._writers for sink in writer.sinks}
 
     @property
     def lag(self) -> float:
@@ -232,12 +243,18 @@ class SinkWriters:
 
     def figures(self) -> list[dict[str, Any]]:
         """A built-in sink is left out until it is used."""
-        return [
-            figures
-            for writer in self._writers
-            if (figures := writer.figures())["calls"] + figures["failures"] + figures["backlog"]
-            or not writer.is_built_in
-        ]
+        shown, seen = [], Counter[str]()
+        for writer in self._writers:
+            figures = writer.figures()
+            seen[name := figures["name"]] += 1
+            if seen[name] > 1:  # Another app's has the name, and a metric's label must be unique.
+                figures["name"] = f"{name}#{seen[name]}"
+            if (
+                figures["calls"] + figures["failures"] + figures["backlog"]
+                or not writer.is_built_in
+            ):
+                shown.append(figures)
+        return shown
 
     def tick(self) -> None:
         for writer in self._writers:

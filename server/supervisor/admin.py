@@ -146,6 +146,7 @@ def status(figures: Mapping[str, NodeStatistics]) -> Json:
         "utilisation": min(total["threads_busy"] / limit, 1.0),
         "closes": dict(sum((Counter(worker["closes"]) for worker in each), Counter[str]())),
         **{name: percentiles(merged[name], BUCKET_BOUNDS) for name in TIMES},
+        "listeners": _listeners(each),
         "stages": _stages(each),
         "sinks": _sinks(each),
         "failed_frames": newest["failed_frames"],  # They share one file.
@@ -186,6 +187,13 @@ def _sums(each: Sequence[Json]) -> Json:
             if isinstance(value, int | float):
                 sums[name] = sums.get(name, 0) + value
     return sums
+
+
+def _listeners(each: Sequence[Json]) -> list[Json]:
+    same: dict[tuple[str, str], list[Json]] = {}
+    for listener in (listener for worker in each for listener in worker.get("listeners", ())):
+        same.setdefault((listener["address"], listener["transport"]), []).append(listener)
+    return [listeners[0] | _sums(listeners) for listeners in same.values()]
 
 
 def _stages(each: Sequence[Json]) -> list[Json]:

@@ -14,7 +14,7 @@ import asyncio
 import threading
 import zlib
 from collections import OrderedDict
-from collections.abc import Coroutine, Iterator, Mapping, Set
+from collections.abc import Collection, Coroutine, Iterator, Mapping, Set
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -29,6 +29,7 @@ from bucketwheel.server.cluster.rpc.calls import Call, CallError
 from bucketwheel.server.cluster.rpc.peers import Peers
 from bucketwheel.server.devices.connection import Connection
 from bucketwheel.server.devices.connections import Connections
+from bucketwheel.server.devices.listener import BoundListener
 from bucketwheel.server.devices.login import EARLIER_LOGIN_SECONDS, Login
 from bucketwheel.server.loop_calls import Inbox, cross
 from bucketwheel.server.ownership import EngineParts
@@ -105,15 +106,23 @@ class PendingLogins:
 
 
 class BalancedAccepting(AcceptPolicy):
-    def __init__(self, slot: WorkerSlot, pending_logins: PendingLogins | None) -> None:
-        """`pending_logins` is None for an app with no login, whose connections need no order."""
-        super().__init__(is_port_inherited=True)
+    def __init__(
+        self, slot: WorkerSlot, pending_logins: PendingLogins | None, unread_ports: Collection[int]
+    ) -> None:
+        """`pending_logins` is None if no app has a login, so that connections need no order.
+
+        `unread_ports` are the UDP ports whose one socket is another worker's to read.
+        """
+        self._unread_ports = unread_ports
         self._slot = slot
         self._pending_logins = pending_logins
 
-    @property
-    def must_empty_queue(self) -> bool:
+    def must_empty_queue(self, listener: BoundListener) -> bool:
         return self._slot.is_closing
+
+    def may_receive(self, listener: BoundListener) -> bool:
+        is_replaced = self._slot.is_retired and not self._slot.is_closing
+        return not is_replaced and listener.port not in self._unread_ports
 
     def resumed(self) -> None:
         self._slot.join_rotation()

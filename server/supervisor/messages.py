@@ -20,6 +20,7 @@ class WorkerConfig(Struct, frozen=True, kw_only=True):
     server: str
     app: str | None
     settings: dict[str, Any]
+    unread_ports: list[int] = []  # UDP ports whose one socket another worker reads.
     is_first: bool  # Then the supervisor shows why it cannot start, so that it is shown once.
     place: int
     slot: int

@@ -11,7 +11,7 @@ import socket
 import time
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from bucketwheel.clients.descriptors import raise_descriptor_limit
@@ -23,7 +23,7 @@ from bucketwheel.server.forks import STOP_SIGNALS
 from bucketwheel.server.jobs.store import Store
 from bucketwheel.server.log_queue import FLUSH_SECONDS
 from bucketwheel.server.logs import log
-from bucketwheel.server.net.listeners import listen
+from bucketwheel.server.net.listeners import Endpoint, Port, listen
 from bucketwheel.server.process import lifecycle
 from bucketwheel.server.process.log_formats import STOPPING, say
 from bucketwheel.server.readings.sqlite_store import DATABASE_FILE, SqliteStore
@@ -41,21 +41,41 @@ class SharedResources:
 
     folder_lock: int
     admin_listeners: list[AdminListener]
-    listeners: list[socket.socket]
-    is_port_ours: bool  # Or else systemd's, which keeps its queue for the next server.
+    ports: list[Port]
     balancer: AcceptBalancer
     balancer_file: int
 
+    @property
+    def _own_sockets(self) -> list[socket.socket]:
+        """Not systemd's, which keep their queues for the next server."""
+        return [each for port in self.ports if not port.is_inherited for each in port.sockets]
+
+    def sockets_for(self, place: int, places: int) -> tuple[list[socket.socket], list[int]]:
+        """A worker's sockets, and the UDP ports that it must leave unread.
+
+        One sender's datagrams must reach one worker. So each place has a UDP socket of its own,
+        which outlives its workers, and the first place reads any that systemd has given.
+        """
+        sockets, unread = [], []
+        for port in self.ports:
+            is_udp = port.sockets[0].type == socket.SOCK_DGRAM
+            is_split = is_udp and not port.is_inherited
+            sockets += port.sockets[place::places] if is_split else port.sockets
+            if is_udp and port.is_inherited and place:
+                unread.append(port.address[1])
+        return sockets, unread
+
     def would_drop_connections(self) -> bool:
         """Whether any wait in a queue that ends with the port."""
-        return self.is_port_ours and bool(select.select(self.listeners, [], [], 0)[0])
+        return bool(select.select(self._own_sockets, [], [], 0)[0])
 
     def close_port(self, *, serve_queue: bool) -> None:
         """Each worker then empties the queue and closes its copy. The last ends the port."""
-        if self.is_port_ours and serve_queue:
+        if self._own_sockets and serve_queue:
             self.balancer.enter(Phase.CLOSING)
-        for listener in self.listeners:
-            listener.close()
+        for port in self.ports:
+            for each in port.sockets:
+                each.close()
 
 
 @contextmanager
@@ -71,16 +91,20 @@ def open_shared_resources(
         admin_listeners = opened.enter_context(open_admin_listeners(settings.data_dir, *address))
         for admin_listener in admin_listeners:
             admin_listener.listener.listen()  # So that a request waits while the workers start.
-        listeners = opened.enter_context(listen(settings, sockets))
+        endpoints = [
+            Endpoint(each.host or settings.host, each.port, each.transport)
+            for each in settings.listen or ()
+        ]
+        ports = opened.enter_context(
+            listen(settings, sockets, endpoints or None, udp_copies=settings.processes)
+        )
         # Spare slots: for a replacement, and for a worker that only empties the queue at the stop.
         balancer = opened.enter_context(new_balancer_file(settings.processes + 2)).fileno()
-        yield SharedResources(
-            lock, admin_listeners, listeners, not sockets, AcceptBalancer(balancer), balancer
-        )
+        yield SharedResources(lock, admin_listeners, ports, AcceptBalancer(balancer), balancer)
 
 
 def make_databases(settings: Settings) -> None:
-    """The collector's, so that a file that cannot be used stops the start. Raises StartupError."""
+    """So that a built-in app's file that cannot be used stops the start. Raises StartupError."""
     assert settings.data_dir is not None
     if settings.store is None:
         readings = SqliteStore(settings.data_dir / DATABASE_FILE)
@@ -108,8 +132,12 @@ class Supervisor:
     """Make it on the loop. Only the loop's thread uses it."""
 
     def __init__(self, app: str | None, settings: Settings, resources: SharedResources) -> None:
-        assert settings.processes is not None and settings.data_dir is not None
         self._app = app
+        if settings.listen:  # A worker finds a listener's sockets by their port, which is not 0.
+            bound = zip(settings.listen, resources.ports, strict=True)
+            specs = [replace(spec, port=port.address[1]) for spec, port in bound]
+            settings = settings.updated({"listen": specs})
+        assert settings.processes is not None and settings.data_dir is not None
         self._settings = settings
         self._resources = resources
         self._places = range(settings.processes)
@@ -204,6 +232,7 @@ class Supervisor:
     def _config(self, place: int, store: socket.socket | None) -> WorkerConfig:
         resources, server = self._resources, own_name(self._settings)
         taken = {child.slot for child in self._living}
+        sockets, unread_ports = resources.sockets_for(place, len(self._places))
         return WorkerConfig(
             name=f"{server}/{next(self._numbers)}",
             server=server,
@@ -215,7 +244,8 @@ class Supervisor:
             balancer=resources.balancer_file,
             store=None if store is None else store.fileno(),
             folder_lock=resources.folder_lock,
-            listeners=[each.fileno() for each in resources.listeners],
+            listeners=[each.fileno() for each in sockets],
+            unread_ports=unread_ports,
             admin_listeners=[
                 (admin_listener.listener.fileno(), admin_listener.token, admin_listener.url)
                 for admin_listener in resources.admin_listeners

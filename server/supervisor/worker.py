@@ -72,6 +72,7 @@ class WorkerWiring(ClusterWiring):
         role: Role,
         admin_listeners: Sequence[AdminListener],
         slot: WorkerSlot | None,
+        unread_ports: Sequence[int] = (),
     ) -> None:
         """The supervisor has locked the folder and opened `admin_listeners`.
 
@@ -80,7 +81,9 @@ class WorkerWiring(ClusterWiring):
         super().__init__(runtime, role)
         self._admin_listeners = admin_listeners
         self._slot = slot
-        self._pending_logins = PendingLogins(slot) if slot and runtime.app.hooks.login else None
+        self._unread_ports = unread_ports
+        has_logins = any(app.hooks.login for app in runtime.apps)
+        self._pending_logins = PendingLogins(slot) if slot and has_logins else None
 
     def open_folder(self, resources: ExitStack) -> Sequence[AdminListener]:
         return self._admin_listeners
@@ -93,10 +96,10 @@ class WorkerWiring(ClusterWiring):
             return super().ownership()
         return OrderedOwnership(self.peers, self._runtime, self._pending_logins)
 
-    def accept_policy(self, *, is_port_inherited: bool) -> AcceptPolicy:
+    def accept_policy(self) -> AcceptPolicy:
         if self._slot is None:
-            return super().accept_policy(is_port_inherited=is_port_inherited)
-        return BalancedAccepting(self._slot, self._pending_logins)
+            return super().accept_policy()
+        return BalancedAccepting(self._slot, self._pending_logins, self._unread_ports)
 
     @property
     def has_commands_to_finish(self) -> bool:
@@ -176,7 +179,9 @@ class Worker:
             served_app(config.app, settings),
             settings,
             sockets=listeners,
-            wiring=lambda runtime: WorkerWiring(runtime, role, admin_listeners, self._slot),
+            wiring=lambda runtime: WorkerWiring(
+                runtime, role, admin_listeners, self._slot, config.unread_ports
+            ),
         )
         log_to_stderr(settings, config.name)
         with self._lock:

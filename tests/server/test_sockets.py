@@ -106,7 +106,10 @@ def test_without_descriptors_accepting_backs_off_and_recovers(short_of_descripto
 
 @linux_only
 def test_an_accepted_socket_inherits_the_default_keepalive():
-    with listen(Settings(port=0)) as [listener], socket.create_connection(listener.getsockname()):
+    with (
+        listen(Settings(port=0)) as [([listener], _)],
+        socket.create_connection(listener.getsockname()),
+    ):
         listener.setblocking(True)
         with listener.accept()[0] as accepted:
             options = socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL, socket.TCP_KEEPCNT

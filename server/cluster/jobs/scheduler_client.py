@@ -148,7 +148,7 @@ class ClusterSchedulerClient(SchedulerClient):
     def lives(self) -> Lives:
         return {member.name: member.started_at for member in self._node.members.values()}
 
-    def list_devices(self) -> Groups:
+    def list_devices(self, apps: set[str] | None) -> Groups:
         """Raises Unavailable rather than leave out the devices of a node that is silent."""
         deadline = time.monotonic() + self._max_wait
         while True:
@@ -157,7 +157,7 @@ class ClusterSchedulerClient(SchedulerClient):
             except StoreError:
                 raise Unavailable(STOPPING) from None
             if not failures:
-                return {row["id"]: row["group"] for row in rows}
+                return {x["id"]: x["group"] for x in rows if apps is None or x.get("app") in apps}
             if time.monotonic() > deadline:
                 raise Unavailable(f"Cannot list the devices to choose from: {causes(failures)}.")
             time.sleep(RETRY_SECONDS)

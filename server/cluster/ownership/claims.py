@@ -30,6 +30,7 @@ SHORTEST_HOLD_SECONDS = 1.0  # Under identify, so that two busy sockets do not t
 LATE_SECONDS = 1.0
 POLL_SECONDS = 0.01  # For the handlers of an unordered app to end.
 MAX_TICKETS = 100  # Past this, a login waits for its reply.
+PROVED_ELSEWHERE = "a device has proved this id on another listener, and this one checks none"
 
 
 class ClaimStage(IntEnum):
@@ -52,6 +53,11 @@ class LocalClaim:
     is_late: bool = False  # A login that a newer one had beaten.
     is_lost: bool = False
 
+    @property
+    def is_authenticated(self) -> bool:
+        claimant = self.login.connection if self.login else self.device
+        return claimant is not None and claimant._is_authenticated
+
 
 @dataclass(slots=True)
 class CurrentLogin:
@@ -70,12 +76,16 @@ class Context:
 
     node: Node
     gate: FrameGate
-    shares_sockets: bool  # Under identify.
     # From any thread: call the function, if there is one, and then advance that id.
     post: Callable[[str, Callable[[], None] | None], None]
     leases: set[int] = field(default_factory=set)  # All that this node has had.
     rejoined_at: float = 0
     serials: Iterator[int] = field(default_factory=lambda: count(1))
+
+
+def is_authenticated(record: ClaimRecord, node: Node) -> bool:
+    """Whether the device has proved its id, and a living node still knows it."""
+    return bool(record.authenticated) and any(node.may_be_working(x.lease) for x in record.tickets)
 
 
 class DeviceClaims:
@@ -96,6 +106,10 @@ class DeviceClaims:
     @property
     def is_empty(self) -> bool:
         return not (self._claims or self._current_login)
+
+    @property
+    def _shares_sockets(self) -> bool:
+        return self._device is not None and self._device._shares_sockets
 
     def add_login(self, login: Login, arrived_at: float) -> None:
         self._claims.append(LocalClaim(next(self._context.serials), arrived_at, login, None))
@@ -139,7 +153,7 @@ class DeviceClaims:
                 pause = POLL_SECONDS
                 break
             self._remove(first, record)
-        if self._current_login and not (self._claims or self._context.shares_sockets):
+        if self._current_login and not (self._claims or self._shares_sockets):
             self._take_back(self._current_login)
         self._tell_gate(record)
         for login in logged_in:
@@ -161,9 +175,11 @@ class DeviceClaims:
                 tickets.append(ticket)
 
         login = record.login, record.accepted_at
+        authenticated = is_authenticated(record, context.node)
         new = next((each for each in self._claims if each.stage is ClaimStage.UNWRITTEN), None)
         if new is not None and len(tickets) < MAX_TICKETS:
             tickets.append(Ticket(lease, new.serial))
+            authenticated |= new.is_authenticated
             if new.login is not None and self._is_newest(new.login, new.arrived_at, record):
                 login = NEW_LOGIN, new.login.accepted_at
         elif not is_stale:
@@ -173,9 +189,8 @@ class DeviceClaims:
         ):
             tickets.append(record.tickets[-1])
         key = context.node.devices.key(self._id)
-        change = (
-            Put(key, encode_record(ClaimRecord(tuple(tickets), *login))) if tickets else Delete(key)
-        )
+        changed = ClaimRecord(tuple(tickets), *login, int(authenticated))
+        change = Put(key, encode_record(changed)) if tickets else Delete(key)
         return Transaction({key: record.modified}, [change])
 
     def _record(self) -> ClaimRecord:
@@ -220,6 +235,10 @@ class DeviceClaims:
                 record, ticket.revision
             )
         elif claim.stage is ClaimStage.UNWRITTEN:
+            # Its node had not yet seen, when the hook returned, that the id was proved elsewhere.
+            if claim.login and is_authenticated(record, context.node) > claim.is_authenticated:
+                self._lose(claim, PROVED_ELSEWHERE)
+                return None
             is_lost = claim.arrived_at < context.rejoined_at and self._has_other_claim(
                 record, context.node.cache.revision_at(claim.arrived_at)
             )
@@ -273,12 +292,12 @@ class DeviceClaims:
         if current.connection._outbound.can_receive:
             self.want(current.device, now())
 
-    def _lose(self, claim: LocalClaim) -> None:
+    def _lose(self, claim: LocalClaim, cause: str = LOST) -> None:
         gate, device, login = self._context.gate, claim.device, claim.login
         claim.is_lost, claim.login = True, None
         if device is None:
             assert login is not None
-            login.reject(Superseded(LOST))
+            login.reject(Superseded(cause))
         else:
             gate.refuse(device, None)
             if login is not None:
@@ -328,7 +347,7 @@ class DeviceClaims:
             return None
         wait = claim.held_at + SHORTEST_HOLD_SECONDS - now()
         is_done = claim.is_late or record.login > claim.revision  # Its socket is closing.
-        if wait > 0 and self._context.shares_sockets and not is_done:
+        if wait > 0 and self._shares_sockets and not is_done:
             return wait
         for connection in self._superseded:
             if connection._outbound.can_receive and not self._is_held_back(connection):

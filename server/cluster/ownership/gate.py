@@ -117,9 +117,7 @@ class FrameGate:
 
     def is_running(self, device: Device) -> bool:
         """Whether a handler of an unordered app has gone on past the turn that shut the gate."""
-        return not self._runner.ordered and any(
-            turn.device is device for turn in self._runner.running_turns()
-        )
+        return any(x.may_overlap and x.device is device for x in self._runner.running_turns())
 
     def forget(self, device: Device) -> None:
         with self._lock:

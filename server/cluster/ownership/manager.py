@@ -14,7 +14,7 @@ from bucketwheel.fastcore.clock import now
 from bucketwheel.fastcore.mailbox import Mailbox
 from bucketwheel.server.cluster.lease import LeaseObserver
 from bucketwheel.server.cluster.node import Node
-from bucketwheel.server.cluster.ownership.claims import Context, DeviceClaims
+from bucketwheel.server.cluster.ownership.claims import Context, DeviceClaims, is_authenticated
 from bucketwheel.server.cluster.ownership.gate import FrameGate
 from bucketwheel.server.cluster.records import NOBODY
 from bucketwheel.server.cluster.store import Delete, StoreError, Transaction
@@ -54,12 +54,14 @@ class ClusterOwnership(Ownership, LeaseObserver):
 
     def start(self, parts: EngineParts) -> None:
         self._gate = FrameGate(parts, self._runtime.loop_calls, self._want)
-        shares_sockets = self._runtime.app.hooks.identify is not None
-        self._context = Context(self._node, self._gate, shares_sockets, self._post)
+        self._context = Context(self._node, self._gate, self._post)
         self._node.run(self._start)
 
     def stop(self) -> None:
         self._node.run(self._stop)
+
+    def is_authenticated(self, id: str) -> bool:
+        return is_authenticated(self._node.devices.rows.get(id, NOBODY), self._node)
 
     def admit(self, login: Login) -> None:
         arrived_at = login.arrived_at
@@ -75,7 +77,7 @@ class ClusterOwnership(Ownership, LeaseObserver):
             self._gate.forget(device)
             self._device_claims(device.id).forget(device)
 
-        if self._runtime.app.has_lasting_ids:  # Other devices are never claimed.
+        if device._current._app.has_lasting_ids:  # Other devices are never claimed.
             self._post(device.id, forget)
 
     def _want(self, device: Device, arrived_at: float) -> None:
