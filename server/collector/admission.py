@@ -31,7 +31,7 @@ HELLO = re.compile(rb"[^!-~]*HELLO\s+(\S++)\s*+\S*+\s*+", re.IGNORECASE)
 HELLO_WITH_TOKEN = re.compile(rb"HELLO\s+\S{1,%d}\s+[0-9a-f]{64}" % MAX_ID_BYTES, re.IGNORECASE)
 
 
-class Admission:
+class HelloCheck:
     def __init__(self) -> None:
         self._secret: bytes | None = None
 

@@ -32,7 +32,7 @@ from bucketwheel.server import (
     Reading,
     Settings,
 )
-from bucketwheel.server.collector.admission import OTHER_ID, Admission, is_hello, is_hello_of
+from bucketwheel.server.collector.admission import OTHER_ID, HelloCheck, is_hello, is_hello_of
 from bucketwheel.server.readings.service import FolderReadings
 from bucketwheel.server.storage import reserve_numbers, write_lock
 
@@ -54,7 +54,7 @@ def collector(data_dir: str | os.PathLike[str]) -> App:
     app.ignored_settings = ("allow_devices",)
     app.readings = FolderReadings(Path(data_dir), timeout=STORE_SECONDS)
     commander = Commander(Path(data_dir, NUMBERS_FILE))
-    admission = Admission()
+    admission = HelloCheck()
 
     @app.setup
     def set_up(settings: Settings, hosts: list[str]) -> None:

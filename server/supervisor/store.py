@@ -26,8 +26,8 @@ from bucketwheel.server.cluster.store import (
     Entry,
     KeyValueStore,
     LeaseGone,
-    Refused,
     StoreError,
+    StoreRefused,
     Transaction,
     Unreachable,
     Update,
@@ -84,7 +84,7 @@ async def serve(store: KeyValueStore, peer: socket.socket) -> set[int]:
     async def answer(number: int, verb: str, argument: Argument) -> None:
         try:
             outcome = OK, await perform(number, verb, argument)
-        except (LeaseGone, Refused) as error:
+        except (LeaseGone, StoreRefused) as error:
             outcome = LEASE_GONE if isinstance(error, LeaseGone) else REFUSED, str(error)
         with suppress(*BREAKS):
             await connection.send(msgpack.encode((number, *outcome)))
@@ -152,7 +152,7 @@ class Remote:
             raise Unreachable("the supervisor does not answer")
         status, body = outcome
         if status != OK:
-            raise (LeaseGone if status == LEASE_GONE else Refused)(msgpack.decode(body))
+            raise (LeaseGone if status == LEASE_GONE else StoreRefused)(msgpack.decode(body))
         return msgpack.decode(body, type=kind)
 
 

@@ -39,9 +39,10 @@ def accepted_in_order(accept_lock):
         address = listener.getsockname()
         peers = [held.enter_context(socket.create_connection(address)) for _ in range(3)]
         accepted = accept_batch(listener.fileno(), len(peers), accept_lock)
-        for fd, _, _ in accepted:
+        for fd, *_ in accepted:
             os.close(fd)
-        times = {peer: time for _, peer, time in accepted}
+        times = {peer: time for _, peer, _, time in accepted}
+        assert {local_host for _, _, local_host, _ in accepted} == {"127.0.0.1"}
         first, second, third = (times[peer.getsockname()] for peer in peers)
         return first < second < third
 

@@ -5,7 +5,7 @@ import time
 
 from bucketwheel.server import Server
 from support.certificates import client_context
-from support.peer import Peer, TlsPeer
+from support.peer import DatagramPeer, Peer, TlsPeer
 from support.waiting import PATIENCE
 
 PARADIGMS = ["thread-pool", "thread-per-connection", "thread-per-object", "thread-per-request"]
@@ -20,6 +20,7 @@ class Harness:
         self.server = Server(app, **{"port": 0, "drain_timeout": PATIENCE, **settings})
         self.server.start()
         self._port = self.server.port
+        self._served = app
         self._peers = []
         self._stopped = False
 
@@ -27,13 +28,22 @@ class Harness:
         """Over TLS, if the server has a certificate."""
         return self.connect_tls() if self.server.settings.tls_cert else self.connect_plain()
 
+    def connect_to(self, listener, host="127.0.0.1"):
+        """To the listener with this number, by its transport."""
+        transport, port = self._served[listener].transport, self.server.ports[listener]
+        if transport == "tls":
+            return self.connect_tls(port=port)
+        peer = (DatagramPeer if transport == "udp" else Peer)(port, host)
+        self._peers.append(peer)
+        return peer
+
     def connect_plain(self, host="127.0.0.1"):
         peer = Peer(self._port, host)
         self._peers.append(peer)
         return peer  # Not _peers[-1]: tests connect from several threads at once.
 
-    def connect_tls(self, context=None, header=b""):
-        peer = TlsPeer(self._port, context or client_context(), header)
+    def connect_tls(self, context=None, header=b"", port=None):
+        peer = TlsPeer(port or self._port, context or client_context(), header)
         self._peers.append(peer)
         return peer  # Not _peers[-1]: tests connect from several threads at once.
 

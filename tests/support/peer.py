@@ -127,6 +127,36 @@ class Peer:
         assert self._receive(), f"the server closed after {bytes(self._received[-80:])!r}"
 
 
+class DatagramPeer:
+    def __init__(self, port, host="127.0.0.1"):
+        self._socket = socket.socket(
+            socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_DGRAM
+        )
+        self._socket.connect((host, port))
+        self.address = self._socket.getsockname()[:2]
+
+    def send(self, datagram):
+        self._socket.send(datagram)
+
+    def read(self, timeout=PATIENCE):
+        self._socket.settimeout(timeout)
+        return self._socket.recv(1 << 16)
+
+    def ask(self, datagram):
+        self.send(datagram)
+        return self.read()
+
+    def hears_nothing(self):
+        try:
+            self.read(GLANCE)
+        except TimeoutError:
+            return True
+        return False
+
+    def close(self):
+        self._socket.close()
+
+
 class TlsPeer(Peer):
     """The same over TLS, through memory buffers, since an SSLSocket cannot half-close."""
 

@@ -1,16 +1,16 @@
 """Serve a built-in protocol, talk to it as a device would, and look at what it stored."""
 
 import json
-import socket
 import sqlite3
 from contextlib import closing
 from pathlib import Path
 
-from bucketwheel.server import Reading
+from bucketwheel.server import Listener, Reading
 from support.framer_models import bytewise, outcome, split_at
 from support.harness import Harness
 from support.jobs import run
-from support.waiting import GLANCE, PATIENCE, eventually
+from support.peer import DatagramPeer
+from support.waiting import eventually
 
 COLUMNS = "device, CAST(payload AS BLOB), protocol, kind, time, latitude, longitude, data"
 
@@ -28,8 +28,6 @@ class Gateway(Harness):
     def __init__(self, app, data_dir, transport="tcp", **settings):
         self.data_dir = data_dir
         if transport != "tcp":
-            from bucketwheel.server import Listener
-
             app = [Listener(app, port=0, transport=transport)]
         super().__init__(app, data_dir=data_dir, **settings)
 
@@ -54,33 +52,6 @@ class Gateway(Harness):
         """Run the job `command` for one device, and return its partition. It blocks."""
         job = run(self.server.jobs, "command", {"text": text}, devices=[device])
         return job["partitions"][0]
-
-
-class DatagramPeer:
-    def __init__(self, port):
-        self._socket = socket.socket(type=socket.SOCK_DGRAM)
-        self._socket.connect(("127.0.0.1", port))
-
-    def send(self, datagram):
-        self._socket.send(datagram)
-
-    def read(self, timeout=PATIENCE):
-        self._socket.settimeout(timeout)
-        return self._socket.recv(1 << 16)
-
-    def ask(self, datagram):
-        self.send(datagram)
-        return self.read()
-
-    def hears_nothing(self):
-        try:
-            self.read(GLANCE)
-        except TimeoutError:
-            return True
-        return False
-
-    def close(self):
-        self._socket.close()
 
 
 def frames_however_split(framer, data):

@@ -23,7 +23,7 @@ class Unreachable(StoreError):
     """No answer came in time. A change may have been made, or may yet be."""
 
 
-class Refused(StoreError):
+class StoreRefused(StoreError):
     """Trying again will not help until someone acts: a wrong password, a full store."""
 
 
@@ -84,7 +84,7 @@ def size_of(transaction: Transaction) -> int:
 
 
 class KeyValueStore(Protocol):
-    """Any call may raise Unreachable or Refused, and none waits for ever."""
+    """Any call may raise Unreachable or StoreRefused, and none waits for ever."""
 
     # Whether the store may break what grant() and renew() promise. Nodes then allow for it.
     may_end_leases_early: bool

@@ -4,7 +4,7 @@ Its keys end with the process, and only its revision goes on. That starts from t
 microseconds, or from what the data folder remembers if the clock has been set back.
 
 Revisions are reserved in the folder before they are used. While that fails, grants and transactions
-raise Refused. Leases are still renewed, and still end: a revision is kept in reserve for each.
+raise StoreRefused. Leases are still renewed, and still end: a revision is kept in reserve for each.
 """
 
 import asyncio
@@ -20,7 +20,7 @@ from bucketwheel.server.cluster.store import (
     Entry,
     LeaseGone,
     Put,
-    Refused,
+    StoreRefused,
     Transaction,
     Update,
     check_limits,
@@ -162,7 +162,7 @@ class Memory:
             self._apply([Delete(key) for key in lease.keys])
 
     def _need_revision(self) -> None:
-        """Make sure of one beyond those that are kept for the leases. Raises Refused."""
+        """Make sure of one beyond those that are kept for the leases. Raises StoreRefused."""
         if self._revision + len(self._leases) < self._reserved:
             return None
         if time.monotonic() >= self._retry_at:
@@ -171,7 +171,7 @@ class Memory:
             except StartupError as error:
                 self._failure, self._retry_at = str(error), time.monotonic() + RETRY_SECONDS
                 log.error("claims and locks are waiting: %s", error)
-        raise Refused(self._failure)
+        raise StoreRefused(self._failure)
 
     def _reserve(self) -> None:
         count = REVISIONS_AT_ONCE + len(self._leases)

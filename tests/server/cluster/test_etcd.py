@@ -16,7 +16,7 @@ from bucketwheel.server.cluster.store import (
     Delete,
     LeaseGone,
     Put,
-    Refused,
+    StoreRefused,
     Transaction,
     Unreachable,
 )
@@ -364,7 +364,7 @@ async def test_a_changed_password_is_refused_until_its_file_is_changed_too(guard
     async with connect(guarded.settings(), etcd_password_file=saved) as store:
         guarded.call("auth/user/changepw", name=USER, password="new")
         try:
-            with pytest.raises(Refused, match="--etcd-password-file"):
+            with pytest.raises(StoreRefused, match="--etcd-password-file"):
                 await put(store, "key")
             saved.write_text("new")
             assert await put(store, "key")
@@ -380,7 +380,7 @@ async def test_changed_tls_files_are_used_once_they_load(guarded, tmp_path, capl
         assert await put(store, "key")
         assert "the old stay in use" in caplog.text
         trustme.CA().cert_pem.write_to_path(saved)
-        with pytest.raises(Refused, match="Cannot trust"):
+        with pytest.raises(StoreRefused, match="Cannot trust"):
             await store.read("")
 
 
@@ -576,7 +576,7 @@ async def test_a_full_store_is_refused_with_advice_and_leases_still_renew(tmp_pa
     with Etcd(tmp_path, flags=["--quota-backend-bytes=1000000"]) as running:
         async with connect(running.settings()) as store:
             lease = await store.grant(LONG)
-            with pytest.raises(Refused, match=r"etcd is full.*--auto-compaction-retention"):
+            with pytest.raises(StoreRefused, match=r"etcd is full.*--auto-compaction-retention"):
                 for _ in range(500):
                     await put(store, "key", bytes(100_000))
             await store.renew(lease)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from bucketwheel.server.cluster.store import Refused, memory
+from bucketwheel.server.cluster.store import StoreRefused, memory
 from support.apps import app_with_login, echo
 from support.coordinating import on_a_loop, put, values
 from support.waiting import eventually
@@ -34,7 +34,7 @@ async def test_leases_still_end_and_no_unrecorded_revision_is_used(tmp_path, mon
     for lease in leases:
         await put(store, f"held/{lease}", lease=lease)
     fault = Fault(tmp_path)
-    with pytest.raises(Refused, match=r"revisions\.db"):
+    with pytest.raises(StoreRefused, match=r"revisions\.db"):
         for _ in range(100):
             await put(store, "key")
     for lease in leases:

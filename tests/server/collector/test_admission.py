@@ -7,7 +7,7 @@ import pytest
 from bucketwheel.clients import device_token, read_secret
 from bucketwheel.server import Settings, StartupError
 from bucketwheel.server.collector import collector
-from bucketwheel.server.collector.admission import Admission
+from bucketwheel.server.collector.admission import HelloCheck
 from support.apps import echo_app
 from support.certificates import client_context, write_authority
 from support.collector import stored
@@ -121,11 +121,11 @@ def test_with_both_the_token_decides(serve, tmp_path, tls_settings, secret_file)
 def test_an_address_beyond_loopback_needs_a_guard(host, secret_file):
     for unguarded in {}, {"tls_cert": "cert.pem"}:
         with pytest.raises(StartupError, match="--allow-anonymous"):
-            Admission().set_up(Settings(**unguarded), ["127.0.0.1", host])
-    Admission().set_up(Settings(), ["127.0.0.2", "::1"])
-    Admission().set_up(Settings(allow_anonymous="yes"), [host])
-    Admission().set_up(Settings(device_secret_file=secret_file), [host])
-    Admission().set_up(Settings(tls_cert="cert.pem", tls_client_ca="ca.pem"), [host])
+            HelloCheck().set_up(Settings(**unguarded), ["127.0.0.1", host])
+    HelloCheck().set_up(Settings(), ["127.0.0.2", "::1"])
+    HelloCheck().set_up(Settings(allow_anonymous="yes"), [host])
+    HelloCheck().set_up(Settings(device_secret_file=secret_file), [host])
+    HelloCheck().set_up(Settings(tls_cert="cert.pem", tls_client_ca="ca.pem"), [host])
 
 
 def test_the_token_command(tmp_path, secret_file):

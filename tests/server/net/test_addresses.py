@@ -51,11 +51,11 @@ def test_a_stop_leaves_a_given_sockets_queue_to_the_next_server(serve, gate):
 def test_a_connection_queued_before_the_start_gets_keepalive_too(serve, monkeypatch):
     create, seen = Connections.create, []
 
-    def note_options(self, fd, peer):
+    def note_options(self, listener, fd, *addresses):
         with socket.fromfd(fd, socket.AF_INET, socket.SOCK_STREAM) as accepted:
             seen.append(accepted.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE))
             seen.append(accepted.getsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL))
-        return create(self, fd, peer)
+        return create(self, listener, fd, *addresses)
 
     monkeypatch.setattr(Connections, "create", note_options)
     with (

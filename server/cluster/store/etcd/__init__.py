@@ -15,8 +15,8 @@ from msgspec.structs import replace
 
 from bucketwheel.server.cluster.store import (
     KeyValueStore,
-    Refused,
     StoreError,
+    StoreRefused,
     Unreachable,
 )
 from bucketwheel.server.cluster.store.etcd.failover import EtcdTimeouts, Failover
@@ -59,7 +59,7 @@ async def connect(settings: Settings) -> AsyncIterator[KeyValueStore]:
                 any_has_lease_faults(members, etcd.timeouts.member),
                 *(_check_member(each, etcd.timeouts.member) for each in members),
             )
-        except Refused as error:
+        except StoreRefused as error:
             raise StartupError(str(error)) from None
         if settings.etcd_user and not access.token:
             log.warning("etcd has authentication off, so --etcd-user is not used until it is on")
@@ -82,7 +82,7 @@ async def _check_access(etcd: Failover, keys: Keys, credentials: Credentials) ->
         context = credentials.context()
         looks = [asyncio.to_thread(_tls_fault, member.url, context) for member in etcd.members]
         if fault := next(filter(None, await asyncio.gather(*looks)), None):
-            raise Refused(fault) from None
+            raise StoreRefused(fault) from None
     await etcd.ask(lambda member: member.call("kv/range", read, Answer))
     await etcd.ask(lambda member: member.call("kv/txn", write, Answer))
 

@@ -20,7 +20,7 @@ from typing import Any, TypeVar
 import aiohttp
 import msgspec
 
-from bucketwheel.server.cluster.store import Refused, Unreachable
+from bucketwheel.server.cluster.store import StoreRefused, Unreachable
 from bucketwheel.server.cluster.store.etcd.messages import (
     NOT_AN_ETCD,
     Absent,
@@ -54,7 +54,7 @@ class Credentials:
     """The password and the certificates that etcd asks for. A changed file needs no restart."""
 
     def __init__(self, settings: Settings) -> None:
-        """Raises Refused for a file that cannot be used."""
+        """Raises StoreRefused for a file that cannot be used."""
         self._settings = settings
         self.login()
         self._seen = self._versions()
@@ -67,7 +67,7 @@ class Credentials:
         with _reading(path, "--etcd-password-file"), path.open(encoding="utf-8-sig") as file:
             password = file.read(MAX_PASSWORD_CHARACTERS).strip("\n")
         if not password or "\n" in password:
-            raise Refused(f"{path} must hold the password alone. Check --etcd-password-file.")
+            raise StoreRefused(f"{path} must hold the password alone. Check --etcd-password-file.")
         return AuthRequest(user, password)
 
     def context(self) -> ssl.SSLContext:
@@ -75,7 +75,7 @@ class Credentials:
             self._seen = versions
             try:
                 self._context = self._load()
-            except Refused as error:
+            except StoreRefused as error:
                 log.warning("the TLS files for etcd changed, but the old stay in use: %s", error)
         return self._context
 
@@ -90,7 +90,7 @@ class Credentials:
             if chain:
                 load_own_certificate(context, chain, self._settings.etcd_key or chain, "--etcd")
         except StartupError as error:
-            raise Refused(str(error)) from None
+            raise StoreRefused(str(error)) from None
         return context
 
 
@@ -99,9 +99,9 @@ def _reading(path: Path, flag: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise Refused(f"Cannot read {path}: {error.strerror}. Check {flag}.") from None
+        raise StoreRefused(f"Cannot read {path}: {error.strerror}. Check {flag}.") from None
     except UnicodeDecodeError:
-        raise Refused(f"{path} is not UTF-8. Check {flag}.") from None
+        raise StoreRefused(f"{path} is not UTF-8. Check {flag}.") from None
 
 
 # TCP's own probes keep a quiet watch known to firewalls, and end it in 5 s if one has forgotten it.

@@ -15,8 +15,8 @@ from bucketwheel.server.cluster.store import (
     Entry,
     LeaseGone,
     Put,
-    Refused,
     StoreError,
+    StoreRefused,
     Transaction,
     Unreachable,
     size_of,
@@ -220,7 +220,7 @@ class Absent(NotDone):
     """No connection could be made."""
 
 
-class Unfit(Refused):
+class Unfit(StoreRefused):
     """What is at this URL cannot be used. The others may yet serve."""
 
 
@@ -228,11 +228,11 @@ class NotEtcd(Unfit):
     """It is a member of some other etcd."""
 
 
-class LoginNeeded(Refused):
+class LoginNeeded(StoreRefused):
     """There was no token, or it has run out."""
 
 
-class LoginNotNeeded(Refused):
+class LoginNotNeeded(StoreRefused):
     """etcd has no users."""
 
 
@@ -259,25 +259,25 @@ MEANINGS: dict[str, tuple[type[Exception], str]] = {
     "invalid auth token": (LoginNeeded, ""),
     "revision of auth store is old": (LoginNeeded, ""),
     "authentication is not enabled": (LoginNotNeeded, ""),
-    "authentication failed": (Refused, "Check --etcd-user and --etcd-password-file."),
+    "authentication failed": (StoreRefused, "Check --etcd-user and --etcd-password-file."),
     "permission denied": (
-        Refused,
+        StoreRefused,
         "Give the user's role the prefix: "
         "`etcdctl role grant-permission ROLE --prefix=true readwrite {root}`.",
     ),
     "CommonName of client": (
-        Refused,
+        StoreRefused,
         "With users on, etcd's gateway needs an --etcd-cert that has no common name.",
     ),
     "database space exceeded": (
-        Refused,
+        StoreRefused,
         "etcd is full. Run `etcdctl compact REVISION`, `etcdctl defrag --cluster` and "
         "`etcdctl alarm disarm`, and start etcd with --auto-compaction-retention=10m.",
     ),
-    "too many operations": (Refused, LIMITS),
-    "request is too large": (Refused, LIMITS),
-    "larger than max": (Refused, LIMITS),
-    "corrupt cluster": (Refused, "See `etcdctl alarm list`."),
+    "too many operations": (StoreRefused, LIMITS),
+    "request is too large": (StoreRefused, LIMITS),
+    "larger than max": (StoreRefused, LIMITS),
+    "corrupt cluster": (StoreRefused, "See `etcdctl alarm list`."),
     "HTTP request to an HTTPS server": (Unfit, "Begin the URLs in --etcd with https://."),
 }
 BUSY_STATUSES = {408, 429, 499, *range(500, 600)}
@@ -292,5 +292,5 @@ def fault(url: str, root: str, message: str, status: int = 503) -> Exception:
     if status in BUSY_STATUSES:
         return Unreachable(said)
     if message.startswith("etcdserver:"):
-        return Refused(said)
+        return StoreRefused(said)
     return Unfit(f"{url} does not answer as etcd does (HTTP status {status}). {NOT_AN_ETCD}")

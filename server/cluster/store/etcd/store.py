@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from bucketwheel.server.cluster.store import (
     Entry,
     LeaseGone,
-    Refused,
     StoreError,
+    StoreRefused,
     Transaction,
     Unreachable,
     Update,
@@ -82,7 +82,7 @@ class KeyReader:
                 revision = None
             except LoginNeeded:
                 pass  # A stream cannot log in, but find() does.
-            except Refused as error:
+            except StoreRefused as error:
                 log.error("cannot watch etcd: %s", error)
             except StoreError as error:
                 log.debug("a watch was broken off: %s", error)
