@@ -6,6 +6,8 @@ A unit's modem opens the connection, and sends its name on one line. From then o
 Modbus client: it reads holding registers, and prints them as a line of JSON.
 
     transaction (2) | 00 00 | length (2) | unit, function, data
+
+Between answers a modem may send heartbeats, to keep its NAT entry. They are skipped.
 """
 
 import json
@@ -18,8 +20,10 @@ from bucketwheel.server import Accept, App, Connection, Device, LengthField, Lin
 SECONDS = float(os.environ.get("POLL_SECONDS", "5"))
 UNIT, FIRST_REGISTER, REGISTERS = 1, 107, 3
 READ = 3
+HEARTBEAT = b"\xff"
+TRANSACTIONS = 0xFF00  # An answer with a higher number would start like a heartbeat.
 
-app = App(framing=LengthField(offset=4, size=2, magic=(2, b"\0\0"), max_size=260))
+app = App(LengthField(offset=4, size=2, magic=(2, b"\0\0"), keepalive=HEARTBEAT, max_size=260))
 printing = threading.Lock()
 
 
@@ -51,6 +55,6 @@ def read_registers(device: Device) -> None:
 
 
 def next_transaction(device: Device) -> int:
-    number: int = (device.state.get("transaction", 0) + 1) % 2**16
+    number: int = (device.state.get("transaction", 0) + 1) % TRANSACTIONS
     device.state["transaction"] = number
     return number
