@@ -1,6 +1,8 @@
 """What every built-in protocol's app does: admit devices, and store their readings once."""
 
 from collections.abc import Callable, Iterable
+from datetime import datetime, tzinfo
+from zoneinfo import ZoneInfo
 
 from bucketwheel.server import (
     Accept,
@@ -12,18 +14,33 @@ from bucketwheel.server import (
     Refused,
     Reject,
     Retry,
+    StartupError,
 )
 from bucketwheel.server.protocols.admission import Admission, Admit, log
 
 # A key of device.state: the hash of the last frame that was put, and its receipt.
 LAST_FRAME = "last_frame"
 RECHECK_SECONDS = 0.1  # For a repeat of a frame that is still being written.
+ANSWER_SECONDS = 30.0  # How long the job `command` waits: a modem may have to wake first.
 
 OnReading = Callable[[Device, Reading], object]
 
 
 class Damaged(ValueError):
     """A frame fails its checksum or its own lengths, so nothing in it can be trusted."""
+
+
+def time_zone(name: str) -> tzinfo:
+    """For the option `zone`: an offset such as +08:00, or a name such as Europe/Paris."""
+    try:
+        if name.startswith(("+", "-")):
+            return datetime.strptime(name, "%z").tzinfo or ZoneInfo(name)
+        return ZoneInfo(name)
+    except (AttributeError, KeyError, OSError, ValueError):
+        raise StartupError(
+            f'zone must be an offset such as "+08:00", or a name such as "Europe/Paris", '
+            f"not {name!r:.80}."
+        ) from None
 
 
 class ProtocolApp(App):
@@ -53,15 +70,27 @@ class ProtocolApp(App):
     ) -> Accept | Reject:
         """For a login hook: admit the id with the reply `yes`, or turn it away with `no`."""
         if refusal := self._admission.refusal(id):
-            log.warning("%s: refused a login: %s", connection, refusal)
-            return Reject(reply=no)
+            return self.turn_away(connection, refusal, no)
         return Accept(id, reply=yes)
+
+    def turn_away(self, connection: Connection, reason: str, reply: bytes | None) -> Reject:
+        """For a login hook: log the reason, send the reply and close."""
+        log.warning("%s: refused a login: %s", connection, reason)
+        return Reject(reply=reply)
 
     def admitted(self, id: str) -> str:
         """For an identify hook: return the id, or raise Refused."""
         if refusal := self._admission.refusal(id):
             raise Refused(refusal)
         return id
+
+    def sender(self, connection: Connection) -> str:
+        """For a protocol that names no device: the certificate's name, or else the address."""
+        certificate = connection.certificate or {}
+        subject = (pair for part in certificate.get("subject", ()) for pair in part)
+        names = [value for key, value in subject if key == "commonName"]
+        names += [value for _, value in certificate.get("subjectAltName", ()) if type(value) is str]
+        return self.admitted(names[0] if names else connection.peer[0])
 
     def store(self, device: Device, readings: Iterable[Reading]) -> None:
         """The handler's reply then waits for their commit."""
