@@ -5,9 +5,9 @@ A parser here raises ValueError for a field that it cannot read, unless it says 
 
 import math
 from datetime import UTC, datetime
-from typing import Any
 
 from bucketwheel.server import Reading
+from bucketwheel.server.protocols.positions import position as position
 
 KMH_PER_KNOT = 1.852
 
@@ -36,22 +36,9 @@ def number(text: str) -> float | None:
     return value if math.isfinite(value) else None
 
 
-def position(
-    device: str,
-    payload: bytes,
-    protocol: str,
-    time: float | None,
-    latitude: float,
-    longitude: float,
-    has_fix: bool,
-    data: dict[str, Any],
-) -> Reading:
-    """Of the kind alarm if `data` has one. Without a fix, the coordinates go into `data` only."""
-    kind = "alarm" if "alarm" in data else "position"
-    if has_fix and abs(latitude) <= 90 and abs(longitude) <= 180 and (latitude or longitude):
-        return Reading(device, payload, protocol, kind, time, latitude, longitude, data)
-    data["latitude"], data["longitude"] = latitude, longitude
-    return Reading(device, payload, protocol, kind, time, None, None, data)
+def text(data: bytes, encoding: str = "utf-8") -> str:
+    """What is no character becomes U+FFFD, and so does NUL, which PostgreSQL refuses."""
+    return data.decode(encoding, "replace").replace("\0", "\ufffd")
 
 
 def unknown(device: str, frame: bytes, protocol: str) -> Reading:

@@ -102,3 +102,13 @@ def mutations(samples, count, random):
             patch = random.choice([random.randbytes(1), b"\0", b"\xff", b"", spliced])
             data[start : start + random.choice([0, 1, 1, 1, len(patch), len(data)])] = patch
         yield bytes(data)
+
+
+def crc16(data, polynomial, start=0):
+    """A reflected CRC, bit by bit, to check the library's against."""
+    crc = start
+    for byte in data:
+        crc ^= byte
+        for _ in range(8):
+            crc = crc >> 1 ^ (polynomial if crc & 1 else 0)
+    return crc ^ start
