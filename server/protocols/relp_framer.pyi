@@ -1,0 +1,4 @@
+from bucketwheel.fastcore.framers.framing import NativeFramer
+
+class RelpFramer(NativeFramer):
+    def __init__(self, *, max_size: int = ...) -> None: ...
