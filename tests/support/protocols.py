@@ -3,7 +3,8 @@
 import json
 import socket
 import sqlite3
-from contextlib import closing
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from bucketwheel.server import Reading
@@ -54,6 +55,13 @@ class Gateway(Harness):
         """Run the job `command` for one device, and return its partition. It blocks."""
         job = run(self.server.jobs, "command", {"text": text}, devices=[device])
         return job["partitions"][0]
+
+
+@contextmanager
+def commanding(gateway, device, text):
+    """Run the job `command` while the block plays the device. Yields its partition's future."""
+    with ThreadPoolExecutor(1) as pool:
+        yield pool.submit(gateway.command, device, text)
 
 
 class DatagramPeer:
