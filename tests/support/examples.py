@@ -26,13 +26,3 @@ def converse(server, *chunks):
 
 def printed(capsys):
     return [json.loads(line) for line in capsys.readouterr().out.splitlines()]
-
-
-def crc16(data, polynomial, start=0):
-    """A reflected CRC, bit by bit, to check the library's against."""
-    crc = start
-    for byte in data:
-        crc ^= byte
-        for _ in range(8):
-            crc = crc >> 1 ^ (polynomial if crc & 1 else 0)
-    return crc ^ start
