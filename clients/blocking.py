@@ -7,10 +7,10 @@ import select
 import socket
 import threading
 import time
-from collections.abc import Coroutine, Iterable
+from collections.abc import Coroutine, Iterable, Sequence
 from typing import Any, Self, TypeVar, Unpack, cast
 
-from bucketwheel.clients.link import Link
+from bucketwheel.clients.link import AddressInfo, Link
 from bucketwheel.clients.options import Keywords, Options
 from bucketwheel.clients.session import Session
 
@@ -94,6 +94,9 @@ class _BlockingLink(Link):
 
     async def _dial(self, host: str, port: int, timeout: float) -> socket.socket:
         return socket.create_connection((host, port), timeout)
+
+    async def _resolve(self, host: str, port: int) -> Sequence[AddressInfo]:
+        return socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM)
 
 
 def _run(call: Coroutine[Any, Any, T]) -> T:

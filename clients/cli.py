@@ -17,6 +17,7 @@ from bucketwheel.clients.errors import ClientError
 from bucketwheel.clients.flag_types import Count, Switch, Time
 from bucketwheel.clients.fleet import Fleet
 from bucketwheel.clients.options import Options
+from bucketwheel.clients.protocols import ProtocolName, device_class
 from bucketwheel.clients.tally import Tally
 from bucketwheel.clients.tokens import read_secret
 
@@ -27,6 +28,8 @@ FAILED, BAD_USAGE = 1, 2
 
 def simulate(
     *,
+    protocol: ProtocolName | None = None,
+    udp: Switch = False,
     host: str = "127.0.0.1",
     port: Count = 7450,
     devices: Count = 100,
@@ -39,17 +42,20 @@ def simulate(
     tls_ca: Path | None = None,
     device_secret_file: Path | None = None,
 ) -> None:
-    """Run a fleet of simulated devices against the collector, and check every reply.
+    """Run a fleet of simulated devices against a server, and check every reply.
 
-    Each device answers `CMD <n> <text>` with `ACK <n>`.
-    Exits with 1 if a reply is wrong or missing.
+    Each device also answers commands. Exits with 1 if a reply is wrong or missing.
 
     Parameters
     ----------
+    protocol
+        Speak this built-in protocol. Without it, the collector's.
+    udp
+        Use UDP, if the protocol has it.
     host
-        The collector's name or address.
+        The server's name or address.
     port
-        The collector's port.
+        The server's port.
     devices
         How many devices, each with its own connection.
     rate
@@ -59,7 +65,8 @@ def simulate(
     timeout
         How long until a reply counts as missing.
     prefix
-        Devices are named PREFIX-1, PREFIX-2 and so on. Fleets that run at once need their own.
+        Devices are named PREFIX-1, PREFIX-2 and so on, and a tracker's digits follow from it.
+        Fleets that run at once need their own.
     seed
         Repeats the same readings at the same times.
     tls
@@ -74,11 +81,19 @@ def simulate(
             _fail(f"--{flag} must be a number above 0, not {value}", BAD_USAGE)
     if not prefix or not prefix.isprintable() or " " in prefix:
         _fail(f"--prefix must be one word, not {prefix!r}", BAD_USAGE)
+    if udp and not protocol:
+        _fail("--udp needs a --protocol: the collector has only TCP", BAD_USAGE)
+    if udp and (tls or tls_ca):
+        _fail("--udp cannot be used with TLS", BAD_USAGE)
+    if protocol and device_secret_file:
+        _fail(f"--device-secret-file is for the collector: {protocol} has no tokens", BAD_USAGE)
     try:
         Options(host, port, timeout=timeout)
     except ValueError as error:
         _fail(f"--{error}", BAD_USAGE)
     try:
+        if protocol:
+            device_class(protocol, udp=udp)
         secret = read_secret(device_secret_file) if device_secret_file else None
         context = ssl.create_default_context(cafile=tls_ca) if tls or tls_ca else None
     except OSError as error:
@@ -98,6 +113,8 @@ def simulate(
         seed=seed,
         tls=context,
         secret=secret,
+        protocol=protocol,
+        udp=udp,
     )
     tally = Tally()
     thresholds = gc.get_threshold()
@@ -107,7 +124,8 @@ def simulate(
     except ClientError as error:
         if tally.logged_in:
             _fail(f"only {tally.logged_in:,} of {devices:,} devices logged in: {error}", FAILED)
-        _fail(f"{error}. Is `bucketwheel serve` running the collector there?", FAILED)
+        served = protocol or "the collector"
+        _fail(f"{error}. Is `bucketwheel serve` running {served} there?", FAILED)
     finally:
         gc.set_threshold(*thresholds)
     print(_summary(fleet, tally, stopped_early=stopped_by is not None))
@@ -164,7 +182,7 @@ async def _show_progress(fleet: Fleet, tally: Tally) -> None:
                 bar,
                 description="Sending" if elapsed < fleet.seconds else "Awaiting replies",
                 completed=elapsed,
-                counts=f"{elapsed:.0f}/{fleet.seconds:g} s  {_counts(tally)}",
+                counts=f"{elapsed:.0f}/{fleet.seconds:g} s  {_counts(fleet, tally)}",
                 refresh=True,
             )
             await trio.sleep(REDRAW_SECONDS)
@@ -174,15 +192,17 @@ def _summary(fleet: Fleet, tally: Tally, *, stopped_early: bool) -> str:
     lines = [
         f"Devices  {tally.logged_in:,} for {tally.seconds:.1f} s"
         + (" (stopped early)" if stopped_early else ""),
-        f"Replies  {_counts(tally)}",
     ]
+    first = fleet.device(1)
+    if fleet.protocol and not first.is_named_by_address:
+        lines.append(f"Ids      {first.id} to {fleet.device(fleet.devices).id}")
+    lines.append(f"{'Replies ' if first.is_answered else 'Messages'} {_counts(fleet, tally)}")
     if tally.ok:
+        rate, asked = tally.ok / tally.seconds, fleet.devices * fleet.rate
+        lines.append(f"Rate     {rate:,.1f} {_success(fleet)} a second, of {asked:,.1f} asked for")
+    if tally.ok and first.is_answered:
         p50, p99, longest = (tally.latency(quantile) * 1000 for quantile in (0.5, 0.99, 1))
-        asked = fleet.devices * fleet.rate
-        lines += [
-            f"Rate     {tally.ok / tally.seconds:,.1f} OK a second, of {asked:,.1f} asked for",
-            f"Latency  p50 {p50:,.1f} ms, p99 {p99:,.1f} ms, max {longest:,.1f} ms",
-        ]
+        lines.append(f"Latency  p50 {p50:,.1f} ms, p99 {p99:,.1f} ms, max {longest:,.1f} ms")
     if tally.commands:
         lines.append(f"Commands {tally.commands:,} answered")
     if tally.fell_behind:
@@ -190,8 +210,12 @@ def _summary(fleet: Fleet, tally: Tally, *, stopped_early: bool) -> str:
     return "\n".join(lines)
 
 
-def _counts(tally: Tally) -> str:
-    return f"{tally.ok:,} OK, {tally.wrong:,} wrong, {tally.missing:,} missing"
+def _counts(fleet: Fleet, tally: Tally) -> str:
+    return f"{tally.ok:,} {_success(fleet)}, {tally.wrong:,} wrong, {tally.missing:,} missing"
+
+
+def _success(fleet: Fleet) -> str:
+    return "OK" if fleet.device(1).is_answered else "sent"
 
 
 def _fail(message: str, status: int) -> NoReturn:

@@ -75,7 +75,7 @@ class Conversation:
     async def tell(self, frame: bytes, *, silent: bool) -> None:
         """Hand a frame to the kernel, and expect no reply."""
         self._strays_possible |= not silent
-        self.unconfirmed = True
+        self.unconfirmed = not self._options.udp  # No half-close could confirm a datagram.
         self._wire.write(frame)
         await self._flush(self._deadline())
 
@@ -151,12 +151,12 @@ class Conversation:
             raise TimeoutError
         outgoing = self._wire.outgoing
         try:
-            sent = self._link.send(outgoing) if outgoing else 0
+            sent = self._link.send(self._wire.next_write()) if outgoing else 0
         except OSError:
             if self._receive() and not self.ended:  # Replies that beat the failure still count.
                 return
             raise
-        del outgoing[:sent]
+        self._wire.mark_sent(sent)
         await self._link.wait(0 if sent else seconds, writing=bool(outgoing))
         self._receive()
 

@@ -74,6 +74,7 @@ class Options:
     backoff: Backoff = field(default_factory=Backoff)
     tls: ssl.SSLContext | None = None
     server_hostname: str | None = None
+    udp: bool = False
 
     def __post_init__(self) -> None:
         if not _is_host(self.host):
@@ -92,6 +93,8 @@ class Options:
             raise TypeError("tls must be an ssl.SSLContext, such as ssl.create_default_context()")
         if self.server_hostname is not None and self.tls is None:
             raise ValueError("server_hostname needs tls, or nothing would be encrypted")
+        if self.udp and self.tls is not None:
+            raise ValueError("tls needs TCP, so it cannot be used with udp")
 
     @property
     def address(self) -> str:
@@ -121,6 +124,7 @@ class Keywords(TypedDict, total=False):
     backoff: Backoff
     tls: ssl.SSLContext | None
     server_hostname: str | None
+    udp: bool
 
 
 def _is_host(host: str) -> bool:

@@ -128,7 +128,7 @@ class Session:
     async def _open(self) -> Conversation:
         options = self._options
         conversation = Conversation(options, self._link, self._on_unasked)
-        await self._link.open(options.host, options.port, options.timeout)
+        await self._link.open(options.host, options.port, options.timeout, udp=options.udp)
         try:
             await conversation.begin()
         except BaseException:

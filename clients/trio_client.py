@@ -7,12 +7,12 @@ Only a cancelled listen() keeps it.
 import math
 import os
 import socket
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Self, Unpack
 
 import trio
 
-from bucketwheel.clients.link import Link
+from bucketwheel.clients.link import AddressInfo, Link
 from bucketwheel.clients.options import Keywords, Options
 from bucketwheel.clients.session import Session
 
@@ -118,6 +118,9 @@ class _TrioLink(Link):
                 raise
             return socket.socket(fileno=stream.socket.detach())
         raise TimeoutError
+
+    async def _resolve(self, host: str, port: int) -> Sequence[AddressInfo]:
+        return await trio.socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM)
 
     def close(self) -> None:
         trio.lowlevel.notify_closing(self._socket)

@@ -5,6 +5,7 @@ and can half-close.
 """
 
 import ssl
+from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
 
@@ -13,13 +14,16 @@ from bucketwheel.clients.options import Options
 from bucketwheel.fastcore import Framer, FrameStream, FramingError, Raw
 from bucketwheel.fastcore.framers.framing import NativeFramer
 
+MAX_DATAGRAM_BYTES = 65_507
+
 
 class Wire:
-    """The caller sends and removes what is in `outgoing`, and feeds in what it receives."""
+    """The caller sends what `next_write` gives it, and feeds in what it receives."""
 
     def __init__(self, options: Options) -> None:
         self.frames = FrameStream(options.first_framing)
         self.outgoing = bytearray()
+        self._datagram_sizes: deque[int] | None = deque() if options.udp else None
         self.ended = False  # The server will send no more.
         self.handshaking = options.tls is not None
         self._ended_cleanly = False
@@ -32,11 +36,26 @@ class Wire:
 
     def write(self, frame: bytes) -> None:
         data = self.frames.encode(frame)
+        if self._datagram_sizes is not None:
+            if not 0 < len(data) <= MAX_DATAGRAM_BYTES:
+                raise ValueError(
+                    f"a datagram must have 1 to {MAX_DATAGRAM_BYTES:,} bytes, not {len(data):,}"
+                )
+            self._datagram_sizes.append(len(data))
         if self._tls is None:
             self.outgoing += data
         else:
             self._tls.write(data)
             self.outgoing += self._tls_out.read()
+
+    def next_write(self) -> bytearray:
+        """All that is outgoing, or under UDP its first datagram."""
+        return self.outgoing[: self._datagram_sizes[0]] if self._datagram_sizes else self.outgoing
+
+    def mark_sent(self, count: int) -> None:
+        del self.outgoing[:count]
+        if count and self._datagram_sizes:
+            self._datagram_sizes.popleft()
 
     def write_end(self) -> None:
         """Queue whatever must precede a half-close."""

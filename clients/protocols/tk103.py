@@ -1,0 +1,29 @@
+"""A TK103 tracker, whose positions have fixed widths or commas."""
+
+from bucketwheel.clients.protocols.device import Exchange
+from bucketwheel.clients.protocols.route import Fix
+from bucketwheel.clients.protocols.tracker import Tracker, in_minutes
+from bucketwheel.fastcore import Delimited
+
+
+class Tk103(Tracker):
+    framing = Delimited(b")")
+    has_udp = True
+    id_digits = 12
+
+    def position(self, fix: Fix) -> Exchange:
+        latitude, north, longitude, east = in_minutes(fix)
+        if self.number % 2:
+            text = (
+                f"BR00{fix.utc:%y%m%d}A{latitude}{north}{longitude}{east}{fix.speed:05.1f}"
+                f"{fix.utc:%H%M%S}{fix.course:06.2f}0{fix.ignition:d}000000L{fix.odometer:08X}"
+            )
+        else:
+            text = (
+                f",DW30,{fix.utc:%d%m%y},A,{latitude}{north},{longitude}{east},{fix.speed:.1f},"
+                f"{fix.utc:%H%M%S},{fix.course:.1f}"
+            )
+        return Exchange(f"({self.id}{text})".encode())
+
+    def heartbeat(self) -> Exchange:
+        return Exchange(f"({self.id}BP00HSO)".encode(), f"({self.id}AP01HSO".encode())
