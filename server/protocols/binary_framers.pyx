@@ -238,3 +238,12 @@ def jt808_message(bytes frame not None):
     cdef unsigned char[JT808_MAX_MESSAGE] message
     cdef Py_ssize_t size = jt808_unescape(frame, len(frame), message)
     return PyBytes_FromStringAndSize(<const char*>message, size) if size else None
+
+
+def jt808_frame(bytes message not None):
+    """A header and a body as they go on the wire: with the check byte, escaped, between flags."""
+    cdef unsigned char byte, check = 0
+    for byte in message:
+        check ^= byte
+    message += PyBytes_FromStringAndSize(<const char*>&check, 1)
+    return b"\x7e" + message.replace(b"\x7d", b"\x7d\1").replace(b"\x7e", b"\x7d\2") + b"\x7e"

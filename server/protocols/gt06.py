@@ -79,7 +79,7 @@ def app(
         type, content = _open(frame)
         if type != LOGIN or len(content) < 8:
             return app.turn_away(connection, "its first frame is no login", None)
-        connection.state["zone"] = _login_zone(content)
+        connection.state["zone"] = _zone_in(content)
         return app.decide(connection, _imei(content), _reply(frame, LOGIN), None)
 
     @app.message
@@ -90,9 +90,9 @@ def app(
                 device.discard(frame, "a second login names another tracker")
                 device.close()
                 return None
-            device.connection.state["zone"] = _login_zone(content)
+            device.connection.state["zone"] = _zone_in(content)
         if (zone := own_zones.get(device.id, fleet_zone)) is None:
-            zone = UTC if type in IN_UTC else device.connection.state["zone"]
+            zone = UTC if type in IN_UTC else _zone_of(device)
         app.store_once(device, frame, _readings(device.id, frame, type, content, zone))
         if type == TIME_REQUEST:
             year, *rest = time.gmtime()[:6]
@@ -133,12 +133,19 @@ def _imei(login: bytes) -> str:
     return login[:8].hex().removeprefix("0")
 
 
-def _login_zone(login: bytes) -> tzinfo:
+def _zone_in(login: bytes) -> tzinfo:
     word = int.from_bytes(login[10:12]) if len(login) >= 12 else 0
     hours, minutes = divmod(word >> 4, 100)
     if hours > 14 or minutes > 59:
         return UTC
     return timezone(timedelta(hours=hours, minutes=minutes) * (-1 if word & 8 else 1))
+
+
+def _zone_of(device: Device) -> tzinfo:
+    """The device keeps a copy for a failed frame that is run again, whose connection is gone."""
+    zone: tzinfo = device.connection.state.get("zone") or device.state.get("zone", UTC)
+    device.state["zone"] = zone
+    return zone
 
 
 def _answer(type: int, content: bytes) -> tuple[bytes | None, str]:

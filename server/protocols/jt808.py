@@ -7,12 +7,11 @@ Between the flags, 7D is sent as 7D 01 and 7E as 7D 02. A reply has its request'
 """
 
 import itertools
-import operator
 import struct
 import time
 from collections.abc import Mapping
 from datetime import timedelta, timezone, tzinfo
-from functools import lru_cache, reduce
+from functools import lru_cache
 from typing import Any
 
 from bucketwheel.server import App, Connection, Device, Reading, Refused
@@ -25,7 +24,7 @@ from bucketwheel.server.protocols.base import (
     ProtocolApp,
     time_zone,
 )
-from bucketwheel.server.protocols.binary_framers import JT808Framer, jt808_message
+from bucketwheel.server.protocols.binary_framers import JT808Framer, jt808_frame, jt808_message
 from bucketwheel.server.protocols.clocks import local_seconds, zones_by_id
 
 NAME = "jt808"
@@ -52,8 +51,6 @@ ITEMS = {
     (0x31, 1): ("satellites", 1, None),
 }
 FROM_BCD = bytes((byte >> 4) * 10 + (byte & 15) for byte in range(256))
-
-Message = tuple[int, bytes, bytes, bytes | None]
 
 
 def decode(frame: bytes, zone: tzinfo = STANDARD_ZONE) -> list[Reading]:
@@ -115,11 +112,11 @@ def app(
     return app
 
 
-def _open(frame: bytes) -> Message:
+def _open(frame: bytes) -> tuple[int, bytes, bytes, bytes | None]:
     """Returns its id, terminal, serial and body. The body is None if it is split or encrypted."""
     if (message := jt808_message(frame)) is None:
         raise Damaged("its length or its check byte is wrong")
-    header = HEADERS[message[2] << 8 & OF_2019 != 0]
+    header = HEADERS[(message[2] << 8) & OF_2019 != 0]
     id, attributes, terminal, serial = header.unpack_from(message)
     body = None if attributes & (SPLIT | ENCRYPTED) else message[header.size :]
     return id, terminal, serial, body
@@ -145,18 +142,16 @@ def _with_check_digit(digits: str) -> str:
 
 def _frame(id: int, terminal: bytes, body: bytes, serial: bytes = b"\0\0") -> bytes:
     is_of_2019 = _is_of_2019(terminal)
-    message = (
-        HEADERS[is_of_2019].pack(id, OF_2019 * is_of_2019 | len(body), terminal, serial) + body
-    )
-    message += reduce(operator.xor, message).to_bytes()
-    return b"\x7e" + message.replace(b"\x7d", b"\x7d\1").replace(b"\x7e", b"\x7d\2") + b"\x7e"
+    attributes = OF_2019 * is_of_2019 | len(body)
+    return jt808_frame(HEADERS[is_of_2019].pack(id, attributes, terminal, serial) + body)
 
 
 def _result(frame: bytes, serial: bytes) -> int | None:
     """None unless the frame answers the command with that serial."""
     id, _, _, body = _open(frame)
-    is_answer = id == ANSWER and body and body[:-1] == serial + TEXT.to_bytes(2)
-    return body[-1] if body and is_answer else None
+    if id == ANSWER and body and body[:-1] == serial + TEXT.to_bytes(2):
+        return body[-1]
+    return None
 
 
 def _readings(
