@@ -10,7 +10,6 @@ import re
 import time
 from datetime import tzinfo
 from itertools import pairwise
-from typing import Any
 
 from bucketwheel.server import App, CloseReason, Device, Reading
 from bucketwheel.server.protocols import lab
@@ -18,13 +17,14 @@ from bucketwheel.server.protocols.admission import Admit
 from bucketwheel.server.protocols.astm_framer import AstmFramer
 from bucketwheel.server.protocols.base import Damaged, OnReading, ProtocolApp, time_zone
 from bucketwheel.server.protocols.fields import unknown
+from bucketwheel.server.protocols.lab_records import read_astm
 
 FRAMING = AstmFramer()
 ENQ, ACK, NAK, EOT, ETX = b"\x05", b"\x06", b"\x15", b"\x04", b"\x03"
 FRAME = re.compile(rb"\x02([0-9](.*)([\x03\x17]))([0-9A-Fa-f]{2})\r?\n", re.DOTALL)
-HEADER_RECORD = re.compile(rb"(?<![^\r\n])[Hh]%b{4}" % lab.MARK)
-LAST_RECORD = re.compile(rb"(?<![^\r])\n?[Ll](?:[^\w\r][^\r]*+)?\r")
-PADDING = [""] * 14  # So that a field which a record leaves out reads as empty.
+# These two start with the CR before the record, since `re` finds a literal many times faster.
+HEADER_RECORD = re.compile(rb"\r\n?+(?=[Hh]%b{4})" % lab.MARK)
+LAST_RECORD = re.compile(rb"\r\n?[Ll](?:%b[^\r]*+)?(?=\r)" % lab.MARK)
 
 MAX_MESSAGE_BYTES = 4 << 20  # A longer one is stored in pieces.
 SILENCE_SECONDS = 30  # After this long, E1381 takes a transfer to have been given up.
@@ -57,58 +57,15 @@ def readings_of(
     text: bytes, device: str, zone: tzinfo | None, charset: str | None
 ) -> list[Reading]:
     """A message starts at each H record."""
-    starts = [each.start() for each in HEADER_RECORD.finditer(text)]
-    readings = [
-        reading_of(text[start:end], device, zone, charset)
-        for start, end in pairwise([*starts, len(text)])
-    ]
-    if (headless := text[: starts[0]] if starts else text).strip():
-        readings.insert(0, unknown(device, headless, "astm"))
+    starts = [each.end() - 1 for each in HEADER_RECORD.finditer(b"\r" + text)]
+    starts.append(len(text))
+    headless = text[: starts[0]]
+    readings = [unknown(device, headless, "astm")] if headless.strip() else []
+    for start, end in pairwise(starts):
+        message = text[start:end]
+        kind, sent, data = read_astm(lab.without_nul(lab.decoded(message, charset)[0]), zone)
+        readings.append(Reading(device, message, "astm", kind, sent, None, None, data))
     return readings
-
-
-def reading_of(message: bytes, device: str, zone: tzinfo | None, charset: str | None) -> Reading:
-    text = lab.without_nul(lab.decoded(message, charset)[0])
-    field_mark, repeat, component, escape = message[1:5].decode()
-    marks = lab.marks_of(field_mark, component, repeat, escape)
-    header, *records = text.replace("\r\n", "\r").split("\r")
-    field = ["", *header.split(field_mark, 14), *PADDING]
-    data: dict[str, Any] = {"sender": marks.text(field[5])}
-    sent = lab.seconds(field[14], zone)
-    results = []
-    patient = specimen = ""
-    kind, is_complete = "message", False
-    for record in records:
-        field = ["", *record.split(field_mark, 13), *PADDING]
-        if (letter := field[1].upper()) == "R":
-            test = field[3].split(component, 3)
-            found = {
-                "patient": patient,
-                "specimen": specimen,
-                "test": test[-1].strip(component) or field[3].strip(component),
-                "name": test[1] if len(test) == 4 else "",
-                "value": field[4],
-                "unit": field[5],
-                "range": field[6],
-                "flag": field[7],
-                "status": field[9],
-            }
-            results.append(marks.result(found, lab.seconds(field[13], zone)))
-        elif letter == "P":
-            patient, specimen = marks.id(field[3]) or marks.id(field[4]) or marks.id(field[5]), ""
-            data.setdefault("patient", marks.text(patient))
-        elif letter == "O":
-            specimen = marks.id(field[3]) or field[4][: lab.MAX_ID_CHARACTERS]
-        elif letter == "Q":
-            kind = "query"
-        is_complete |= letter == "L"
-    if not text.endswith(("\r", "\n")) and records and letter == "R":
-        results.pop()  # Its value may have been cut short.
-    if results:
-        kind, data["results"] = "result", results
-    if not is_complete:
-        data["incomplete"] = True
-    return Reading(device, message, "astm", kind, sent, None, None, data)
 
 
 class Transfer:
@@ -124,7 +81,7 @@ class Transfer:
         if b"\r" not in more:  # So that a record in many frames is searched only once.
             return 0
         start = self.text.rfind(b"\r") + 1
-        ends = [each.end() for each in LAST_RECORD.finditer(self.text[start:] + more)]
+        ends = [each.end() for each in LAST_RECORD.finditer(b"\r" + self.text[start:] + more)]
         return start + ends[-1] if ends else 0
 
 

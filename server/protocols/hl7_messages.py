@@ -17,6 +17,7 @@ from typing import Any
 from bucketwheel.server import Reading
 from bucketwheel.server.protocols import lab
 from bucketwheel.server.protocols.lab import MARK
+from bucketwheel.server.protocols.lab_records import add_hl7_results
 
 # After a BOM or blank lines: the segment, its field mark, and the line's ending.
 HEADER = re.compile(rb"(?:\xef\xbb\xbf)?\s*+((?:MSH|BHS|FHS)(%b)[^\r\n]*+)(\n?)" % MARK)
@@ -41,59 +42,32 @@ ISO_2022 = {b"ISO IR87", b"ISO IR159"}
 class Part:
     """A message, or the header of a batch or a file. `fields[n]` is MSH-n, from n = 2."""
 
-    __slots__ = ("charset", "codec", "ending", "fields", "kind", "marks", "raw", "sender")
+    __slots__ = ("charset", "codec", "fields", "kind", "lf_ends", "marks", "raw", "sender")
 
     def __init__(self, raw: bytes, header: re.Match[bytes], charset: str | None) -> None:
         line, field_mark, lf = header.groups()
         self.raw = raw
-        self.ending = "\n" if lf else "\r"  # Where CR ends the segments, a lone LF is text.
+        self.lf_ends = bool(lf)  # Where CR ends the segments, a lone LF is text.
         self.charset = named_charset(line, field_mark) or charset
         text, self.codec = lab.decoded(line, self.charset)
         self.kind = text[:3]
         mark = field_mark.decode()
         self.fields = fields = ["", *lab.without_nul(text).split(mark, 21), *PADDING]
-        self.marks = lab.marks_of(mark, *fields[2][:4], *USUAL_MARKS[len(fields[2]) :])
+        self.marks = mark + fields[2] + USUAL_MARKS[len(fields[2]) :]  # MSH-1 and MSH-2.
         self.sender = f"{fields[3]}|{fields[4]}" if fields[3] or fields[4] else ""
 
     def reading(self, device: str, zone: tzinfo | None) -> Reading:
-        fields, marks = self.fields, self.marks
+        fields = self.fields
         data: dict[str, Any] = {"type": fields[9], "control_id": fields[10], "version": fields[12]}
-        results = []
-        patient = specimen = observed = ""
         text = lab.without_nul(lab.decoded(self.raw, self.charset)[0])
-        for segment in text.replace("\r\n", self.ending).rstrip("\r\n").split(self.ending):
-            if (name := segment[:3]) not in ("OBX", "OBR", "PID"):
-                continue
-            field = segment.split(marks.field, 15) + PADDING
-            if name == "PID":
-                patient, specimen, observed = marks.id(field[3]) or marks.id(field[2]), "", ""
-                data.setdefault("patient", marks.text(patient))
-            elif name == "OBR":
-                specimen, observed = marks.id(field[3]) or marks.id(field[2]), marks.first(field[7])
-            else:
-                test, _, rest = field[3].partition(marks.component)
-                found = {
-                    "patient": patient,
-                    "specimen": specimen,
-                    "test": test,
-                    "name": rest.partition(marks.component)[0],
-                    "value": field[5],
-                    "unit": marks.first(field[6]),
-                    "range": field[7],
-                    "flag": field[8],
-                    "status": field[11],
-                }
-                when = marks.first(field[14]) or observed
-                results.append(marks.result(found, lab.seconds(when, zone)))
-        if results:
-            data["results"] = results
-        kind = "result" if results else "message"
-        sent = lab.seconds(marks.first(fields[7]), zone)
+        add_hl7_results(data, text, self.marks, self.lf_ends, zone)
+        kind = "result" if "results" in data else "message"
+        sent = lab.seconds(fields[7].partition(self.marks[1])[0], zone)
         return Reading(self.sender or device, self.raw, "hl7", kind, sent, None, None, data)
 
     def acknowledgement(self, code: str, error: tuple[int, str] | None = None) -> bytes:
         """In the message's own marks and character set. `error` is a code of table 0357."""
-        fields, component = self.fields, self.marks.component
+        fields, mark, component = self.fields, self.marks[0], self.marks[1]
         event = fields[9].partition(component)[2].partition(component)[0]
         type = f"ACK{component}{event}" if event else "ACK"
         if event and fields[12] >= "2.3.1":
@@ -101,7 +75,7 @@ class Part:
         header = [*self._route(), "", type, new_id(), fields[11] or "P", fields[12] or "2.5"]
         if fields[18]:
             header += ["", "", "", "", "", fields[18], "", fields[20]]
-        text = self._segment(header) + f"MSA{self.marks.field}{code}{self.marks.field}{fields[10]}"
+        text = self._segment(header) + f"MSA{mark}{code}{mark}{fields[10]}"
         if error is None:
             return f"{text}\r".encode(self.codec, "replace")
         number, cause = error
@@ -124,7 +98,7 @@ class Part:
         return [self.kind, fields[2], fields[5], fields[6], fields[3], fields[4], now]
 
     def _segment(self, fields: list[str]) -> str:
-        return self.marks.field.join(fields).rstrip(self.marks.field) + "\r"
+        return self.marks[0].join(fields).rstrip(self.marks[0]) + "\r"
 
 
 def first_part(raw: bytes, charset: str | None) -> Part | None:
@@ -139,7 +113,8 @@ def parts_of(block: bytes, charset: str | None) -> list[Part | bytes]:
     """Its messages and batch headers, and as bytes whatever else it has but trailers."""
     parts: list[Part | bytes] = []
     start = 0
-    for end in [*(each.end() for each in BOUNDARY.finditer(block)), len(block)]:
+    while start < len(block):
+        end = boundary.end() if (boundary := BOUNDARY.search(block, start)) else len(block)
         raw, start = block[start:end], end
         if part := first_part(raw, charset):
             parts.append(part)

@@ -158,15 +158,19 @@ cdef object take_rfc3164_header(Scanner* rest, dict data, zone):
 
 
 cdef bint take_tag(Scanner* rest, dict data) except -1:
-    """`app:` or `app[process]:`, as a word of its own."""
+    """A word such as `app:`, `app[77]:` or, as rsyslog forwards it, `app[77]`."""
     cdef const char* end = word_end(rest[0])
-    if not 2 <= end - rest.at <= MAX_TAG_BYTES or end[-1] != b":":
+    if not 2 <= end - rest.at <= MAX_TAG_BYTES:
         return False
-    cdef const char* bracket = <const char*>memchr(rest.at, c"[", end - rest.at)
-    if bracket != NULL and end[-2] == b"]":
-        data["app"], data["process"] = text(rest.at, bracket), text(bracket + 1, end - 2)
+    cdef const char* tag_end = end - 1 if end[-1] == b":" else end
+    cdef const char* bracket = <const char*>memchr(rest.at, c"[", tag_end - rest.at)
+    cdef bint has_process = bracket != NULL and bracket > rest.at and tag_end[-1] == b"]"
+    if has_process and (tag_end < end or is_digit(bracket[1])):
+        data["app"], data["process"] = text(rest.at, bracket), text(bracket + 1, tag_end - 1)
+    elif tag_end < end:
+        data["app"] = text(rest.at, tag_end)
     else:
-        data["app"] = text(rest.at, end - 1)
+        return False
     rest.at = end
     take(rest, b" ", 1)
     return True

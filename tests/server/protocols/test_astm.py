@@ -89,11 +89,7 @@ def test_a_result_never_gets_an_earlier_patients_specimen():
 
 def test_a_value_that_was_cut_short_is_no_result():
     (reading,) = astm.decode(frame(1, b"H|\\^&\rR|1|K|4\rR|2|NA|14", ETB))
-    assert reading.data == {
-        "sender": "",
-        "results": [{"test": "K", "value": "4"}],
-        "incomplete": True,
-    }
+    assert reading.data == {"results": [{"test": "K", "value": "4"}], "incomplete": True}
 
 
 def test_kinds():

@@ -67,6 +67,8 @@ def test_rfc_5424():
         (b"<14>Mar  1 12:00:07 rebooting", {"message": "rebooting"}),
         (b"<14>2026-03-01T12:00:00Z h a: on", {"host": "h", "app": "a", "message": "on"}),
         (b"<14>pumpd[7]: on\r\n\0", {"app": "pumpd", "process": "7", "message": "on"}),
+        (b"<14>pumpd[7] on", {"app": "pumpd", "process": "7", "message": "on"}),
+        (b"<14>[12.5] usb[a] on", {"message": "[12.5] usb[a] on"}),
         (b"<14>see http://a", {"message": "see http://a"}),
         (b"<14>Xyz  1 12:00:07 h on", {"message": "Xyz  1 12:00:07 h on"}),
         (b"<14>a\0b\xe9\xed\xa0\x80", {"message": "a\ufffdb" + "\ufffd" * 4}),
