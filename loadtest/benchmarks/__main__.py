@@ -10,21 +10,33 @@ from typing import Literal, get_args
 import cyclopts
 
 from bucketwheel.clients.descriptors import allow_connections
-from bucketwheel.loadtest.benchmarks import page, results, tables
+from bucketwheel.loadtest.benchmarks import ingest, page, postgres, protocols, results, tables
 from bucketwheel.loadtest.benchmarks.contenders import ALSO_WITHOUT_GIL, SERVERS
 from bucketwheel.loadtest.benchmarks.footprint import measure_footprint
 from bucketwheel.loadtest.benchmarks.machine import describe_free_threaded, describe_machine
 from bucketwheel.loadtest.benchmarks.queues import measure_queues
 from bucketwheel.loadtest.benchmarks.rounds import Pace, run_trial
+from bucketwheel.loadtest.benchmarks.syslog import measure_syslog
 from bucketwheel.loadtest.benchmarks.trials import TRIALS
 from bucketwheel.loadtest.launch import LaunchError
 
 # In the order of running. The longest is last, so that only it loses rounds to the deadline.
-Name = Literal["table", "memory", "handlers", "tls", "reconnects", "connections"]
+Name = Literal[
+    "table",
+    "memory",
+    "handlers",
+    "tls",
+    "reconnects",
+    "ingest",
+    "protocols",
+    "syslog",
+    "connections",
+]
 PAGE = Path("docs/performance.md")
 QUICK_PAGE = Path("build/bench/performance.md")
 ROUNDS = 3
-BUDGET_SECONDS = 420  # Leaves a minute for the one round that the last load always gets.
+WRONG = {"wrong", "surplus", "not stored"}  # The errors that fail the command.
+BUDGET_SECONDS = 660  # Leaves a minute for the one round that the last load always gets.
 
 
 def bench(*sections: Name, quick: bool = False, free_threaded: str | None = None) -> None:
@@ -33,7 +45,7 @@ def bench(*sections: Name, quick: bool = False, free_threaded: str | None = None
     Parameters
     ----------
     sections
-        The sections to measure. With none, all of them, in under 8 minutes.
+        The sections to measure. With none, all of them, in under 12 minutes.
     quick
         Only check that it works: one short round, written to build/bench/ instead.
     free_threaded
@@ -45,6 +57,9 @@ def bench(*sections: Name, quick: bool = False, free_threaded: str | None = None
     for name in names:  # Better refused now than after minutes.
         for trial in TRIALS.get(name, ()):
             allow_connections(trial.connections + 1000)
+    if "ingest" in names:
+        allow_connections(ingest.TRACKERS + 1000)
+        postgres.Postgres()  # Raises if it is not installed.
     if not PAGE.exists():
         raise ValueError(f"there is no {PAGE} here: run this from the top of the checkout")
     target = QUICK_PAGE if quick else PAGE
@@ -75,6 +90,12 @@ def _measure(
         print(tables.footprints(section.footprints), flush=True)
     elif name == "table":
         section.columns = measure_queues(pace)
+    elif name == "ingest":
+        section.columns = {each.title: ingest.measure_ingest(each, pace) for each in ingest.TRIALS}
+    elif name == "protocols":
+        section.columns = {protocols.TITLE: protocols.measure_protocols(pace)}
+    elif name == "syslog":
+        section.columns = measure_syslog(pace)
     for trial in TRIALS.get(name, ()):
         if free_threaded and trial.handler == "compute":
             more = (each.without_gil(free_threaded) for each in ALSO_WITHOUT_GIL)
@@ -85,13 +106,15 @@ def _measure(
         print(f"  {trial.title}: done in {time.monotonic() - start:.0f} s", flush=True)
     if section.columns:
         print(tables.grid("A second", section.columns, tables.rate))
+        if name in ("ingest", "protocols"):
+            print(tables.grid("CPU for each, µs", section.columns, tables.cpu))
         print(tables.faults(section.columns), flush=True)
     return section
 
 
 def _has_wrong_replies(section: results.Section) -> bool:
     cells = (cell for column in section.columns.values() for cell in column.values())
-    return any(each.errors.keys() & {"wrong", "surplus"} for cell in cells for each in cell.rounds)
+    return any(each.errors.keys() & WRONG for cell in cells for each in cell.rounds)
 
 
 if __name__ == "__main__":

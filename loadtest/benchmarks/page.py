@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from bucketwheel.loadtest.benchmarks import charts, queues, tables
+from bucketwheel.loadtest.benchmarks import charts, ingest, protocols, queues, tables
 from bucketwheel.loadtest.benchmarks.losses import losses
 from bucketwheel.loadtest.benchmarks.results import Column, Results, Section
 
@@ -54,6 +54,10 @@ def _parts(name: str, section: Section, folder: Path) -> Iterator[str]:
         }
         yield chart("Resident memory", panels)
         yield tables.footprints(section.footprints)
+    elif name == "syslog":
+        yield chart("Messages a second", _rates(section.columns))
+        yield tables.grid("Messages a second", section.columns, tables.rate)
+        yield tables.grid("Server's CPU for each, µs", section.columns, tables.cpu)
     elif name == "table":
         most = [queues.title(each, queues.THREAD_COUNTS[-1]) for each in queues.PATTERNS]
         yield chart("Ids a second", _rates({title: section.columns[title] for title in most}))
@@ -64,6 +68,14 @@ def _parts(name: str, section: Section, folder: Path) -> Iterator[str]:
                 if title.startswith(pattern)
             }
             yield tables.grid(f"{pattern}, ids a second", columns, tables.rate)
+    elif name == "ingest":
+        unit, columns = "Records a second", section.columns
+        yield chart(unit, _rates(columns))
+        yield tables.with_ratio(unit, columns, "rate", ingest.OURS, ingest.PEER)
+        unit = "Server's CPU for each record, µs"
+        yield tables.with_ratio(unit, columns, "cpu_per_reply", ingest.OURS, ingest.PEER)
+    elif name == "protocols":
+        yield tables.costs(section.columns[protocols.TITLE], protocols.BASELINE)
     else:
         unit = UNITS.get(name, "Replies a second")
         yield chart(unit, _rates(section.columns))
