@@ -54,41 +54,49 @@ sanitize-address: build $(VENV)/.extra-test
 	PYTHONPATH=$(CURDIR)/build/asan/lib LD_PRELOAD=$$($(CC) -print-file-name=libasan.so) \
 		PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0 STORM_SECONDS=$${STORM_SECONDS:-2} \
 		$(BIN)/pytest -q -s $(addprefix tests/contract/test_,storm.py stuck_device.py churn.py sinks.py) \
-		-k "thread-pool or tcp" $(ARGS)
+		tests/server/protocols/test_fuzz.py -k "thread-pool or tcp or test_fuzz" $(ARGS)
 
 # The reader as it is built where there is no epoll.
 test-poll: build $(VENV)/.extra-test
 	$(call variant,poll,-DBUCKETWHEEL_POLL)
 	PYTHONPATH=$(CURDIR)/build/poll/lib $(BIN)/pytest -q tests/contract -k thread-pool $(ARGS)
 
-# Each framer for FUZZ_SECONDS; `make -j6 fuzz` runs them side by side, and `make fuzz-MLLP` one.
-# gcc cannot give libFuzzer edge coverage, so it steers by the C code's comparisons, and by the
-# edges of the Python models.
+# Each framer and protocol for FUZZ_SECONDS; `make -j6 fuzz` runs them side by side, and
+# `make fuzz-MLLP` or `make fuzz-gt06` one. gcc cannot give libFuzzer edge coverage, so it steers by
+# the C code's comparisons, and by the edges of the Python code.
 FUZZ_SECONDS ?= 600
-FUZZED := framing lines delimited binary syslog
-.PHONY: fuzz
+FUZZED := $(basename $(wildcard fastcore/framers/*.pyx server/protocols/*.pyx))
+EXTENSION = $$($(BIN)/python -c "import sysconfig; print(sysconfig.get_config_var('EXT_SUFFIX'))")
+FRAMERS := Lines Delimited LengthField FixedSize MLLP Syslog
+PROTOCOLS := teltonika gt06 jt808 queclink h02 gps103 tk103 wialon ruptela hl7 astm syslog relp
+.PHONY: fuzz fuzz-scaling
 .PRECIOUS: $(VENV)/.extra-%
-fuzz: $(addprefix fuzz-,Lines Delimited LengthField FixedSize MLLP Syslog)
+fuzz: $(addprefix fuzz-,scaling $(FRAMERS) $(PROTOCOLS))
 
-fuzz-%: build/fuzz/.built $(VENV)/.extra-fuzz
+# FUZZ_SECONDS for all the protocols together, and without the sanitizer, which distorts times.
+fuzz-scaling: build $(VENV)/.extra-test
+	@$(BIN)/python tests/fuzz_scaling.py $(FUZZ_SECONDS) $(ARGS)
+
+fuzz-%: build/fuzz/.built $(VENV)/.extra-fuzz $(VENV)/.extra-test
 	@mkdir -p build/fuzz/$*
 	@PYTHONPATH=build/fuzz/lib PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0:quarantine_size_mb=32 \
 		LD_PRELOAD=$$($(BIN)/python -c "import atheris; print(atheris.path())")/asan_with_fuzzer.so \
-		$(BIN)/python tests/fuzz_framers.py $* -max_total_time=$(FUZZ_SECONDS) -max_len=512 \
+		$(BIN)/python tests/fuzz_$(if $(filter $*,$(FRAMERS)),framers,protocols).py $* \
+		-max_total_time=$(FUZZ_SECONDS) -max_len=$(if $(filter $*,$(FRAMERS)),512,2048) \
 		-use_value_profile=1 -artifact_prefix=build/fuzz/$*- build/fuzz/$* > build/fuzz/$*.log 2>&1 \
 		|| { tail -n 60 build/fuzz/$*.log; exit 1; }
 	@echo "$*: $$(tail -n 1 build/fuzz/$*.log)"
 
-# A copy of the package with only the framers compiled again. gcc also reports comparisons of
-# floats, for which libFuzzer has no hooks, so those get empty ones.
+# A copy of the package with only the framers and decoders compiled again. gcc also reports
+# comparisons of floats, for which libFuzzer has no hooks, so those get empty ones.
 build/fuzz/.built: $(VENV)/.built Makefile
 	rm -rf build/fuzz/lib && mkdir -p build/fuzz/lib && cp -RL .src/bucketwheel build/fuzz/lib
 	printf 'void __sanitizer_cov_trace_cmp%s() {}\n' f d | $(CC) -fPIC -xc -c - -o build/fuzz/hooks.o
 	for module in $(FUZZED); do \
 		$(CC) -fPIC -O1 -g1 -fsanitize=address -fsanitize-coverage=trace-cmp -c \
 			-I$$($(BIN)/python -c "import sysconfig; print(sysconfig.get_path('include'))") \
-			build/cython/.src/bucketwheel/fastcore/framers/$$module.c -o build/fuzz/module.o && \
-		$(CC) -shared build/fuzz/*.o -o build/fuzz/lib/bucketwheel/fastcore/framers/$$module.*.so \
+			-Ifastcore build/cython/.src/bucketwheel/$$module.c -o build/fuzz/module.o && \
+		$(CC) -shared build/fuzz/*.o -o build/fuzz/lib/bucketwheel/$$module$(EXTENSION) \
 		|| exit 1; done
 	@touch $@
 

@@ -4,31 +4,14 @@ An input picks the framer's options and where the stream is split; the rest of i
 It fails if AddressSanitizer objects, or the frames differ from the model's or between splits.
 """
 
-import contextlib
 import sys
-from array import array
 
 import atheris
 
 from bucketwheel import fastcore
 
 with atheris.instrument_imports(include=["support.framer_models"]):
-    from support.framer_models import check, draw_options, split_at
-
-
-def split_without_slack(framer, chunks):
-    """Drive split() on blocks of exactly the data's size, so that one byte too far is caught."""
-    data, frames = b"", []
-    with contextlib.suppress(fastcore.FramingError):
-        for chunk, eof in [*((chunk, False) for chunk in chunks), (b"", True)]:
-            data += chunk
-            used = None
-            while data and used != 0:
-                frame, used = framer.split(array("B", data)[:], eof)
-                data = data[used:]
-                if frame is not None:
-                    frames.append(frame)
-    return frames
+    from support.framer_models import check, draw_options, split_at, split_without_slack
 
 
 def fuzz(name, entropy):

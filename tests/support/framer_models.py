@@ -4,8 +4,10 @@ A model takes all the bytes up to a clean close, and yields the frames before th
 property tests and the fuzzer hold the real framers to them.
 """
 
+import contextlib
 import itertools
 import re
+from array import array
 
 from bucketwheel import fastcore
 from bucketwheel.fastcore import FrameStream, FramingError
@@ -137,6 +139,21 @@ def outcome(framer, chunks):
     except FramingError:
         return frames, "refused"
     return frames, stream.unfinished
+
+
+def split_without_slack(framer, chunks):
+    """Drive split() on blocks of exactly the data's size, so that one byte too far is caught."""
+    data, frames = b"", []
+    with contextlib.suppress(FramingError):
+        for chunk, eof in [*((chunk, False) for chunk in chunks), (b"", True)]:
+            data += chunk
+            used = None
+            while data and used != 0:
+                frame, used = framer.split(array("B", data)[:], eof)
+                data = data[used:]
+                if frame is not None:
+                    frames.append(frame)
+    return frames
 
 
 def check(name, options, chunks):
