@@ -7,16 +7,19 @@
 #include "poller.h"
 #include "sockets.h"
 
-/* Start to connect. Returns the socket, which is writable once it is connected, or -1. */
-static inline int bw_dial(int port) {
+/* Start to connect, from the address `source` unless that is 0. Returns the socket, which is
+   writable once it is connected, or -1. */
+static inline int bw_dial(int port, uint32_t source) {
     struct sockaddr_in address = {.sin_family = AF_INET, .sin_port = htons(port)};
     address.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
+    struct sockaddr_in local = {.sin_family = AF_INET, .sin_addr.s_addr = htonl(source)};
     int on = 1, fd = socket(AF_INET, SOCK_STREAM, 0);
     if (fd < 0)
         return -1;
     fcntl(fd, F_SETFL, O_NONBLOCK);
     setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
-    if (connect(fd, (struct sockaddr *)&address, sizeof address) && errno != EINPROGRESS) {
+    if ((source && bind(fd, (struct sockaddr *)&local, sizeof local)) ||
+        (connect(fd, (struct sockaddr *)&address, sizeof address) && errno != EINPROGRESS)) {
         int error = errno;
         close(fd);
         errno = error;

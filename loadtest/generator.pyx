@@ -7,7 +7,7 @@ A device that fails is counted once and stays closed, so a dead server cannot ma
 from cpython.exc cimport PyErr_CheckSignals
 from libc.errno cimport errno
 from libc.math cimport log
-from libc.stdint cimport int64_t, uint64_t
+from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libc.string cimport memcmp, memcpy, strerror, strlen
 from posix.unistd cimport close
 
@@ -28,7 +28,7 @@ from bucketwheel.clients.errors import quote
 
 
 cdef extern from "dialling.h" nogil:
-    int dial "bw_dial" (int port)
+    int dial "bw_dial" (int port, uint32_t source)
     int dial_error "bw_dial_error" (int fd)
     int wait_exactly "bw_wait_exactly" (Poller*, Event* events, int64_t nanoseconds)
     void timer_slack "bw_timer_slack" (long nanoseconds)
@@ -98,14 +98,16 @@ cdef class Device:
     cdef Cursor cursor
     cdef Watch watch
     cdef int fd
+    cdef uint32_t source  # The address that it connects from. With 0, the system chooses.
     cdef State state
     cdef Buffer input, output
     cdef Buffer requests  # Of Request, oldest first.
     cdef int64_t dialled_at, asked, replies
 
-    def __init__(self, Script script not None, Script login):
+    def __init__(self, Script script not None, Script login, uint32_t source=0):
         self.script = script
         self.login = login
+        self.source = source
         self.watch.owner = <void*>self
 
 
@@ -281,7 +283,7 @@ cdef class Generator:
 
     cdef void connect(self, Device device) noexcept nogil:
         device.dialled_at = now()
-        device.fd = dial(self.port)
+        device.fd = dial(self.port, device.source)
         if device.fd < 0:
             self.fail(device, CONNECT, strerror(errno))
             return

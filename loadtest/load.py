@@ -8,14 +8,19 @@ does, and each is timed from when it was due, so that a stall cannot hide the wa
 import math
 import re
 import ssl
+import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import partial
+from ipaddress import IPv4Address
+from statistics import fmean
+from typing import Self
 
 from bucketwheel.clients.descriptors import allow_connections
+from bucketwheel.clients.protocols.device import SimulatedDevice
 from bucketwheel.fastcore import Framer, FrameStream, Lines
 from bucketwheel.loadtest.generator import Device, Generator, Script
 from bucketwheel.loadtest.tls import TlsClient
@@ -24,6 +29,7 @@ DEVICE = re.compile(rb"\{device(?::(0\d\d?))?\}")
 BUSY_SHARE = 0.85  # Of a core. Past this the generator, not the server, may set the pace.
 MAX_SCRIPT_BYTES = 512 * 2**20
 FRAME_OVERHEAD_BYTES = 160
+SCRIPT_REPORTS = 4  # A simulated device goes round these, so no frame is the same as the last.
 
 
 class Check(Enum):
@@ -58,6 +64,7 @@ class Load:
     reconnect: bool = False  # A new connection for each request, which is timed with it.
     tls: ssl.SSLContext | None = None
     seed: int = 0
+    new_device: Callable[[int], SimulatedDevice] | None = None  # See speaking().
 
     def __post_init__(self) -> None:
         for name in "devices", "seconds", "timeout", "depth", "rate":
@@ -75,6 +82,13 @@ class Load:
                 "use fewer frames or devices, or leave out {device}"
             )
 
+    def speaking(self, new_device: Callable[[int], SimulatedDevice]) -> Self:
+        """This load, with its logins, frames and right replies taken from new_device(number)."""
+        first = new_device(0)
+        return replace(
+            self, new_device=new_device, framing=first.framing, login_framing=first.login_framing
+        )
+
     @property
     def differs_by_device(self) -> bool:
         return any(DEVICE.search(frame) for frame in self.frames)
@@ -90,6 +104,13 @@ class Latency:
     p99: float
     p999: float
     max: float
+
+    @classmethod
+    def of(cls, times: Sequence[float]) -> Self | None:
+        if not (times := sorted(times)):
+            return None
+        ranks = (int(share * (len(times) - 1)) for share in (0.5, 0.9, 0.99, 0.999, 1))
+        return cls(fmean(times), *(times[rank] for rank in ranks))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -151,10 +172,17 @@ def for_device(template: bytes, number: int) -> bytes:
     )
 
 
+def own_address(number: int) -> IPv4Address:
+    """A loopback address for one device, where the system has more than one."""
+    return IPv4Address("127.0.0.1") + (number if sys.platform == "linux" else 0)
+
+
 def new_generator(port: int, load: Load) -> Generator:
     return Generator(
         port,
-        _devices(load),
+        map(_scripted, map(load.new_device, range(load.devices)))
+        if load.new_device
+        else _devices(load),
         opening_framing=load.login_reply_framing or load.login_framing or load.framing,
         reply_framing=load.reply_framing or load.framing,
         greeting=load.greeting,
@@ -174,6 +202,20 @@ def _devices(load: Load) -> Iterator[Device]:
         if load.login is not None:
             login = _script([load.login], number, load.login_framing or load.framing, None)
         yield Device(shared or _script(load.frames, number, load.framing, load.expect), login)
+
+
+def _scripted(device: SimulatedDevice) -> Device:
+    pairs: list[tuple[bytes, bytes | None]] = []
+    for _ in range(SCRIPT_REPORTS):
+        for request, reply in device.confirmed_report().exchanges:
+            if reply is None:  # Such as ASTM's EOT. The generator awaits a reply to each write.
+                before, reply = pairs.pop()
+                request = before + request
+            pairs.append((request, reply))
+    # A login's reply may hold a token, so any will do. A refusal shows as a lost connection.
+    login = Script([(first.request, None)]) if (first := device.login()) else None
+    source = int(own_address(device.number)) if device.is_named_by_address else 0
+    return Device(Script(pairs), login, source)
 
 
 def _script(

@@ -1,7 +1,7 @@
 """What `bucketwheel locust` runs: of ten users, eight are steady, one bursts and one reconnects.
 
-They suit the collector, and any app that answers `HELLO <id>` and each later line with OK. Add a
-class's name to the command to run only that kind.
+They suit the collector, and any app that answers `HELLO <id>` and each later line with OK. With
+--protocol they speak a built-in protocol. Add a class's name to the command to run only that kind.
 """
 
 import ssl
@@ -13,6 +13,7 @@ from locust import events
 from locust.env import Environment
 
 from bucketwheel.clients import Commands, read_secret
+from bucketwheel.clients.protocols import DEVICES
 from bucketwheel.loadtest.patterns import BurstUser, SteadyUser, StormUser
 from bucketwheel.loadtest.users import LOCAL_SERVER, DeviceUser
 
@@ -42,10 +43,14 @@ def add_flags(parser: ArgumentParser) -> None:
     hidden: dict[str, Any] = {"metavar": "FILE", "include_in_web_ui": False}
     parser.add_argument("--tls-ca", help="Use TLS, and trust these authorities", **hidden)
     parser.add_argument("--device-secret-file", help="The collector's secret", **hidden)
+    parser.add_argument(  # Not on the page either: it is read once, at the start.
+        "--protocol", choices=DEVICES, help="Speak a built-in protocol", include_in_web_ui=False
+    )
 
 
 def apply_flags(environment: Environment, **_: object) -> None:
     flags: Any = environment.parsed_options
+    DeviceUser.protocol = flags.protocol
     try:  # locust would only log an error, and go on without TLS.
         if flags.tls_ca:
             DeviceUser.tls = ssl.create_default_context(cafile=flags.tls_ca)

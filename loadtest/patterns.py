@@ -1,6 +1,7 @@
 """locust users with a fleet's three kinds of traffic. Importing this imports locust.
 
-Each is abstract: subclass it, and give it your app's `reading()`, `framing` and `login()`.
+Each is abstract: subclass it, and give it your app's `reading()`, `framing` and `login()`,
+or else a built-in `protocol`.
 """
 
 import random
@@ -22,6 +23,13 @@ class ReportingUser(DeviceUser):
     def reading(self) -> bytes:
         return b"temperature=%.1f" % random.gauss(20, 3)
 
+    def send_readings(self, count: int, name: str) -> None:
+        if self.protocol:
+            for _ in range(count):
+                self.send_report(name=name)
+        else:
+            self.pipeline([self.reading() for _ in range(count)], name=name, expect=self.expect)
+
     def wait_time(self) -> float:
         return random.expovariate(1 / self.interval)
 
@@ -33,7 +41,7 @@ class SteadyUser(ReportingUser):
 
     @task
     def report(self) -> None:
-        self.request(self.reading(), name="reading", expect=self.expect)
+        self.send_readings(1, "reading")
 
 
 class BurstUser(ReportingUser):
@@ -46,8 +54,7 @@ class BurstUser(ReportingUser):
 
     @task
     def upload(self) -> None:
-        readings = [self.reading() for _ in range(self.burst_size)]
-        self.pipeline(readings, name="burst", expect=self.expect)
+        self.send_readings(self.burst_size, "burst")
 
 
 class StormUser(ReportingUser):
@@ -67,4 +74,4 @@ class StormUser(ReportingUser):
     @task
     def come_back(self) -> None:
         self.disconnect()
-        self.request(self.reading(), name="after reconnect", expect=self.expect)
+        self.send_readings(1, "after reconnect")

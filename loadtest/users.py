@@ -5,6 +5,7 @@ a lost connection or a reply that fails its check is a failure there, and is nev
 is retried: the user's next task connects and logs in again.
 """
 
+import secrets
 import ssl
 import time
 import uuid
@@ -17,7 +18,10 @@ from locust.env import Environment
 
 from bucketwheel.clients import Backoff, BlockingClient, ClientError, Commands, Login, device_token
 from bucketwheel.clients.errors import quote
-from bucketwheel.fastcore import Framer, Lines
+from bucketwheel.clients.options import Keywords
+from bucketwheel.clients.protocols import ProtocolName, device_class
+from bucketwheel.clients.protocols.device import SimulatedDevice
+from bucketwheel.fastcore import Framer, Lines, Raw
 
 LOCAL_SERVER = "tcp://127.0.0.1:7450"  # Where `bucketwheel serve` listens by default.
 NO_BACKOFF = Backoff(attempts=1, first=0)  # wait_time sets the pace, outside the measured time.
@@ -38,13 +42,14 @@ class DeviceUser(User):
     greeting: bool = False
     tls: ssl.SSLContext | None = None
     secret: bytes | None = None  # The collector's, from which the device makes its token.
+    protocol: ProtocolName | None = None  # A built-in one, which sets framing, login and commands.
 
     def __init__(self, environment: Environment) -> None:
         super().__init__(environment)
         # Random, since workers on other machines share no counter, and a repeated id would
         # disconnect its twin.
         self.device_id = f"locust-{uuid.uuid4().hex}"
-        if self.commands:
+        if self.commands or self.protocol:
             # locust has no hook for its pause between tasks, but this that says how long it is.
             vars(self)["wait_time"] = partial(self._spend_listening, self.wait_time)
 
@@ -58,18 +63,28 @@ class DeviceUser(User):
         return not reply.startswith(b"ERR")
 
     @cached_property
+    def device(self) -> SimulatedDevice:
+        """The simulated device of `protocol`."""
+        if self.protocol is None:
+            raise ValueError(f"{type(self).__name__} must set `protocol`")
+        udp = _parse_host(self.host)[0] == "udp"
+        kind = device_class(self.protocol, udp=udp)
+        # A tracker's id has room for few digits, so the prefix's are random too.
+        prefix = f"locust-{secrets.token_hex(2)}"
+        return kind(secrets.randbelow(10**11), prefix=prefix, udp=udp)
+
+    @cached_property
     def client(self) -> BlockingClient:
         """The device's client. Calls made on it directly are not counted."""
-        return BlockingClient(
-            *_parse_host(self.host),
-            login=self.login(),
-            commands=self.commands,
-            greeting=self.greeting,
-            framing=self.framing,
-            timeout=self.timeout,
-            tls=self.tls,
-            backoff=NO_BACKOFF,
-        )
+        scheme, host, port = _parse_host(self.host)
+        options: Keywords
+        if self.protocol:
+            options = self.device.client_options()
+        else:
+            options = {"login": self.login(), "commands": self.commands, "framing": self.framing}
+        options |= {"greeting": self.greeting, "timeout": self.timeout, "backoff": NO_BACKOFF}
+        options |= {"tls": self.tls, "udp": scheme == "udp"}
+        return BlockingClient(host, port, **options)
 
     def on_start(self) -> None:
         self.connect()
@@ -144,6 +159,22 @@ class DeviceUser(User):
         else:
             self._record(name, start)
 
+    def send_report(self, *, name: str = "report") -> None:
+        """Send the next reading of the protocol's device, and check every reply. One entry."""
+        if not self.connect():
+            return
+        start = time.perf_counter()
+        try:
+            for request, wanted in self.device.confirmed_report().exchanges:
+                if wanted is None:
+                    self.client.send(Raw(request), silent=True)
+                elif (reply := self.client.request(Raw(request))) != wanted:
+                    raise WrongReply(f"the server answered {quote(reply)}")
+        except (ClientError, WrongReply) as error:
+            self._record(name, start, error)
+        else:
+            self._record(name, start)
+
     def listen(self, seconds: float) -> None:
         """Pause for this long, answering commands if connected."""
         start = time.perf_counter()
@@ -170,7 +201,7 @@ class DeviceUser(User):
         # Not request.measure(), which counts a request cut short by the test's end as a success.
         seconds = (end or time.perf_counter()) - start
         self.environment.events.request.fire(
-            request_type="TCP",
+            request_type="UDP" if "udp://" in str(self.host).lower() else "TCP",
             name=name,
             start_time=time.time() - seconds,
             response_time=seconds * 1000,
@@ -180,12 +211,12 @@ class DeviceUser(User):
         )
 
 
-def _parse_host(host: str | None) -> tuple[str, int]:
+def _parse_host(host: str | None) -> tuple[str, str, int]:
     text = (host or "").strip()
     try:
         url = urlsplit(text if "://" in text else f"tcp://{text}")
-        if url.scheme == "tcp" and url.hostname and url.port and url.path in ("", "/"):
-            return url.hostname, url.port
+        if url.scheme in ("tcp", "udp") and url.hostname and url.port and url.path in ("", "/"):
+            return url.scheme, url.hostname, url.port
     except ValueError:
         pass
     raise ValueError(f"the host must look like tcp://127.0.0.1:7450, not {text!r}")

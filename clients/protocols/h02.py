@@ -5,21 +5,33 @@ import re
 from bucketwheel.clients.protocols.device import Exchange
 from bucketwheel.clients.protocols.route import Fix
 from bucketwheel.clients.protocols.tracker import Tracker, in_minutes
-from bucketwheel.fastcore import Delimited
+from bucketwheel.fastcore import Framer
 
 VALID, NORTH, EAST = 2, 4, 8
 NO_ALARMS, IGNITION = 0xFFFFFBFF, 1 << 10  # Alarms are active low.
 COMMAND = re.compile(rb"\*HQ,(\d+),\w+,\d{6}(?:,.*)?", re.DOTALL)
+POSITION_REPLY = re.compile(rb"(\*HQ,\d+,V4,V1),\d{14}")
+
+
+class Frames(Framer):
+    """Gives a frame without its `#`, and the reply to a position without its time."""
+
+    def split(self, data: bytearray, eof: bool) -> tuple[bytes | bytearray | None, int]:
+        if (end := data.find(b"#")) < 0:
+            return None, 0
+        reply = POSITION_REPLY.fullmatch(data, 0, end)
+        return reply[1] if reply else data[:end], end + 1
 
 
 class H02(Tracker):
-    framing = Delimited(b"#")
+    framing = Frames()
     has_udp = True
     id_digits = 10
 
     def position(self, fix: Fix) -> Exchange:
         if self.number % 2:
-            return Exchange(f"*HQ,{self.id},V1,{_text(fix)}#".encode())
+            text, reply = f"*HQ,{self.id},V1,{_text(fix)}#", f"*HQ,{self.id},V4,V1"
+            return Exchange(text.encode(), reply.encode())
         latitude, _, longitude, _ = (each.replace(".", "") for each in in_minutes(fix))
         flags = VALID | NORTH * (fix.latitude >= 0) | EAST * (fix.longitude >= 0)
         digits = (

@@ -4,10 +4,11 @@ from fastcrc import crc16
 
 from bucketwheel.clients.protocols.device import Exchange
 from bucketwheel.clients.protocols.route import Fix
-from bucketwheel.clients.protocols.tracker import Tracker, i32, io_groups, u8, u16, u32
+from bucketwheel.clients.protocols.tracker import Tracker, i32, io_groups, result_of, u8, u16, u32
 from bucketwheel.fastcore import LengthField
 
 RECORDS, EXTENDED_RECORDS, RECORDS_REPLY = 1, 68, 100
+ANSWER, COMMAND = 7, 108
 TIMER = 7  # The id of the event that causes each record.
 
 
@@ -15,7 +16,7 @@ class Ruptela(Tracker):
     framing = LengthField(size=2, trailer=2)
 
     def position(self, fix: Fix) -> Exchange:
-        state = {5: u8(fix.ignition), 29: u16(fix.supply * 1000), 30: u16(fix.battery * 1000)}
+        state = {251: u8(fix.ignition), 29: u16(fix.supply * 1000), 30: u16(fix.battery * 1000)}
         distance = {65: u32(fix.odometer)}
         if self.number % 2:
             command, records = RECORDS, [_record(fix, b"", state | distance)]
@@ -24,6 +25,12 @@ class Ruptela(Tracker):
             records = [_record(fix, b"\x10", state), _record(fix, b"\x11", distance)]
         payload = u8(0) + u8(len(records)) + b"".join(records)  # No more are waiting.
         return Exchange(self._frame(command, payload), _checked(bytes([RECORDS_REPLY, 1])))
+
+    def is_command(self, frame: bytes) -> bool:
+        return frame == _checked(u8(COMMAND) + frame[3:-2])
+
+    def answer(self, command: bytes) -> bytes:
+        return self._frame(ANSWER, result_of(command[3:-2]))
 
     def _frame(self, command: int, payload: bytes) -> bytes:
         return _checked(int(self.id).to_bytes(8) + u8(command) + payload)

@@ -1,8 +1,10 @@
 """A TK103 tracker, whose positions have fixed widths or commas."""
 
+from datetime import UTC, datetime
+
 from bucketwheel.clients.protocols.device import Exchange
 from bucketwheel.clients.protocols.route import Fix
-from bucketwheel.clients.protocols.tracker import Tracker, in_minutes
+from bucketwheel.clients.protocols.tracker import Tracker, in_minutes, result_of
 from bucketwheel.fastcore import Delimited
 
 
@@ -27,3 +29,10 @@ class Tk103(Tracker):
 
     def heartbeat(self) -> Exchange:
         return Exchange(f"({self.id}BP00HSO)".encode(), f"({self.id}AP01HSO".encode())
+
+    def is_command(self, frame: bytes) -> bool:
+        return frame.startswith(f"({self.id}".encode()) and frame != self.heartbeat().reply
+
+    def answer(self, command: bytes) -> bytes:
+        text = result_of(command[1 + len(self.id) :])
+        return f"({self.id},ZC03,{datetime.now(UTC):%d%m%y,%H%M%S},".encode() + text + b")"

@@ -1,4 +1,4 @@
-"""One round of echoes from the native generator, timed from the first request to the last reply.
+"""One round from the native generator, timed from the first request to the last reply.
 
 Some servers answer all their connections in one wave, a second apart at 10,000 connections. A
 window cut from a steady load would hold one wave too few or too many, so a round starts and ends
@@ -19,26 +19,31 @@ PATIENCE_SECONDS = 30
 
 
 def measure_round(server: Launched, trial: Trial, tls: ssl.SSLContext | None = None) -> Round:
-    with closing(new_generator(server.port, _load(trial, tls))) as generator, ExitStack() as stack:
+    return measure_load(server, _load(trial, tls), with_hog=trial.handler == "hog")[1]
+
+
+def measure_load(server: Launched, load: Load, *, with_hog: bool = False) -> tuple[int, Round]:
+    """Also returns the count of right replies."""
+    with closing(new_generator(server.port, load)) as generator, ExitStack() as stack:
         generator.join(PATIENCE_SECONDS)
         hog = None
-        if trial.handler == "hog":
+        if with_hog:
             hog = stack.enter_context(closing(Hog(server.port)))
         with server.measuring():
             start, cpu_start = time.perf_counter(), time.thread_time()
             generator.measure()
             generator.start()
-            generator.run(trial.seconds)
+            generator.run(load.seconds)
             generator.finish(PATIENCE_SECONDS)
             seconds, cpu_seconds = time.perf_counter() - start, time.thread_time() - cpu_start
 
     errors = generator.errors() | ({"hog": 1} if hog and not hog.was_answered else {})
     in_time = generator.replies_by_device()
-    in_flight = trial.connections * trial.depth
+    in_flight = load.devices * load.depth
     # The generator checks the last replies but does not count them. With no error, all came.
     replies = sum(in_time) + (0 if errors else in_flight)
     _, p99 = generator.latency([0.99]) or (0, 0)
-    return Round(
+    return replies, Round(
         rate=round(replies / seconds),
         p99=round(p99, 7),
         cpu_per_reply=round(server.usage.cpu_seconds / max(replies, 1), 9),
@@ -52,6 +57,7 @@ def measure_round(server: Launched, trial: Trial, tls: ssl.SSLContext | None = N
 def _load(trial: Trial, tls: ssl.SSLContext | None) -> Load:
     return Load(
         devices=trial.connections,
+        seconds=trial.seconds,
         # Lines that differ, so that a reply out of order or to the wrong connection shows.
         frames=[b"meter-{device} reading=%d" % reading for reading in range(3)],
         expect=ECHO,

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from bucketwheel.loadtest.benchmarks import queues
+from bucketwheel.loadtest.benchmarks import ingest, queues
 from bucketwheel.loadtest.benchmarks.contenders import NO_GIL, PEERS, POOL
 from bucketwheel.loadtest.benchmarks.results import Column, Footprint, Results
 from bucketwheel.loadtest.benchmarks.tables import figure
@@ -21,6 +21,8 @@ def losses(results: Results) -> Iterator[str]:
             yield from _of_the_table(section.columns)
         elif name == "memory":
             yield from _in_footprint(section.footprints)
+        elif name == "ingest":
+            yield from _in_ingest(section.columns)
         else:
             for title, column in section.columns.items():
                 for suffix in "", NO_GIL:
@@ -51,6 +53,13 @@ def _under_load(title: str, column: Column, suffix: str) -> Iterator[str]:
         found.append(f"{best} has {tails[best] / ours.median('p99'):.0%} of the p99")
     if found:
         yield f"**{title}{suffix}**: {'; '.join(found)}."
+
+
+def _in_ingest(columns: Mapping[str, Column]) -> Iterator[str]:
+    for title, column in columns.items():
+        ours, theirs = column[ingest.OURS].median(), column[ingest.PEER].median()
+        if theirs > ours > 0:
+            yield f"**{title}**: the asyncio gateway is {theirs / ours:.2f} times as fast."
 
 
 def _in_footprint(footprints: Mapping[str, Footprint]) -> Iterator[str]:

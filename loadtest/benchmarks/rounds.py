@@ -68,9 +68,9 @@ def run_trial(trial: Trial, pace: Pace, folder: Path) -> Column:
 
 
 @contextmanager
-def started(command: list[str]) -> Iterator[Launched]:
+def started(command: list[str], ready: str | None = None) -> Iterator[Launched]:
     """A server that no BUCKETWHEEL_* variable reaches, and that is given no time to drain."""
-    with launch(command, env=clean_environment()) as server:
+    with launch(command, env=clean_environment(), ready=ready) as server:
         try:
             goes_quiet(server)  # Listening need not be the last step of starting.
             yield server
@@ -102,14 +102,19 @@ def take_turn(
     cell.rounds.append(measured)
 
 
-def cpu_share(server: Launched, seconds: float) -> float:
-    """Wait, and return the share of a core that it used. psutil's ticks are too coarse for this."""
+def cpu_seconds(server: Launched) -> float:
+    """What it has used so far. psutil's ticks are too coarse for a short measurement."""
     clock = ctypes.c_int()
     if error := ctypes.CDLL(None).clock_getcpuclockid(server.process.pid, ctypes.byref(clock)):
         raise OSError(error, os.strerror(error))
-    before = time.clock_gettime(clock.value)
+    return time.clock_gettime(clock.value)
+
+
+def cpu_share(server: Launched, seconds: float) -> float:
+    """Wait, and return the share of a core that it used."""
+    before = cpu_seconds(server)
     time.sleep(seconds)
-    return (time.clock_gettime(clock.value) - before) / seconds
+    return (cpu_seconds(server) - before) / seconds
 
 
 def goes_quiet(server: Launched) -> bool:

@@ -42,6 +42,22 @@ def grid(corner: str, columns: Mapping[str, Column], show: Callable[[Cell], str]
     return _table([corner, *columns], rows)
 
 
+def with_ratio(corner: str, columns: Mapping[str, Column], of: str, ours: str, peer: str) -> str:
+    """A grid of `rate` or `cpu_per_reply`, with a last row for our median over the peer's."""
+    ratios = [_ratio(column[ours], column[peer], of) for column in columns.values()]
+    above = grid(corner, columns, rate if of == "rate" else cpu)
+    return f"{above}\n| **Ratio** | {' | '.join(f'**{each}**' for each in ratios)} |"
+
+
+def costs(column: Column, baseline: str) -> str:
+    rows = [
+        [label, cpu(cell), _ratio(cell, column[baseline], "cpu_per_reply"), rate(cell)]
+        for label, cell in column.items()
+    ]
+    heads = ["Protocol", "CPU for each reading, µs", f"Times {baseline}'s", "Readings a second"]
+    return _table(heads, rows)
+
+
 def labels(columns: Mapping[str, Column]) -> list[str]:
     return list(dict.fromkeys(label for column in columns.values() for label in column))
 
@@ -68,6 +84,10 @@ def faults(columns: Mapping[str, Column]) -> str:
         for label, cell in column.items()
         if cell.faults
     )
+
+
+def _ratio(cell: Cell, other: Cell, of: str) -> str:
+    return f"{cell.median(of) / other.median(of):.2f}" if other.median(of) else ""
 
 
 def _table(heads: list[str], rows: Iterable[list[str]]) -> str:

@@ -22,12 +22,14 @@ from bucketwheel.clients.cli import BAD_USAGE, FAILED
 from bucketwheel.clients.descriptors import allow_connections
 from bucketwheel.clients.errors import quote
 from bucketwheel.clients.flag_types import Count, Switch, Time
-from bucketwheel.loadtest.compare.drivers import Driver, Locust, Native
+from bucketwheel.clients.protocols import DEVICES, ProtocolName
+from bucketwheel.loadtest.compare.drivers import Driver, Locust, Native, OneWay
 from bucketwheel.loadtest.compare.frames import after_login, fitted, parse, read
 from bucketwheel.loadtest.compare.recommendation import judge
 from bucketwheel.loadtest.compare.report import Report
 from bucketwheel.loadtest.compare.results import CannotCompare
 from bucketwheel.loadtest.compare.rounds import Announce, hold, preflighted
+from bucketwheel.loadtest.compare.stage import BuiltIn
 from bucketwheel.loadtest.launch import LaunchError
 from bucketwheel.loadtest.load import DEVICE, Load, for_device
 from bucketwheel.server.app import App
@@ -48,6 +50,7 @@ def compare(
     app: str | None = None,
     /,
     *,
+    protocol: ProtocolName | None = None,
     send: Text = None,
     frames: File = None,
     login: Text = None,
@@ -69,6 +72,8 @@ def compare(
     ----------
     app
         `MODULE:APP` or `FILE.py[:APP]`, whose handlers really run. Without it, the collector.
+    protocol
+        Simulate this built-in protocol's devices. Without APP, run its built-in app.
     send
         The frame that each device sends, again and again. `{device}` becomes its number.
     frames
@@ -103,7 +108,7 @@ def compare(
             devices=devices, seconds=seconds, rounds=rounds, threads=threads, timeout=timeout
         )
         allow_connections(devices)
-        _check_sources(locustfile, send=send, frames=frames, login=login, expect=expect)
+        _check_sources(locustfile, protocol, send=send, frames=frames, login=login, expect=expect)
         _check_outputs(json, html, inputs=[frames, locustfile, Path(app) if app else None])
         templates = read(frames, is_hex=hex) if frames else [COLLECTOR_FRAME]
         sent, first, reply = (
@@ -128,14 +133,19 @@ def compare(
         driver: Driver
         if locustfile:
             driver, described = Locust(locustfile, devices, seconds), f"the users of {locustfile}"
+        elif protocol:
+            kind = DEVICES[protocol]
+            driver = (Native if kind.is_answered else OneWay)(load.speaking(kind))
+            described = f"each speaks {protocol}"
         else:
             driver = Native(preflighted(app, _fitted_to(app, load)))
             what = f"the frames of {frames}" if frames else quote(load.frames[0])
             described = f"each sends {what} and waits for each reply"
-        _say(f"Comparing {app or 'the collector'} with {counted(devices, 'device')}: {described}.")
+        name = app or protocol or "the collector"
+        _say(f"Comparing {name} with {counted(devices, 'device')}: {described}.")
         with _progress() as announce:
             contenders = hold(
-                app,
+                BuiltIn(protocol) if protocol and not app else app,
                 driver,
                 rounds=rounds,
                 threads=threads,
@@ -143,7 +153,7 @@ def compare(
                 announce=announce,
             )
         report = Report(
-            app=app or "the collector",
+            app=name,
             load=described,
             devices=devices,
             seconds=seconds,
@@ -170,10 +180,12 @@ def _check_numbers(**numbers: float | None) -> None:
             raise CannotCompare(f"--{flag} must be a number above 0, not {value}.")
 
 
-def _check_sources(locustfile: Path | None, **others: object) -> None:
+def _check_sources(locustfile: Path | None, protocol: str | None, **others: object) -> None:
     given = [f"--{flag}" for flag, value in others.items() if value is not None]
     if {"--send", "--frames"} <= set(given):
         raise CannotCompare("Give either --send or --frames.")
+    if protocol and given:
+        raise CannotCompare(f"--protocol decides what is sent, so leave out {given[0]}.")
     if locustfile is None:
         return
     if given:

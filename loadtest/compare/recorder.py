@@ -10,7 +10,6 @@ from argparse import ArgumentParser
 from array import array
 from collections import Counter
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 import msgspec
@@ -60,12 +59,10 @@ class Recorder:
         start, cpu_start = time.perf_counter(), time.process_time()
         time.sleep(self._flags.record_seconds)
         seconds, cpu_seconds = time.perf_counter() - start, time.process_time() - cpu_start
-        times = sorted(self._times)
-        ranks = (int(share * (len(times) - 1)) for share in (0.5, 0.9, 0.99, 0.999, 1))
         result = Result(
             seconds=seconds,
-            replies=len(times),
-            latency=Latency(fmean(times), *(times[rank] for rank in ranks)) if times else None,
+            replies=len(self._times),
+            latency=Latency.of(self._times),
             errors=dict(self._errors),
             first_error=self._first_error,
             starved=0,

@@ -10,7 +10,7 @@ from bucketwheel.loadtest.compare.drivers import Driver
 from bucketwheel.loadtest.compare.preflight import AppFailed, preflight
 from bucketwheel.loadtest.compare.recommendation import DEFAULT
 from bucketwheel.loadtest.compare.results import Contender
-from bucketwheel.loadtest.compare.stage import serving
+from bucketwheel.loadtest.compare.stage import Served, serving
 from bucketwheel.loadtest.load import Load
 from bucketwheel.paradigms.names import PARADIGMS
 from bucketwheel.server.cli.figures import counted, rate
@@ -33,7 +33,7 @@ def preflighted(app: str | None, load: Load) -> Load:
 
 
 def hold(
-    app: str | None,
+    app: Served,
     driver: Driver,
     *,
     rounds: int,

@@ -7,7 +7,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from bucketwheel.clients.admin import AdminClient, AdminError
 from bucketwheel.loadtest.compare.results import Contender, Trial
@@ -19,11 +19,23 @@ FEW_REPLIES = 5  # For each device: one more or less would move the rate by a fi
 NEAR_LIMIT = 0.9  # Sampling seldom catches short-lived threads at their very peak.
 
 
+@dataclass(frozen=True)
+class BuiltIn:
+    protocol: str
+
+
+Served = str | BuiltIn | None  # The user's app, a built-in protocol's, or the collector.
+
+
 @contextmanager
-def serving(app: str | None, contender: Contender) -> Iterator[Launched]:
+def serving(app: Served, contender: Contender) -> Iterator[Launched]:
     # With -P, a file of the user's named like a library does not shadow it.
-    command = [sys.executable, "-P", "-m", "bucketwheel", "serve", *([app] if app else [])]
-    command += ["--port", "{port}", "--data-dir", "{scratch}", *contender.flags.split()]
+    command = [sys.executable, "-P", "-m", "bucketwheel", "serve"]
+    if isinstance(app, BuiltIn):
+        command += ["--listen", f"{app.protocol}={{port}}"]
+    else:
+        command += [*([app] if app else []), "--port", "{port}"]
+    command += ["--data-dir", "{scratch}", *contender.flags.split()]
     with launch(command, env=clean_environment(), timeout=START_SECONDS) as server:
         server.wait_for(lambda: _has_started(server), START_SECONDS)
         yield server

@@ -141,3 +141,27 @@ def test_latency_quantiles_are_within_one_percent():
     for milliseconds in range(1, 1001):
         tally.add_ok(milliseconds / 1000)
     assert [tally.latency(q) for q in (0.5, 0.99, 1)] == pytest.approx([0.5, 0.99, 1], rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"udp": True}, "--udp needs a --protocol"),
+        ({"udp": True, "protocol": "gt06"}, "gt06 does not run over UDP"),
+        ({"udp": True, "protocol": "h02", "tls": True}, "TLS"),
+        ({"protocol": "h02", "device_secret_file": "secret"}, "h02 has no tokens"),
+    ],
+)
+def test_flags_that_do_not_suit_the_protocol_are_refused(capsys, options, cause):
+    with refusing_port() as port:
+        assert cause in failure(capsys, status=2, port=port, **options)
+
+
+def test_a_protocols_wrong_reply_fails_the_run(capsys):
+    def script(peer):
+        for line in peer:
+            peer.write(b"#AL#1\r" if line.startswith(b"#L#") else b"#AD#16\r")
+
+    with MockServer(script) as server:
+        line = failure(capsys, port=server.port, protocol="wialon", devices=1)
+    assert "got '#AD#16' in place of '#AD#1'" in line

@@ -15,6 +15,7 @@ from bucketwheel.clients import ClientError
 from bucketwheel.clients.admin import AdminClient
 from bucketwheel.server import MLLP, App, Server
 from bucketwheel.server.collector import collector
+from bucketwheel.server.protocols import teltonika
 from support.certificates import write_authority, write_server_files
 from support.collector import converse, stored
 from support.pages import PAGES, blocks
@@ -100,6 +101,12 @@ def sends_a_reading(code, folder):
     with collecting() as server:
         execute(code.replace("7450", str(server.port)))
     assert stored("bucketwheel-data")[0][1] == "21.5"
+
+
+@checks("clients.md: Simulated devices")
+def reports_a_position(code, folder):
+    with Server(teltonika.app(), data_dir=folder, port=0) as server:
+        execute(code.replace("5027", str(server.port)))
 
 
 @checks("clients.md: Commands")
