@@ -14,7 +14,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 
 from bucketwheel.loadtest.benchmarks import rsyslog
@@ -72,7 +72,7 @@ def measure_syslog(pace: Pace) -> dict[str, Column]:
     if rsyslog.rsyslogd("imptcp", "ompgsql") is None:
         raise LaunchError(f"{rsyslog.MISSING}. On Debian, run {rsyslog.INSTALL}")
     with Postgres() as postgres:
-        receivers = {
+        receivers: dict[str, Callable[[], AbstractContextManager[Receiver]]] = {
             "Bucketwheel, PostgreSQL": partial(_bucketwheel, postgres),
             "rsyslog, PostgreSQL": partial(_rsyslog_to_postgres, postgres),
             "rsyslog, a plain file": _rsyslog_to_file,

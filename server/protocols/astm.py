@@ -6,25 +6,21 @@ STX 2 L|1|N CR ETX checksum CR LF   ->  ACK, once the whole message is stored
 EOT                                 ->  no reply
 """
 
-import re
 import time
 from datetime import tzinfo
-from itertools import pairwise
+from functools import partial
 
 from bucketwheel.server import App, CloseReason, Device, Reading
 from bucketwheel.server.protocols import lab
 from bucketwheel.server.protocols.admission import Admit
 from bucketwheel.server.protocols.astm_framer import AstmFramer
+from bucketwheel.server.protocols.astm_transfers import Transfer, split_messages, text_of
 from bucketwheel.server.protocols.base import Damaged, OnReading, ProtocolApp, time_zone
 from bucketwheel.server.protocols.fields import unknown
 from bucketwheel.server.protocols.lab_records import read_astm
 
 FRAMING = AstmFramer()
-ENQ, ACK, NAK, EOT, ETX = b"\x05", b"\x06", b"\x15", b"\x04", b"\x03"
-FRAME = re.compile(rb"\x02([0-9](.*)([\x03\x17]))([0-9A-Fa-f]{2})\r?\n", re.DOTALL)
-# These two start with the CR before the record, since `re` finds a literal many times faster.
-HEADER_RECORD = re.compile(rb"\r\n?+(?=[Hh]%b{4})" % lab.MARK)
-LAST_RECORD = re.compile(rb"\r\n?[Ll](?:%b[^\r]*+)?(?=\r)" % lab.MARK)
+ENQ, ACK, NAK, EOT = b"\x05", b"\x06", b"\x15", b"\x04"
 
 MAX_MESSAGE_BYTES = 4 << 20  # A longer one is stored in pieces.
 SILENCE_SECONDS = 30  # After this long, E1381 takes a transfer to have been given up.
@@ -43,46 +39,15 @@ def decode(
     return readings_of(text, device, zone, charset)
 
 
-def text_of(frame: bytes) -> bytes:
-    if not (found := FRAME.fullmatch(frame)):
-        raise Damaged("it is not STX, a digit, text, ETX or ETB, a checksum and CR LF")
-    summed, text, end, checksum = found.groups()
-    if sum(summed) % 256 != int(checksum, 16):
-        raise Damaged("its checksum is wrong")
-    is_ended = end != ETX or text.endswith((b"\r", b"\r\n"))
-    return text if is_ended else text + b"\r"  # ETX ends a record too.
-
-
 def readings_of(
     text: bytes, device: str, zone: tzinfo | None, charset: str | None
 ) -> list[Reading]:
-    """A message starts at each H record."""
-    starts = [each.end() - 1 for each in HEADER_RECORD.finditer(b"\r" + text)]
-    starts.append(len(text))
-    headless = text[: starts[0]]
+    headless, *messages = split_messages(text)
     readings = [unknown(device, headless, "astm")] if headless.strip() else []
-    for start, end in pairwise(starts):
-        message = text[start:end]
-        kind, sent, data = read_astm(lab.without_nul(lab.decoded(message, charset)[0]), zone)
+    for message in messages:
+        kind, sent, data = read_astm(lab.decoded(message, charset)[0], zone)
         readings.append(Reading(device, message, "astm", kind, sent, None, None, data))
     return readings
-
-
-class Transfer:
-    """What one connection has sent since its ENQ."""
-
-    def __init__(self) -> None:
-        self.text = bytearray()  # Acknowledged, and not yet stored.
-        self.last_frame = b""
-        self.heard_at = 0.0
-
-    def complete_bytes(self, more: bytes) -> int:
-        """With `more` added, how much of the text would end in an L record."""
-        if b"\r" not in more:  # So that a record in many frames is searched only once.
-            return 0
-        start = self.text.rfind(b"\r") + 1
-        ends = [each.end() for each in LAST_RECORD.finditer(b"\r" + self.text[start:] + more)]
-        return start + ends[-1] if ends else 0
 
 
 def app(
@@ -98,47 +63,38 @@ def app(
     app = ProtocolApp("astm", FRAMING, admit, on_reading)
     app.identify(lambda connection, frame: app.sender(connection))
 
-    def store(device: Device, text: bytes | bytearray) -> None:
-        app.store(device, readings_of(bytes(text), device.id, senders_zone, charset))
+    def store(device: Device, text: bytes) -> None:
+        app.store(device, readings_of(text, device.id, senders_zone, charset))
 
     def give_up(device: Device, transfers: list[Transfer]) -> None:
         """Their frames were acknowledged, and an analyser need not send them again."""
         for transfer in transfers:
-            store(device, transfer.text)
-        for transfer in transfers:
-            transfer.text.clear()
-            device.state[UNFINISHED].remove(transfer)
+            store(device, bytes(transfer.text))
+        for transfer in transfers:  # Only now, since on_reading may raise Retry.
+            transfer.start_again()
+            device.state[UNFINISHED].discard(transfer)
 
-    # A transfer changes only after store() has returned: on_reading may raise Retry, and the frame
-    # must not then pass for a repeat.
     @app.message
     def receive(device: Device, frame: bytes) -> bytes | None:
-        state, now = device.connection.state, time.monotonic()
-        transfer = state.get(TRANSFER) or state.setdefault(TRANSFER, Transfer())
-        unfinished = device.state.setdefault(UNFINISHED, set())
+        state = device.connection.state
+        transfer = state.get(TRANSFER) or state.setdefault(TRANSFER, Transfer(MAX_MESSAGE_BYTES))
         if frame in (ENQ, EOT):
-            # The silent ones include those of closed connections, while another stays open.
-            silent = (x for x in unfinished if x is transfer or now - x.heard_at > SILENCE_SECONDS)
-            give_up(device, list(silent))
-            transfer.last_frame = b""
+            if unfinished := device.state.get(UNFINISHED):
+                # The silent ones include those of closed connections, while another stays open.
+                limit = time.monotonic() - SILENCE_SECONDS
+                give_up(device, [x for x in unfinished if x is transfer or x.heard_at < limit])
+            transfer.start_again()
             return ACK if frame == ENQ else None
-        if frame == transfer.last_frame:  # Not by its digit, which some analysers use twice.
-            return ACK
+        had_text = bool(transfer.text)
         try:
-            more = text_of(frame)
+            transfer.add(frame, partial(store, device))
         except Damaged as damage:
             device.discard(frame, str(damage))
             return NAK
-        size = len(transfer.text) + len(more)
-        if complete := size if size > MAX_MESSAGE_BYTES else transfer.complete_bytes(more):
-            store(device, (transfer.text + more)[:complete])
-        transfer.text += more
-        del transfer.text[:complete]
-        transfer.last_frame, transfer.heard_at = frame, now
-        if transfer.text:
-            unfinished.add(transfer)
-        else:
-            unfinished.discard(transfer)
+        if transfer.text and not had_text:
+            device.state.setdefault(UNFINISHED, set()).add(transfer)
+        elif had_text and not transfer.text:
+            device.state.get(UNFINISHED, set()).discard(transfer)
         return ACK
 
     @app.disconnect

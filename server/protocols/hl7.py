@@ -162,8 +162,8 @@ def app(
     @app.message
     def receive(device: Device, frame: bytes) -> bytes | None:
         parts = parts_of(frame, charset)
-        admitted = [part for part in parts if is_admitted(device, part)]
-        refused = set(parts).difference(admitted) if len(admitted) < len(parts) else ()
+        refused = {part for part in parts if not is_admitted(device, part)}
+        admitted = [part for part in parts if part not in refused] if refused else parts
         app.store_once(device, frame, readings_of(admitted, device.id, senders_zone))
         return answer(
             parts,

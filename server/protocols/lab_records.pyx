@@ -6,7 +6,7 @@ fields that are kept become strings. It must hold no NUL.
 
 cimport cython
 
-from bucketwheel.server.protocols.lab import seconds
+from bucketwheel.server.protocols.lab cimport seconds
 
 cdef enum:
     LAST_FIELD = 14
