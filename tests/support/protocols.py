@@ -2,7 +2,8 @@
 
 import json
 import sqlite3
-from contextlib import closing
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from bucketwheel.server import Listener, Reading
@@ -54,6 +55,13 @@ class Gateway(Harness):
         return job["partitions"][0]
 
 
+@contextmanager
+def commanding(gateway, device, text):
+    """Run the job `command` while the block plays the device. Yields its partition's future."""
+    with ThreadPoolExecutor(1) as pool:
+        yield pool.submit(gateway.command, device, text)
+
+
 def frames_however_split(framer, data):
     """The frames up to a clean close. Asserts that no split of the bytes changes them."""
     whole = outcome(framer, [data])
@@ -73,3 +81,13 @@ def mutations(samples, count, random):
             patch = random.choice([random.randbytes(1), b"\0", b"\xff", b"", spliced])
             data[start : start + random.choice([0, 1, 1, 1, len(patch), len(data)])] = patch
         yield bytes(data)
+
+
+def crc16(data, polynomial, start=0):
+    """A reflected CRC, bit by bit, to check the library's against."""
+    crc = start
+    for byte in data:
+        crc ^= byte
+        for _ in range(8):
+            crc = crc >> 1 ^ (polynomial if crc & 1 else 0)
+    return crc ^ start

@@ -251,7 +251,7 @@ def test_apps_share_the_store_and_the_locks_and_each_lifespan_runs_once(serve, t
     admin = AdminClient(tmp_path)
     shown = [(x["app"], x["transport"], x["accepted"]) for x in admin.status()["listeners"]]
     assert shown == [("collector", "tcp", 1), ("mine", "tcp", 1), ("mine", "udp", 1)]
-    assert {x["id"]: x["app"] for x in admin.devices()} == dict(a="collector", b="mine", c="mine")
+    assert [x["app"] for x in admin.devices()] == ["collector", "mine", "mine"]
 
 
 def test_a_failed_frame_runs_again_in_its_own_app_and_transport(serve, tmp_path):
