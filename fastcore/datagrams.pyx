@@ -153,7 +153,7 @@ cdef class SenderInbound(Inbound):
             buffer_clear(&self.input)
         elif self.input.size:
             buffer_consume(&self.input, self.cut_frames(self.input.data, self.input.size))
-        self.set_paused(self.input.size)
+        self.set_paused(self.input.size != 0)
         if self.paused and self.status.pending:
             self.outbound.call_reader_when(self.status.pending // 2)
         elif self.paused or has_more:

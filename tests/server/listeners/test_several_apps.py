@@ -269,7 +269,7 @@ def test_a_failed_frame_runs_again_in_its_own_app_and_transport(serve, tmp_path)
     admin = AdminClient(tmp_path)
     eventually(lambda: admin.status()["failed_frames"] == 1)
     is_broken = False
-    admin.request("POST", "/failed/retry", {})
+    admin.request("POST", "/failed/retry", {"after": 0})
     assert seen == [("second", "udp", server.server.ports[1])]
 
 
