@@ -23,7 +23,11 @@ Database = psycopg.Connection[tuple[Any, ...]]
 SCHEMA_VERSION = 1
 SCHEMA_LOCK = 0x6275636B_00000001  # Advisory locks. The first half spells "buck".
 EXPIRY_LOCK = 0x6275636B  # Its second half is the table's oid.
-REFUSALS_OF_DATA = ("22", "23")  # SQLSTATE classes: a bad value, and a broken constraint.
+# SQLSTATEs: a bad value, a broken constraint, a value that is too large, and one nested too deeply.
+REFUSALS_OF_DATA = ("22", "23", "54000", "54001")
+# These files of PostgreSQL's raise 54000 for any row at all: when it has run out of transaction
+# ids or multixacts, or when a table has reached its largest size. The messages may be translated.
+SOURCES_OF_OUTAGES = ("varsup.c", "multixact.c", "md.c")
 DELETED_AT_ONCE = 5000
 EPOCH = 946_684_800  # PostgreSQL counts from the year 2000.
 
@@ -133,10 +137,16 @@ def refusals_as_bad_records() -> Iterator[None]:
     except UnicodeEncodeError as error:
         raise BadRecord(str(error)) from None
     except psycopg.Error as error:
-        # psycopg itself raises DataError, with no SQLSTATE, for a NUL in text.
-        if isinstance(error, psycopg.DataError) or (error.sqlstate or "")[:2] in REFUSALS_OF_DATA:
+        if _blames_the_data(error):
             raise BadRecord(_cause(error)) from None
         raise
+
+
+def _blames_the_data(error: psycopg.Error) -> bool:
+    if error.sqlstate is None:  # psycopg itself raises DataError for a NUL in text.
+        return isinstance(error, psycopg.DataError)
+    is_outage = error.diag.source_file in SOURCES_OF_OUTAGES
+    return error.sqlstate.startswith(REFUSALS_OF_DATA) and not is_outage
 
 
 def copy_readings(

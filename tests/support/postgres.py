@@ -110,6 +110,16 @@ class Postgres:
         self._process.kill()
         self._process.wait(PATIENCE)
 
+    def use_up_transaction_ids(self):
+        """It then refuses every write, to avoid a wraparound."""
+        query(self.url, "CREATE TABLE unreadable (a integer)")
+        [(file,)] = query(self.url, "SELECT pg_relation_filepath('unreadable')")
+        self._process.send_signal(signal.SIGINT)
+        self._process.wait(PATIENCE)
+        (self.folder / "data" / file).unlink()  # So that autovacuum cannot free the old ids.
+        assert self._run("pg_resetwal", "-x", str(2**31 - 2**19), "data").wait() == 0, self.log
+        self.start()
+
     def _stop(self):
         if self._process:
             self._process.send_signal(signal.SIGQUIT)  # At once, but it frees its shared memory.

@@ -1,4 +1,5 @@
 import contextlib
+import random
 import shutil
 import sqlite3
 from urllib.parse import urlsplit
@@ -100,6 +101,13 @@ def test_bad_rows_are_set_aside_until_a_rewind_stores_them(forwarding, postgres_
     rewind(tmp_path)
     assert caught_up(tmp_path)["set_aside"] == 2
     assert sorted(rows(postgres_url)) == sorted([("first", "0"), *fleet(20)])
+
+
+def test_an_id_too_long_for_the_index_holds_nobody_up(forwarding, postgres_url, tmp_path):
+    forwarding(postgres_url)
+    store(tmp_path, ("a", "1"), (random.Random(1).randbytes(1600).hex(), "long"), ("a", "2"))
+    assert caught_up(tmp_path)["set_aside"] == 1
+    assert rows(postgres_url) == [("a", "1"), ("a", "2")]
 
 
 @pytest.mark.parametrize("kept", [0, 12])

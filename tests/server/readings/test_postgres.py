@@ -1,6 +1,7 @@
 """--store, against a real PostgreSQL."""
 
 import os
+import random
 import signal
 import subprocess
 import sys
@@ -72,6 +73,26 @@ def test_only_a_refusal_of_the_data_is_a_bad_record(store, postgres_url):
     query(postgres_url, "ALTER TABLE readings RENAME gone TO payload")
     store.write(lines("m", b"1"))
     assert query(postgres_url, "SELECT payload FROM readings") == [(b"1",)]
+
+
+def test_a_value_past_a_limit_of_postgresql_is_a_bad_record(store, postgres_url):
+    for length in 3200, 10_000:  # Random, or the index would compress it.
+        with pytest.raises(BadRecord, match="index row"):
+            store.write(lines(random.Random(1).randbytes(length // 2).hex(), b""))
+    with pytest.raises(BadRecord, match="stack depth"), store.transaction() as database:
+        database.execute("SELECT repeat('[', 1000000)::jsonb")
+    store.write(lines("m", b"1"))
+    assert query(postgres_url, "SELECT device FROM readings") == [("m",)]
+
+
+@pytest.mark.slow
+def test_a_database_that_is_out_of_transaction_ids_blames_no_reading(postgres):
+    with Postgres() as server, closing(postgres.PostgresStore(ServiceUrl(server.url))) as store:
+        store.open()
+        store.close()
+        server.use_up_transaction_ids()
+        with pytest.raises(StartupError, match="wraparound"):
+            store.write(lines("m", b"1"))
 
 
 def test_commits_are_synchronous_whatever_the_server_s_default(postgres, shared_postgres):
