@@ -17,6 +17,9 @@ SECONDS_IN: Units = {
     "h": 3600,
     "d": 86400,
 }
+# For the age of a reading. There is no month, since its m would pass for minutes.
+SECONDS_IN_AGE: Units = {**SECONDS_IN, "w": 7 * 86400, "y": 365 * 86400}
+MINUTES_OR_MONTHS = "30min for minutes, or 180d for six months"
 
 QUANTITY = re.compile(r"([-+]?(?:\d[\d_]*\.?\d*|\.\d+)(?:e[-+]?\d{1,3})?) *(\D*)")
 

@@ -14,7 +14,14 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from bucketwheel.clients.units import BYTES_IN, SECONDS_IN, Units, quantity
+from bucketwheel.clients.units import (
+    BYTES_IN,
+    MINUTES_OR_MONTHS,
+    SECONDS_IN,
+    SECONDS_IN_AGE,
+    Units,
+    quantity,
+)
 from bucketwheel.server.urls import ServiceUrl
 
 Networks = tuple[IPv4Network | IPv6Network, ...]
@@ -83,17 +90,18 @@ def _whole(number: Fraction, least: int, most: int) -> int:
     return int(number)
 
 
-def _seconds(value: object) -> float:
-    seconds = _quantity(value, SECONDS_IN)
+def _seconds(value: object, units: Units = SECONDS_IN) -> float:
+    seconds = _quantity(value, units)
     if seconds > LONGEST_SECONDS:
         raise ValueError(value)
     return float(seconds)
 
 
 def _lifetime(value: object) -> float:
-    # 0 may be meant as "no limit", and "400" as days. Read as seconds, each would delete all.
+    # 0 may be meant as "no limit", "400" as days and "6m" as months. Each would delete nearly all.
+    units = {unit: seconds for unit, seconds in SECONDS_IN_AGE.items() if unit != "m"}
     has_unit = isinstance(value, float) or _text(value)[-1].isalpha()  # A float is a parsed value.
-    if (seconds := _seconds(value)) < 1 or not has_unit:
+    if (seconds := _seconds(value, units)) < 1 or not has_unit:
         raise ValueError(value)
     return seconds
 
@@ -196,7 +204,10 @@ DURATION = Kind(
     "TIME", "a time such as 30, 30s, 20ms or 1h, up to ten years", _seconds, _show_seconds
 )
 LIFETIME = Kind(
-    "TIME", "a time with its unit, such as 400d or 12h, from 1s up to ten years", _lifetime
+    "TIME",
+    "a time with its unit, such as 400d, 12h, 8w or 2y, from 1s up to ten years "
+    f"(m is ambiguous: write {MINUTES_OR_MONTHS})",
+    _lifetime,
 )
 NUMBER = Kind("NUMBER", "a number, 0 or more", lambda value: float(_quantity(value, {})))
 NAME_OR_CLASS = Kind("NAME", "a name, or module:Class", _name_or_class)

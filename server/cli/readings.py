@@ -15,7 +15,7 @@ from cyclopts import Parameter
 
 from bucketwheel.clients.flag_types import Switch
 from bucketwheel.clients.tokens import device_token, read_secret
-from bucketwheel.clients.units import SECONDS_IN, quantity
+from bucketwheel.clients.units import MINUTES_OR_MONTHS, SECONDS_IN_AGE, quantity
 from bucketwheel.server.cli.reading_formats import csv_lines, geojson_lines, json_lines, text_lines
 from bucketwheel.server.cli.sources import (
     given_settings,
@@ -153,6 +153,8 @@ def _selection(
 
 def moment(typed: str, flag: str, now: float, *, is_end: bool = False) -> float:
     """In Unix seconds. A whole day stands for its start or, if `is_end`, for its end."""
+    if re.search(r"[\d.] *M\s*(?i:ago)?\s*\Z", typed):
+        raise StartupError(f"The M in {flag} {typed!r} is ambiguous. Write {MINUTES_OR_MONTHS}.")
     with suppress(ValueError, OverflowError):
         if TIMES[0] <= (seconds := _moment(typed.strip().lower(), now, is_end)) <= TIMES[1]:
             return seconds
@@ -177,7 +179,7 @@ def _moment(text: str, now: float, is_end: bool) -> float:
     text = text.removesuffix("ago").strip().removeprefix("-")
     if not text[-1:].isalpha():  # A number alone has no obvious unit.
         raise ValueError(text)
-    return now - float(quantity(text, {**SECONDS_IN, "w": 7 * DAY_SECONDS}))
+    return now - float(quantity(text, SECONDS_IN_AGE))
 
 
 @setting_flags(["device_secret_file"])

@@ -134,6 +134,8 @@ NOON = 1_772_366_400  # On 2026-03-01.
         *((each, NOON) for each in ["2026-03-01 12:00", "2026-03-01t12:00:00.000z", "now"]),
         ("2026-03-01T14:00+02:00", NOON),
         ("1w", NOON - 7 * 86400),
+        ("1y", NOON - 365 * 86400),
+        *((each, NOON - 5400) for each in ["90m", "90m AGO", "90 MIN"]),
     ],
 )
 def test_a_time_as_people_type_it(typed, seconds):
@@ -144,6 +146,12 @@ def test_a_time_as_people_type_it(typed, seconds):
 def test_an_unclear_time_is_refused(typed):
     with pytest.raises(StartupError, match="--since must be a time ago such as 2h"):
         moment(typed, "--since", NOON)
+
+
+@pytest.mark.parametrize("typed", ["6M", "-6 M ", "6M ago"])
+def test_a_capital_m_is_not_taken_for_minutes(typed):
+    with pytest.raises(StartupError, match="Write 30min for minutes, or 180d for six months"):
+        moment(typed, "--until", NOON)
 
 
 @pytest.mark.slow

@@ -30,6 +30,19 @@ def test_keep_is_refused_where_it_could_be_a_slip(typed):
         Settings(keep=typed)
 
 
+@pytest.mark.parametrize("typed", ["6M", "12m", " 6 m ", "6mo", "6 months"])
+def test_keep_never_takes_months_for_minutes(typed):
+    with pytest.raises(SettingError, match="write 30min for minutes, or 180d for six months"):
+        Settings(keep=typed)
+
+
+@pytest.mark.parametrize(
+    ("typed", "hours"), [("30min", 0.5), ("400D", 9600), ("2w", 336), ("1y", 8760), ("10Y", 87600)]
+)
+def test_the_units_of_keep(typed, hours):
+    assert Settings(keep=typed).updated({}).keep == hours * 3600
+
+
 def test_a_reading_that_is_still_to_be_forwarded_is_kept(path):
     lowest = [1]
     with opened(path) as store:
