@@ -10,7 +10,7 @@ import secrets
 import sqlite3
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ from bucketwheel.fastcore.errors import BadRecord
 from bucketwheel.server.errors import StartupError
 from bucketwheel.server.readings.columns import checked_columns
 from bucketwheel.server.readings.inserts import Statement, Values, inserts, releases, with_nulls
-from bucketwheel.server.readings.preallocation import AHEAD_BYTES, Preallocation
+from bucketwheel.server.readings.preallocation import Preallocation
 from bucketwheel.server.readings.reading import Reading, stored_payload
 from bucketwheel.server.storage import (
     DatabaseFiles,
@@ -35,10 +35,8 @@ DATABASE_FILE = "readings.db"
 SCHEMA_VERSION = 2
 PAGE_BYTES = 2**20
 LARGEST_ID = 2**63 - 1
-MOST_AHEAD_BYTES = 2**31
 PREPARED_STATEMENTS = 32
 MOST_RETAINED_BYTES = 2**20  # By one of those, from its last run.
-NO_ROOM = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE, sqlite3.SQLITE_IOERR_SHMSIZE)
 
 # AUTOINCREMENT: an id is never used twice, even after rows are deleted. payload has no type, so
 # SQLite converts neither text nor blob.
@@ -154,24 +152,15 @@ class SqliteStore:
 
     def commit(self, *statements: Statement) -> None:
         """Run them as one transaction. If it lacks room, make what room there is and try again."""
+
+        def transaction() -> None:
+            if len(statements) > 1:  # A lone statement is a transaction already.
+                database.execute("BEGIN IMMEDIATE")
+            for statement, values in statements:
+                database.execute(statement, values)
+
         with self.writing() as database:
-            self._preallocation.renew()
-            wanted, has_room = AHEAD_BYTES, True
-            while True:
-                try:
-                    with database:
-                        if len(statements) > 1:  # A lone statement is a transaction already.
-                            database.execute("BEGIN IMMEDIATE")
-                        for statement, values in statements:
-                            database.execute(statement, values)
-                    return
-                except sqlite3.OperationalError as error:
-                    if not has_room or error.sqlite_errorcode not in NO_ROOM:
-                        raise
-                with suppress(sqlite3.OperationalError):  # The log is then reused from its start.
-                    database.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
-                wanted *= 2
-                has_room = self._preallocation.extend(wanted) and wanted < MOST_AHEAD_BYTES
+            self._preallocation.commit(transaction)
 
     @contextmanager
     def writing(self) -> Iterator[sqlite3.Connection]:
@@ -190,7 +179,7 @@ class SqliteStore:
     def renew_source(self) -> None:
         """For whoever finds that this file is an older copy: a position is past its newest id."""
         with explained(self.path), self.writing() as database:
-            _add_source(database, self.path)
+            self._preallocation.commit(lambda: _add_source(database, self.path))
 
     def _open(self) -> sqlite3.Connection:
         if self._database is not None:

@@ -8,19 +8,21 @@ Any thread may call. Each method raises StartupError if the file cannot be used.
 """
 
 import secrets
-import sqlite3
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from bucketwheel.server.readings.inserts import Values
+from bucketwheel.server.readings.preallocation import Preallocation
 from bucketwheel.server.storage import explained, open_durable, write_lock
 
 DATABASE_FILE = "forward.db"
 SCHEMA_VERSION = 1
 PAGE_ROWS = 100
+LOG_BYTES = 2**19  # Allocated ahead: on a full disk, --keep frees nothing until a position moves.
 
 SCHEMA = """
 CREATE TABLE targets (
@@ -104,8 +106,12 @@ class Positions:
         self._lock = threading.RLock()  # Guards the rest.
         with ExitStack() as opened:
             self._write_lock = opened.enter_context(write_lock(self.path, is_shared=True))
-            with self._write_lock:
+            with self._write_lock, explained(self.path), ExitStack() as on_failure:
                 self._database = open_durable(self.path, SCHEMA, SCHEMA_VERSION, "targets")
+                on_failure.callback(self._database.close)
+                self._preallocation = Preallocation(self._database, self.path, LOG_BYTES)
+                on_failure.pop_all()
+            opened.callback(self._preallocation.close)
             opened.callback(self._database.close)
             self._opened = opened.pop_all()
 
@@ -132,82 +138,95 @@ class Positions:
         return self._read("SELECT max(id) FROM set_aside WHERE target = ?", name)[0][0] or 0
 
     def add(self, name: str, source: str, position: int) -> None:
-        with self.transaction() as database:
-            database.execute(
-                "INSERT INTO targets (name, source, position, start, epoch) VALUES (?, ?, ?, ?, ?)",
-                (name, source, position, position, _new_epoch()),
-            )
+        self._write(
+            "INSERT INTO targets (name, source, position, start, epoch) VALUES (?, ?, ?, ?, ?)",
+            (name, source, position, position, _new_epoch()),
+        )
 
     def change_source(self, name: str, source: str, last_shared_id: int) -> None:
         """The store has a new source, and its ids above this one are other readings than before."""
-        with self.transaction() as database:
-            database.execute("UPDATE targets SET source = ? WHERE name = ?", (source, name))
+
+        def transaction() -> None:
+            self._write("UPDATE targets SET source = ? WHERE name = ?", (source, name))
             self.rewind(name, last_shared_id, is_unconfirmed=True)
+
+        self.commit(transaction)
 
     def rewind(self, name: str, position: int, *, is_unconfirmed: bool = False) -> None:
         """Never forwards. `is_unconfirmed`: the target may lack what it has confirmed."""
-        with self.transaction() as database:
-            database.execute(
-                "UPDATE targets SET position = min(position, :to), start = min(start, :to), "
-                "delivered = iif(:forget, 0, delivered), epoch = :epoch WHERE name = :name",
-                {"to": position, "forget": is_unconfirmed, "epoch": _new_epoch(), "name": name},
-            )
+        self._write(
+            "UPDATE targets SET position = min(position, :to), start = min(start, :to), "
+            "delivered = iif(:forget, 0, delivered), epoch = :epoch WHERE name = :name",
+            {"to": position, "forget": is_unconfirmed, "epoch": _new_epoch(), "name": name},
+        )
 
     def drop(self, name: str) -> None:
-        with self.transaction() as database:
-            database.execute("DELETE FROM targets WHERE name = ?", [name])
-            database.execute("DELETE FROM set_aside WHERE target = ?", [name])
+        def transaction() -> None:
+            self._write("DELETE FROM targets WHERE name = ?", [name])
+            self.drop_set_aside(name)
+
+        self.commit(transaction)
 
     def drop_set_aside(self, name: str) -> None:
-        with self.transaction() as database:
-            database.execute("DELETE FROM set_aside WHERE target = ?", [name])
+        self._write("DELETE FROM set_aside WHERE target = ?", [name])
 
     def save_progress(self, target: SavedTarget, progress: TargetProgress) -> None:
         """It saves nothing if the target has been rewound or dropped since it was read."""
-        with self.transaction(is_durable=bool(progress.set_aside)) as database:
-            if database.execute(
+
+        def transaction() -> None:
+            if self._database.execute(
                 "UPDATE targets SET position = ?, delivered = max(delivered, ?) "
                 "WHERE name = ? AND epoch = ?",
                 (progress.position, progress.delivered, target.name, target.epoch),
             ).rowcount:
                 outdated = progress.recovered + [each[:2] for each in progress.set_aside]
-                database.executemany(
+                self._database.executemany(
                     "DELETE FROM set_aside WHERE target = ? AND id = ? AND source = ?",
                     [(target.name, *each) for each in outdated],
                 )
-                database.executemany(
+                self._database.executemany(
                     "INSERT INTO set_aside VALUES (?, ?, ?, ?, ?, ?)",
                     [(target.name, *each) for each in progress.set_aside],
                 )
 
+        self.commit(transaction, is_durable=bool(progress.set_aside))
+
     def save_health(self, name: str, health: TargetHealth) -> None:
-        with self.transaction(is_durable=False) as database:
-            database.execute(
-                "UPDATE targets SET is_failing = ?, last_error = ?, last_error_at = ?, "
-                "suspects = ? WHERE name = ?",
-                (*health, name),
-            )
+        self._write(
+            "UPDATE targets SET is_failing = ?, last_error = ?, last_error_at = ?, "
+            "suspects = ? WHERE name = ?",
+            (*health, name),
+            is_durable=False,
+        )
+
+    def commit(self, transaction: Callable[[], object], *, is_durable: bool = True) -> None:
+        """Call it with every other writer kept out, and again if the disk lacked room.
+
+        The methods that it calls join its transaction. A commit that is not durable survives a
+        crash of the server, but not a power cut. That suits progress: losing it only repeats
+        readings, and devices need the disk's time.
+        """
+
+        def begin_and_call() -> None:
+            self._database.execute(f"PRAGMA synchronous = {'FULL' if is_durable else 'NORMAL'}")
+            self._database.execute("BEGIN IMMEDIATE")
+            transaction()
+
+        with self._lock:
+            with explained(self.path):  # Once closed, this raises before the lock file is used.
+                is_nested = self._database.in_transaction
+            if is_nested:  # Its errors reach the outer call unchanged, which may then try again.
+                transaction()
+                return
+            with explained(self.path), self._write_lock:
+                self._preallocation.commit(begin_and_call)
+
+    def _write(self, statement: str, values: Values, *, is_durable: bool = True) -> None:
+        self.commit(lambda: self._database.execute(statement, values), is_durable=is_durable)
 
     def _read(self, query: str, *values: object) -> list[Any]:
         with self._lock, explained(self.path):
             return self._database.execute(query, values).fetchall()
-
-    @contextmanager
-    def transaction(self, *, is_durable: bool = True) -> Iterator[sqlite3.Connection]:
-        """Keeps every other writer out. The methods that are called in the block join it.
-
-        A commit that is not durable survives a crash of the server, but not a power cut. That
-        suits progress: losing it only repeats readings, and devices need the disk's time.
-        """
-        with self._lock, explained(self.path):
-            database = self._database
-            if database.in_transaction:  # Once closed, this raises before the lock file is used.
-                yield database
-                return
-            with self._write_lock, database:
-                database.execute(f"PRAGMA synchronous = {'FULL' if is_durable else 'NORMAL'}")
-                database.execute("BEGIN IMMEDIATE")
-                yield database
 
 
 def _new_epoch() -> int:

@@ -39,7 +39,8 @@ class ForwardingState:
     def register(self, names: Sequence[str], store: SqliteStore) -> None:
         """At a start: make these the saved targets, or raise StartupError and leave all there."""
         positions, reader = self.positions, self._reader
-        with self._lock, positions.transaction():  # Workers start at the same time.
+
+        def transaction() -> None:
             source, newest = reader.source, reader.newest_id()
             saved = positions.targets().values()
             if any(x.source == source and max(x.position, x.delivered) > newest for x in saved):
@@ -55,6 +56,9 @@ class ForwardingState:
             for name in names:
                 if name not in positions.targets():
                     positions.add(name, source, newest)
+
+        with self._lock:
+            positions.commit(transaction)  # As one, since workers start at the same time.
 
     def figures(self) -> list[dict[str, Any]]:
         figures = []

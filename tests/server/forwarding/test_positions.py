@@ -16,6 +16,7 @@ from bucketwheel.server.cli.sources import load_settings
 from bucketwheel.server.readings.forwarding import service
 from bucketwheel.server.readings.forwarding.positions import Positions
 from support.collector import stored
+from support.disks import run_with_small_disk
 from support.forwarding import (
     caught_up,
     failing,
@@ -230,6 +231,47 @@ def test_it_goes_on_while_its_position_cannot_be_saved(forwarding, endpoint, tmp
     store(tmp_path, ("a", "3"))
     assert caught_up(tmp_path)["set_aside"] == 1
     assert pairs(endpoint.readings) == [("a", "2"), ("a", "3")]
+
+
+ON_A_FULL_DISK = """
+import sqlite3, time
+from contextlib import closing
+from pathlib import Path
+from bucketwheel.server import App, BadRecord, Reading, Server
+from bucketwheel.server.readings.forwarding.state import ForwardingState
+from bucketwheel.server.readings.sqlite_store import SqliteStore
+
+def send(readings):
+    if any(each.device == "bad" for each in readings):
+        raise BadRecord("refused")
+
+def wait(is_done):
+    deadline = time.monotonic() + 10
+    while not is_done():
+        assert time.monotonic() < deadline, state.figures()
+        time.sleep(0.01)
+
+app = App()
+app.message(lambda device, frame: None)
+with (
+    Server(app, port=0, data_dir="disk", forward=["__main__:send"], keep="1s"),
+    closing(ForwardingState(Path("disk"))) as state,
+    closing(SqliteStore(Path("disk/readings.db"))) as store,
+    closing(sqlite3.connect("disk/readings.db")) as database,
+):
+    store.write([Reading("good", "first", received_at=0)])
+    take_the_rest()
+    for _ in range(1500):  # More commits than the log holds.
+        state.positions.rewind("__main__:send", 0)
+    store.write([Reading(device, "x" * 500, received_at=0) for device in ["good", "bad"] * 50])
+    wait(lambda: not database.execute("SELECT id FROM readings").fetchall())
+    assert [(x["position"], x["set_aside"]) for x in state.figures()] == [(101, 50)]
+"""
+
+
+@pytest.mark.slow
+def test_on_a_full_disk_the_position_moves_and_keep_deletes(tmp_path):
+    run_with_small_disk(ON_A_FULL_DISK, cwd=tmp_path)
 
 
 def test_a_later_format_is_refused(forwarding, tmp_path):

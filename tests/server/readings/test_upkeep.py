@@ -1,9 +1,6 @@
 """--keep and the index of readings.db."""
 
 import itertools
-import shutil
-import subprocess
-import sys
 from contextlib import closing
 
 import pytest
@@ -11,8 +8,9 @@ import pytest
 from bucketwheel.server import SettingError, Settings
 from bucketwheel.server.readings import upkeep
 from bucketwheel.server.readings.upkeep import SqliteUpkeep
+from support.disks import run_with_small_disk
 from support.readings import execute, lines, opened
-from support.waiting import PATIENCE, eventually
+from support.waiting import eventually
 
 
 @pytest.fixture
@@ -102,8 +100,7 @@ def test_a_round_that_fails_is_logged_once_and_tried_again(monkeypatch, caplog):
 
 
 ON_A_FULL_DISK = """
-import os, sqlite3, sys
-from contextlib import suppress
+import sqlite3, sys
 from pathlib import Path
 from bucketwheel.server import Reading
 from bucketwheel.server.readings.sqlite_store import SqliteStore
@@ -116,12 +113,6 @@ def write(store, day, most=10**6):
         except sqlite3.OperationalError:
             return count
     return most
-
-def take_the_rest():
-    with suppress(OSError), open("disk/filler", "ab", buffering=0) as filler:
-        while filler.write(bytes(4096)):
-            pass
-    assert os.statvfs("disk").f_bavail == 0
 
 path = Path("disk/readings.db")
 store = SqliteStore(path)
@@ -145,10 +136,4 @@ with store.writing() as database:
 @pytest.mark.slow
 @pytest.mark.parametrize("filled", ["by readings", "by another program", "before a restart"])
 def test_on_a_full_disk_it_deletes_and_the_space_is_used_again(tmp_path, filled):
-    (tmp_path / "disk").mkdir()
-    mount = 'mount -t tmpfs -o size=16m none disk && exec "$@"'
-    on_own_disk = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, "sh"]
-    if not shutil.which("unshare") or subprocess.call([*on_own_disk, "true"], cwd=tmp_path):
-        pytest.skip("it needs a mount namespace, for a small file system")
-    command = [*on_own_disk, sys.executable, "-c", ON_A_FULL_DISK, filled]
-    subprocess.run(command, cwd=tmp_path, check=True, timeout=3 * PATIENCE)
+    run_with_small_disk(ON_A_FULL_DISK, filled, cwd=tmp_path)
