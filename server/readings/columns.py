@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from bucketwheel.fastcore.errors import BadRecord
+from bucketwheel.server.readings.nesting import LONGEST_SHALLOW_TEXT, MOST_DEPTH, is_too_deep
 from bucketwheel.server.readings.reading import Reading
 
 # The years 2 to 9998, which a datetime can hold in any time zone.
@@ -91,6 +92,8 @@ def _as_json(values: list[dict[str, Any] | None]) -> Sequence[str | None]:
         texts = lines.split("\n")[:-1]
         if len(texts) != len(values):
             raise ValueError("it has a msgspec.Raw with a line break")
+        if max(map(len, texts)) > LONGEST_SHALLOW_TEXT and any(map(is_too_deep, texts)):
+            raise BadRecord(f"data is nested more than {MOST_DEPTH} deep")
         if "null" not in lines:
             return texts
         # msgspec writes null for NaN and the infinities too.

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from bucketwheel.server.errors import StartupError
+from bucketwheel.server.readings.nesting import decoded_data
 from bucketwheel.server.readings.postgres import connect, explained, has_table
 from bucketwheel.server.readings.reading import Reading, stored_payload
 from bucketwheel.server.readings.search import HIGHEST_CHARACTER, PAGE_ROWS, Search, Selection
@@ -90,7 +91,7 @@ class PostgresSearch(Search):
         while where and (
             page := self._rows(
                 "SELECT seq, device, payload, protocol, kind, date_part('epoch', time), latitude, "
-                "longitude, data, date_part('epoch', received_at), id FROM ("
+                "longitude, data::text, date_part('epoch', received_at), id FROM ("
                 "  SELECT *, sum(length(payload)) OVER (ORDER BY seq) - length(payload) AS before"
                 f" FROM (SELECT * FROM readings WHERE seq > {after} AND {where}"
                 f"       ORDER BY {order} LIMIT {PAGE_ROWS}) AS page"
@@ -98,7 +99,8 @@ class PostgresSearch(Search):
             )
         ):
             after = page[-1][0]
-            for _, device, payload, *others in page:
+            for _, device, payload, *others, data, received_at, id in page:
+                others += decoded_data(data), received_at, id
                 yield Reading(device, stored_payload(payload), *others)
 
     def _where(self, after: int, up_to: int) -> str | None:

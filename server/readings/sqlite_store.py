@@ -20,6 +20,7 @@ from bucketwheel.fastcore.errors import BadRecord
 from bucketwheel.server.errors import StartupError
 from bucketwheel.server.readings.columns import checked_columns
 from bucketwheel.server.readings.inserts import Statement, Values, inserts, releases, with_nulls
+from bucketwheel.server.readings.nesting import decoded_data
 from bucketwheel.server.readings.preallocation import Preallocation
 from bucketwheel.server.readings.reading import Reading, stored_payload
 from bucketwheel.server.storage import (
@@ -310,7 +311,7 @@ class SqliteReader:
                 None if time is None else float(time),
                 None if latitude is None else float(latitude),
                 None if longitude is None else float(longitude),
-                None if data is None else msgspec.json.decode(data),
+                decoded_data(data),
                 float(received_at),
                 id,
             )

@@ -1,5 +1,6 @@
 """What SQLite and PostgreSQL must do alike: store, refuse, find and expire."""
 
+import json
 import math
 import random
 import time
@@ -11,7 +12,8 @@ from msgspec.structs import replace
 
 from bucketwheel.server import BadRecord, Reading
 from bucketwheel.server.readings.search import Selection
-from support.readings import lines, storing_app
+from support.postgres import query
+from support.readings import execute, lines, storing_app
 from support.waiting import eventually
 
 
@@ -56,6 +58,32 @@ def test_what_cannot_be_stored_is_a_bad_record_and_fails_its_whole_batch(either)
             either.write([good, record, good])
     either.write([good])
     assert payloads(either.find()) == ["good"]
+
+
+def nested(depth):
+    return '{"a":' + "[" * (depth - 1) + "]" * (depth - 1) + "}"
+
+
+def test_data_may_be_nested_100_deep_and_no_more(either):
+    wide = {"text": '\\"' + "[{" * 200, "lists": [[{}]] * 200}
+    good = [Reading("m", "", data=data) for data in (json.loads(nested(100)), wide, None)]
+    for depth in 101, 600:
+        with pytest.raises(BadRecord, match="nested more than 100 deep"):
+            either.write([*good, Reading("m", "", data={"\\": "]]"} | json.loads(nested(depth)))])
+    either.write(good)
+    assert [each.data for each in either.find()] == [each.data for each in good]
+
+
+@pytest.mark.parametrize("depth", [101, 5000])
+def test_a_row_that_is_nested_too_deeply_is_read_with_its_data_as_text(either, tmp_path, depth):
+    either.write(lines("m", "1", "2"))
+    statement = f"UPDATE readings SET data = '{nested(depth)}' WHERE id = 1"
+    if url := either.settings.get("store"):
+        query(url._text, statement)
+    else:
+        execute(tmp_path / "readings.db", statement)
+    deep, plain = either.find()
+    assert (deep.data["unparsed"].replace(" ", ""), plain.data) == (nested(depth), None)
 
 
 def test_a_search_finds_exactly_what_a_filter_of_all_does(either):
