@@ -156,10 +156,10 @@ def _postgresql_url(value: object) -> ServiceUrl:
 def _targets(value: object) -> tuple[ServiceUrl | str, ...]:
     """Spaces part them in one text, and not commas, which a URL may have."""
     items = value if isinstance(value, list | tuple) else _text(value).split()
-    return tuple(dict.fromkeys(map(_target, items)))
+    return tuple(dict.fromkeys(map(parse_target, items)))
 
 
-def _target(value: object) -> ServiceUrl | str:
+def parse_target(value: object) -> ServiceUrl | str:
     if not isinstance(value, ServiceUrl):
         module, _, function = (text := _text(value)).partition(":")
         if all(part.isidentifier() for part in [*module.split("."), function]):

@@ -44,7 +44,7 @@ def command_line() -> App:
     )
     app.command(
         "bucketwheel.server.cli.forward:forward",
-        help="Show how far each target of --forward has got, and rewind or drop one.",
+        help="Show how far each target of --forward has got, and rewind, rename or drop one.",
     )
     app.command(
         "bucketwheel.loadtest.locust_command:locust",

@@ -1,4 +1,4 @@
-"""bucketwheel forward: see how far each target has got, and rewind or drop one.
+"""bucketwheel forward: see how far each target has got, and rewind, rename or drop one.
 
 It works on the files in the data folder. A running server follows a change within a moment.
 """
@@ -29,6 +29,7 @@ from bucketwheel.server.errors import StartupError
 from bucketwheel.server.logs import printable
 from bucketwheel.server.readings.forwarding.positions import DATABASE_FILE, SavedTarget
 from bucketwheel.server.readings.forwarding.state import ForwardingState
+from bucketwheel.server.setting_kinds import TARGETS, parse_target
 from bucketwheel.server.urls import ServiceUrl
 
 HEADINGS = ("TARGET", "POSITION", "BACKLOG", "LAG", "SET ASIDE", "STATE")
@@ -51,7 +52,7 @@ def _example(arguments: str) -> str:
 
 forward = App(
     name="forward",
-    help="Show how far each target of --forward has got, and rewind or drop one.",
+    help="Show how far each target of --forward has got, and rewind, rename or drop one.",
     help_epilogue=_example("--json"),
 )
 
@@ -157,6 +158,32 @@ def rewind(
         state.positions.rewind(saved.name, first - 1)
         waiting = counted(state.backlog(saved._replace(position=first - 1))[0], "reading")
         print(printable(f"Rewound {saved.name} to {first - 1}, with {waiting} to send."))
+
+
+@forward.command(help_epilogue=_example("rename mqtt://old-host/up mqtt://new-host/up"))
+@folder_flags
+def rename(old: str, new: str, /, *, config: Config = None, **flags: str) -> None:
+    """Give a target another URL, and keep its position and its set-aside readings.
+
+    Stop the server first, and then start it with the new URL in --forward.
+
+    Parameters
+    ----------
+    old
+        As --forward or `bucketwheel forward` names it.
+    new
+        As --forward will name it.
+    """
+    with _opened(flags, config) as state:
+        saved = _find(old, state)
+        try:
+            name = str(parse_target(new))
+        except ValueError:
+            raise StartupError(f"NEW must be {TARGETS.expected}.") from None
+        state.positions.rename(saved.name, name)
+        waiting = counted(state.backlog(saved)[0], "reading")
+        said = f"Renamed {saved.name} to {name}, with {waiting} to send."
+        print(printable(f"{said} Change it in --forward too, and start the server again."))
 
 
 @forward.command(help_epilogue=_example("drop mqtt://broker/old"))

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from bucketwheel.server.errors import StartupError
 from bucketwheel.server.readings.inserts import Values
 from bucketwheel.server.readings.preallocation import Preallocation
 from bucketwheel.server.storage import explained, open_durable, write_lock
@@ -159,6 +160,17 @@ class Positions:
             "delivered = iif(:forget, 0, delivered), epoch = :epoch WHERE name = :name",
             {"to": position, "forget": is_unconfirmed, "epoch": _new_epoch(), "name": name},
         )
+
+    def rename(self, old: str, new: str) -> None:
+        """It keeps its epoch, under which a PostgreSQL target has a position of its own."""
+
+        def transaction() -> None:
+            if new in self.targets():
+                raise StartupError(f"{new} is saved already. Choose another name, or drop it.")
+            self._write("UPDATE targets SET name = ? WHERE name = ?", (new, old))
+            self._write("UPDATE set_aside SET target = ? WHERE target = ?", (new, old))
+
+        self.commit(transaction)
 
     def drop(self, name: str) -> None:
         def transaction() -> None:

@@ -102,5 +102,6 @@ class ForwardingState:
             drop = shlex.join(["drop", target.name, "--data-dir", str(self._folder)])
             raise StartupError(
                 f"{target.name} has yet to get {count:,} of the stored readings, and --forward no "
-                f"longer names it. Name it again, or give them up with: bucketwheel forward {drop}"
+                "longer names it. Name it again or, if its URL has changed, run `bucketwheel "
+                f"forward rename OLD NEW`. Or give them up with: bucketwheel forward {drop}"
             )

@@ -97,6 +97,26 @@ def test_drop_stops_a_running_target_and_lets_it_be_left_out(
     assert pairs(endpoint.readings) == [("a", "new")]
 
 
+def test_rename_keeps_the_position_and_what_was_set_aside(
+    forwarding, endpoint, tmp_path, bucketwheel
+):
+    endpoint.answer = lambda request: 422 if ("a", "bad") in pairs(request.readings) else 200
+    server = forwarding(endpoint.url)
+    store(tmp_path, ("a", "sent"), ("a", "bad"))
+    caught_up(tmp_path)
+    assert server.server.stop()
+    store(tmp_path, ("a", "waiting"))
+
+    new = f"{endpoint.url}/v2"
+    said = bucketwheel("forward", "rename", endpoint.url, new.replace("//", "//me:hunter2@"))
+    assert said.startswith(f"Renamed {endpoint.url} to {new}, with 1 reading to send.")
+    forwarding(new)
+    assert caught_up(tmp_path)["set_aside"] == 1
+    assert json.loads(bucketwheel("forward", "set-aside", new))["payload"] == "bad"
+    assert pairs(endpoint.readings) == [("a", "sent"), ("a", "waiting")]
+    assert endpoint.requests[-1].path == "/in/v2"
+
+
 def test_mistakes_change_nothing(forwarding, endpoint, tmp_path, bucketwheel):
     assert "Nothing has been forwarded" in bucketwheel("forward")
     url = endpoint.url
@@ -104,6 +124,9 @@ def test_mistakes_change_nothing(forwarding, endpoint, tmp_path, bucketwheel):
     store(tmp_path, Reading("a", "1", received_at=1.0), Reading("a", "2", received_at=1.0))
     for words, cause in [
         (["drop", "http://me:hunter2@127.0.0.1/other"], f"These are saved: {url}"),
+        (["rename", "json:dumps", "json:loads"], f"These are saved: {url}"),
+        (["rename", url, "me:hunter2@127.0.0.1"], "NEW must be module:function, or a URL"),
+        (["rename", url, f"{url}?token=hunter2"], "is saved already"),
         (["rewind", url], "Say how far"),
         (["rewind", url, "--start", "--id=1"], "Say how far"),
         (["rewind", url, "--id=0"], "1 or more"),
