@@ -14,7 +14,7 @@ from pathlib import Path
 
 from bucketwheel.clients.admin_files import TOKEN_FILE
 from bucketwheel.server.errors import StartupError
-from bucketwheel.server.readings.sqlite_store import DATABASE_FILE, mark_as_backup
+from bucketwheel.server.readings.sqlite_store import DATABASE_FILE, STAMP_SUFFIX, mark_as_backup
 from bucketwheel.server.storage import (
     DATABASES,
     LOCK_FILE,
@@ -80,7 +80,7 @@ def _files(folder: Path) -> Iterator[Path]:
             if not path.is_symlink():
                 yield from _files(path)
         elif path.is_file() and not (
-            path.name in (LOCK_FILE, TOKEN_FILE)
+            path.name in (LOCK_FILE, TOKEN_FILE, DATABASE_FILE + STAMP_SUFFIX)
             or path.name.endswith((LOCK_SUFFIX, *filter(None, SQLITE_SUFFIXES)))
         ):
             yield path

@@ -10,7 +10,7 @@ import secrets
 import sqlite3
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -29,10 +29,12 @@ from bucketwheel.server.storage import (
     explained,
     file_id,
     open_durable,
+    open_private,
     write_lock,
 )
 
 DATABASE_FILE = "readings.db"
+STAMP_SUFFIX = "-stamp"
 SCHEMA_VERSION = 2
 PAGE_BYTES = 2**20
 LARGEST_ID = 2**63 - 1
@@ -202,7 +204,7 @@ class SqliteStore:
                 # Some builds overwrite each freed page, so a deletion would need room in the log.
                 database.execute("PRAGMA secure_delete = FAST").fetchall()
                 latest = database.execute("SELECT inode FROM sources ORDER BY number DESC LIMIT 1")
-                if latest.fetchall() != [(_inode(self.path),)]:
+                if latest.fetchall() != [(_identity(self.path),)]:
                     _add_source(database, self.path)
                 self._files = DatabaseFiles(database, self.path)
                 self._preallocation = Preallocation(database, self.path)
@@ -211,15 +213,23 @@ class SqliteStore:
         return database
 
 
-def _inode(path: Path) -> str:
-    """As text, since it may not fit a signed integer. A disk's number can change at a boot."""
-    return str(os.stat(path).st_ino)
+def _identity(path: Path) -> str:
+    """What no copy of the file shares with it. Not the disk's number, which can change at a boot.
+
+    The inode is not enough: `cp` writes into the file that is there, and a file system gives a
+    freed number out again. So an empty file lies beside it, and is never written. Putting a copy of
+    the folder back changes that file's ctime, which no program can set.
+    """
+    stamp = f"{path}{STAMP_SUFFIX}"
+    with suppress(FileExistsError):
+        open(stamp, "xb", opener=open_private).close()
+    return f"{os.stat(path).st_ino}:{os.stat(stamp).st_ctime_ns}"
 
 
 def _add_source(database: sqlite3.Connection, path: Path) -> None:
     database.execute(
         f"INSERT INTO sources (source, after_id, inode) VALUES (?, ({LAST_ID_GIVEN}), ?)",
-        [secrets.token_hex(8), _inode(path)],
+        [secrets.token_hex(8), _identity(path)],
     )
 
 

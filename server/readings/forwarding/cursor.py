@@ -40,14 +40,12 @@ class ReadingCursor:
         describe: Callable[[BaseException], str],
         when_idle: Callable[[], None],
     ) -> None:
-        """It and take() raise StartupError if readings.db cannot be read."""
+        """It and take() raise StartupError if a database cannot be read."""
         self._target = target
         self._reader = reader
         self._positions = positions
         self._describe = describe
         self._when_idle = when_idle
-        sources = reader.sources()
-        self._sources, self._last_ids = list(sources), list(sources.values())
         self._highest_set_aside = positions.highest_set_aside(target.name)
         self._last_taken = target.position
         self._unsettled: OrderedDict[int, None] = OrderedDict()  # Their ids, oldest first.
@@ -68,8 +66,10 @@ class ReadingCursor:
                 self._interrupted.clear()
                 return []
             pause = min(2 * pause, LONGEST_POLL_SECONDS)
+        sources = self._reader.sources()  # After the page: a worker that starts may add one.
+        names, last_ids = list(sources), list(sources.values())
         readings = [
-            ForwardedReading(*fields, id=id, source=self._sources[bisect_left(self._last_ids, id)])
+            ForwardedReading(*fields, id=id, source=names[bisect_left(last_ids, id)])
             for *fields, id in map(astuple, page)
         ]
         self._unsettled.update((each.id, None) for each in readings)

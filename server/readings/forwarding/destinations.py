@@ -8,11 +8,13 @@ from bucketwheel.server.app_loop import AppLoop
 from bucketwheel.server.errors import SettingError
 from bucketwheel.server.extras import require, require_psycopg
 from bucketwheel.server.readings.forwarding import to_function
+from bucketwheel.server.readings.forwarding.positions import SavedTarget
 from bucketwheel.server.readings.forwarding.target import ForwardTarget
+from bucketwheel.server.readings.sqlite_store import SqliteReader
 from bucketwheel.server.urls import ServiceUrl
 
-# Takes the epoch, the highest confirmed id by source, and the event that abandons a call.
-Opener = Callable[[int, dict[str, int], threading.Event], ForwardTarget]
+# Takes the target as it is saved, the store, and the event that abandons a call.
+Opener = Callable[[SavedTarget, SqliteReader, threading.Event], ForwardTarget]
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ def _opener(url: ServiceUrl) -> Opener:
         from bucketwheel.server.readings.forwarding import to_postgres
 
         to_postgres.check(url)
-        return lambda epoch, confirmed, _: to_postgres.PostgresTarget(url, epoch, confirmed)
+        return lambda saved, reader, _: to_postgres.PostgresTarget(url, saved, reader)
 
     if not url.host:
         raise SettingError(f"--forward {url} names no host.")

@@ -71,10 +71,11 @@ class Forwarder:
 
     def _run(self) -> None:
         try:
-            with closing(SqliteReader(self._store)) as reader:
-                confirmed = {reader.source_of(self._saved.delivered): self._saved.delivered}
-                with closing(self._destination.open(self.epoch, confirmed, self._abandoned)) as to:
-                    self._forward(reader, to)
+            with (
+                closing(SqliteReader(self._store)) as reader,
+                closing(self._destination.open(self._saved, reader, self._abandoned)) as target,
+            ):
+                self._forward(reader, target)
         except Exception as error:
             self._has_crashed = True
             self._last_error = (cause := self._describe(error)), time.time()

@@ -4,6 +4,7 @@ import contextlib
 import shutil
 import sqlite3
 import stat
+import subprocess
 import sys
 import tarfile
 import threading
@@ -29,6 +30,7 @@ from support.forwarding import (
     storing_app,
     until,
 )
+from support.readings import execute, opened
 from support.servers import reserve_port
 from support.waiting import eventually
 
@@ -149,6 +151,34 @@ def test_a_restored_store_skips_nothing(run_once, endpoint, tmp_path, tmp_path_f
     rewind(tmp_path)  # A restored reading keeps its source, so that a repeat can be dropped.
     run_once()
     assert len(endpoint.readings) == 20 and len(set(keys(endpoint))) == 12
+
+
+def test_a_folder_put_back_by_cp_reuses_no_source_and_id(
+    run_once, endpoint, tmp_path, tmp_path_factory
+):
+    def copy(source, target):
+        for name in "readings.db", "forward.db":
+            execute(tmp_path / name, "PRAGMA wal_checkpoint(TRUNCATE)")
+        subprocess.run(["cp", "-a", f"{source}/.", target], check=True)
+
+    run_once(*fleet(12)[:4])
+    copy(tmp_path, older := tmp_path_factory.mktemp("copy"))
+    run_once(*fleet(12)[4:8])
+    copy(older, tmp_path)  # Each inode stays.
+    run_once(*fleet(12)[8:])
+    assert pairs(endpoint.readings) == fleet(12)
+    assert len(set(keys(endpoint))) == 12
+
+
+def test_a_source_that_begins_while_it_forwards_is_used_at_once(forwarding, endpoint, tmp_path):
+    forwarding(endpoint.url)
+    store(tmp_path, ("a", "1"))
+    caught_up(tmp_path)
+    with opened(tmp_path / "readings.db", is_shared=True) as other_worker:
+        other_worker.renew_source()
+    store(tmp_path, ("a", "2"))
+    eventually(lambda: len(endpoint.readings) == 2)
+    assert len({source for source, _ in keys(endpoint)}) == 2
 
 
 def test_a_batch_that_was_under_way_does_not_undo_a_rewind(forwarding, named, tmp_path, gate):

@@ -1,4 +1,5 @@
 import contextlib
+import itertools
 import random
 import shutil
 import sqlite3
@@ -123,10 +124,16 @@ def test_a_database_that_lost_commits_gets_them_again(forwarding, postgres_url, 
     assert rows(postgres_url) == fleet(30)
 
 
-def test_both_files_written_over_by_older_copies_skip_nothing(forwarding, postgres_url, tmp_path):
+@pytest.mark.parametrize(("lost", "clock_step"), [(5, -1), (10, 0), (15, 1)])
+def test_a_store_that_is_rolled_back_unnoticed_skips_nothing(
+    forwarding, postgres_url, tmp_path, lost, clock_step
+):
+    """As by a snapshot of the disk. It then gets more, as many or fewer readings than it lost."""
+    times = itertools.count(1e9, clock_step)
+
     def run(readings):
         server = forwarding(postgres_url)
-        store(tmp_path, *readings)
+        store(tmp_path, *(Reading(*each, received_at=next(times)) for each in readings))
         caught_up(tmp_path)
         assert server.server.stop()
 
@@ -135,12 +142,12 @@ def test_both_files_written_over_by_older_copies_skip_nothing(forwarding, postgr
         with contextlib.closing(sqlite3.connect(tmp_path / f"{name}.db")) as database:
             database.execute("PRAGMA wal_checkpoint(TRUNCATE)")
         shutil.copyfile(tmp_path / f"{name}.db", tmp_path / f"{name}.old")
-    run(fleet(30)[10:20])
+    run(fleet(30)[10 : 10 + lost])
     for name in "readings", "forward":
         for log in tmp_path.glob(f"{name}.db-[ws][ah][lm]"):
             log.unlink()
         shutil.copyfile(tmp_path / f"{name}.old", tmp_path / f"{name}.db")  # The inode stays.
-    run(fleet(30)[20:])
+    run(fleet(30)[10 + lost :])
     assert rows(postgres_url) == fleet(30)
 
 
