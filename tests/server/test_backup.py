@@ -83,6 +83,42 @@ def test_positions_and_failed_frames_are_copied_before_the_readings(data, tmp_pa
     assert names == ["forward.db", "failed.db", "jobs.db", "readings.db", "commands.db"]
 
 
+def test_only_the_server_s_own_working_files_are_left_out(data, tmp_path):
+    users = ["trip-journal", "door-lock", "a-wal", "a", "a-shm", "own/lock", "own/admin.token"]
+    ours = ["lock", "admin.token", "forward-lock", "upkeep-lock", "failed.retry-lock"]
+    for name in [*users, *ours, *(f"nodes/a/{each}" for each in ours), "jobs.db-lock"]:
+        (data / name).parent.mkdir(parents=True, exist_ok=True)
+        (data / name).touch()
+    assert set(back_up(data, tmp_path / "b.tar")) == {"readings.db", *users}
+
+
+def test_a_linked_folder_is_copied(data, tmp_path):
+    (disk := tmp_path / "disk").mkdir()
+    (disk / "photo").write_text("kept")
+    (disk / "loop").symlink_to(data)
+    (data / "photos").symlink_to(disk)
+    assert back_up(data, tmp_path / "b.tar") == ["readings.db", "photos/photo"]
+    assert (restore(tmp_path / "b.tar", tmp_path / "out") / "photos/photo").read_text() == "kept"
+    with pytest.raises(StartupError, match="inside the data folder"):
+        back_up(data, disk / "b.tar")
+    disk.rename(tmp_path / "unmounted")
+    with pytest.raises(StartupError, match="photos is a link to nothing"):
+        back_up(data, tmp_path / "b.tar")
+
+
+@pytest.mark.parametrize("name", ["b.tar", "b.tar.gz"])
+def test_it_replaces_an_earlier_backup_and_no_other_tar(data, tmp_path, name):
+    subprocess.run(["tar", "-caf", archive := tmp_path / name, "-C", data, "."], check=True)
+    other = archive.read_bytes()
+    with pytest.raises(StartupError, match="not an earlier backup"):
+        back_up(data, archive)
+    assert archive.read_bytes() == other
+    archive.unlink()
+    (empty := tmp_path / "empty").mkdir()
+    (empty / "lock").touch()
+    assert [back_up(x, archive) for x in (empty, data, data)] == [[], *[["readings.db"]] * 2]
+
+
 def test_a_backup_that_fails_leaves_the_earlier_one_and_nothing_else(data, tmp_path):
     back_up(data, archive := tmp_path / "b.tar")
     earlier = archive.read_bytes()
