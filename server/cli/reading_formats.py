@@ -12,7 +12,10 @@ from bucketwheel.server.readings.reading import Reading, as_json
 
 CSV_COLUMNS = "id,device,received_at,protocol,kind,time,latitude,longitude,data,payload,payload_hex"
 # What a spreadsheet would run. Some take the full-width signs too. A number such as -5 is harmless.
-FORMULA = re.compile(r"(?![-+]?[0-9.]+\Z)\s*[-=+@\uff0d\uff1d\uff0b\uff20]")
+SIGN = r"[-=+@\uff0d\uff1d\uff0b\uff20]"
+FORMULA = re.compile(rf"(?![-+]?[0-9.]+\Z)\s*{SIGN}")
+# Where the decimal mark is a comma, a spreadsheet splits on semicolons, even within our quotes.
+SEMICOLON_BEFORE_FORMULA = re.compile(rf';(?![-+]?[0-9.]+(?:;|\Z))(?=[\s"]*{SIGN})')
 
 
 def text_lines(readings: Iterable[Reading]) -> Iterator[str]:
@@ -49,7 +52,7 @@ def csv_lines(readings: Iterable[Reading]) -> Iterator[str]:
             None if reading.time is None else _iso(reading.time),
             reading.latitude,
             reading.longitude,
-            None if reading.data is None else json.dumps(reading.data),
+            None if reading.data is None else json.dumps(reading.data).replace(";", r"\u003b"),
             _cell(payload) if isinstance(payload, str) else None,
             None if isinstance(payload, str) else f"0x{payload.hex()}",
         ]
@@ -80,5 +83,5 @@ def _escaped(text: str) -> str:
 def _cell(text: str | None) -> str | None:
     if text is None:
         return None
-    cell = _escaped(text)
+    cell = SEMICOLON_BEFORE_FORMULA.sub(";'", _escaped(text))
     return f"'{cell}" if FORMULA.match(cell) else cell

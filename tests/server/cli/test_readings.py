@@ -8,6 +8,7 @@ from contextlib import closing
 import pytest
 
 from bucketwheel.server import Reading, StartupError
+from bucketwheel.server.cli.reading_formats import csv_lines
 from bucketwheel.server.cli.readings import moment
 from bucketwheel.server.urls import ServiceUrl
 from support.process import COMMAND, environment, run, running
@@ -102,6 +103,22 @@ def test_csv_gives_a_spreadsheet_no_formula(tmp_path, store):
         ("'=m", "'@k", "1970-01-01T00:00:00.000Z")
     }
     assert (last["payload"], last["payload_hex"], last["data"]) == ("", "0xff", '{"a": 1}')
+
+
+@pytest.mark.parametrize(
+    ("typed", "shown"),
+    [
+        ("x;=1+1;y", "x;'=1+1;y"),
+        ("=1; @A1;-2+3", "'=1;' @A1;'-2+3"),
+        ('x;"=1+1";y', 'x;\'"=1+1";y'),
+        ("21.5;-3;+4.5", "21.5;-3;+4.5"),
+    ],
+)
+def test_csv_has_no_formula_when_it_is_split_on_semicolons(typed, shown):
+    printed = list(csv_lines([Reading(typed, typed, typed, typed, data={typed: typed})]))
+    [row] = csv.DictReader(printed)
+    assert {row[name] for name in ("device", "payload", "protocol", "kind")} == {shown}
+    assert ";" not in row["data"] and json.loads(row["data"]) == {typed: typed}
 
 
 def test_geojson_has_the_last_positions_with_longitude_first(tmp_path, store):
