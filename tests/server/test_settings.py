@@ -89,8 +89,11 @@ def test_an_update_keeps_the_rest_and_catches_a_slip():
 
 def test_the_docs_list_every_setting_with_its_default():
     page = (ROOT / "docs/settings.md").read_text()
-    rows = dict(re.findall(r"^\| `--([a-z-]+)` \| (.*?) \|", page, re.MULTILINE))
-    assert set(rows) == {name.replace("_", "-") for name in DECLARATIONS}
+    # Not the table of the defaults under --etcd, which names some settings again.
+    tables = "".join(re.findall(r"^\| Flag \| Default \|.*?\n\n", page, re.MULTILINE | re.DOTALL))
+    found = re.findall(r"^\| `--([a-z-]+)` \| (.*?) \|", tables, re.MULTILINE)
+    assert sorted(flag for flag, _ in found) == sorted(x.replace("_", "-") for x in DECLARATIONS)
+    rows = dict(found)
     for name, declaration in DECLARATIONS.items():
         if declaration.default is not None:
             shown = rows[name.replace("_", "-")].strip("`")
