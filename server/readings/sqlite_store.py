@@ -20,7 +20,8 @@ from bucketwheel.fastcore.errors import BadRecord
 from bucketwheel.server.errors import StartupError
 from bucketwheel.server.readings.columns import checked_columns
 from bucketwheel.server.readings.inserts import Statement, Values, inserts, releases, with_nulls
-from bucketwheel.server.readings.preallocation import AHEAD_BYTES, Preallocation
+from bucketwheel.server.readings.nesting import decoded_data
+from bucketwheel.server.readings.preallocation import Preallocation
 from bucketwheel.server.readings.reading import Reading, stored_payload
 from bucketwheel.server.storage import (
     DatabaseFiles,
@@ -28,17 +29,17 @@ from bucketwheel.server.storage import (
     explained,
     file_id,
     open_durable,
+    open_private,
     write_lock,
 )
 
 DATABASE_FILE = "readings.db"
+STAMP_SUFFIX = "-stamp"
 SCHEMA_VERSION = 2
 PAGE_BYTES = 2**20
 LARGEST_ID = 2**63 - 1
-MOST_AHEAD_BYTES = 2**31
 PREPARED_STATEMENTS = 32
 MOST_RETAINED_BYTES = 2**20  # By one of those, from its last run.
-NO_ROOM = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE, sqlite3.SQLITE_IOERR_SHMSIZE)
 
 # AUTOINCREMENT: an id is never used twice, even after rows are deleted. payload has no type, so
 # SQLite converts neither text nor blob.
@@ -154,24 +155,15 @@ class SqliteStore:
 
     def commit(self, *statements: Statement) -> None:
         """Run them as one transaction. If it lacks room, make what room there is and try again."""
+
+        def transaction() -> None:
+            if len(statements) > 1:  # A lone statement is a transaction already.
+                database.execute("BEGIN IMMEDIATE")
+            for statement, values in statements:
+                database.execute(statement, values)
+
         with self.writing() as database:
-            self._preallocation.renew()
-            wanted, has_room = AHEAD_BYTES, True
-            while True:
-                try:
-                    with database:
-                        if len(statements) > 1:  # A lone statement is a transaction already.
-                            database.execute("BEGIN IMMEDIATE")
-                        for statement, values in statements:
-                            database.execute(statement, values)
-                    return
-                except sqlite3.OperationalError as error:
-                    if not has_room or error.sqlite_errorcode not in NO_ROOM:
-                        raise
-                with suppress(sqlite3.OperationalError):  # The log is then reused from its start.
-                    database.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
-                wanted *= 2
-                has_room = self._preallocation.extend(wanted) and wanted < MOST_AHEAD_BYTES
+            self._preallocation.commit(transaction)
 
     @contextmanager
     def writing(self) -> Iterator[sqlite3.Connection]:
@@ -190,7 +182,7 @@ class SqliteStore:
     def renew_source(self) -> None:
         """For whoever finds that this file is an older copy: a position is past its newest id."""
         with explained(self.path), self.writing() as database:
-            _add_source(database, self.path)
+            self._preallocation.commit(lambda: _add_source(database, self.path))
 
     def _open(self) -> sqlite3.Connection:
         if self._database is not None:
@@ -212,7 +204,7 @@ class SqliteStore:
                 # Some builds overwrite each freed page, so a deletion would need room in the log.
                 database.execute("PRAGMA secure_delete = FAST").fetchall()
                 latest = database.execute("SELECT inode FROM sources ORDER BY number DESC LIMIT 1")
-                if latest.fetchall() != [(_inode(self.path),)]:
+                if latest.fetchall() != [(_identity(self.path),)]:
                     _add_source(database, self.path)
                 self._files = DatabaseFiles(database, self.path)
                 self._preallocation = Preallocation(database, self.path)
@@ -221,15 +213,23 @@ class SqliteStore:
         return database
 
 
-def _inode(path: Path) -> str:
-    """As text, since it may not fit a signed integer. A disk's number can change at a boot."""
-    return str(os.stat(path).st_ino)
+def _identity(path: Path) -> str:
+    """What no copy of the file shares with it. Not the disk's number, which can change at a boot.
+
+    The inode is not enough: `cp` writes into the file that is there, and a file system gives a
+    freed number out again. So an empty file lies beside it, and is never written. Putting a copy of
+    the folder back changes that file's ctime, which no program can set.
+    """
+    stamp = f"{path}{STAMP_SUFFIX}"
+    with suppress(FileExistsError):
+        open(stamp, "xb", opener=open_private).close()
+    return f"{os.stat(path).st_ino}:{os.stat(stamp).st_ctime_ns}"
 
 
 def _add_source(database: sqlite3.Connection, path: Path) -> None:
     database.execute(
         f"INSERT INTO sources (source, after_id, inode) VALUES (?, ({LAST_ID_GIVEN}), ?)",
-        [secrets.token_hex(8), _inode(path)],
+        [secrets.token_hex(8), _identity(path)],
     )
 
 
@@ -321,7 +321,7 @@ class SqliteReader:
                 None if time is None else float(time),
                 None if latitude is None else float(latitude),
                 None if longitude is None else float(longitude),
-                None if data is None else msgspec.json.decode(data),
+                decoded_data(data),
                 float(received_at),
                 id,
             )

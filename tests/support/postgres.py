@@ -36,3 +36,13 @@ class Postgres(postgres.Postgres):
         eventually(lambda: all(child.status() == psutil.STATUS_ZOMBIE for child in children))
         self.process.kill()
         self.process.wait(PATIENCE)
+
+    def use_up_transaction_ids(self):
+        """It then refuses every write, to avoid a wraparound."""
+        self.sql("CREATE TABLE unreadable (a integer)")
+        [(file,)] = self.sql("SELECT pg_relation_filepath('unreadable')")
+        self.process.send_signal(signal.SIGINT)
+        self.process.wait(PATIENCE)
+        (self.folder / "data" / file).unlink()  # So that autovacuum cannot free the old ids.
+        assert self._run("pg_resetwal", "-x", str(2**31 - 2**19), "data").wait() == 0, self.log
+        self.start()

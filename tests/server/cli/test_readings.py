@@ -8,6 +8,7 @@ from contextlib import closing
 import pytest
 
 from bucketwheel.server import Reading, StartupError
+from bucketwheel.server.cli.reading_formats import csv_lines
 from bucketwheel.server.cli.readings import moment
 from bucketwheel.server.urls import ServiceUrl
 from support.process import COMMAND, environment, run, running
@@ -104,6 +105,22 @@ def test_csv_gives_a_spreadsheet_no_formula(tmp_path, store):
     assert (last["payload"], last["payload_hex"], last["data"]) == ("", "0xff", '{"a": 1}')
 
 
+@pytest.mark.parametrize(
+    ("typed", "shown"),
+    [
+        ("x;=1+1;y", "x;'=1+1;y"),
+        ("=1; @A1;-2+3", "'=1;' @A1;'-2+3"),
+        ('x;"=1+1";y', 'x;\'"=1+1";y'),
+        ("21.5;-3;+4.5", "21.5;-3;+4.5"),
+    ],
+)
+def test_csv_has_no_formula_when_it_is_split_on_semicolons(typed, shown):
+    printed = list(csv_lines([Reading(typed, typed, typed, typed, data={typed: typed})]))
+    [row] = csv.DictReader(printed)
+    assert {row[name] for name in ("device", "payload", "protocol", "kind")} == {shown}
+    assert ";" not in row["data"] and json.loads(row["data"]) == {typed: typed}
+
+
 def test_geojson_has_the_last_positions_with_longitude_first(tmp_path, store):
     store.write([Reading("m", b"", latitude=n, longitude=0) for n in range(3)] + lines("m", b"x"))
     shown = json.loads(run("readings", "--geojson", "--last", 2, cwd=tmp_path).stdout)
@@ -134,6 +151,8 @@ NOON = 1_772_366_400  # On 2026-03-01.
         *((each, NOON) for each in ["2026-03-01 12:00", "2026-03-01t12:00:00.000z", "now"]),
         ("2026-03-01T14:00+02:00", NOON),
         ("1w", NOON - 7 * 86400),
+        ("1y", NOON - 365 * 86400),
+        *((each, NOON - 5400) for each in ["90m", "90m AGO", "90 MIN"]),
     ],
 )
 def test_a_time_as_people_type_it(typed, seconds):
@@ -144,6 +163,12 @@ def test_a_time_as_people_type_it(typed, seconds):
 def test_an_unclear_time_is_refused(typed):
     with pytest.raises(StartupError, match="--since must be a time ago such as 2h"):
         moment(typed, "--since", NOON)
+
+
+@pytest.mark.parametrize("typed", ["6M", "-6 M ", "6M ago"])
+def test_a_capital_m_is_not_taken_for_minutes(typed):
+    with pytest.raises(StartupError, match="Write 30min for minutes, or 180d for six months"):
+        moment(typed, "--until", NOON)
 
 
 @pytest.mark.slow

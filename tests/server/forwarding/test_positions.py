@@ -4,6 +4,7 @@ import contextlib
 import shutil
 import sqlite3
 import stat
+import subprocess
 import sys
 import tarfile
 import threading
@@ -16,6 +17,7 @@ from bucketwheel.server.cli.sources import load_settings
 from bucketwheel.server.readings.forwarding import service
 from bucketwheel.server.readings.forwarding.positions import Positions
 from support.collector import stored
+from support.disks import run_with_small_disk
 from support.forwarding import (
     caught_up,
     failing,
@@ -28,6 +30,7 @@ from support.forwarding import (
     storing_app,
     until,
 )
+from support.readings import execute, opened
 from support.servers import reserve_port
 from support.waiting import eventually
 
@@ -150,6 +153,34 @@ def test_a_restored_store_skips_nothing(run_once, endpoint, tmp_path, tmp_path_f
     assert len(endpoint.readings) == 20 and len(set(keys(endpoint))) == 12
 
 
+def test_a_folder_put_back_by_cp_reuses_no_source_and_id(
+    run_once, endpoint, tmp_path, tmp_path_factory
+):
+    def copy(source, target):
+        for name in "readings.db", "forward.db":
+            execute(tmp_path / name, "PRAGMA wal_checkpoint(TRUNCATE)")
+        subprocess.run(["cp", "-a", f"{source}/.", target], check=True)
+
+    run_once(*fleet(12)[:4])
+    copy(tmp_path, older := tmp_path_factory.mktemp("copy"))
+    run_once(*fleet(12)[4:8])
+    copy(older, tmp_path)  # Each inode stays.
+    run_once(*fleet(12)[8:])
+    assert pairs(endpoint.readings) == fleet(12)
+    assert len(set(keys(endpoint))) == 12
+
+
+def test_a_source_that_begins_while_it_forwards_is_used_at_once(forwarding, endpoint, tmp_path):
+    forwarding(endpoint.url)
+    store(tmp_path, ("a", "1"))
+    caught_up(tmp_path)
+    with opened(tmp_path / "readings.db", is_shared=True) as other_worker:
+        other_worker.renew_source()
+    store(tmp_path, ("a", "2"))
+    eventually(lambda: len(endpoint.readings) == 2)
+    assert len({source for source, _ in keys(endpoint)}) == 2
+
+
 def test_a_batch_that_was_under_way_does_not_undo_a_rewind(forwarding, named, tmp_path, gate):
     got = []
 
@@ -230,6 +261,47 @@ def test_it_goes_on_while_its_position_cannot_be_saved(forwarding, endpoint, tmp
     store(tmp_path, ("a", "3"))
     assert caught_up(tmp_path)["set_aside"] == 1
     assert pairs(endpoint.readings) == [("a", "2"), ("a", "3")]
+
+
+ON_A_FULL_DISK = """
+import sqlite3, time
+from contextlib import closing
+from pathlib import Path
+from bucketwheel.server import App, BadRecord, Reading, Server
+from bucketwheel.server.readings.forwarding.state import ForwardingState
+from bucketwheel.server.readings.sqlite_store import SqliteStore
+
+def send(readings):
+    if any(each.device == "bad" for each in readings):
+        raise BadRecord("refused")
+
+def wait(is_done):
+    deadline = time.monotonic() + 10
+    while not is_done():
+        assert time.monotonic() < deadline, state.figures()
+        time.sleep(0.01)
+
+app = App()
+app.message(lambda device, frame: None)
+with (
+    Server(app, port=0, data_dir="disk", forward=["__main__:send"], keep="1s"),
+    closing(ForwardingState(Path("disk"))) as state,
+    closing(SqliteStore(Path("disk/readings.db"))) as store,
+    closing(sqlite3.connect("disk/readings.db")) as database,
+):
+    store.write([Reading("good", "first", received_at=0)])
+    take_the_rest()
+    for _ in range(1500):  # More commits than the log holds.
+        state.positions.rewind("__main__:send", 0)
+    store.write([Reading(device, "x" * 500, received_at=0) for device in ["good", "bad"] * 50])
+    wait(lambda: not database.execute("SELECT id FROM readings").fetchall())
+    assert [(x["position"], x["set_aside"]) for x in state.figures()] == [(101, 50)]
+"""
+
+
+@pytest.mark.slow
+def test_on_a_full_disk_the_position_moves_and_keep_deletes(tmp_path):
+    run_with_small_disk(ON_A_FULL_DISK, cwd=tmp_path)
 
 
 def test_a_later_format_is_refused(forwarding, tmp_path):

@@ -1,9 +1,6 @@
 """--keep and the index of readings.db."""
 
 import itertools
-import shutil
-import subprocess
-import sys
 from contextlib import closing
 
 import pytest
@@ -11,8 +8,9 @@ import pytest
 from bucketwheel.server import SettingError, Settings
 from bucketwheel.server.readings import upkeep
 from bucketwheel.server.readings.upkeep import SqliteUpkeep
+from support.disks import run_with_small_disk
 from support.readings import execute, lines, opened
-from support.waiting import PATIENCE, eventually
+from support.waiting import eventually
 
 
 @pytest.fixture
@@ -28,6 +26,19 @@ def ids(path):
 def test_keep_is_refused_where_it_could_be_a_slip(typed):
     with pytest.raises(SettingError, match="with its unit, such as 400d"):
         Settings(keep=typed)
+
+
+@pytest.mark.parametrize("typed", ["6M", "12m", " 6 m ", "6mo", "6 months"])
+def test_keep_never_takes_months_for_minutes(typed):
+    with pytest.raises(SettingError, match="write 30min for minutes, or 180d for six months"):
+        Settings(keep=typed)
+
+
+@pytest.mark.parametrize(
+    ("typed", "hours"), [("30min", 0.5), ("400D", 9600), ("2w", 336), ("1y", 8760), ("10Y", 87600)]
+)
+def test_the_units_of_keep(typed, hours):
+    assert Settings(keep=typed).updated({}).keep == hours * 3600
 
 
 def test_a_reading_that_is_still_to_be_forwarded_is_kept(path):
@@ -89,8 +100,7 @@ def test_a_round_that_fails_is_logged_once_and_tried_again(monkeypatch, caplog):
 
 
 ON_A_FULL_DISK = """
-import os, sqlite3, sys
-from contextlib import suppress
+import sqlite3, sys
 from pathlib import Path
 from bucketwheel.server import Reading
 from bucketwheel.server.readings.sqlite_store import SqliteStore
@@ -103,12 +113,6 @@ def write(store, day, most=10**6):
         except sqlite3.OperationalError:
             return count
     return most
-
-def take_the_rest():
-    with suppress(OSError), open("disk/filler", "ab", buffering=0) as filler:
-        while filler.write(bytes(4096)):
-            pass
-    assert os.statvfs("disk").f_bavail == 0
 
 path = Path("disk/readings.db")
 store = SqliteStore(path)
@@ -132,10 +136,4 @@ with store.writing() as database:
 @pytest.mark.slow
 @pytest.mark.parametrize("filled", ["by readings", "by another program", "before a restart"])
 def test_on_a_full_disk_it_deletes_and_the_space_is_used_again(tmp_path, filled):
-    (tmp_path / "disk").mkdir()
-    mount = 'mount -t tmpfs -o size=16m none disk && exec "$@"'
-    on_own_disk = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, "sh"]
-    if not shutil.which("unshare") or subprocess.call([*on_own_disk, "true"], cwd=tmp_path):
-        pytest.skip("it needs a mount namespace, for a small file system")
-    command = [*on_own_disk, sys.executable, "-c", ON_A_FULL_DISK, filled]
-    subprocess.run(command, cwd=tmp_path, check=True, timeout=3 * PATIENCE)
+    run_with_small_disk(ON_A_FULL_DISK, filled, cwd=tmp_path)
