@@ -1,14 +1,14 @@
 """What the text trackers share that name their device in each frame, and so need no login."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 
-from bucketwheel.fastcore import FrameStream
-from bucketwheel.server import Connection, Device, Framer, Reading, Refused
+from bucketwheel.server import Connection, Device, Reading, Refused
 from bucketwheel.server.protocols.admission import Admit
 from bucketwheel.server.protocols.base import ANSWER_SECONDS, Damaged, OnReading, ProtocolApp
 from bucketwheel.server.protocols.fields import text
+from bucketwheel.server.protocols.text_framers import Marked
 
 
 class TextApp(ProtocolApp):
@@ -17,7 +17,7 @@ class TextApp(ProtocolApp):
     def __init__(
         self,
         name: str,
-        framing: Framer,
+        framing: Marked,
         admit: Admit | None,
         on_reading: OnReading | None,
         *,
@@ -29,6 +29,7 @@ class TextApp(ProtocolApp):
         """device_of(frame) raises Damaged for a frame that names no device, as decode does."""
         super().__init__(name, framing, admit, on_reading, resends=resends)
         self._device_of, self._decode, self._reply_to = device_of, decode, reply_to
+        self._cut = framing.cut_datagram  # A lone frame comes out as it is.
         self.identify(self._identify)
         self.identify_datagram(self._identify_datagram)
         self.message(self._handle)
@@ -38,22 +39,20 @@ class TextApp(ProtocolApp):
 
         An answer skips the handler, yet it may hold a position, and want a reply.
         """
-        connection = device.connection
-        answer = device.ask(
+        data = device.ask(
             command,
-            match=lambda data: any(map(is_answer, self._frames(connection, data))),
+            match=lambda data: any(map(is_answer, self._cut(data)[0])),
             timeout=ANSWER_SECONDS,
         )
-        frames = self._own_frames(device, connection, answer)
-        readings = [reading for frame in frames for reading in self._decode(frame)]
+        readings, reply = self._read(device, data)
         if (on_reading := self._on_reading) is not None:
             device.call(lambda: [on_reading(device, reading) for reading in readings])
         for reading in readings:
             self.readings.put(reading)  # Outside a turn, this waits for the commit.
-        if reply := self._replies_to(frames):
+        if reply:
             with suppress(ConnectionError):  # The command has succeeded all the same.
-                connection.send(reply)
-        return text(next(filter(is_answer, self._frames(connection, answer))))
+                device.send(reply)
+        return text(next(filter(is_answer, self._cut(data)[0])))
 
     def _identify(self, connection: Connection, frame: bytes) -> str:
         try:
@@ -62,41 +61,33 @@ class TextApp(ProtocolApp):
             raise Refused(str(damage)) from None
 
     def _identify_datagram(self, connection: Connection, datagram: bytes) -> str:
-        return self._identify(connection, next(frames_in(self.framing, datagram), b""))
+        frames, _ = self._cut(datagram)
+        return self._identify(connection, frames[0] if frames else b"")
 
     def _handle(self, device: Device, data: bytes) -> bytes | None:
-        connection = device.connection
-        if connection.transport != "udp":
-            self.store_once(device, data, self._decode(data))
-            return self._reply_to(data)
-        frames = self._own_frames(device, connection, data)
-        self.store_once(device, data, [each for frame in frames for each in self._decode(frame)])
-        return self._replies_to(frames)
+        readings, reply = self._read(device, data)
+        self.store_once(device, data, readings)
+        return reply or None
 
-    def _frames(self, connection: Connection, data: bytes) -> list[bytes]:
-        return list(frames_in(self.framing, data)) if connection.transport == "udp" else [data]
+    def _read(self, device: Device, data: bytes) -> tuple[list[Reading], bytes]:
+        """The readings and the replies of a frame, or of all the frames in a datagram."""
+        frames, noise = self._cut(data)
+        if noise:
+            device.discard(noise, "it makes no frame")
+        readings, replies = [], b""
+        for index, frame in enumerate(frames):
+            if index and not self._names(device, frame):  # Only the first has passed admission.
+                device.discard(frame, "it is in this device's datagram, but does not name it")
+                continue
+            readings += self._decode(frame)
+            replies += self._reply_to(frame) or b""
+        return readings, replies
 
-    def _own_frames(self, device: Device, connection: Connection, data: bytes) -> list[bytes]:
-        """Only a datagram's first frame has passed admission, so the rest must be that device's."""
-        frames = []
-        for frame in self._frames(connection, data):
-            with suppress(Damaged):
-                if self._device_of(frame) == device.id:
-                    frames.append(frame)
-                    continue
-            device.discard(frame, "it is in this device's datagram, but does not name it")
-        return frames
-
-    def _replies_to(self, frames: list[bytes]) -> bytes | None:
-        return b"".join(filter(None, map(self._reply_to, frames))) or None
-
-
-def frames_in(framing: Framer, datagram: bytes) -> Iterator[bytes]:
-    """No framer has run on a datagram, which may hold several frames and line endings."""
-    stream = FrameStream(framing)
-    stream.feed(datagram)
-    while (frame := stream.next_frame(eof=True)) is not None:
-        yield frame
+    def _names(self, device: Device, frame: bytes) -> bool:
+        try:
+            return self._device_of(frame) == device.id
+        except Damaged:
+            return False
 
 
 def head_of(pattern: re.Pattern[bytes], frame: bytes) -> re.Match[bytes]:

@@ -6,7 +6,8 @@ the time is linear however the input is split.
 """
 
 from bucketwheel.fastcore.framers.framing cimport (
-    FRAME, MORE_MAY_COME, NEED_MORE, NOISE, PADDING, Cursor, Cut, Ending, NativeFramer, Outcome
+    CLEAN_END, FRAME, MORE_MAY_COME, NEED_MORE, NOISE, PADDING, Cursor, Cut, Ending, NativeFramer,
+    Outcome
 )
 
 cdef enum Match:
@@ -83,6 +84,25 @@ cdef class Marked(NativeFramer):
 
     def __reduce__(self):
         return type(self), self.arguments
+
+    def cut_datagram(self, bytes datagram not None):
+        """Its frames, and its noise. The datagram's end ends a frame too."""
+        cdef Cursor cursor = Cursor(0, False, 0)
+        cdef Cut cut
+        cdef Outcome outcome
+        cdef const char* data = datagram
+        cdef Py_ssize_t size = len(datagram)
+        frames, noise = [], []
+        while size:
+            outcome = self.cut(&cursor, data, size, MORE_MAY_COME, &cut)
+            if outcome == NEED_MORE and cursor.scanned:  # It has a whole start.
+                outcome = whole(data, size, &cut)
+            elif outcome == NEED_MORE:
+                outcome = self.cut(&cursor, data, size, CLEAN_END, &cut)
+            if outcome != PADDING:
+                (frames if outcome == FRAME else noise).append(data[:cut.used])
+            data, size = data + cut.used, size - cut.used
+        return frames, b"".join(noise)
 
     cdef Match start_at(self, const unsigned char* data, Py_ssize_t size, bint in_frame,
                         Py_ssize_t* length) noexcept nogil:

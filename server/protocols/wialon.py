@@ -46,7 +46,8 @@ MAX_BATCH = 5000  # A longer one is stored whole, so that one packet cannot make
 HEAD = re.compile(rb"(?:(2\.0;)?([^#;\0-\x1f\x7f-\xff]{1,%d}))?#(\w{1,2})#" % MAX_ID_BYTES)
 ID = re.compile(rb"[^#;\0-\x1f\x7f-\xff]{1,%d}" % MAX_ID_BYTES)
 BAD_CRC = {b"L": b"10", b"SD": b"13", b"D": b"16", b"B": b"", b"M": b"01"}  # The replies' codes.
-VERSION = "wialon_version"  # A key of connection.state. None once the connection is refused.
+VERSION = "wialon_version"  # A key of connection.state.
+REFUSED = "refused"  # In place of the version.
 
 
 class BadCrc(Damaged):
@@ -63,7 +64,10 @@ class Packet(NamedTuple):
 
 
 def unpack(frame: bytes, version: str = "1.1") -> Packet:
-    """Raises Damaged. A login or a datagram says its own version."""
+    """Raises Damaged. A login or a datagram says its own version.
+
+    A failed frame is run again without its login. Its version is then empty, and the CRC tells.
+    """
     whole = _inflated(frame) if frame.startswith(COMPRESSED) else frame
     if (head := HEAD.match(whole)) is None:
         raise Damaged("it does not start with #TYPE#")
@@ -73,11 +77,12 @@ def unpack(frame: bytes, version: str = "1.1") -> Packet:
         version = "2.0" if body.startswith(b"2.0;") else "1.1"
     elif device:
         version = "2.0" if mark else "1.1"
-    if version == "2.0" and kind in BAD_CRC:
+    if version != "1.1" and kind in BAD_CRC:
         end = body.rfind(b"|" if kind == b"B" else b";") + 1
-        if integer(body[end:].decode("latin-1").removeprefix("0x"), 16) != crc16.arc(body[:end]):
+        if integer(body[end:].decode("latin-1").removeprefix("0x"), 16) == crc16.arc(body[:end]):
+            body = body[: end - 1] if end else b""
+        elif version:
             raise BadCrc(kind)
-        body = body[: end - 1] if end else b""
     return Packet(device.decode(), kind, body, whole)
 
 
@@ -229,13 +234,14 @@ def app(
     @app.message
     def handle(device: Device, frame: bytes) -> bytes | None:
         connection = device.connection
-        if (version := connection.state.get(VERSION, "1.1")) is None:
+        version = connection.state.get(VERSION, "")
+        if version == REFUSED:
             device.discard(_fit_to_log(frame), "it follows a login as another device")
             return None
         try:
             packet = unpack(frame, version)
             if packet.kind == b"L" and _credentials(packet)[1] != device.id:
-                connection.state[VERSION] = None  # Or its readings would be stored as this one's.
+                connection.state[VERSION] = REFUSED  # Or its readings would pass for this one's.
                 connection.close()
                 return _reply(b"L", b"0")
         except Damaged as damage:

@@ -15,6 +15,7 @@ from pathlib import Path
 from fastcrc import crc16
 
 from bucketwheel.server.protocols.base import Damaged
+from bucketwheel.server.protocols.text_framers import Marked
 from bucketwheel.server.readings.columns import checked_columns
 from support.framer_models import outcome, split_at, split_without_slack
 
@@ -107,6 +108,9 @@ def checked_frames(name, chunks):
     frames, _ = outcome(framer, chunks)
     assert split_without_slack(copy.deepcopy(framer), chunks) == frames
     assert all(len(frame) <= framer.max_size for frame in frames)
+    if isinstance(framer, Marked):
+        framer.cut_datagram(b"".join(chunks))
+        assert all(framer.cut_datagram(frame) == ([frame], b"") for frame in frames)
     # Of a sound GT06 frame and a sound one inside it, the framer takes the first to arrive whole.
     if name != "gt06":
         assert outcome(framer, [b"".join(chunks)])[0] == frames

@@ -87,6 +87,11 @@ def test_a_frame_past_the_limit_is_noise():
     assert outcome(tk103.FRAMING, [data]) == ([longest, POSITION], 0)
 
 
+def test_a_datagram_is_cut_into_frames_and_noise():
+    datagram = b"x" + POSITION + b"\r\n(1" + COMMAS[:-1]
+    assert tk103.FRAMING.cut_datagram(datagram) == ([POSITION, COMMAS[:-1]], b"x(1")
+
+
 def test_one_connection_may_carry_several_devices(gateway):
     server = gateway(tk103.app())
     replies = server.converse(LOGIN, COMMAS, POSITION, HEARTBEAT)

@@ -86,6 +86,12 @@ def test_a_crc_is_compared_as_a_number():
         wialon.decode(b"#SD#" + SHORT + b";7524", version="2.0")
 
 
+def test_without_a_login_the_crc_tells_the_version():
+    assert (
+        wialon.unpack(new(b"D", FULL), "").body == wialon.unpack(old(b"D", FULL), "").body == FULL
+    )
+
+
 def test_decompression_is_bounded():
     with pytest.raises(Damaged, match="decompresses to over"):
         wialon.decode(compressed(old(b"M", bytes(1 << 20))))
