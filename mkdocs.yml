@@ -55,6 +55,21 @@ nav:
       - concepts.md
       - paradigms.md
       - troubleshooting.md
+  - Protocols:
+      - protocols.md
+      - protocols/teltonika.md
+      - protocols/gt06.md
+      - protocols/jt808.md
+      - protocols/queclink.md
+      - protocols/h02.md
+      - protocols/gps103.md
+      - protocols/tk103.md
+      - protocols/wialon.md
+      - protocols/ruptela.md
+      - protocols/hl7.md
+      - protocols/astm.md
+      - protocols/syslog.md
+      - protocols/relp.md
   - Build:
       - apps.md
       - storing-data.md
@@ -70,6 +85,7 @@ nav:
       - forwarding.md
   - Run:
       - settings.md
+      - listeners.md
       - deploying.md
       - operating.md
       - admin-api.md

@@ -22,6 +22,7 @@ from bucketwheel.clients.units import (
     Units,
     quantity,
 )
+from bucketwheel.server.errors import SettingError
 from bucketwheel.server.urls import ServiceUrl
 
 Networks = tuple[IPv4Network | IPv6Network, ...]
@@ -30,6 +31,7 @@ Transport = Literal["tcp", "udp", "tls"]
 SWITCH_WORDS = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(
     ["false", "no", "off", "0"], False
 )
+LISTEN_KEYS = "app", "host", "port", "transport"
 LISTEN_FORM = r"(?P<app>.+)=(?:(?P<host>\[.+]|[^:]+):)?(?P<port>\d+)(?:/(?P<transport>\w+))?"
 LARGEST_COUNT = 2**31 - 1  # Counts reach C as int.
 LARGEST_SIZE = 2**62
@@ -54,7 +56,7 @@ class ListenSpec:
     host: str | None
     port: int
     transport: Transport
-    options: Mapping[str, Any] = field(default_factory=dict, hash=False)  # A protocol's.
+    options: Mapping[str, Any] = field(default_factory=dict, hash=False, repr=False)  # A protocol's.
 
 
 def whole_number(least: int, most: int = LARGEST_COUNT) -> Kind:
@@ -192,15 +194,29 @@ def _listen_spec(value: object) -> ListenSpec:
     if isinstance(value, ListenSpec):
         return value
     if isinstance(value, dict):
-        table = {key.lower().replace("-", "_"): each for key, each in value.items()}
-    elif parts := re.fullmatch(LISTEN_FORM, _text(value)):
-        table = parts.groupdict()
-    else:
+        return _listen_table({key.lower().replace("-", "_"): each for key, each in value.items()})
+    if not (parts := re.fullmatch(LISTEN_FORM, _text(value))):
         raise ValueError(value)
-    app, host, port, given = (table.pop(key, None) for key in ("app", "host", "port", "transport"))
+    return _listen_spec_of(parts.groupdict())
+
+
+def _listen_table(table: dict[str, Any]) -> ListenSpec:
+    """Its error leaves out the options, since one may be a password."""
+    shown = {key: table[key] for key in LISTEN_KEYS if key in table}
+    try:
+        return _listen_spec_of(table)
+    except ValueError:
+        raise SettingError(
+            'A [[listen]] table needs an app and a port, as in app = "gt06" and port = 5023, and '
+            f'may have a host and a transport ("tcp", "udp" or "tls"). This one has {shown}.'
+        ) from None
+
+
+def _listen_spec_of(table: dict[str, Any]) -> ListenSpec:
+    app, host, port, given = (table.pop(key, None) for key in LISTEN_KEYS)
     transport: Any = _text("tcp" if given is None else given).lower()
     if transport not in get_args(Transport):
-        raise ValueError(value)
+        raise ValueError(transport)
     number = _whole(_quantity(port, {}), 0, 65535)
     return ListenSpec(
         _text(app), None if host is None else _address(host), number, transport, table
@@ -248,8 +264,7 @@ LIFETIME = Kind(
 )
 LISTEN_SPECS = Kind(
     "APP=PORT",
-    "APP=[HOST:]PORT[/udp|/tls], such as teltonika=5027/udp, or [[listen]] tables that each have "
-    "an app and a port, and may have a host and a transport (tcp, udp or tls)",
+    "APP=[HOST:]PORT[/udp|/tls], such as teltonika=5027/udp",
     _listen_specs,
     flag_type=list[str],
 )

@@ -24,7 +24,7 @@ from bucketwheel.server.app import App
 from bucketwheel.server.collector import collector
 from bucketwheel.server.devices.listener import Listener
 from bucketwheel.server.errors import StartupError, without_password
-from bucketwheel.server.setting_kinds import ListenSpec
+from bucketwheel.server.setting_kinds import LISTEN_KEYS, ListenSpec
 from bucketwheel.server.settings import Settings
 
 YOUNG_OBJECTS = 20_000  # Between two runs of the garbage collector.
@@ -111,7 +111,7 @@ class _NoSuchModule(StartupError):
 def _check_options(app: str, options: Iterable[str], known: Collection[str]) -> None:
     for name in options:
         if name not in known:
-            everything = ["app", "host", "port", "transport", *known]
+            everything = [*LISTEN_KEYS, *known]
             raise StartupError(
                 f"The [[listen]] table of {app} has {name}, which is not one of its keys."
                 f"{did_you_mean(name, everything)} They are: {', '.join(everything)}."
