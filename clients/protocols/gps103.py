@@ -30,10 +30,10 @@ class Gps103(Tracker):
     def login(self) -> Exchange:
         return Exchange(f"##,imei:{self.id},A;".encode(), b"LOAD")
 
-    def position(self, fix: Fix) -> Exchange:
+    def position(self, fix: Fix, event: str = "tracker") -> Exchange:
         local = fix.utc + timedelta(hours=self.number * 7 % 23 - 11)
         text = (
-            f"imei:{self.id},tracker,{local:%y%m%d%H%M%S},,F,{fix.utc:%H%M%S}.000,A,"
+            f"imei:{self.id},{event},{local:%y%m%d%H%M%S},,F,{fix.utc:%H%M%S}.000,A,"
             f"{','.join(in_minutes(fix))},{fix.knots:.2f},{fix.course:.2f},"
             f"{fix.altitude},{fix.ignition:d},0,,,;"  # The door is shut. No fuel or temperature.
         )
@@ -46,4 +46,7 @@ class Gps103(Tracker):
         return frame.startswith(COMMAND_START + f"{self.id},".encode())
 
     def answer(self, command: bytes) -> bytes:
-        return self.position(self.route.next_fix()).request
+        """B and C ask for positions. Any other code is confirmed by an event: J by `jt`."""
+        code = command.split(b",")[2].removesuffix(b";").decode("latin-1")
+        event = "tracker" if code in ("B", "C") else f"{code.lower()}t"
+        return self.position(self.route.next_fix(), event).request

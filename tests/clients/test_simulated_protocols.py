@@ -45,7 +45,7 @@ COMMANDS = {
     "jt808": ("RESET#", "success"),
     "queclink": ("AT+GTRTO=gl200,1,,,,,,00A7$", r"\+ACK:GTRTO,.*,00A7,"),
     "h02": ("S20,1,1", ",V4,S20,DONE,"),
-    "gps103": ("B", ",tracker,"),
+    "gps103": ("J", ",jt,"),
     "tk103": ("AP00", "Done: AP00"),
     "ruptela": ("version", "Done: version"),
 }
