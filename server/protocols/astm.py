@@ -61,7 +61,7 @@ def app(
     senders_zone = None if zone is None else time_zone(zone)
     charset = lab.checked_charset(charset)
     app = ProtocolApp("astm", FRAMING, admit, on_reading)
-    app.identify(lambda connection, frame: app.sender(connection))
+    app.identify_connection(app.sender)
 
     def store(device: Device, text: bytes) -> None:
         app.store(device, readings_of(text, device.id, senders_zone, charset))

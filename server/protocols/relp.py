@@ -67,7 +67,7 @@ def app(
     """`zone` is that of RFC 3164's times."""
     senders_zone = None if zone is None else time_zone(zone)
     app = ProtocolApp("relp", FRAMING, admit, on_reading)
-    app.identify(lambda connection, frame: app.sender(connection))
+    app.identify_connection(app.sender)
     app.error(refuse)
 
     @app.message(batch=syslog.BATCH)

@@ -38,7 +38,7 @@ def app(
         raise StartupError(f"{error}.") from None
     senders_zone = None if zone is None else time_zone(zone)
     app = ProtocolApp("syslog", framing, admit, on_reading, resends=False)
-    app.identify(lambda connection, frame: app.sender(connection))
+    app.identify_connection(app.sender)
 
     @app.message(batch=BATCH)
     def receive(device: Device, frames: list[bytes]) -> None:
