@@ -129,8 +129,11 @@ class Receiver:
             if result == Delivered.QUEUED:
                 return
         if (app := listener.listener.app_for(datagram)) is None:
-            hint = signatures.hint(datagram, "no such protocol over UDP")
-            raise _Dropped(f"from {format_address(*peer)}: {hint or 'no known protocol'}")
+            seen = signatures.recognise(datagram)
+            cause = (
+                f"this looks like {seen.title}, which needs TCP" if seen else "no known protocol"
+            )
+            raise _Dropped(f"from {format_address(*peer)}: {cause}")
         if not self._has_room():
             raise _Dropped(AT_LIMIT)
         connection, sender = self._connections.create_sender(

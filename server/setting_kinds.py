@@ -56,7 +56,9 @@ class ListenSpec:
     host: str | None
     port: int
     transport: Transport
-    options: Mapping[str, Any] = field(default_factory=dict, hash=False, repr=False)  # A protocol's.
+    options: Mapping[str, Any] = field(
+        default_factory=dict, hash=False, repr=False
+    )  # A protocol's.
 
 
 def whole_number(least: int, most: int = LARGEST_COUNT) -> Kind:

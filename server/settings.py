@@ -85,6 +85,8 @@ class Declaration:
             return None
         try:
             return self.kind.parse(value)
+        except SettingError:
+            raise
         except ValueError:
             shown = "" if self.kind.is_secret else f", not {without_password(repr(value))}"
             raise SettingError(f"{source} must be {self.kind.expected}{shown}.") from None

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from support.collector import converse
-from support.process import run, serving
+from support.process import run, running, serving
 
 ROOT = Path(__file__).parents[1]
 README = (ROOT / "README.md").read_text()
@@ -38,7 +38,7 @@ def started(app, folder):
         flags = shlex.split(found(r'^make run ARGS="(.*?)"'))
     else:
         (folder / app).write_text(found(r"```python\n([^`]*)```"))
-        flags = command("serve")[1:]
+        flags = command("serve meters.py")[1:]
     with serving(*flags, cwd=folder) as server:
         yield server
 
@@ -58,6 +58,16 @@ def test_the_device_lines_and_simulate(app, tmp_path):
         fleet = run(*simulate, "--port", server.port, cwd=tmp_path)
     assert fleet.returncode == 0, fleet.stderr
     assert re.search(r"Replies  [1-9]\d* OK, 0 wrong, 0 missing", fleet.stdout)
+
+
+def test_real_devices(tmp_path):
+    serve = [re.sub(r"=\d+", "=0", word) for word in command("serve --listen")]
+    with running(*serve, cwd=tmp_path) as server:
+        port = server.expect(r":(\d+) for teltonika")[1]
+        simulate = command("simulate --protocol", port=port, devices=3, rate=50, seconds=0.2)
+        assert run(*simulate, cwd=tmp_path).returncode == 0
+        shown = run(*command("readings --last"), cwd=tmp_path).stdout.splitlines()
+    assert [json.loads(line)["protocol"] for line in shown] == ["teltonika"] * 3
 
 
 @pytest.mark.slow

@@ -7,18 +7,22 @@ then put to the use that its page describes. The tutorial has a test of its own.
 import json
 import re
 import threading
+from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
 
 from bucketwheel.clients import ClientError
 from bucketwheel.clients.admin import AdminClient
+from bucketwheel.clients.protocols.teltonika import Teltonika
 from bucketwheel.server import MLLP, App, Server
 from bucketwheel.server.collector import collector
 from bucketwheel.server.protocols import teltonika
+from support import protocols
 from support.certificates import write_authority, write_server_files
 from support.collector import converse, stored
 from support.pages import PAGES, blocks
+from support.peer import Peer
 from support.postgres import query
 from support.process import run
 from support.waiting import eventually
@@ -107,6 +111,17 @@ def sends_a_reading(code, folder):
 def reports_a_position(code, folder):
     with Server(teltonika.app(), data_dir=folder, port=0) as server:
         execute(code.replace("5027", str(server.port)))
+
+
+@checks("protocols.md: In your own code")
+def tags_a_customer_s_readings(code, folder):
+    tracker = Teltonika(0)
+    tracker.id = "123456789012345"
+    app = execute(code)["app"]
+    with Server(app, data_dir=folder, port=0) as server, closing(Peer(server.port)) as peer:
+        peer.send(tracker.login().request + tracker.report().exchanges[0].request)
+        peer.finish()
+    assert {reading.data["customer"] for reading in protocols.stored(folder)} == {"acme"}
 
 
 @checks("clients.md: Commands")
