@@ -89,7 +89,7 @@ fuzz-%: build/fuzz/.built $(VENV)/.extra-fuzz $(VENV)/.extra-test
 
 # A copy of the package with only the framers and decoders compiled again. gcc also reports
 # comparisons of floats, for which libFuzzer has no hooks, so those get empty ones.
-build/fuzz/.built: $(VENV)/.built Makefile
+build/fuzz/.built: $(VENV)/.built Makefile $(wildcard server/protocols/*.py)
 	rm -rf build/fuzz/lib && mkdir -p build/fuzz/lib && cp -RL .src/bucketwheel build/fuzz/lib
 	printf 'void __sanitizer_cov_trace_cmp%s() {}\n' f d | $(CC) -fPIC -xc -c - -o build/fuzz/hooks.o
 	for module in $(FUZZED); do \

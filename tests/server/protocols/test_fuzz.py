@@ -34,3 +34,15 @@ def test_no_hook_raises_on_a_changed_frame(gateway, caplog, name):
     server.close()
     assert [record.exc_info[1] for record in caplog.records if record.exc_info] == []
     check_readings(name, server.readings(at_least=1))
+
+
+@pytest.mark.parametrize("name", ["queclink", "h02", "gps103", "tk103", "wialon", "syslog"])
+def test_no_hook_raises_on_a_changed_datagram(gateway, caplog, name):
+    server = gateway(protocol(name).app(), transport="udp")
+    peer, changed = server.connect_udp(), mutations(samples(name), 120, random.Random(name))
+    for first, second in zip(changed, changed, strict=True):
+        peer.send(mended(name, first + second))
+    server.readings(at_least=1)
+    server.close()
+    assert [record.exc_info[1] for record in caplog.records if record.exc_info] == []
+    check_readings(name, server.readings())
