@@ -37,7 +37,6 @@ class Messages(Framer):
 
 class Jt808(Tracker):
     framing = Messages()
-    has_udp = True
     _token: bytes | None = None  # One that it has yet to show.
 
     @cached_property

@@ -114,7 +114,11 @@ def test_what_is_stored_is_what_was_sent(name, transport, server):
         assert {fix.ignition for _, fix in sent} == {True, False}
 
 
-@pytest.mark.parametrize(("name", "transport"), [way for way in WAYS if way[0] in COMMANDS])
+@pytest.mark.parametrize(
+    ("name", "transport"),
+    # Teltonika's commands have only the envelope of TCP.
+    [way for way in WAYS if way[0] in COMMANDS and way != ("teltonika", "udp")],
+)
 def test_a_tracker_answers_the_command_job(name, transport, server):
     text, result = COMMANDS[name]
     for number in range(2):

@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -15,9 +16,10 @@ from bucketwheel.loadtest.compare.drivers import Native, OneWay
 from bucketwheel.loadtest.compare.results import Contender
 from bucketwheel.loadtest.compare.stage import BuiltIn, serving
 from bucketwheel.loadtest.load import Load
+from bucketwheel.server.protocols import teltonika
 from support.locust_process import LOCUSTFILE, locust
 from support.process import run
-from support.protocols import stored
+from support.protocols import Gateway, stored
 from support.servers import require_server
 
 pytestmark = pytest.mark.slow
@@ -68,6 +70,17 @@ def test_the_shipped_locustfile_speaks_a_protocol(tmp_path, name):
     assert process.returncode == 0, log
     assert rows.keys() == {"login", "reading", "burst", "after reconnect"}
     assert count >= sum(row["num_requests"] for name, row in rows.items() if name != "login")
+
+
+def test_locust_speaks_udp(tmp_path):
+    with closing(Gateway(teltonika.app(), tmp_path, "udp")) as gateway:
+        flags = "--protocol", "teltonika", "--headless", "-u", 2, "-t", 2, "--json", "Steady"
+        host = "--host", f"udp://127.0.0.1:{gateway.server.port}"
+        with locust(tmp_path, LOCUSTFILE, gateway.server.port, *host, *flags) as process:
+            stats, log = process.communicate()
+        [row] = [row for row in json.loads(stats) if row["name"] == "reading"]
+        assert (process.returncode, row["method"]) == (0, "UDP"), log
+        assert len(gateway.readings()) >= row["num_requests"] > 0
 
 
 @pytest.mark.parametrize("store", ["SQLite", "PostgreSQL"])
