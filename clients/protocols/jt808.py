@@ -37,6 +37,7 @@ class Messages(Framer):
 
 class Jt808(Tracker):
     framing = Messages()
+    has_udp = True
     _token: bytes | None = None  # One that it has yet to show.
 
     @cached_property

@@ -23,7 +23,7 @@ LAST_FRAME = "last_frame"
 RECHECK_SECONDS = 0.1  # For a repeat of a frame that is still being written.
 ANSWER_SECONDS = 30.0  # How long the job `command` waits: a modem may have to wake first.
 
-OVER_UDP = ("teltonika", "queclink", "h02", "gps103", "tk103", "wialon", "syslog")
+OVER_UDP = ("teltonika", "jt808", "queclink", "h02", "gps103", "tk103", "wialon", "syslog")
 
 OnReading = Callable[[Device, Reading], object]
 
