@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 NATIVE := $(wildcard fastcore/*.pyx fastcore/*.pxd fastcore/*.h loadtest/*.pyx loadtest/*.pxd loadtest/*.h)
 NATIVE += $(wildcard fastcore/framers/*.pyx fastcore/framers/*.pxd loadtest/benchmarks/*.pyx)
-NATIVE += $(wildcard server/protocols/*.pyx server/protocols/*.pxd)
+NATIVE += $(wildcard server/*/*.pyx server/*/*.pxd)
 
 .PHONY: run locust cluster-demo build test test-slow test-free-threaded test-install sanitize test-poll lint clean soak
 

@@ -28,8 +28,8 @@ from bucketwheel.server.collector.admission import ID_RULE, is_device_id
 from bucketwheel.server.errors import StartupError, without_password
 from bucketwheel.server.extras import require_psycopg
 from bucketwheel.server.logs import printable
-from bucketwheel.server.readings.columns import TIMES
 from bucketwheel.server.readings.reading import Reading
+from bucketwheel.server.readings.rows import TIMES
 from bucketwheel.server.readings.search import Search, Selection, SqliteSearch
 from bucketwheel.server.readings.sqlite_store import DATABASE_FILE
 from bucketwheel.server.setting_kinds import whole_number

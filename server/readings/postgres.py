@@ -6,7 +6,6 @@ Importing this imports psycopg, so call extras.require_psycopg() first. Every fu
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from itertools import repeat
 from typing import Any
 
 import psycopg
@@ -14,8 +13,8 @@ from psycopg.conninfo import conninfo_to_dict
 
 from bucketwheel.fastcore.errors import BadRecord
 from bucketwheel.server.errors import StartupError
-from bucketwheel.server.readings.columns import checked_columns
 from bucketwheel.server.readings.reading import Reading
+from bucketwheel.server.readings.rows import COLUMNS, copy_data
 from bucketwheel.server.urls import ServiceUrl
 
 Database = psycopg.Connection[tuple[Any, ...]]
@@ -29,7 +28,6 @@ REFUSALS_OF_DATA = ("22", "23", "54000", "54001")
 # ids or multixacts, or when a table has reached its largest size. The messages may be translated.
 SOURCES_OF_OUTAGES = ("varsup.c", "multixact.c", "md.c")
 DELETED_AT_ONCE = 5000
-EPOCH = 946_684_800  # PostgreSQL counts from the year 2000.
 
 # A server that has vanished is noticed in about 20 s. The URL's own options outrank these.
 CONNECTION_DEFAULTS = {
@@ -152,39 +150,16 @@ def _blames_the_data(error: psycopg.Error) -> bool:
 def copy_readings(
     database: Database, readings: Sequence[Reading], source: str | None = None
 ) -> None:
-    """Add them to the open transaction. With a source, they keep their ids.
+    """Add them, in the open transaction if there is one. With a source, they keep their ids.
 
     Raises BadRecord or psycopg.Error. After either, roll back or close.
     """
-    columns = checked_columns(readings)
+    names = COLUMNS if source is None else (*COLUMNS, "source", "id")
+    statement = f"COPY readings ({', '.join(names)}) FROM STDIN (FORMAT BINARY)"
     with refusals_as_bad_records():
-        # Times and JSON are sent as their binary forms, which costs less than psycopg's objects.
-        sent: dict[str, tuple[str, Any]] = {
-            "device": ("text", columns.device),
-            "protocol": ("text", columns.protocol),
-            "kind": ("text", columns.kind),
-            "received_at": ("int8", _microseconds(columns.received_at)),
-            "time": ("int8", _microseconds(columns.time)),
-            "latitude": ("float8", columns.latitude),
-            "longitude": ("float8", columns.longitude),
-            "data": ("text", [text and f"\1{text}" for text in columns.data]),
-            "payload": (
-                "bytea",
-                [x.encode() if isinstance(x, str) else x for x in columns.payload],
-            ),
-        }
-        if source is not None:
-            sent["source"] = "text", repeat(source, len(readings))
-            sent["id"] = "int8", [reading.id for reading in readings]
-        statement = f"COPY readings ({', '.join(sent)}) FROM STDIN (FORMAT BINARY)"
+        data = copy_data(readings, source)
         with database.cursor() as cursor, cursor.copy(statement) as copy:
-            copy.set_types([type for type, _ in sent.values()])
-            for row in zip(*(values for _, values in sent.values()), strict=True):
-                copy.write_row(row)
-
-
-def _microseconds(times: Sequence[float | None]) -> list[int | None]:
-    return [None if each is None else round((each - EPOCH) * 1e6) for each in times]
+            copy.write(data)
 
 
 class PostgresStore:
@@ -201,6 +176,7 @@ class PostgresStore:
             with ExitStack() as on_failure:
                 on_failure.callback((database := connect(self.url)).close)
                 create_table(database, self.url)
+                database.autocommit = True  # A lone COPY then needs no BEGIN and COMMIT.
                 on_failure.pop_all()
             self._database = database
         return self._database
@@ -215,7 +191,7 @@ class PostgresStore:
 
     def write(self, readings: list[Reading]) -> None:
         """Return once they are committed. After a lost link they may be, although it raises."""
-        with self.transaction() as database:
+        with self._connection() as database:
             copy_readings(database, readings)
 
     def delete_before(self, cutoff: float) -> Iterator[None]:
@@ -236,16 +212,17 @@ class PostgresStore:
 
     @contextmanager
     def transaction(self) -> Iterator[Database]:
+        with self._connection() as database, database.transaction():
+            yield database
+
+    @contextmanager
+    def _connection(self) -> Iterator[Database]:
         with self._in_use, explained(self.url):
             database = self.open()
             try:
                 with refusals_as_bad_records():
                     yield database
-                    database.commit()
             except BaseException as error:
-                with ExitStack() as on_failure:
-                    on_failure.callback(self.close)
-                    if isinstance(error, BadRecord):  # Many tries follow, to find the record.
-                        database.rollback()
-                        on_failure.pop_all()
+                if not isinstance(error, BadRecord):  # Many tries follow that, to find the record.
+                    self.close()
                 raise

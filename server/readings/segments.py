@@ -10,7 +10,7 @@ The times are a true minimum and maximum, so a clock that steps back does no har
 summarised in order, and a search scans those that are not yet. A deleted row may stay listed.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from bucketwheel.server.readings.inserts import inserts
@@ -80,14 +80,14 @@ def index(store: SqliteStore, reader: SqliteReader, segment: IdSegment) -> None:
     )
     if listed is None:  # Its readings have just been deleted.
         return
-    devices, offsets = zip(*(each.split(":") for each in listed.split(";")), strict=True)
-    columns: dict[str, Sequence[object]] = {
-        "segment": [segment.number] * len(devices),
-        "device": [bytes.fromhex(each).decode(errors="replace") for each in devices],
-        "offsets": offsets,
-    }
+    values: list[object] = []
+    for each in listed.split(";"):
+        device, offsets = each.split(":")
+        values += segment.number, bytes.fromhex(device).decode(errors="replace"), offsets
     store.commit(
-        *inserts("INSERT OR REPLACE INTO segment_devices", columns),
+        *inserts(
+            "INSERT OR REPLACE INTO segment_devices", ("segment", "device", "offsets"), values
+        ),
         ("INSERT OR REPLACE INTO segments VALUES (?, ?, ?)", [segment.number, earliest, latest]),
     )
 

@@ -18,11 +18,11 @@ import msgspec
 
 from bucketwheel.fastcore.errors import BadRecord
 from bucketwheel.server.errors import StartupError
-from bucketwheel.server.readings.columns import checked_columns
-from bucketwheel.server.readings.inserts import Statement, Values, inserts, releases, with_nulls
+from bucketwheel.server.readings.inserts import Statement, Values, inserts, releases
 from bucketwheel.server.readings.nesting import decoded_data
 from bucketwheel.server.readings.preallocation import Preallocation
-from bucketwheel.server.readings.reading import Reading, stored_payload
+from bucketwheel.server.readings.reading import Reading
+from bucketwheel.server.readings.rows import COLUMNS, sqlite_values
 from bucketwheel.server.storage import (
     DatabaseFiles,
     checked_version,
@@ -137,16 +137,9 @@ class SqliteStore:
 
     def write(self, readings: list[Reading]) -> None:
         """Return once they are all on disk, in this order. Only BadRecord blames the data."""
-        columns = checked_columns(readings)
         try:
-            payloads = map(stored_payload, columns.payload)
-            values = {
-                "device": columns.device,
-                "received_at": columns.received_at,
-                "payload": [x if isinstance(x, str) else bytearray(x) for x in payloads],
-            } | {name: with_nulls(getattr(columns, name)) for name in OPTIONAL_COLUMNS}
-            statements = list(inserts("INSERT INTO readings", values))
-            size = sum(map(len, columns.payload)) + sum(map(len, filter(None, columns.data)))
+            values, size = sqlite_values(readings)
+            statements = list(inserts("INSERT INTO readings", COLUMNS, values))
             if size > MOST_RETAINED_BYTES:
                 statements += releases(statements)
             self.commit(*statements)

@@ -16,8 +16,8 @@ from fastcrc import crc16
 
 from bucketwheel.server.protocols.base import Damaged
 from bucketwheel.server.protocols.text_framers import Marked
-from bucketwheel.server.readings.columns import checked_columns
 from support.framer_models import outcome, split_at, split_without_slack
+from support.protocols import assert_storable
 
 TESTS = Path(__file__).parents[1] / "server" / "protocols"
 
@@ -118,19 +118,8 @@ def checked_frames(name, chunks):
 
 
 def check_readings(name, readings):
-    if readings:
-        checked_columns(readings)
+    assert_storable(readings)
     for reading in readings:
         assert reading.protocol == name
         assert (reading.latitude is None) == (reading.longitude is None)
         assert abs(reading.latitude or 0) <= 90 and abs(reading.longitude or 0) <= 180
-        for text in strings_in([reading.device, reading.kind, reading.data]):
-            assert b"\0" not in text.encode()  # PostgreSQL takes neither NUL nor a lone surrogate.
-
-
-def strings_in(value):
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict | list | tuple):
-        for each in value.items() if isinstance(value, dict) else value:
-            yield from strings_in(each)

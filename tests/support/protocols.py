@@ -7,6 +7,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from bucketwheel.server import Listener, Reading
+from bucketwheel.server.readings.rows import copy_data, sqlite_values
 from support.framer_models import bytewise, outcome, split_at
 from support.harness import Harness
 from support.jobs import run
@@ -21,6 +22,15 @@ def stored(data_dir):
     with closing(sqlite3.connect(Path(data_dir, "readings.db"))) as database:
         rows = database.execute(f"SELECT {COLUMNS}, received_at, id FROM readings ORDER BY id")
         return [Reading(*row[:7], row[7] and json.loads(row[7]), *row[8:]) for row in rows]
+
+
+def assert_storable(readings):
+    """Both stores would take them: PostgreSQL refuses a NUL in text and in JSON."""
+    copy_data(readings)
+    for value in sqlite_values(readings)[0]:
+        assert not (isinstance(value, str) and "\0" in value)
+    for reading in readings:
+        assert "\\u0000" not in json.dumps(reading.data).replace("\\\\", "")
 
 
 class Gateway(Harness):

@@ -7,10 +7,9 @@ import pytest
 from bucketwheel.server import Retry, StartupError
 from bucketwheel.server.protocols import astm
 from bucketwheel.server.protocols.base import Damaged
-from bucketwheel.server.readings.columns import checked_columns
 from bucketwheel.server.readings.sqlite_store import SqliteStore
 from support.framer_models import bytewise, outcome
-from support.protocols import frames_however_split, mutations
+from support.protocols import assert_storable, frames_however_split, mutations
 
 ENQ, ACK, NAK, EOT, ETX, ETB = b"\x05", b"\x06", b"\x15", b"\x04", b"\x03", b"\x17"
 NOON = datetime(2026, 3, 1, 12, tzinfo=UTC).timestamp()
@@ -107,7 +106,7 @@ def test_any_bytes_are_damaged_or_can_be_stored():
     for text in mutations([MESSAGE], 2000, chance):
         with contextlib.suppress(Damaged):
             if readings := astm.decode(frame(1, text)):
-                assert "\\u0000" not in str(checked_columns(readings).data)
+                assert_storable(readings)
     for data in mutations([b"".join(SAMPLES)], 200, chance):
         assert outcome(astm.FRAMING, bytewise(data)) == outcome(astm.FRAMING, [data])
 

@@ -12,9 +12,8 @@ from bucketwheel.server import StartupError
 from bucketwheel.server.protocols import gt06
 from bucketwheel.server.protocols.base import Damaged
 from bucketwheel.server.protocols.gt06 import FRAMING, decode
-from bucketwheel.server.readings.columns import checked_columns
 from support.framer_models import bytewise, outcome, split_at
-from support.protocols import crc16, frames_however_split, mutations
+from support.protocols import assert_storable, crc16, frames_however_split, mutations
 
 IMEI = "123456789012345"
 WHEN = 1714979289  # 2024-05-06 07:08:09 UTC
@@ -137,7 +136,7 @@ def test_any_content_with_a_right_crc_gives_readings_that_can_be_stored():
     bodies = [bytes([type]) + content for type, content, _ in map(opened, SAMPLES)]
     for each in mutations(bodies, 2000, random.Random(1)):
         if each and (readings := decode(packet(each[0], each[1:]))):
-            assert "\\u0000" not in "".join(filter(None, checked_columns(readings).data))
+            assert_storable(readings)
 
 
 def test_frames_are_found_behind_false_starts_however_they_are_split():

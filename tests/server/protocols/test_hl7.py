@@ -7,9 +7,8 @@ import pytest
 
 from bucketwheel.server import StartupError
 from bucketwheel.server.protocols import hl7
-from bucketwheel.server.readings.columns import checked_columns
 from bucketwheel.server.readings.sqlite_store import SqliteStore
-from support.protocols import frames_however_split, mutations
+from support.protocols import assert_storable, frames_however_split, mutations
 
 NOON = datetime(2026, 3, 1, 12, tzinfo=UTC).timestamp()
 
@@ -114,9 +113,7 @@ def test_split_at_every_byte():
 def test_any_bytes_can_be_stored_and_answered():
     for content in mutations(CONTENTS, 2000, random.Random(1)):
         if readings := hl7.decode(content):
-            columns = checked_columns(readings)
-            assert "\\u0000" not in str(columns.data)
-            assert "\0" not in "".join(columns.device)
+            assert_storable(readings)
         hl7.answer(hl7.parts_of(content, None), lambda x: hl7.acknowledgements(x, hl7.STORED, True))
 
 

@@ -9,9 +9,8 @@ import pytest
 from bucketwheel.server.protocols import jt808
 from bucketwheel.server.protocols.base import Damaged
 from bucketwheel.server.protocols.jt808 import FRAMING, decode
-from bucketwheel.server.readings.columns import checked_columns
 from support.framer_models import outcome
-from support.protocols import frames_however_split, mutations
+from support.protocols import assert_storable, frames_however_split, mutations
 
 OF_2013, OF_2019 = "012345678901", "00000000012345678901"
 WHEN = 1714979289  # 2024-05-06 07:08:09 UTC
@@ -139,7 +138,7 @@ def test_any_body_with_a_right_check_gives_readings_that_can_be_stored():
     bodies = [position() + ITEMS, batch(position(), position()), registration(OF_2013)]
     for each in mutations(bodies, 700, random.Random(1)):
         readings = [one for id in (0x0100, 0x0200, 0x0704) for one in decode(frame(id, each))]
-        assert "\\u0000" not in "".join(filter(None, checked_columns(readings).data))
+        assert_storable(readings)
 
 
 @pytest.mark.parametrize("noise", [b"", b"(text)", *DAMAGED], ids=range(6))

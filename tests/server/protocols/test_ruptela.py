@@ -7,8 +7,7 @@ import pytest
 from bucketwheel.server.protocols import ruptela
 from bucketwheel.server.protocols.base import Damaged
 from bucketwheel.server.protocols.ruptela import FRAMING, decode
-from bucketwheel.server.readings.columns import checked_columns
-from support.protocols import crc16, frames_however_split, mutations
+from support.protocols import assert_storable, crc16, frames_however_split, mutations
 
 IMEI = "123456789012345"
 WHEN = 1714979289  # 2024-05-06 07:08:09 UTC
@@ -92,7 +91,7 @@ def test_decode_refuses_what_is_damaged(frame):
 def test_any_body_with_a_right_crc_gives_readings_that_can_be_stored():
     for each in mutations([sample[10:-2] for sample in SAMPLES], 2000, random.Random(1)):
         if each and (readings := decode(packet(each[0], each[1:]))):
-            assert "\\u0000" not in "".join(filter(None, checked_columns(readings).data))
+            assert_storable(readings)
 
 
 def test_frames_are_found_among_noise_however_they_are_split():

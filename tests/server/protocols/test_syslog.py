@@ -10,9 +10,8 @@ import pytest
 from bucketwheel.server import StartupError
 from bucketwheel.server.protocols import syslog
 from bucketwheel.server.protocols.syslog_parser import minute_start
-from bucketwheel.server.readings.columns import checked_columns
 from support.certificates import client_context, write_authority
-from support.protocols import frames_however_split, mutations
+from support.protocols import assert_storable, frames_however_split, mutations
 
 NOON = datetime(2026, 3, 1, 12, tzinfo=UTC).timestamp()
 NEW = (
@@ -120,7 +119,7 @@ def test_an_empty_datagram_is_no_reading():
 def test_any_bytes_make_a_reading_that_can_be_stored():
     for message in mutations(SAMPLES, 3000, random.Random(1)):
         if readings := syslog.decode(message):
-            assert "\\u0000" not in checked_columns(readings).data[0].replace("\\\\", "")
+            assert_storable(readings)
 
 
 def test_split_at_every_byte():

@@ -8,9 +8,8 @@ from bucketwheel.server import StartupError
 from bucketwheel.server.protocols import teltonika
 from bucketwheel.server.protocols.base import Damaged
 from bucketwheel.server.protocols.teltonika import FRAMING, decode
-from bucketwheel.server.readings.columns import checked_columns
 from support.framer_models import outcome
-from support.protocols import crc16, frames_however_split, mutations
+from support.protocols import assert_storable, crc16, frames_however_split, mutations
 
 IMEI = "123456789012345"
 LOGIN = b"\x00\x0f" + IMEI.encode()
@@ -157,7 +156,7 @@ def test_decode_refuses_what_is_damaged(frame):
 def test_any_body_with_a_right_crc_gives_readings_that_can_be_stored():
     for each in mutations([sample[8:-4] for sample in SAMPLES[1:]], 2000, random.Random(1)):
         if len(each) >= 3 and (readings := decode(packet(each))):
-            assert "\\u0000" not in "".join(filter(None, checked_columns(readings).data))
+            assert_storable(readings)
 
 
 def test_frames_are_found_among_keepalives_and_noise_however_they_are_split():
