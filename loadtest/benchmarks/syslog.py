@@ -40,7 +40,7 @@ MESSAGE = (
 
 RSYSLOG_INPUT = """
 module(load="imptcp")
-input(type="imptcp" address="127.0.0.1" port=`echo $PORT` ruleset="store")
+input(type="imptcp" address="127.0.0.1" port=`echo $PORT` socketBacklog="1024" ruleset="store")
 ruleset(name="store" queue.type="FixedArray" queue.size="250000" queue.dequeueBatchSize="4096"
         queue.workerThreads="{workers}" queue.workerThreadMinimumMessages="4096"
         queue.timeoutEnqueue="60000") {{

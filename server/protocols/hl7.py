@@ -16,7 +16,6 @@ from bucketwheel.server import (
     Connection,
     Device,
     FramingError,
-    Raw,
     Reading,
     Refused,
     StartupError,
@@ -93,10 +92,17 @@ def acknowledgements(part: Part | bytes, outcome: Outcome, original_mode: bool) 
     return [part.acknowledgement(code, error) for code in codes]
 
 
-def answer(parts: list[Part | bytes], replies: Callable[[Part | bytes], list[bytes]]) -> Raw | None:
+def in_blocks(contents: list[bytes]) -> bytes | None:
+    """As one reply, so that they leave in one write. The framer adds the outer markers."""
+    return b"\x1c\r\x0b".join(contents) or None
+
+
+def answer(
+    parts: list[Part | bytes], replies: Callable[[Part | bytes], list[bytes]]
+) -> bytes | None:
     """A lone message's replies get a block each. A batch's share one, wrapped as it was."""
     if len(parts) == 1 and (isinstance(parts[0], bytes) or parts[0].kind == "MSH"):
-        return Raw(b"".join(map(FRAMING.encode, replies(parts[0])))) or None
+        return in_blocks(replies(parts[0]))
     segments: list[bytes] = []
     open_headers: dict[str, Part] = {}
     counts = {"FHS": 0, "BHS": 0}  # Of the file's batches, and of the batch's messages.
@@ -117,7 +123,7 @@ def answer(parts: list[Part | bytes], replies: Callable[[Part | bytes], list[byt
             open_headers[part.kind] = part
             segments.append(part.answering_header())
     close("BHS", "FHS")
-    return Raw(FRAMING.encode(b"".join(segments))) if segments else None
+    return in_blocks([b"".join(segments)] if segments else [])
 
 
 def app(
@@ -162,6 +168,10 @@ def app(
     @app.message
     def receive(device: Device, frame: bytes) -> bytes | None:
         parts = parts_of(frame, charset)
+        lone = parts[0] if len(parts) == 1 else None
+        if isinstance(lone, Part) and lone.kind == "MSH" and lone.sender == device.id:
+            app.store_once(device, frame, [lone.reading(device.id, senders_zone)])
+            return in_blocks(acknowledgements(lone, STORED, original_mode))
         refused = {part for part in parts if not is_admitted(device, part)}
         admitted = [part for part in parts if part not in refused] if refused else parts
         app.store_once(device, frame, readings_of(admitted, device.id, senders_zone))

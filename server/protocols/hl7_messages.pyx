@@ -182,6 +182,8 @@ cdef str named_charset(bytes header):
         at += 1
     if at >= size:
         return None
+    if (charset := CHARSETS.get(header[at:])) is not None:  # As a rule, MSH-18 ends the header.
+        return charset
     for each in header[at:].upper().split(header[3:4]):
         if b"ISO IR87" in each or b"ISO IR159" in each:
             return "iso2022-jp-ext"

@@ -29,7 +29,9 @@ cpdef tuple decoded(bytes raw, str charset):
     NUL becomes U+FFFD, since PostgreSQL refuses it.
     """
     cdef str text
-    if charset is not None:
+    if charset == "utf-8":  # Cython calls the decoder directly if its name is a constant.
+        text = raw.decode("utf-8", "replace")
+    elif charset is not None:
         text = raw.decode(charset, "replace")
     else:
         try:

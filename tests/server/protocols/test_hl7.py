@@ -251,6 +251,12 @@ def test_a_batch_cannot_carry_a_sender_that_is_not_admitted(gateway):
     server.expect(discarded_frames=2)
 
 
+def test_nor_can_a_block_that_starts_with_no_header(gateway):
+    server = gateway(hl7.app(admit=lambda id: id != "ROGUE|X"))
+    assert verdicts(server.converse(block(b"BTS|0\r", message("Z", "ROGUE|X")))) == ["AR|Z"]
+    assert server.readings() == []
+
+
 @pytest.mark.parametrize("option", ["zone", "charset", "original_mode", "on_failure"])
 def test_a_bad_option_is_named(option):
     with pytest.raises(StartupError, match=f"{option} must be"):
