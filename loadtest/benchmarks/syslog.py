@@ -17,6 +17,8 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 
+import psutil
+
 from bucketwheel.loadtest.benchmarks import rsyslog
 from bucketwheel.loadtest.benchmarks.postgres import PASSWORD, USER, Postgres
 from bucketwheel.loadtest.benchmarks.results import Cell, Column, Round
@@ -32,6 +34,7 @@ from bucketwheel.loadtest.launch import (
 MESSAGES = 200_000
 SENDERS = {"1 sender": 1, "100 senders": 100}
 ROUND_SECONDS = 120.0
+ACCEPT_SECONDS = 1.0
 POLL_SECONDS = 0.01
 MESSAGE = (
     b"<30>1 2026-03-01T12:00:%02d.%06dZ gate-%d sshd %d - - "
@@ -40,7 +43,7 @@ MESSAGE = (
 
 RSYSLOG_INPUT = """
 module(load="imptcp")
-input(type="imptcp" address="127.0.0.1" port=`echo $PORT` socketBacklog="1024" ruleset="store")
+input(type="imptcp" address="127.0.0.1" port=`echo $PORT` ruleset="store")
 ruleset(name="store" queue.type="FixedArray" queue.size="250000" queue.dequeueBatchSize="4096"
         queue.workerThreads="{workers}" queue.workerThreadMinimumMessages="4096"
         queue.timeoutEnqueue="60000") {{
@@ -103,9 +106,7 @@ def _round(server: Launched, has_stored: Callable[[int], bool], streams: list[by
     with ExitStack() as sockets:
         threads = []
         for number, stream in enumerate(streams, start=1):
-            source = f"127.0.0.{number}", 0  # An address of its own makes it a device of its own.
-            sender = socket.create_connection(("127.0.0.1", server.port), ROUND_SECONDS, source)
-            sockets.enter_context(sender)
+            sender = sockets.enter_context(_accepted_connection(server, f"127.0.0.{number}"))
             threads.append(threading.Thread(target=sender.sendall, args=[stream], daemon=True))
         deadline = time.monotonic() + ROUND_SECONDS
         with server.measuring():
@@ -116,6 +117,19 @@ def _round(server: Launched, has_stored: Callable[[int], bool], streams: list[by
                     raise LaunchError(f"Not all messages were stored:\n{server.output()}")
                 time.sleep(POLL_SECONDS)
     return Round(total / server.usage.seconds, cpu_per_reply=server.usage.cpu_seconds / total)
+
+
+def _accepted_connection(server: Launched, address: str) -> socket.socket:
+    """From an address of its own, which makes it a device of its own.
+
+    A burst of connections overflows rsyslog's accept queue, and TCP's retries then take seconds.
+    """
+    descriptors = psutil.Process(server.process.pid).num_fds
+    before, deadline = descriptors(), time.monotonic() + ACCEPT_SECONDS
+    sender = socket.create_connection(("127.0.0.1", server.port), ROUND_SECONDS, (address, 0))
+    while descriptors() <= before and time.monotonic() < deadline:
+        time.sleep(0.001)
+    return sender
 
 
 @contextmanager
