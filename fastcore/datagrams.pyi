@@ -1,12 +1,11 @@
 from enum import IntEnum
 
-from bucketwheel.fastcore.framers.framing import Framer
 from bucketwheel.fastcore.inbound import Inbound
 from bucketwheel.fastcore.mailbox import Mailbox
 from bucketwheel.fastcore.outbound import Outbound
 
 class Delivered(IntEnum):
-    QUEUED = 0
+    TAKEN = 0
     NO_ROOM = 1
     TOO_LATE = 2
 
@@ -17,8 +16,6 @@ class DatagramPort:
     def receive_batch(self) -> list[tuple[bytes, bytes]]: ...
 
 def ends_of(route: bytes) -> tuple[tuple[str, int], str]: ...
-
-class Datagrams(Framer): ...
 
 class SenderInbound(Inbound):
     def __init__(

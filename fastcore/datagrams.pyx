@@ -1,25 +1,25 @@
 """UDP. Each address that sends to a port is served as a connection, which has no socket of its own.
 
-    port -> receive_batch() -> SenderInbound.deliver() -> the reader -> identify -> mailbox
+    port -> receive_batch() -> SenderInbound.deliver() -> identify -> mailbox
 
-The server's loop runs the first steps. deliver() stands in for the kernel's buffer of a TCP socket,
-so from the reader on, a datagram takes the way of any frame. A sender cannot be paused: what that
-buffer has no room for is dropped.
+The server's loop runs all of that, datagram by datagram, so a device's frames keep their order even
+if it changes its address. The reader only closes a sender. A sender cannot be paused, so what its
+device has no room for is dropped.
 """
 
 cimport cython
 from cpython.bytes cimport PyBytes_FromStringAndSize
+from cpython.ref cimport Py_XDECREF, PyObject
 from libc.stdint cimport uint32_t
 from libc.stdlib cimport free
 from libc.string cimport memcpy
 
-from bucketwheel.fastcore.buffer cimport (
-    Buffer, allocate, buffer_append, buffer_clear, buffer_consume
-)
-from bucketwheel.fastcore.framers.framing cimport FRAME, Cursor, Cut, Ending, NativeFramer, Outcome
+from bucketwheel.fastcore.buffer cimport Buffer, allocate, buffer_append, buffer_clear
+from bucketwheel.fastcore.frame cimport MESSAGE, Frame, chain_of, new_frame
 from bucketwheel.fastcore.inbound cimport STOPPED, Inbound
-from bucketwheel.fastcore.native cimport lock, now, peek, tally, unlock
-from bucketwheel.fastcore.outbound cimport KEEP_READING, READ_NO_MORE, REFUSE_INPUT
+from bucketwheel.fastcore.native cimport lock, now, peek, poke, unlock
+from bucketwheel.fastcore.outbound cimport KEEP_READING, READ_NO_MORE
+from bucketwheel.fastcore.reader cimport set_is_reading
 from bucketwheel.fastcore.sockets cimport (
     DATAGRAMS_A_CALL, HOST_BYTES, Datagram, Route, ask_for_local_addresses, numeric_address,
     receive_datagrams
@@ -27,11 +27,12 @@ from bucketwheel.fastcore.sockets cimport (
 
 cdef enum:
     BATCH_BYTES = 256 << 10  # Read for one release of the GIL, which can take 5 ms to get back.
-    MAX_WAITING_BYTES = 4 << 20  # Of one sender.
+    MAX_WAITING_BYTES = 4 << 20  # For one device, if all its frames were the size of the new one.
+    LEAST_BYTES = 256  # What a smaller datagram counts as.
 
 
 cpdef enum Delivered:
-    QUEUED
+    TAKEN
     NO_ROOM
     TOO_LATE  # It is closing, so the datagram needs a new connection.
 
@@ -63,7 +64,9 @@ cdef class DatagramPort:
                 for index in range(count):
                     datagram = &self.datagrams[index]
                     buffer_append(&read, <char*>&datagram.route, sizeof(Route))
-                    append_with_size(&read, datagram.data, datagram.size)
+                    size = datagram.size
+                    buffer_append(&read, <char*>&size, sizeof(size))
+                    buffer_append(&read, datagram.data, size)
         cdef char* place = read.data
         batch = []
         try:
@@ -95,29 +98,9 @@ cdef Route unpacked(bytes route) except *:
     return ends
 
 
-cdef inline void append_with_size(Buffer* buffer, const char* data, uint32_t size) noexcept nogil:
-    buffer_append(buffer, <char*>&size, sizeof(size))
-    buffer_append(buffer, data, size)
-
-
-@cython.final
-cdef class Datagrams(NativeFramer):
-    """Cuts a SenderInbound's buffer back into datagrams. It adds nothing to a reply."""
-
-    def __init__(self):
-        NativeFramer.__init__(self, 1 << 16)
-
-    cdef Outcome scan(self, Cursor* cursor, const char* data, Py_ssize_t size, Ending ending,
-                      Cut* cut) noexcept nogil:
-        cdef uint32_t length
-        memcpy(&length, data, sizeof(length))
-        cut.frame, cut.size, cut.used = data + sizeof(length), length, sizeof(length) + length
-        return FRAME
-
-
 @cython.final
 cdef class SenderInbound(Inbound):
-    cdef Buffer waiting  # Delivered, and not yet taken by the reader. The Outbound's lock guards it.
+    cdef bint is_delivering  # So the reader must not end its input. The Outbound's lock guards it.
 
     def __init__(self, outbound, login_mailbox, DatagramPort port not None, bytes route not None):
         """The port's socket must stay open until the reader has closed this."""
@@ -125,61 +108,54 @@ cdef class SenderInbound(Inbound):
         self.outbound.send_datagrams(port.fd, unpacked(route))
         self.peer_is_done = True  # So that it closes with no wait for the peer.
 
-    def __dealloc__(self):
-        buffer_clear(&self.waiting)
-
     def deliver(self, bytes datagram not None):
-        cdef Delivered result = QUEUED
-        cdef Py_ssize_t before
+        """Post it to its device. Returns a Delivered, as an int, which is much cheaper to make."""
         lock(&self.outbound.mutex)
-        before = self.waiting.size
-        if self.outbound.status.stop != KEEP_READING:
-            result = TOO_LATE
-        elif before >= MAX_WAITING_BYTES or before and self.hub.over_budget():
-            result = NO_ROOM
-        else:
-            append_with_size(&self.waiting, datagram, len(datagram))
-            tally(&self.hub.buffered.value, self.waiting.size - before)
-            if not before:
-                self.outbound.call_reader()
+        cdef bint is_open = self.outbound.status.stop == KEEP_READING
+        cdef bint has_pending = self.outbound.status.pending != 0
+        self.is_delivering = is_open
         unlock(&self.outbound.mutex)
-        return <int>result  # Making the enum's member would cost more than all the rest.
+        if not is_open:
+            return <int>TOO_LATE
+        set_is_reading(True)
+        cdef Delivered result = self.post_datagram(datagram, has_pending)
+        set_is_reading(False)
+        lock(&self.outbound.mutex)
+        self.is_delivering = False
+        if self.identify is not None and not self.has_named_device:
+            self.outbound.request_stop(READ_NO_MORE, b"rejected")  # Strangers must not pile up.
+        if self.outbound.status.stop != KEEP_READING:
+            self.outbound.call_reader()
+        unlock(&self.outbound.mutex)
+        return <int>result
+
+    cdef Delivered post_datagram(self, bytes datagram, bint has_pending) noexcept:
+        cdef Py_ssize_t size = len(datagram)
+        cdef Frame* frame = new_frame(MESSAGE, <void*>self.outbound, datagram, size, now(), 0)
+        poke(&self.outbound.return_path.heard_at, frame.arrived_at)
+        if not self.received:
+            self.note_first_bytes(datagram, size)
+        self.received += size
+        if not self.find_mailbox(frame):
+            free(frame)
+            return TAKEN
+        cdef Py_ssize_t waiting = peek(&self.mailbox.length) + peek(&self.mailbox.held_frames)
+        if waiting * max(size, LEAST_BYTES) >= MAX_WAITING_BYTES or self.hub.over_budget() and (
+            waiting or has_pending or size > self.hub.frame_ration()
+        ):
+            Py_XDECREF(<PyObject*>frame.payload)  # What identify has raised, if anything.
+            free(frame)
+            return NO_ROOM
+        self.outbound.expect(chain_of(frame), 0, False)
+        self.mailbox.post(chain_of(frame))
+        self.hub.waking.one_id_queued()
+        return TAKEN
 
     cdef void advance(self, bint readable, char* scratch) noexcept nogil:
-        cdef bint has_more = self.take_waiting()
-        self.needs_gil = self.identify is not None or peek(&self.outbound.pending_commands)
-        if self.status.stop == REFUSE_INPUT:
-            self.throw_away(self.input.size)
-            buffer_clear(&self.input)
-        elif self.input.size:
-            buffer_consume(&self.input, self.cut_frames(self.input.data, self.input.size))
-        self.set_paused(self.input.size != 0)
-        if self.paused and self.status.pending:
-            self.outbound.call_reader_when(self.status.pending // 2)
-        elif self.paused or has_more:
-            self.hub.reader_wakeups.notify(&self.outbound.reader_call)
-        elif self.status.stop != KEEP_READING:
+        lock(&self.outbound.mutex)
+        self.status = self.outbound.status
+        cdef bint has_ended = self.status.stop != KEEP_READING and not self.is_delivering
+        unlock(&self.outbound.mutex)
+        if has_ended:
             self.source = STOPPED
             self.end()
-        elif self.identify is not None and not self.has_named_device:
-            self.outbound.ask_to_stop(READ_NO_MORE, b"rejected")  # Strangers must not pile up.
-
-    cdef bint take_waiting(self) noexcept nogil:
-        """Refill the input, if it is empty. Returns whether datagrams still wait."""
-        cdef Py_ssize_t taken = 0
-        cdef uint32_t size
-        lock(&self.outbound.mutex)
-        self.status = self.outbound.status  # With a stop in it, nothing more will be delivered.
-        if not self.input.size:
-            self.input, self.waiting = self.waiting, self.input
-            taken = self.input.size
-        cdef bint has_more = self.waiting.size
-        unlock(&self.outbound.mutex)
-        if taken:
-            if not self.received:
-                memcpy(&size, self.input.data, sizeof(size))
-                self.note_first_bytes(self.input.data + sizeof(size), size)
-            tally(&self.hub.buffered.value, -taken)  # The Outbound counts the input.
-            self.received += taken
-            self.heard_at, self.read_at = self.clock, now()
-        return has_more

@@ -118,6 +118,7 @@ cdef class Inbound:
     cdef void frame_input(self) noexcept nogil
     cdef Py_ssize_t cut_frames(self, const char* data, Py_ssize_t size) noexcept nogil
     cdef void route(self, Frame* frame, Py_ssize_t input_bytes) noexcept nogil
+    cdef bint find_mailbox(self, Frame* frame) noexcept
     cdef bint is_answer(self, Frame* frame) noexcept
     cdef void note_login(self, Frame* frame) noexcept nogil
     cdef void post(self, Chain frames, Mailbox mailbox, Py_ssize_t input_bytes) noexcept nogil

@@ -549,25 +549,28 @@ cdef class Inbound:
             self.post(chain_of(frame), self.mailbox, input_bytes)
         else:
             with gil:
-                try:
-                    if self.identify is not None:
-                        mailbox = self.identify(frame_data(frame)[:frame.size])
-                        if mailbox is None:  # The app has refused the frame.
-                            free(frame)
-                            self.status = self.outbound.look()
-                            return
-                        self.mailbox, self.has_named_device = mailbox, True
-                        if self.identifies_once:
-                            self.identify = None
-                except BaseException as error:
-                    self.mailbox = self.login_mailbox
-                    frame.kind = FAULT
-                    frame.payload = <void*>error
-                    Py_INCREF(error)
-                if frame.kind == MESSAGE and self.is_answer(frame):
-                    free(frame)
-                else:
+                if self.find_mailbox(frame):
                     self.post(chain_of(frame), self.mailbox, input_bytes)
+                else:
+                    free(frame)
+                    self.status = self.outbound.look()  # The app may have closed it too.
+
+    cdef bint find_mailbox(self, Frame* frame) noexcept:
+        """Set `mailbox`. False if the app refuses the frame, or a command takes it as its answer."""
+        try:
+            if self.identify is not None:
+                mailbox = self.identify(frame_data(frame)[:frame.size])
+                if mailbox is None:
+                    return False
+                self.mailbox, self.has_named_device = mailbox, True
+                if self.identifies_once:
+                    self.identify = None
+        except BaseException as error:
+            self.mailbox = self.login_mailbox
+            frame.kind = FAULT
+            frame.payload = <void*>error
+            Py_INCREF(error)
+        return frame.kind != MESSAGE or not self.is_answer(frame)
 
     cdef bint is_answer(self, Frame* frame) noexcept:
         with cython.critical_section(self.mailbox):

@@ -57,6 +57,7 @@ cdef struct Status:
 cdef struct ReturnPath:
     int fd
     Route route
+    Atomic heard_at  # When its last datagram came.
 
 
 cdef class Outbound:

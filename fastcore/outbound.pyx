@@ -395,6 +395,7 @@ cdef class Outbound:
     cdef void send_datagrams(self, int fd, Route route) noexcept:
         self.return_path = <ReturnPath*>allocate(sizeof(ReturnPath))
         self.return_path.fd, self.return_path.route = fd, route
+        poke(&self.return_path.heard_at, now())
 
     cdef void attach_reader(self) noexcept nogil:
         # Until now no call reached the reader. If one had, the reader could have closed the

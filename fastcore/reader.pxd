@@ -39,3 +39,6 @@ cdef class Reader:
     cdef bint linger(self, Inbound inbound) noexcept nogil
     cdef void close_socket(self, Inbound inbound) noexcept nogil
     cdef void close(self, Inbound inbound) noexcept nogil
+
+
+cdef void set_is_reading(bint value) noexcept nogil

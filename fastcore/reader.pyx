@@ -43,8 +43,13 @@ cdef int64_t PASSES_TO_CATCH_UP = 3
 
 
 def is_in_reader():
-    """Whether the reader has called the caller, as it does `identify` and a framer."""
+    """Whether the caller holds up all reading, as `identify` and a framer do."""
     return is_reading
+
+
+cdef void set_is_reading(bint value) noexcept nogil:
+    global is_reading
+    is_reading = value
 
 
 cdef class Reader:
@@ -172,11 +177,10 @@ cdef class Reader:
         return link != &self.due
 
     cdef void serve_round(self) noexcept nogil:
-        global is_reading
-        is_reading = True
+        set_is_reading(True)
         while is_linked(&self.due):
             self.serve(<Inbound>pop_first(&self.due))
-        is_reading = False
+        set_is_reading(False)
 
     cdef void serve(self, Inbound inbound) noexcept nogil:
         cdef int ready = inbound.ready, interest = 0

@@ -107,7 +107,7 @@ cdef class StagedTurn(Turn):
     cdef Py_ssize_t buffered(self, Py_ssize_t stage) except -1:
         if stage == 0:
             return peek(&self.mailbox.length) - self.mailbox.popped
-        return 0 if self.mailbox.buffers is None else len(self.mailbox.buffers[stage])
+        return 0 if self.mailbox.in_flight == NULL else len(self.mailbox.buffers[stage])
 
     cdef Py_ssize_t can_take(self, Py_ssize_t stage) except -1:
         """How many items are waiting for a stage and would fit in the buffer after it."""
@@ -224,7 +224,8 @@ cdef class StagedTurn(Turn):
                 else:
                     self.answer(item.frame, result.data if isinstance(result, Reply) else result)
                 continue
-            if self.mailbox.buffers is None:
+            # Any that are too few are empty, and were left by another app's pipeline.
+            if self.mailbox.buffers is None or len(self.mailbox.buffers) < len(self.steps):
                 self.mailbox.buffers = [deque() for _ in self.steps]
             item.value, item.since = result, ended_at
             self.mailbox.buffers[stage + 1].append(item)

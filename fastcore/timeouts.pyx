@@ -62,7 +62,8 @@ cdef class Timeouts:
         if inbound.lingering_since:
             return True
         if inbound.outbound.return_path != NULL:
-            if time - inbound.heard_at > self.sender_timeout and inbound.source == FLOWING:
+            if (inbound.source == FLOWING
+                    and time - peek(&inbound.outbound.return_path.heard_at) > self.sender_timeout):
                 inbound.outbound.ask_to_stop(READ_NO_MORE, b"idle-timeout")
             return False
         # The reader sees every frame and is called when the socket fills, so only these go stale.

@@ -23,9 +23,11 @@ from bucketwheel.server.devices.handlers import Handlers, Stage, name_of
 from bucketwheel.server.devices.hooks import HookRunner, run_disconnect_hook
 from bucketwheel.server.devices.listener import BoundListener
 from bucketwheel.server.devices.registry import DeviceObserver, Registry, Replay
+from bucketwheel.server.errors import RequestError
 from bucketwheel.server.executor import Executor, ExecutorConfig, SlowHandlers
 from bucketwheel.server.logs import log
 from bucketwheel.server.loop_calls import LoopCalls
+from bucketwheel.server.net import signatures
 from bucketwheel.server.net.listeners import default_max_connections, set_own_keepalive
 from bucketwheel.server.ownership import EngineParts, Ownership
 from bucketwheel.server.receiver import Receiver
@@ -38,6 +40,7 @@ from bucketwheel.server.statistics import Counts, Statistics
 DRAIN_POLL_SECONDS = 0.002
 JOIN_SECONDS = 5.0
 NAMES_SHOWN = 20
+BUILT_IN_APPS = ("collector", *signatures.NAMES)
 SENDER_SECONDS = 300.0  # How long a device is online after its last datagram.
 
 
@@ -116,6 +119,7 @@ class Engine:
             partial(run_disconnect_hook, self._counts),
             ownership.node_name,
             ownership.is_authenticated,
+            has_own_devices=not all(app.has_lasting_ids for app in apps),
         )
         hooks = HookRunner(self.registry, self._counts, ownership.admit, failed)
         self.slow_handlers = SlowHandlers(self._runner, self._tasks, settings.slow_handler)
@@ -237,22 +241,25 @@ class Engine:
                 thread.join(JOIN_SECONDS)
 
     def replay(self, frames: Sequence[FailedFrame]) -> Replay:
-        """Post failed frames to their devices, each for the app that is most likely its own."""
-        apps = [(app, each) for each in self.listeners for app in each.listener.apps]
+        """Post failed frames to their devices. Raises RequestError if one has no app here."""
+        apps = [self._app_of(each) for each in frames]
+        return self.registry.replay(
+            [(each, app, self._handlers[app]) for each, app in zip(frames, apps, strict=True)]
+        )
 
-        def app_of(frame: FailedFrame) -> Handlers:
-            def likeness(served: tuple[Handlers, BoundListener]) -> tuple[bool, ...]:
-                app, at = served
-                return (
-                    app.name == frame.app,
-                    at.port == frame.local[1],
-                    at.transport == frame.transport,
-                )
-
-            return max(apps, key=likeness)[0]
-
-        chosen = zip(frames, map(app_of, frames), strict=True)
-        return self.registry.replay([(each, app, self._handlers[app]) for each, app in chosen])
+    def _app_of(self, frame: FailedFrame) -> Handlers:
+        served = [(app, each) for each in self.listeners for app in each.listener.apps]
+        if named := [(app, each) for app, each in served if app.name == frame.app]:
+            # Apps with one name may have different options, so prefer that of its own listener.
+            place = frame.local[1], frame.transport
+            return max(named, key=lambda pair: (pair[1].port, pair[1].transport) == place)[0]
+        own = [app for app in self._handlers if app.name not in BUILT_IN_APPS]
+        if len(own) == 1 and frame.app not in BUILT_IN_APPS:  # Its module has been renamed.
+            return own[0]
+        raise RequestError(
+            f"Frame {frame.id} stays: its app, {frame.app!r:.100}, is not one of this server's.",
+            409,
+        )
 
     def running_turns(self) -> list[Turn]:
         return self._runner.running_turns()
@@ -301,7 +308,8 @@ class Engine:
 
     def _has_room_for_sender(self) -> bool:
         """Senders have a limit of their own, so that a flood of them does not stop accepting."""
-        return self._senders < self._max_connections and self._executor.room_for_connections() > 0
+        senders = self._senders - len(self.registry.closing_senders)
+        return senders < self._max_connections and self._executor.room_for_connections() > 0
 
     def _admit(self, connection: Connection) -> bool:
         if not self._executor.connection_opened(connection):

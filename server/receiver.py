@@ -106,16 +106,21 @@ class Receiver:
         senders, dropped = listener.senders, Counter[str]()
         for route, datagram in batch:
             sender = senders.get(route)
-            if sender is None or sender.deliver(datagram):  # Anything but QUEUED, which is 0.
-                try:
-                    self._deliver_slowly(port, route, datagram)
-                except _Dropped as cause:
-                    dropped[str(cause)] += 1
+            result = Delivered.TOO_LATE if sender is None else sender.deliver(datagram)
+            if not result:  # It is TAKEN.
+                continue
+            try:
+                if result == Delivered.TOO_LATE:
+                    result = self._deliver_slowly(port, route, datagram)
+                if result:
+                    raise _Dropped(NO_ROOM)
+            except _Dropped as cause:
+                dropped[str(cause)] += 1
         for text, count in dropped.items():
             _drop(listener, count, text)
 
-    def _deliver_slowly(self, port: DatagramPort, route: bytes, datagram: bytes) -> None:
-        """For a new sender, a full one, or a proxy's datagram. Raises _Dropped."""
+    def _deliver_slowly(self, port: DatagramPort, route: bytes, datagram: bytes) -> int:
+        """Deliver a new sender's datagram, or a proxy's. Raises _Dropped."""
         listener = self._ports[port]
         (host, number), local_host = ends_of(route)
         peer = unmapped(host), number
@@ -123,11 +128,9 @@ class Receiver:
         if self._filters.is_proxy(peer[0]):
             peer, datagram = _strip_header(peer, datagram)
             key = route, peer
-        if sender := listener.senders.get(key):
-            if (result := sender.deliver(datagram)) == Delivered.NO_ROOM:
-                raise _Dropped(NO_ROOM)
-            if result == Delivered.QUEUED:
-                return
+        sender = listener.senders.get(key)
+        if sender and (result := sender.deliver(datagram)) != Delivered.TOO_LATE:
+            return result
         if (app := listener.listener.app_for(datagram)) is None:
             seen = signatures.recognise(datagram)
             cause = (
@@ -142,8 +145,8 @@ class Receiver:
         if not self._admit(connection):
             raise _Dropped(AT_LIMIT)
         listener.senders[key] = sender
-        sender.deliver(datagram)
         self._connections.start(connection)
+        return sender.deliver(datagram)
 
 
 def _strip_header(proxy: tuple[str, int], datagram: bytes) -> tuple[tuple[str, int], bytes]:

@@ -88,6 +88,8 @@ def serve(
 
             sys.exit(Reloader(app, config_file(config), settings).run())
         app = given.get("app") if app is None else app
+        if flags.keys() >= {"port", "listen"}:
+            raise SettingError("With --listen nothing listens on --port. Give --listen APP=PORT.")
         if app is not None and settings.listen:
             raise SettingError(
                 f"With --listen nothing listens on --port, so {app} would not be served. "

@@ -69,7 +69,11 @@ class PendingCommand:
 
     def __call__(self, connection: Connection, frame: bytes, read_at: float) -> bool:
         """On the reader: whether this takes the frame."""
-        if connection is not self.connection or read_at < self._asked_at:
+        # Under UDP the answer may come from a new port.
+        is_ours = connection is self.connection or (
+            connection.transport == self.connection.transport == "udp"
+        )
+        if not is_ours or read_at < self._asked_at:
             return False
         try:
             if self.outcome.done() or not (self._match is None or self._match(frame)):

@@ -10,7 +10,8 @@ from functools import lru_cache, partial
 from weakref import WeakSet
 
 from bucketwheel.fastcore.clock import now
-from bucketwheel.fastcore.datagrams import DatagramPort, Datagrams, SenderInbound
+from bucketwheel.fastcore.datagrams import DatagramPort, SenderInbound
+from bucketwheel.fastcore.framers.framing import NativeFramer
 from bucketwheel.fastcore.hub import Hub
 from bucketwheel.fastcore.inbound import Inbound, take_reports
 from bucketwheel.fastcore.mailbox import Mailbox
@@ -28,7 +29,7 @@ from bucketwheel.server.net import signatures
 from bucketwheel.server.net.listeners import unmapped
 from bucketwheel.server.statistics import Counts
 
-DATAGRAMS = Datagrams()
+UNFRAMED = NativeFramer(1 << 16)  # A datagram is a frame, and its reply gets no markers.
 
 # These need no line in the log. An error has had one already.
 ORDINARY_CLOSES = {
@@ -123,7 +124,7 @@ class Connections:
         connection._set_app(app)
         connection._inbound.serve(
             self._handlers[app],
-            (app.login_framing or app.framing) if is_stream else DATAGRAMS,
+            (app.login_framing or app.framing) if is_stream else UNFRAMED,
             uses_login=is_stream and app.hooks.login is not None,
             resends=app.resends,
             replies_in_order=is_stream and app.replies == "in-order",

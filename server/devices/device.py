@@ -40,6 +40,7 @@ class Device:
         "_mailbox",
         "_post_call",
         "_priority",
+        "_senders",
         "_stream",
         "_was_named_again",
         "epoch",
@@ -73,6 +74,7 @@ class Device:
         self._login_close_reason: CloseReason | None = None
         self._latest = connection
         self._stream: Connection | None = None  # The latest that is open and not under UDP.
+        self._senders: tuple[Connection, ...] = ()  # Its latest few under UDP, oldest first.
         self._is_authenticated = False  # A connection has proved this id.
         self._was_named_again = False  # By identify, since _use_second_chance().
 
@@ -204,7 +206,7 @@ class Device:
     @property
     def online(self) -> bool:
         """Whether send() can reach it."""
-        return bool(self._connections) and self._current._outbound.can_send
+        return (connection := self._current) in self._connections and connection._outbound.can_send
 
     def close(self) -> None:
         """Stop reading from `connection`, handle what was read, flush and close it."""
@@ -220,21 +222,41 @@ class Device:
 
     def _attach(self, connection: Connection) -> None:
         self._connections[connection] = None
-        self._is_authenticated |= connection._is_authenticated
-        self._latest = connection
-        if connection.transport != "udp":
-            self._stream = connection
+        if self._trusts(connection):
+            self._latest = connection
+            if connection.transport != "udp":
+                self._stream = connection
+
+    def _trusts(self, connection: Connection) -> bool:
+        return connection._is_authenticated >= self._is_authenticated
+
+    def _note_authenticated(self) -> None:
+        """From now on, commands go only to a connection that has proved the id."""
+        self._is_authenticated = True
+        if self._login_connection and not self._trusts(self._login_connection):
+            self._login_connection = None
+        if self._stream and not self._trusts(self._stream):
+            self._stream = None
+
+    def _add_sender(self, connection: Connection, most: int) -> Connection | None:
+        """Returns the oldest, if it now has too many."""
+        senders = [*self._senders, connection]
+        oldest = senders.pop(0) if len(senders) > most else None
+        self._senders = tuple(senders)
+        return oldest
 
     def _detach(self, connection: Connection, reason: CloseReason) -> None:
         del self._connections[connection]
         commands.hang_up(self, connection)
         if self._login_connection is connection:
             self._login_connection, self._login_close_reason = None, reason
+        if connection in self._senders:
+            self._senders = tuple(each for each in self._senders if each is not connection)
         if self._stream is connection:
-            streams = (each for each in reversed(self._connections) if each.transport != "udp")
-            self._stream = next(streams, None)
-        if self._connections and self._latest is connection:
-            self._latest = next(reversed(self._connections))
+            trusted = filter(self._trusts, reversed(self._connections))
+            self._stream = next((each for each in trusted if each.transport != "udp"), None)
+        if self._latest is connection:
+            self._latest = next(filter(self._trusts, reversed(self._connections)), connection)
 
     def _log_in(self, connection: Connection) -> None:
         self._login_connection, self._login_close_reason = connection, None

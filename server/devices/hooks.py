@@ -50,7 +50,9 @@ class HookRunner:
         outbound.end_handshake()
         app: Handlers = connection._app
         has_login = app.hooks.login is not None and connection.transport != "udp"
-        if connection.certificate is not None or (has_login and app.authenticates):
+        # identify_datagram stands in for the login hook, and is trusted as much.
+        is_checked = has_login or (app.hooks.login and app.hooks.identify_datagram)
+        if connection.certificate is not None or (is_checked and app.authenticates):
             connection._note_authenticated()
         if not has_login:
             self._registry.note_login_settled(connection)
@@ -115,7 +117,7 @@ class HookRunner:
         self._repeated_logins.end(inbound)
 
     def identify(self, connection: Connection, frame: bytes) -> Mailbox | None:
-        """Runs on the reader's thread, which queues any exception for the error hook.
+        """Runs where the frame is read, which queues any exception for the error hook.
 
         None refuses the frame.
         """

@@ -8,6 +8,7 @@ It finds the devices of failed frames that are run again, and notices two device
 """
 
 import itertools
+import re
 import threading
 import time
 from collections import OrderedDict
@@ -40,6 +41,8 @@ MAX_DEVICES_PER_CONNECTION = 100_000
 # The most devices to examine when making room for a new one, so that the reader is not held up. The
 # next search resumes there.
 MAX_DEVICES_PASSED_OVER = 1000
+MAX_CLOSING_SENDERS = 100_000  # Any more keep their places under the limits.
+OWN_DEVICE_ID = re.compile(r"connection-\d+(@.+)?")
 TAKEOVERS = 3
 CALM_SECONDS = 120.0  # After this long without a takeover, the count starts again.
 
@@ -93,12 +96,16 @@ class Registry:
         on_disconnect: OnDisconnect,
         node_name: str | None,
         is_authenticated_elsewhere: Callable[[str], bool],
+        *,
+        has_own_devices: bool,
     ) -> None:
         """on_disconnect runs as a device's turn, after its last connection has closed.
 
         On a node of a cluster, a device with an id of its own starts guarded, until it is claimed.
+        has_own_devices says that some app has no login, so that its connections are its devices.
         """
         self._node_name = node_name
+        self._has_own_devices = has_own_devices
         self._is_authenticated_elsewhere = is_authenticated_elsewhere
         # For devices that nobody claims. From the clock, so that epochs rise across restarts.
         self._epoch = time.time_ns() // 1000
@@ -118,6 +125,7 @@ class Registry:
         self._calls: set[Future[Any]] | None = set()  # Not yet begun. None once stopped.
         self._post_call = self.post_call  # Bound once, for all devices.
         self._numbers = itertools.count(1)
+        self.closing_senders: set[Connection] = set()  # Any thread may ask how many.
         self._replays: set[Replay] = set()
 
     def connections(self) -> list[Connection]:
@@ -187,9 +195,12 @@ class Registry:
                 self._attach(device, connection)
 
     def refusal(self, id: str, connection: Connection) -> str | None:
-        """A listener that takes a device's word for its id must not unseat one that proved it."""
+        """Why the connection may not name that device, or None if it may."""
+        if self._has_own_devices and OWN_DEVICE_ID.fullmatch(id):
+            return f"{id!r:.100} is how this server names the connections of an app with no login"
         if connection._is_authenticated:
             return None
+        # A listener that takes a device's word for its id must not unseat one that has proved it.
         device = self._devices.get(id)
         if (device and device._is_authenticated) or self._is_authenticated_elsewhere(id):
             return f"{id!r:.100} has proved its id on another listener, and this one checks none"
@@ -200,17 +211,21 @@ class Registry:
         with self._lock:
             device = self._named(id, connection)
             logged_in = device._login_connection
-            if logged_in and _rank(logged_in) > _rank(connection):
-                connection._outbound.hand_over(None)  # Its hook was slow, and a newer login won.
+            if not device._trusts(connection) or (
+                logged_in and _rank(logged_in) > _rank(connection)
+            ):
+                connection._outbound.hand_over(None)  # Its hook was slow, and another login won.
                 return device
             if logged_in:
                 logged_in._note_superseded_by(format_address(*connection.peer))
                 logged_in._outbound.hand_over(connection._outbound)
             device._log_in(connection)
+            if connection._is_authenticated:
+                self._note_authenticated(device)
             return device
 
     def identify(self, id: str, connection: Connection) -> Mailbox:
-        """On the reader's thread. Returns the mailbox of the device that a frame names.
+        """Where the frame is read. Returns the mailbox of the device that it names.
 
         Raises Refused.
         """
@@ -218,22 +233,28 @@ class Registry:
         device = carried.get(id)
         if device and device._is_authenticated <= connection._is_authenticated:
             return device._name_again(connection)  # The usual case needs no lock.
-        if refusal := self.refusal(id, connection):
-            raise Refused(refusal)
         with self._lock:
+            if refusal := self.refusal(id, connection):
+                raise Refused(refusal)
             if len(carried) >= MAX_DEVICES_PER_CONNECTION:
                 first = next(each for each in carried if each != connection.id)
                 self._detach(carried.pop(first), connection, CloseReason.CLOSED)
-            if connection.transport == "udp":
-                self._close_old_senders(id)
-            elif not carried:
+            if not carried and connection.transport != "udp":
                 self.socket_limit.add_identified(id, connection)
             if self._devices.get(id) in self._identified:
-                return self._named(id, connection)._name_again(connection)
-            self._make_room_for_device()
-            device = self._named(id, connection)
-            self._identified[device] = None
+                (device := self._named(id, connection))._name_again(connection)
+            else:
+                self._make_room_for_device()
+                self._identified[device := self._named(id, connection)] = None
+            if connection.transport == "udp":
+                self._add_sender(device, connection)
+            if connection._is_authenticated:
+                self._note_authenticated(device)
             return device._mailbox
+
+    def note_authenticated_elsewhere(self, device: Device) -> None:
+        with self._lock:
+            self._note_authenticated(device)
 
     def note_login_settled(self, connection: Connection) -> None:
         for observer in self._observers:
@@ -253,6 +274,7 @@ class Registry:
             self._duplicate_ids.note_takeover(device, connection.peer, connection._lost_to)
         with self._lock:
             self.socket_limit.remove(connection)
+            self.closing_senders.discard(connection)
             devices, usage.devices = usage.devices, {}
             for device in devices.values():
                 self._detach(device, connection, reason, was_silent=was_silent)
@@ -364,13 +386,31 @@ class Registry:
         self._devices[id] = mailbox.device = device
         return device
 
-    def _close_old_senders(self, id: str) -> None:
-        """Behind a NAT, or as `logger`, a device may send each datagram from another port."""
-        if device := self._devices.get(id):
-            senders = [each for each in device._connections if each.transport == "udp"]
-            for each in senders[: 1 - MAX_SOCKETS]:
-                if len(self._connections[each].devices) == 1:
-                    each._outbound.stop_reading(CloseReason.SUPERSEDED)
+    def _note_authenticated(self, device: Device) -> None:
+        """Take it from the connections that named it before, with no proof."""
+        if device._is_authenticated:
+            return
+        device._note_authenticated()
+        for each in [each for each in device._connections if not each._is_authenticated]:
+            carried = self._connections[each].devices
+            if len(carried) == 1 or each.id == device.id:
+                each._outbound.drain(CloseReason.SUPERSEDED)
+            else:
+                self._detach(carried.pop(device.id), each, CloseReason.SUPERSEDED)
+
+    def _add_sender(self, device: Device, connection: Connection) -> None:
+        """Behind a NAT, or as `logger`, a device may send each datagram from another port.
+
+        An old sender then closes once its frames are answered. It gives up its place under the
+        limits now, or one device whose frames wait would take every place.
+        """
+        oldest = device._add_sender(connection, MAX_SOCKETS)
+        if oldest is not None and len(self._connections[oldest].devices) == 1:
+            oldest._outbound.stop_reading(CloseReason.SUPERSEDED)
+            if len(self.closing_senders) < MAX_CLOSING_SENDERS:
+                self.closing_senders.add(oldest)
+                for observer in self._observers:
+                    observer.socket_closed(oldest)
 
     def _make_room_for_device(self) -> None:
         """Take idle devices offline, oldest first. One that has spoken again goes to the back.

@@ -82,6 +82,13 @@ def listen(
     if endpoints is None:
         endpoints, inherited = [Endpoint(settings.host, settings.port)], [list(given)]
     else:
+        places = [(each.host, each.port, each.kind) for each in endpoints]
+        for endpoint, place in zip(endpoints, places, strict=True):
+            if endpoint.port and places.count(place) > 1:
+                raise StartupError(
+                    f"Two listeners ask for {endpoint}. Give each its own port, or share one among "
+                    "the built-in protocols with --listen auto=PORT."
+                )
         inherited = _matched(given, endpoints)
     with ExitStack() as opened:
         ports = []

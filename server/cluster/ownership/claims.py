@@ -140,6 +140,8 @@ class DeviceClaims:
                 break  # They are written in order, and there may be thousands behind it.
         self._note_other_claims(record)
         self._check_current_login(record)
+        if self._device is not None and is_authenticated(record, self._context.node):
+            self._context.gate.note_authenticated(self._device)
         pause = None
         while self._claims:
             first = self._claims[0]

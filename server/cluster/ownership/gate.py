@@ -119,6 +119,9 @@ class FrameGate:
         """Whether a handler of an unordered app has gone on past the turn that shut the gate."""
         return any(x.may_overlap and x.device is device for x in self._runner.running_turns())
 
+    def note_authenticated(self, device: Device) -> None:
+        self._registry.note_authenticated_elsewhere(device)
+
     def forget(self, device: Device) -> None:
         with self._lock:
             self._gates.pop(device, None)

@@ -111,6 +111,8 @@ def test_a_bad_table_names_its_fault(folder, table, message):
     [
         ("meters.py --listen gt06=0", "Give --listen meters.py=PORT"),
         ("gt06", "Did you mean --listen gt06=PORT?"),
+        ("--listen gt06=0 --port 0", "nothing listens on --port"),
+        ("--listen gt06=5023 --listen h02=5023", "Two listeners ask for 127.0.0.1:5023"),
         ("--listen gt06=0/udp", "gt06 cannot be served over UDP"),
         ("--listen gt06=0.0.0.0:0", "--allow-devices"),
     ],

@@ -4,7 +4,7 @@ import socket
 
 import pytest
 
-from bucketwheel.clients.admin import AdminClient
+from bucketwheel.clients.admin import AdminClient, AdminError
 from bucketwheel.server import (
     Accept,
     App,
@@ -113,7 +113,7 @@ def guarded_and_open():
 def test_an_open_port_cannot_pass_for_a_device_that_has_proved_its_id(serve, caplog):
     server = serve(guarded_and_open(), forget_after="1h")
     early = server.connect_to(2)
-    assert early.ask(b"meter 1") == b"meter 1"
+    assert early.ask(b"meter 1") == b"meter 1" and early.ask(b"other 0") == b"other 0"
     real = log_in(server, 0, b"meter")
     for _ in "online", "offline":
         impostor = server.connect_to(1)
@@ -128,6 +128,71 @@ def test_an_open_port_cannot_pass_for_a_device_that_has_proved_its_id(serve, cap
             assert real.ask(b"still here") == b"still here"
             real = real.close()
     assert "'meter' has proved its id on another listener" in caplog.text
+
+
+@pytest.mark.parametrize("listener", [1, 2, 3])
+def test_a_peer_that_came_first_loses_the_id_once_it_is_proved(serve, listener):
+    served = guarded_and_open()
+    served[0] = Listener(per_frame_app("gateway"), 0)
+    served[0].app.login(lambda connection, frame: Accept("gateway", reply=b"OK"))
+    echo(served[0].app)
+    server = serve(served)
+    early = server.connect_to(listener)
+    early.ask(b"meter")
+    real = log_in(server, 0, b"password")
+    assert real.ask(b"meter 1") == b"meter 1"
+    server.server.send("meter", b"command")
+    assert real.read_line() == b"command"
+    server.expect(connections=1)
+    real.finish()
+    eventually(lambda: not server.server.device("meter").online)
+
+
+def test_an_earlier_sender_on_another_node_loses_the_id_too(cluster):
+    a, b = cluster.add(guarded_and_open()), cluster.add(guarded_and_open())
+    early = b.connect_to(3)
+    early.ask(b"meter 1")
+    assert log_in(a, 0, b"meter").ask(b"hi") == b"hi"
+    early.send(b"meter forged")
+    assert early.ask(b"other 1") == b"other 1"
+
+
+@pytest.mark.parametrize("hook, is_proof", [("identify_datagram", True), ("identify", False)])
+def test_only_the_hook_for_datagrams_stands_in_for_a_login(serve, hook, is_proof):
+    app = app_with_login()
+    getattr(app, hook)(lambda connection, frame: frame.split()[0].decode())
+    echo(app)
+    server = serve([Listener(app, 0), Listener(app, 0, transport="udp")])
+    log_in(server, 0, b"meter")
+    sender = server.connect_to(1)
+    sender.send(b"meter 1")
+    if is_proof:
+        assert sender.read() == b"meter 1"
+    server.expect(discarded_frames=0 if is_proof else 1)
+
+
+def test_nobody_can_log_in_as_another_apps_connection(serve, caplog):
+    app = named("named", app_with_login())
+    echo(app)
+    server = serve(listeners(echo_app(), app))
+    own, impostor = server.connect_to(0), server.connect_to(1)
+    own.ask(b"hi")
+    impostor.send_lines(b"connection-1")
+    assert impostor.read_to_end() == b"" and "an app with no login" in caplog.text
+
+
+def test_a_long_pipeline_follows_a_short_one(serve, gate):
+    short, long = per_frame_app("short"), per_frame_app("long")
+    short.pipeline(lambda device, item: gate.wait() or item, lambda device, item: item)
+    long.pipeline(*[lambda device, item: item] * 4)
+    server = serve(listeners(short, long))
+    first, second = server.connect_to(0), server.connect_to(1)
+    first.send_lines(b"a 1")
+    gate.expect()
+    second.send_lines(b"a 2")
+    eventually(lambda: server.server.device("a").waiting == 2)
+    gate.open()
+    assert (first.read_line(), second.read_line()) == (b"a 1", b"a 2")
 
 
 def test_a_forgotten_id_is_free_again(serve):
@@ -271,6 +336,17 @@ def test_a_failed_frame_runs_again_in_its_own_app_and_transport(serve, tmp_path)
     is_broken = False
     assert admin.retry_failed() == {"handled": 1, "failed": 0}
     assert seen == [("second", "udp", server.server.ports[1])]
+
+
+def test_a_failed_frame_is_never_given_to_a_built_in_app_in_place_of_its_own(serve, tmp_path):
+    admin, first = AdminClient(tmp_path), serve(named("meters", echo_app()), data_dir=tmp_path)
+    first.connect().send_lines(b"fail")
+    eventually(lambda: admin.status()["failed_frames"] == 1)
+    first.close()
+    serve(collector(tmp_path), data_dir=tmp_path)
+    with pytest.raises(AdminError, match="'meters', is not one of this server's"):
+        admin.retry_failed(ids=[1])
+    assert len(list(admin.failed_frames())) == 1
 
 
 def test_client_certificates_do_not_guard_an_apps_plain_port(tls_settings, tmp_path):

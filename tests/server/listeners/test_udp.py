@@ -117,7 +117,7 @@ def test_commands_go_to_the_last_address_unless_there_is_a_connection(serve):
     with ThreadPoolExecutor(1) as pool:
         answer = pool.submit(server.server.device("a").ask, b"third")
         assert old.read() == b"third"
-        old.send(b"a answer")
+        server.connect_to(0).send(b"a answer")  # From yet another port.
         assert answer.result(PATIENCE) == b"a answer"
     with pytest.raises(ConnectionError, match="70000 bytes"):
         server.server.send("a", bytes(70_000))
@@ -147,10 +147,38 @@ def test_a_device_that_keeps_changing_its_port_holds_few_senders(serve):
     assert len(handled) == 30 and not disconnects
 
 
+@each_paradigm
+def test_a_stuck_device_that_changes_its_port_keeps_its_order_and_takes_few_places(
+    serve, gate, paradigm
+):
+    app = named_app()
+    handled = echo(app, gate)
+    server = serve(udp(app), paradigm=paradigm, threads=64, max_connections=12, device_backlog=2)
+    first = server.connect_to(0)
+    frames = [b"wait %d" % number for number in range(60)]
+    for number, frame in enumerate(frames):
+        (first if number < 10 else server.connect_to(0)).send(frame)
+    assert server.connect_to(0).ask(b"other 1") == b"other 1"
+    gate.open()
+    eventually(lambda: handled == [b"other 1", *frames])
+    server.expect(connections=9)
+
+
+def test_a_stuck_device_has_a_limit_and_does_not_hold_up_its_relay(serve, gate):
+    app = named_app()
+    echo(app, gate)
+    server = serve(udp(app))
+    relay = server.connect_to(0)
+    for _ in range(80):
+        relay.send(b"wait ".ljust(60_000))
+        assert relay.ask(b"other 1") == b"other 1"
+    assert figures(server)["dropped_datagrams"] == 10
+
+
 def test_what_has_no_room_is_counted_and_costs_the_others_nothing(serve, gate, caplog):
     app = named_app()
     handled = echo(app, gate)
-    server = serve(udp(app), max_buffered="64KiB", device_backlog=2)
+    server = serve(udp(app), max_buffered="64KiB")
     flooder, other = server.connect_to(0), server.connect_to(0)
     for sent in range(1, 41):
         flooder.send(b"wait " + bytes(8000))
@@ -160,7 +188,7 @@ def test_what_has_no_room_is_counted_and_costs_the_others_nothing(serve, gate, c
     assert dropped > 20 and server.statistics().buffered_bytes < 100_000
     gate.open()
     eventually(lambda: len(handled) == 41 - dropped)
-    server.expect(buffered_bytes=0, paused_connections=0)
+    server.expect(buffered_bytes=0)
     assert "too many are waiting" in caplog.text
 
 
