@@ -18,7 +18,7 @@ from bucketwheel.server import (
 )
 from bucketwheel.server.protocols.admission import Admission, Admit, log
 
-# A key of device.state: the hash of the last frame that was put, and its receipt.
+# A key of device.state: the hash of the last frame that was put, and its receipts.
 LAST_FRAME = "last_frame"
 RECHECK_SECONDS = 0.1  # For a repeat of a frame that is still being written.
 ANSWER_SECONDS = 30.0  # How long the job `command` waits: a modem may have to wake first.
@@ -107,12 +107,16 @@ class ProtocolApp(App):
     def store_once(self, device: Device, frame: bytes, readings: Iterable[Reading]) -> None:
         """Store the frame's readings, unless it repeats the device's last written frame."""
         key = hash(frame)  # 64 bits, keyed at random, in place of a copy for each device.
-        last_key, receipt = device.state.get(LAST_FRAME, (None, None))
+        last_key, receipts = device.state.get(LAST_FRAME, (None, ()))
         if key == last_key:
-            if receipt.is_pending:  # If that write fails, this frame has to be stored after all.
+            if any(each.is_pending for each in receipts):  # If one fails, this must be stored.
                 raise Retry(after=RECHECK_SECONDS)
-            if receipt.is_written:
+            if all(each.is_written for each in receipts):
                 return
         self.store(device, readings)
         if (receipt := self.readings.receipt()) is not None:
-            device.state[LAST_FRAME] = key, receipt
+            receipts = [receipt]
+            for sink in self.sinks:  # on_reading may have put to them.
+                if (receipt := sink.receipt()) is not None:
+                    receipts.append(receipt)
+            device.state[LAST_FRAME] = key, receipts

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from bucketwheel.server import Lines, Reading, Settings, StartupError
+from bucketwheel.server import BadRecord, Lines, Reading, Settings, StartupError
 from bucketwheel.server.protocols import admission, fields
 from bucketwheel.server.protocols.admission import Admission, AllowList
 from bucketwheel.server.protocols.base import ProtocolApp
@@ -166,6 +166,22 @@ def test_a_frame_that_the_store_refused_does_not_count_as_written(gateway):
     assert server.converse(b"a\n1\n") == b"yes\n"
     assert server.converse(b"a\n1\n") == b"yes\nok\n"
     assert payloads(server) == [b"1"]
+
+
+def test_nor_does_one_whose_record_for_another_sink_was_refused(gateway):
+    app = line_app(on_reading=lambda device, reading: billing.put(reading.payload))
+    refusals, billed = [BadRecord("no such customer")], []
+
+    @app.sink
+    def billing(rows):
+        if refusals:
+            raise refusals.pop()
+        billed.extend(rows)
+
+    server = gateway(app)
+    assert server.converse(b"a\n1\n") == b"yes\n"
+    assert server.converse(b"a\n1\n1\n") == b"yes\nok\nok\n"
+    assert billed == [b"1"]
 
 
 @pytest.mark.parametrize("refusals", [0, 1])
