@@ -163,8 +163,11 @@ def app(
     def receive(device: Device, frame: bytes) -> bytes | None:
         parts = parts_of(frame, charset)
         refused = {part for part in parts if not is_admitted(device, part)}
-        admitted = [part for part in parts if part not in refused] if refused else parts
-        app.store_once(device, frame, readings_of(admitted, device.id, senders_zone))
+        admitted, written = parts, frame
+        if refused:  # If their senders are admitted later, the same block is no repeat.
+            admitted = [part for part in parts if part not in refused]
+            written = b"".join(x if isinstance(x, bytes) else x.raw for x in admitted)
+        app.store_once(device, written, readings_of(admitted, device.id, senders_zone))
         return answer(
             parts,
             lambda x: acknowledgements(x, NOT_ADMITTED if x in refused else STORED, original_mode),

@@ -248,6 +248,17 @@ def test_a_batch_cannot_carry_a_sender_that_is_not_admitted(gateway):
     server.expect(discarded_frames=2)
 
 
+def test_a_batch_that_is_resent_once_its_sender_is_admitted_is_no_repeat(gateway):
+    admitted = {"PUMP|ICU"}
+    server = gateway(hl7.app(admit=admitted.__contains__))
+    batch = block(BHS, message("A"), message("B", "SCALE|ER"))
+    assert verdicts(server.converse(batch, batch)) == ["AA|A", "AR|B"] * 2
+    assert len(server.readings()) == 1
+    admitted.add("SCALE|ER")
+    assert verdicts(server.converse(batch)) == ["AA|A", "AA|B"]
+    assert server.readings()[-1].device == "SCALE|ER"
+
+
 @pytest.mark.parametrize("option", ["zone", "charset", "original_mode", "on_failure"])
 def test_a_bad_option_is_named(option):
     with pytest.raises(StartupError, match=f"{option} must be"):
