@@ -73,7 +73,11 @@ def app(
     @app.message(batch=syslog.BATCH)
     def receive(device: Device, frames: list[bytes]) -> list[bytes | None]:
         id = device.id
-        app.store(device, [each for frame in frames for each in decode(frame, id, senders_zone)])
+        readings = [each for frame in frames for each in decode(frame, id, senders_zone)]
+        try:
+            app.store(device, readings)
+        except BadRecord as error:  # It would get a 500, yet only a sink's refusal is then kept.
+            raise RuntimeError(f"on_reading raised {error!r}") from error
         return [answer(frame) for frame in frames]
 
     return app

@@ -99,8 +99,12 @@ def test_two_connections_of_one_address_get_their_own_answers(gateway):
         assert peer.read_lines(200) == [b"%d rsp 6 200 OK" % (first + x) for x in range(200)]
 
 
-def test_our_own_failure_gets_no_answer_so_that_the_sender_resends(gateway):
-    server = gateway(relp.app(on_reading=lambda device, reading: 1 / 0))
+@pytest.mark.parametrize("error", [OSError, BadRecord])
+def test_our_own_failure_gets_no_answer_so_that_the_sender_resends(gateway, error):
+    def fail(device, reading):
+        raise error("no")
+
+    server = gateway(relp.app(on_reading=fail))
     assert server.converse(SAMPLES[1]) == b""
 
 
