@@ -20,6 +20,7 @@ from bucketwheel.server.protocols.admission import Admission, Admit, log
 
 # A key of device.state: the hash of the last frame that was put, and its receipts.
 LAST_FRAME = "last_frame"
+HAS_OTHER_LOGIN = "has_other_login"  # A key of connection.state.
 RECHECK_SECONDS = 0.1  # For a repeat of a frame that is still being written.
 ANSWER_SECONDS = 30.0  # How long the job `command` waits: a modem may have to wake first.
 
@@ -81,6 +82,18 @@ class ProtocolApp(App):
         """For a login hook: log the reason, send the reply and close."""
         log.warning("%s: refused a login: %s", connection, reason)
         return Reject(reply=reply)
+
+    def refuse_other_login(self, device: Device, frame: bytes) -> None:
+        """For a handler: a second login names another device, so close the connection."""
+        device.discard(frame, "a second login names another device")
+        device.connection.state[HAS_OTHER_LOGIN] = True
+        device.close()
+
+    def discard_after_other_login(self, device: Device, frame: bytes) -> bool:
+        """Whether it did. A close still handles what was read, which is the other device's."""
+        if is_others := HAS_OTHER_LOGIN in device.connection.state:
+            device.discard(frame, "it follows a login as another device")
+        return is_others
 
     def admitted(self, id: str) -> str:
         """For an identify hook: return the id, or raise Refused."""

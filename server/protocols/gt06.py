@@ -84,11 +84,12 @@ def app(
 
     @app.message
     def message(device: Device, frame: bytes) -> bytes | None:
+        if app.discard_after_other_login(device, frame):
+            return None
         type, content = _open(frame)
         if type == LOGIN:
             if _imei(content) != device.id:
-                device.discard(frame, "a second login names another tracker")
-                device.close()
+                app.refuse_other_login(device, frame)
                 return None
             device.connection.state["zone"] = _zone_in(content)
         if (zone := own_zones.get(device.id, fleet_zone)) is None:

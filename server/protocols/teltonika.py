@@ -72,6 +72,8 @@ def app(
 
     @app.message
     def message(device: Device, frame: bytes) -> bytes | None:
+        if app.discard_after_other_login(device, frame):
+            return None
         if frame[0] or frame[1]:  # Only a packet starts with zeroes.
             return datagram(device, frame) if len(frame) > 17 else login_again(device, frame)
         try:
@@ -88,8 +90,7 @@ def app(
     def login_again(device: Device, frame: bytes) -> bytes:
         if frame[2:].decode() == device.id:
             return ADMITTED
-        device.discard(frame, "a second login names another tracker")
-        device.close()
+        app.refuse_other_login(device, frame)
         return NOT_ADMITTED
 
     def store(device: Device, frame: bytes, body: bytes) -> bool:

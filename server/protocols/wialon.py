@@ -47,7 +47,6 @@ HEAD = re.compile(rb"(?:(2\.0;)?([^#;\0-\x1f\x7f-\xff]{1,%d}))?#(\w{1,2})#" % MA
 ID = re.compile(rb"[^#;\0-\x1f\x7f-\xff]{1,%d}" % MAX_ID_BYTES)
 BAD_CRC = {b"L": b"10", b"SD": b"13", b"D": b"16", b"B": b"", b"M": b"01"}  # The replies' codes.
 VERSION = "wialon_version"  # A key of connection.state.
-REFUSED = "refused"  # In place of the version.
 
 
 class BadCrc(Damaged):
@@ -233,16 +232,12 @@ def app(
 
     @app.message
     def handle(device: Device, frame: bytes) -> bytes | None:
-        connection = device.connection
-        version = connection.state.get(VERSION, "")
-        if version == REFUSED:
-            device.discard(_fit_to_log(frame), "it follows a login as another device")
+        if app.discard_after_other_login(device, _fit_to_log(frame)):
             return None
         try:
-            packet = unpack(frame, version)
+            packet = unpack(frame, device.connection.state.get(VERSION, ""))
             if packet.kind == b"L" and _credentials(packet)[1] != device.id:
-                connection.state[VERSION] = REFUSED  # Or its readings would pass for this one's.
-                connection.close()
+                app.refuse_other_login(device, b"#L#")  # Without its password.
                 return _reply(b"L", b"0")
         except Damaged as damage:
             device.discard(_fit_to_log(frame), str(damage))

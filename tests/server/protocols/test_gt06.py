@@ -238,3 +238,10 @@ def test_a_command_waits_for_the_answer_with_its_number(gateway, answer):
         assert job.result()["result"] == "OK"
     assert [each.data for each in server.readings(1)] == [{"text": "late"}]
     assert "up to 245 characters" in server.command(IMEI, "x" * 246)["error"]
+
+
+def test_what_follows_another_trackers_login_is_not_stored_as_this_ones(gateway):
+    server = gateway(gt06.app())
+    alarm = packet(0x16, gps() + alarm_tail(code=1))
+    assert server.converse(login() + login(imei="9" * 15) + alarm) == LOGGED_IN
+    assert server.readings() == []

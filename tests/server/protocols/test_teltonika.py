@@ -216,9 +216,11 @@ def test_a_refused_tracker_is_told_and_its_data_is_not_stored(gateway):
 
 
 def test_a_second_login_as_another_tracker_closes_the_connection(gateway):
-    peer = gateway(teltonika.app()).connect()
-    peer.send(LOGIN + b"\x00\x0f" + b"9" * 15)
+    server = gateway(teltonika.app())
+    peer = server.connect()
+    peer.send(LOGIN + b"\x00\x0f" + b"9" * 15 + track(1))
     assert peer.read_to_end() == ADMITTED + b"\x00"
+    assert server.readings() == []
 
 
 def test_an_absurd_length_closes_after_the_packet_before_it(gateway, caplog):
