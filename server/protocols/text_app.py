@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Callable
-from contextlib import suppress
+from concurrent.futures import wait
 
 from bucketwheel.server import Connection, Device, Reading, Refused
+from bucketwheel.server.devices.commands import asked
 from bucketwheel.server.protocols.admission import Admit
 from bucketwheel.server.protocols.base import ANSWER_SECONDS, Damaged, OnReading, ProtocolApp
 from bucketwheel.server.protocols.fields import text
@@ -35,23 +36,17 @@ class TextApp(ProtocolApp):
         self.message(self._handle)
 
     def ask(self, device: Device, command: bytes, is_answer: Callable[[bytes], object]) -> str:
-        """For a job: send a command, and return its answer once that is stored.
+        """For a job: send a command, and return its answer.
 
-        An answer skips the handler, yet it may hold a position, and want a reply.
+        The answer may hold a position, so the handler gets it too, which device.ask would prevent.
         """
-        data = device.ask(
-            command,
-            match=lambda data: any(map(is_answer, self._cut(data)[0])),
-            timeout=ANSWER_SECONDS,
-        )
-        readings, reply = self._read(device, data)
-        if (on_reading := self._on_reading) is not None:
-            device.call(lambda: [on_reading(device, reading) for reading in readings])
-        for reading in readings:
-            self.readings.put(reading)  # Outside a turn, this waits for the commit.
-        if reply:
-            with suppress(ConnectionError):  # The command has succeeded all the same.
-                device.send(reply)
+
+        def match(data: bytes) -> bool:
+            return any(map(is_answer, self._cut(data)[0]))
+
+        with asked(device, command, match, takes=False, max_wait=ANSWER_SECONDS) as pending:
+            wait([pending.outcome], ANSWER_SECONDS)
+            data = pending.result_after(ANSWER_SECONDS)
         return text(next(filter(is_answer, self._cut(data)[0])))
 
     def _identify(self, connection: Connection, frame: bytes) -> str:

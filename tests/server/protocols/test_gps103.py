@@ -1,8 +1,12 @@
+from contextlib import closing
+
 import pytest
 
 from bucketwheel.server.protocols import gps103
 from bucketwheel.server.protocols.base import Damaged
+from bucketwheel.server.sinks.failed import FailedStore, FrameFilter
 from support.protocols import commanding, frames_however_split
+from support.waiting import eventually
 
 IMEI = "123456789012345"
 TIME = 1714979289
@@ -109,3 +113,15 @@ def test_a_command(gateway, text, event):
         peer.send(report(b"move") + report(event))
     assert job.result()["result"] == report(event).decode()
     assert len(server.readings(at_least=2)) == 2
+
+
+def test_an_answer_that_fails_is_kept_as_failed(gateway):
+    server = gateway(gps103.app(on_reading=lambda device, reading: 1 / 0))
+    peer = server.connect()
+    peer.send(LOGIN)
+    peer.read(4)
+    with commanding(server, IMEI, "B"):
+        peer.read(len(b"**,imei:123456789012345,B;"))
+        peer.send(report())
+    with closing(FailedStore(server.data_dir)) as failed:
+        eventually(lambda: [each.frame for each in failed.page(FrameFilter(), 0)] == [report()])

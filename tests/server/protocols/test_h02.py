@@ -139,7 +139,7 @@ def test_the_position_in_a_commands_answer_is_stored(gateway):
         assert re.fullmatch(rb"\*HQ,1234567890,S20,\d{6},1,1#", peer.read(30))
         peer.send(ANSWER)
     assert job.result()["result"] == ANSWER.decode()
-    assert [each.payload for each in server.readings()] == seen == [ANSWER]
+    assert [each.payload for each in server.readings(1)] == seen == [ANSWER]
     assert "printable ASCII" in server.command(ID, "S20#*HQ")["error"]
 
 
