@@ -10,9 +10,9 @@ import time
 from datetime import tzinfo
 from functools import partial
 
-from bucketwheel.server import App, CloseReason, Device, Reading
+from bucketwheel.server import App, CloseReason, Device, Reading, Retry
 from bucketwheel.server.protocols import lab
-from bucketwheel.server.protocols.admission import Admit
+from bucketwheel.server.protocols.admission import Admit, log
 from bucketwheel.server.protocols.astm_framer import AstmFramer
 from bucketwheel.server.protocols.astm_transfers import Transfer, split_messages, text_of
 from bucketwheel.server.protocols.base import Damaged, OnReading, ProtocolApp, time_zone
@@ -69,7 +69,13 @@ def app(
     def give_up(device: Device, transfers: list[Transfer]) -> None:
         """Their frames were acknowledged, and an analyser need not send them again."""
         for transfer in transfers:
-            store(device, bytes(transfer.text))
+            try:
+                store(device, bytes(transfer.text))
+            except Retry:
+                raise
+            except Exception:  # It has no frame to keep as failed, and would fail each later ENQ.
+                log.exception("device %r: on_reading failed on an unfinished message", device.id)
+                app.readings.put(unknown(device.id, bytes(transfer.text), "astm"))
         for transfer in transfers:  # Only now, since on_reading may raise Retry.
             transfer.start_again()
             device.state[UNFINISHED].discard(transfer)

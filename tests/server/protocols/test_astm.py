@@ -184,6 +184,17 @@ def test_so_it_is_while_the_address_has_another_connection(gateway, monkeypatch)
     assert payloads(server) == RECORDS[:1]
 
 
+def test_an_unfinished_message_on_which_on_reading_fails_is_kept_and_holds_up_no_other(
+    gateway, monkeypatch
+):
+    monkeypatch.setattr(astm, "SILENCE_SECONDS", 0)
+    server = gateway(astm.app(on_reading=lambda device, reading: reading.data["results"]))
+    assert server.converse(ENQ, *FRAMES[:2], EOT) == ACK * 3
+    assert server.converse(ENQ, *FRAMES, EOT) == ACK * 7
+    stored = [(reading.kind, reading.payload) for reading in server.readings()]
+    assert stored == [("unknown", b"".join(RECORDS[:2])), ("result", MESSAGE)]
+
+
 def test_an_endless_message_is_stored_in_pieces(gateway, monkeypatch):
     monkeypatch.setattr(astm, "MAX_MESSAGE_BYTES", 100)
     server = gateway(astm.app())
