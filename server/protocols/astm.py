@@ -84,11 +84,12 @@ def app(
     def receive(device: Device, frame: bytes) -> bytes | None:
         state = device.connection.state
         transfer = state.get(TRANSFER) or state.setdefault(TRANSFER, Transfer(MAX_MESSAGE_BYTES))
-        if frame in (ENQ, EOT):
-            if unfinished := device.state.get(UNFINISHED):
-                # The silent ones include those of closed connections, while another stays open.
-                limit = time.monotonic() - SILENCE_SECONDS
-                give_up(device, [x for x in unfinished if x is transfer or x.heard_at < limit])
+        is_control = frame in (ENQ, EOT)
+        if (is_control or not transfer.text) and (unfinished := device.state.get(UNFINISHED)):
+            # The silent ones include those of closed connections, while another stays open.
+            limit = time.monotonic() - SILENCE_SECONDS
+            give_up(device, [x for x in unfinished if x is transfer or x.heard_at < limit])
+        if is_control:
             transfer.start_again()
             return ACK if frame == ENQ else None
         had_text = bool(transfer.text)

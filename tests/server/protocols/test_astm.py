@@ -195,6 +195,15 @@ def test_an_unfinished_message_on_which_on_reading_fails_is_kept_and_holds_up_no
     assert stored == [("unknown", b"".join(RECORDS[:2])), ("result", MESSAGE)]
 
 
+def test_unfinished_messages_do_not_pile_up_while_no_enq_comes(gateway, monkeypatch):
+    monkeypatch.setattr(astm, "SILENCE_SECONDS", 0)
+    server = gateway(astm.app())
+    send(server.connect(), ENQ)
+    for _ in range(3):
+        server.converse(FRAMES[0])
+    assert payloads(server) == RECORDS[:1] * 2
+
+
 def test_an_endless_message_is_stored_in_pieces(gateway, monkeypatch):
     monkeypatch.setattr(astm, "MAX_MESSAGE_BYTES", 100)
     server = gateway(astm.app())
