@@ -49,9 +49,9 @@ def decode(frame: bytes) -> list[Reading]:
     """One reading, or none for a heartbeat. Raises Damaged."""
     head = head_of(HEAD, frame)
     device, kind = head[1].decode(), head[3].decode()
-    if kind == "BP00":
-        return []
     body = frame[head.end() :].decode("latin-1").removesuffix(")")
+    if kind == "BP00" and body.split(",")[2:3] not in (["A"], ["V"]):
+        return []
     try:
         return [(_with_commas if head[2] else _fixed)(device, frame, kind, body)]
     except ValueError:

@@ -121,3 +121,9 @@ def test_a_routine_position_is_not_a_commands_answer(gateway, transport):
         peer.send(POSITION + answer)
     assert job.result()["result"] == answer.decode()
     assert {each.payload for each in server.readings(at_least=2)} == {POSITION, answer}
+
+
+def test_a_heartbeat_with_a_position_is_a_position():
+    (reading,) = tk103.decode(COMMAS.replace(b"DW30", b"BP00"))
+    assert place(reading) == PLACE
+    assert tk103.decode(b"(123456789012345,BP00,HSO)") == []
