@@ -205,6 +205,7 @@ def app(
     if password is not None and not (isinstance(password, str) and password):
         raise StartupError("wialon's password must be text, and not empty.")
     app = ProtocolApp(NAME, FRAMING, admit, on_reading)
+    app.authenticates = password is not None  # So that no open port can take its ids.
 
     @app.login(secret=lambda frame: frame.startswith((b"#L#", COMPRESSED)))
     def login(connection: Connection, frame: bytes) -> Accept | Reject:

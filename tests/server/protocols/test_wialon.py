@@ -1,11 +1,13 @@
 import logging
 import zlib
+from contextlib import closing
 
 import pytest
 
-from bucketwheel.server import StartupError
-from bucketwheel.server.protocols import wialon
+from bucketwheel.server import Listener, StartupError
+from bucketwheel.server.protocols import h02, wialon
 from bucketwheel.server.protocols.base import Damaged
+from support.peer import Peer
 from support.protocols import crc16, frames_however_split
 
 ID = "123456789012345"
@@ -161,6 +163,16 @@ def test_a_datagram_cannot_get_round_the_password(gateway):
     server = gateway(wialon.app(password="secret"), transport="udp")
     server.connect_udp().send(b"one" + old(b"SD", SHORT))
     server.expect(discarded_frames=1)
+    assert server.readings() == []
+
+
+def test_an_open_port_cannot_write_as_a_device_that_gave_the_password(gateway):
+    apps = wialon.app(password="secret"), h02.app()
+    server = gateway([Listener(app, port=0) for app in apps])
+    assert server.connect().ask(LOGIN.rstrip(b"\n")).startswith(b"#AL#1")
+    with closing(Peer(server.server.ports[1])) as stranger:
+        stranger.send(b"*HQ,%b,NBR,070809#" % ID.encode())
+        stranger.finish()
     assert server.readings() == []
 
 
