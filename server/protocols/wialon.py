@@ -237,9 +237,11 @@ def app(
             return None
         try:
             packet = unpack(frame, device.connection.state.get(VERSION, ""))
-            if packet.kind == b"L" and _credentials(packet)[1] != device.id:
-                app.refuse_other_login(device, b"#L#")  # Without its password.
-                return _reply(b"L", b"0")
+            if packet.kind == b"L":
+                device.connection.state[VERSION], id, _ = _credentials(packet)
+                if id != device.id:
+                    app.refuse_other_login(device, b"#L#")  # Without its password.
+                    return _reply(b"L", b"0")
         except Damaged as damage:
             device.discard(_fit_to_log(frame), str(damage))
             return damage.reply if isinstance(damage, BadCrc) else None

@@ -176,6 +176,13 @@ def test_an_open_port_cannot_write_as_a_device_that_gave_the_password(gateway):
     assert server.readings() == []
 
 
+def test_a_second_login_sets_the_version_again(gateway):
+    server = gateway(wialon.app())
+    damaged = new(b"SD", SHORT).replace(b"5130", b"5131")
+    replies = server.converse(OLD_LOGIN, LOGIN, damaged, new(b"SD", SHORT))
+    assert replies.split() == [b"#AL#1", b"#AL#1", b"#ASD#13", b"#ASD#1"]
+
+
 def test_the_password_is_checked():
     with pytest.raises(StartupError, match="password must be text"):
         wialon.app(password=1234)
