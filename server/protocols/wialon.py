@@ -104,6 +104,8 @@ def decode(frame: bytes, device: str = "", version: str = "1.1") -> list[Reading
 
 def _readings(packet: Packet, device: str) -> list[Reading]:
     _, kind, body, whole = packet
+    if kind in (b"D", b"SD", b"B") and b"\n" in body:  # Another packet's fields would follow.
+        return [unknown(device, whole, NAME)]
     if kind in (b"D", b"SD"):
         return [_position(device, whole, body)]
     if kind == b"B" and len(bodies := _bodies(packet)) <= MAX_BATCH:

@@ -183,6 +183,11 @@ def test_a_second_login_sets_the_version_again(gateway):
     assert replies.split() == [b"#AL#1", b"#AL#1", b"#ASD#13", b"#ASD#1"]
 
 
+def test_two_packets_in_a_datagram_are_not_read_as_one_position():
+    datagram = (ID.encode() + old(b"SD", SHORT)) * 2
+    assert [(x.kind, x.payload) for x in wialon.decode(datagram)] == [("unknown", datagram)]
+
+
 def test_the_password_is_checked():
     with pytest.raises(StartupError, match="password must be text"):
         wialon.app(password=1234)
