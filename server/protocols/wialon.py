@@ -196,8 +196,12 @@ def _credentials(login: Packet) -> tuple[str, str, bytes]:
     return version, id.decode(), password
 
 
+def _may_hold_password(frame: bytes) -> bool:
+    return frame.startswith((b"#L#", COMPRESSED))
+
+
 def _fit_to_log(frame: bytes) -> bytes:
-    return b"#L#" if frame.startswith(b"#L#") else frame  # A login holds a password.
+    return frame[:3] if _may_hold_password(frame) else frame
 
 
 def app(
@@ -209,7 +213,7 @@ def app(
     app = ProtocolApp(NAME, FRAMING, admit, on_reading)
     app.authenticates = password is not None  # So that no open port can take its ids.
 
-    @app.login(secret=lambda frame: frame.startswith((b"#L#", COMPRESSED)))
+    @app.login(secret=_may_hold_password)
     def login(connection: Connection, frame: bytes) -> Accept | Reject:
         try:
             version, id, given = _credentials(unpack(frame))
@@ -242,7 +246,7 @@ def app(
             if packet.kind == b"L":
                 device.connection.state[VERSION], id, _ = _credentials(packet)
                 if id != device.id:
-                    app.refuse_other_login(device, b"#L#")  # Without its password.
+                    app.refuse_other_login(device, _fit_to_log(frame))
                     return _reply(b"L", b"0")
         except Damaged as damage:
             device.discard(_fit_to_log(frame), str(damage))

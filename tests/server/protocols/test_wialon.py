@@ -188,6 +188,14 @@ def test_two_packets_in_a_datagram_are_not_read_as_one_position():
     assert [(x.kind, x.payload) for x in wialon.decode(datagram)] == [("unknown", datagram)]
 
 
+def test_a_damaged_login_is_not_logged_when_it_is_compressed(gateway, caplog):
+    packed = zlib.compress(LOGIN.replace(b"secret", b"secret!"), level=0)  # It stays readable.
+    server = gateway(wialon.app())
+    server.converse(LOGIN, b"\xff" + len(packed).to_bytes(2, "little") + packed)
+    assert "its CRC is wrong" in caplog.text
+    assert "secret" not in caplog.text
+
+
 def test_the_password_is_checked():
     with pytest.raises(StartupError, match="password must be text"):
         wialon.app(password=1234)
