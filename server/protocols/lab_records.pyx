@@ -12,6 +12,7 @@ cdef enum:
     LAST_FIELD = 14
     # Each result repeats its patient and specimen, so a longer id would make `data` quadratic.
     MAX_ID_CHARACTERS = 250
+    MAX_GROWTH = 16  # Those repeats may add up to so many times the message's length.
 
 
 cdef struct Span:
@@ -29,6 +30,9 @@ def add_hl7_results(dict data not None, str text not None, str marks not None, b
     observed = None
     while records.advance(0):
         if records.is_named("OBX"):
+            if not records.has_room(patient, specimen):
+                data["truncated"] = True
+                continue
             result = new_result(patient, specimen)
             records.add(result, "test", records.component(field[3], 1))
             records.add(result, "name", records.component(field[3], 2))
@@ -64,6 +68,9 @@ def read_astm(str text not None, zone):
     sent = records.time(field[14], zone)
     while records.advance(1) and records.is_ended:  # A value may have been cut short otherwise.
         if records.is_named("R"):
+            if not records.has_room(patient, specimen):
+                data["truncated"] = True
+                continue
             result = new_result(patient, specimen)
             add_astm_test(records, result, field[3])
             records.add(result, "value", field[4])
@@ -120,7 +127,7 @@ cdef class Records:
     cdef str text
     cdef Py_UCS4 field_mark, component_mark, repeat_mark, escape_mark, subcomponent_mark
     cdef bint lf_ends, is_ended, has_escape
-    cdef Py_ssize_t position
+    cdef Py_ssize_t position, repeated_characters
     cdef Span name
     cdef Span[LAST_FIELD + 1] fields
 
@@ -158,6 +165,11 @@ cdef class Records:
             self.fields[number] = Span(at, at)
         self.name, self.position, self.is_ended = self.fields[number_of_name], at, at < size
         return True
+
+    cdef bint has_room(self, str patient, str specimen) except -1:
+        """For one more result that repeats these ids."""
+        self.repeated_characters += len(patient) + len(specimen)
+        return self.repeated_characters <= MAX_GROWTH * len(self.text)
 
     cdef bint is_named(self, str name) except -1:
         """In either letter case."""

@@ -91,6 +91,14 @@ def test_a_value_that_was_cut_short_is_no_result():
     assert reading.data == {"results": [{"test": "K", "value": "4"}], "incomplete": True}
 
 
+def test_long_ids_over_empty_results_do_not_multiply_a_message():
+    text = b"H|\\^&\rP|1|%b\rO|1|%b\r%bL\r" % (b"p" * 250, b"s" * 250, b"R\r" * 5000)
+    (reading,) = astm.decode(frame(1, text))
+    assert len(str(reading.data)) < 20 * len(text)
+    assert (reading.payload, reading.data["truncated"]) == (text, True)
+    assert "incomplete" not in reading.data
+
+
 def test_kinds():
     text = b"stray\rH|\\^&\rQ|1|^TUBE-9\rL|1\rH|\\^&\rL|1\r"
     assert [x.kind for x in astm.decode(frame(1, text))] == ["unknown", "query", "message"]

@@ -239,6 +239,13 @@ def test_segments_that_belong_to_no_message_are_kept():
     assert kinds == ["unknown", "result", "unknown"]
 
 
+def test_long_ids_over_empty_results_do_not_multiply_a_message():
+    text = message(body=f"PID|1||{'p' * 250}\rOBR|1|{'s' * 250}\r" + "OBX\r" * 5000)
+    (reading,) = hl7.decode(text)
+    assert len(str(reading.data)) < 20 * len(text)
+    assert (reading.payload, reading.data["truncated"]) == (text, True)
+
+
 def test_a_batch_cannot_carry_a_sender_that_is_not_admitted(gateway):
     server = gateway(hl7.app(admit=lambda id: id != "ROGUE|X" and id != "ENGINE|IT"))
     batch = block(BHS, message("A"), message("B", "ROGUE|X"), message("C", "SCALE|ER"))
