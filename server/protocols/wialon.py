@@ -47,7 +47,6 @@ HEAD = re.compile(rb"(?:(2\.0;)?([^#;\0-\x1f\x7f-\xff]{1,%d}))?#(\w{1,2})#" % MA
 ID = re.compile(rb"[^#;\0-\x1f\x7f-\xff]{1,%d}" % MAX_ID_BYTES)
 BAD_CRC = {b"L": b"10", b"SD": b"13", b"D": b"16", b"B": b"", b"M": b"01"}  # The replies' codes.
 VERSION = "wialon_version"  # A key of connection.state.
-REFUSED = "refused"  # In place of the version.
 
 
 class BadCrc(Damaged):
@@ -105,6 +104,8 @@ def decode(frame: bytes, device: str = "", version: str = "1.1") -> list[Reading
 
 def _readings(packet: Packet, device: str) -> list[Reading]:
     _, kind, body, whole = packet
+    if kind in (b"D", b"SD", b"B") and b"\n" in body:  # Another packet's fields would follow.
+        return [unknown(device, whole, NAME)]
     if kind in (b"D", b"SD"):
         return [_position(device, whole, body)]
     if kind == b"B" and len(bodies := _bodies(packet)) <= MAX_BATCH:
@@ -195,8 +196,12 @@ def _credentials(login: Packet) -> tuple[str, str, bytes]:
     return version, id.decode(), password
 
 
+def _may_hold_password(frame: bytes) -> bool:
+    return frame.startswith((b"#L#", COMPRESSED))
+
+
 def _fit_to_log(frame: bytes) -> bytes:
-    return b"#L#" if frame.startswith(b"#L#") else frame  # A login holds a password.
+    return frame[:3] if _may_hold_password(frame) else frame
 
 
 def app(
@@ -206,8 +211,9 @@ def app(
     if password is not None and not (isinstance(password, str) and password):
         raise StartupError("wialon's password must be text, and not empty.")
     app = ProtocolApp(NAME, FRAMING, admit, on_reading)
+    app.authenticates = password is not None  # So that no open port can take its ids.
 
-    @app.login(secret=lambda frame: frame.startswith((b"#L#", COMPRESSED)))
+    @app.login(secret=_may_hold_password)
     def login(connection: Connection, frame: bytes) -> Accept | Reject:
         try:
             version, id, given = _credentials(unpack(frame))
@@ -233,17 +239,15 @@ def app(
 
     @app.message
     def handle(device: Device, frame: bytes) -> bytes | None:
-        connection = device.connection
-        version = connection.state.get(VERSION, "")
-        if version == REFUSED:
-            device.discard(_fit_to_log(frame), "it follows a login as another device")
+        if app.discard_after_other_login(device, _fit_to_log(frame)):
             return None
         try:
-            packet = unpack(frame, version)
-            if packet.kind == b"L" and _credentials(packet)[1] != device.id:
-                connection.state[VERSION] = REFUSED  # Or its readings would pass for this one's.
-                connection.close()
-                return _reply(b"L", b"0")
+            packet = unpack(frame, device.connection.state.get(VERSION, ""))
+            if packet.kind == b"L":
+                device.connection.state[VERSION], id, _ = _credentials(packet)
+                if id != device.id:
+                    app.refuse_other_login(device, _fit_to_log(frame))
+                    return _reply(b"L", b"0")
         except Damaged as damage:
             device.discard(_fit_to_log(frame), str(damage))
             return damage.reply if isinstance(damage, BadCrc) else None

@@ -91,6 +91,14 @@ def test_a_value_that_was_cut_short_is_no_result():
     assert reading.data == {"results": [{"test": "K", "value": "4"}], "incomplete": True}
 
 
+def test_long_ids_over_empty_results_do_not_multiply_a_message():
+    text = b"H|\\^&\rP|1|%b\rO|1|%b\r%bL\r" % (b"p" * 250, b"s" * 250, b"R\r" * 5000)
+    (reading,) = astm.decode(frame(1, text))
+    assert len(str(reading.data)) < 20 * len(text)
+    assert (reading.payload, reading.data["truncated"]) == (text, True)
+    assert "incomplete" not in reading.data
+
+
 def test_kinds():
     text = b"stray\rH|\\^&\rQ|1|^TUBE-9\rL|1\rH|\\^&\rL|1\r"
     assert [x.kind for x in astm.decode(frame(1, text))] == ["unknown", "query", "message"]
@@ -182,6 +190,26 @@ def test_so_it_is_while_the_address_has_another_connection(gateway, monkeypatch)
     server.converse(ENQ, FRAMES[0])
     send(other, ENQ)
     assert payloads(server) == RECORDS[:1]
+
+
+def test_an_unfinished_message_on_which_on_reading_fails_is_kept_and_holds_up_no_other(
+    gateway, monkeypatch
+):
+    monkeypatch.setattr(astm, "SILENCE_SECONDS", 0)
+    server = gateway(astm.app(on_reading=lambda device, reading: reading.data["results"]))
+    assert server.converse(ENQ, *FRAMES[:2], EOT) == ACK * 3
+    assert server.converse(ENQ, *FRAMES, EOT) == ACK * 7
+    stored = [(reading.kind, reading.payload) for reading in server.readings()]
+    assert stored == [("unknown", b"".join(RECORDS[:2])), ("result", MESSAGE)]
+
+
+def test_unfinished_messages_do_not_pile_up_while_no_enq_comes(gateway, monkeypatch):
+    monkeypatch.setattr(astm, "SILENCE_SECONDS", 0)
+    server = gateway(astm.app())
+    send(server.connect(), ENQ)
+    for _ in range(3):
+        server.converse(FRAMES[0])
+    assert payloads(server) == RECORDS[:1] * 2
 
 
 def test_an_endless_message_is_stored_in_pieces(gateway, monkeypatch):

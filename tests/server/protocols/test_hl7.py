@@ -239,6 +239,13 @@ def test_segments_that_belong_to_no_message_are_kept():
     assert kinds == ["unknown", "result", "unknown"]
 
 
+def test_long_ids_over_empty_results_do_not_multiply_a_message():
+    text = message(body=f"PID|1||{'p' * 250}\rOBR|1|{'s' * 250}\r" + "OBX\r" * 5000)
+    (reading,) = hl7.decode(text)
+    assert len(str(reading.data)) < 20 * len(text)
+    assert (reading.payload, reading.data["truncated"]) == (text, True)
+
+
 def test_a_batch_cannot_carry_a_sender_that_is_not_admitted(gateway):
     server = gateway(hl7.app(admit=lambda id: id != "ROGUE|X" and id != "ENGINE|IT"))
     batch = block(BHS, message("A"), message("B", "ROGUE|X"), message("C", "SCALE|ER"))
@@ -252,6 +259,17 @@ def test_nor_can_a_block_that_starts_with_no_header(gateway):
     server = gateway(hl7.app(admit=lambda id: id != "ROGUE|X"))
     assert verdicts(server.converse(block(b"BTS|0\r", message("Z", "ROGUE|X")))) == ["AR|Z"]
     assert server.readings() == []
+
+
+def test_a_batch_that_is_resent_once_its_sender_is_admitted_is_no_repeat(gateway):
+    admitted = {"PUMP|ICU"}
+    server = gateway(hl7.app(admit=admitted.__contains__))
+    batch = block(BHS, message("A"), message("B", "SCALE|ER"))
+    assert verdicts(server.converse(batch, batch)) == ["AA|A", "AR|B"] * 2
+    assert len(server.readings()) == 1
+    admitted.add("SCALE|ER")
+    assert verdicts(server.converse(batch)) == ["AA|A", "AA|B"]
+    assert server.readings()[-1].device == "SCALE|ER"
 
 
 @pytest.mark.parametrize("option", ["zone", "charset", "original_mode", "on_failure"])

@@ -1,11 +1,13 @@
 import logging
 import zlib
+from contextlib import closing
 
 import pytest
 
-from bucketwheel.server import StartupError
-from bucketwheel.server.protocols import wialon
+from bucketwheel.server import Listener, StartupError
+from bucketwheel.server.protocols import h02, wialon
 from bucketwheel.server.protocols.base import Damaged
+from support.peer import Peer
 from support.protocols import crc16, frames_however_split
 
 ID = "123456789012345"
@@ -162,6 +164,36 @@ def test_a_datagram_cannot_get_round_the_password(gateway):
     server.connect_udp().send(b"one" + old(b"SD", SHORT))
     server.expect(discarded_frames=1)
     assert server.readings() == []
+
+
+def test_an_open_port_cannot_write_as_a_device_that_gave_the_password(gateway):
+    apps = wialon.app(password="secret"), h02.app()
+    server = gateway([Listener(app, port=0) for app in apps])
+    assert server.connect().ask(LOGIN.rstrip(b"\n")).startswith(b"#AL#1")
+    with closing(Peer(server.server.ports[1])) as stranger:
+        stranger.send(b"*HQ,%b,NBR,070809#" % ID.encode())
+        stranger.finish()
+    assert server.readings() == []
+
+
+def test_a_second_login_sets_the_version_again(gateway):
+    server = gateway(wialon.app())
+    damaged = new(b"SD", SHORT).replace(b"5130", b"5131")
+    replies = server.converse(OLD_LOGIN, LOGIN, damaged, new(b"SD", SHORT))
+    assert replies.split() == [b"#AL#1", b"#AL#1", b"#ASD#13", b"#ASD#1"]
+
+
+def test_two_packets_in_a_datagram_are_not_read_as_one_position():
+    datagram = (ID.encode() + old(b"SD", SHORT)) * 2
+    assert [(x.kind, x.payload) for x in wialon.decode(datagram)] == [("unknown", datagram)]
+
+
+def test_a_damaged_login_is_not_logged_when_it_is_compressed(gateway, caplog):
+    packed = zlib.compress(LOGIN.replace(b"secret", b"secret!"), level=0)  # It stays readable.
+    server = gateway(wialon.app())
+    server.converse(LOGIN, b"\xff" + len(packed).to_bytes(2, "little") + packed)
+    assert "its CRC is wrong" in caplog.text
+    assert "secret" not in caplog.text
 
 
 def test_the_password_is_checked():
