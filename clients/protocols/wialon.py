@@ -29,9 +29,6 @@ class Wialon(Tracker):
     def is_command(self, frame: bytes) -> bool:
         return frame.startswith(b"#M#")
 
-    def answer(self, command: bytes) -> bytes:
-        return self._prefix + b"#AM#1\r\n"
-
     @property
     def _has_crc(self) -> bool:
         return self.number % 2 == 1

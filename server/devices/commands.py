@@ -140,9 +140,9 @@ def asked(
             _changed.notify_all()
 
 
-def ask(device: Recipient, data: bytes, match: Match | None, timeout: float) -> bytes:
+def ask(device: Recipient, data: bytes, match: Match | None, timeout: float, takes: bool) -> bytes:
     deadline = time.monotonic() + timeout
-    with asked(device, data, match, max_wait=timeout) as pending_command:
+    with asked(device, data, match, takes=takes, max_wait=timeout) as pending_command:
         with suppress(TimeoutError):
             pending_command.outcome.exception(max(0, deadline - time.monotonic()))
         return pending_command.result_after(timeout)

@@ -152,12 +152,17 @@ class Device:
             raise NotSent(f"cannot send to {self.id!r}: {error}", self.id) from None
 
     def ask(
-        self, data: bytes, *, match: commands.Match | None = None, timeout: float = 10
+        self,
+        data: bytes,
+        *,
+        match: commands.Match | None = None,
+        timeout: float = 10,
+        handle: bool = False,
     ) -> bytes:
         """Send, and return the first frame read after that for which match(frame) is true.
 
-        That frame skips the handler and gets no reply. match runs on the thread that reads every
-        socket, so it must not block. Raises TimeoutError or ConnectionError.
+        Unless handle=True, that frame skips the handler and gets no reply. match runs on the thread
+        that reads every socket, so it must not block. Raises TimeoutError or ConnectionError.
         """
         if current_turn() is not None:
             raise RuntimeError(
@@ -169,7 +174,7 @@ class Device:
             raise ValueError(f"timeout must be more than 0 seconds, not {timeout!r}")
         if not (match is None or callable(match)):
             raise TypeError(f"match must be a function that takes a frame, not {match!r:.80}")
-        return commands.ask(self, data, match, timeout)
+        return commands.ask(self, data, match, timeout, not handle)
 
     def call(self, function: Callable[[], T] | Callable[["Device"], T]) -> T:
         """Run function(device), or function() if it takes nothing, as one of this device's turns.

@@ -133,7 +133,8 @@ class HookRunner:
         except Refused as refusal:
             self._counts.add("discarded_frames")
             self._counts.add("discarded_bytes", len(frame))
-            log.warning("%s: discarded %s: %s", connection, excerpt(frame), refusal)
+            shown = "a frame" if _is_secret(app, frame, connection.id is None) else excerpt(frame)
+            log.warning("%s: discarded %s: %s", connection, shown, refusal)
             if is_for_all_frames and connection.transport != "udp":
                 connection._outbound.refuse(CloseReason.REJECTED)
             return None
@@ -147,9 +148,8 @@ class HookRunner:
         is_superseded = isinstance(error, Superseded)
         self._counts.add("superseded_frames" if is_superseded else "errors")
         app: Handlers = connection._app
-        secret = app.login_is_secret
-        is_login = connection.id is None and connection.transport != "udp"
-        is_secret = secret and (is_login or (callable(secret) and secret(request.data)))
+        is_login = connection.id is None and not request.is_message
+        is_secret = _is_secret(app, request.data, is_login)
         _log_failure(connection, "a login" if is_secret else excerpt(request.data), error)
 
         reply = None
@@ -204,6 +204,12 @@ def run_disconnect_hook(
     if error := (yield from call_hook(app.hooks.disconnect, device, reason)).error:
         counts.add("errors")
         log.error("device %r: the disconnect hook failed", device.id, exc_info=error)
+
+
+def _is_secret(app: Handlers, frame: bytes, is_login: bool) -> bool:
+    """Under UDP, a frame that has named no device counts as a login."""
+    secret = app.login_is_secret
+    return bool(secret and (is_login or (callable(secret) and secret(frame))))
 
 
 def _log_failure(connection: Connection, frame: str, error: BaseException) -> None:

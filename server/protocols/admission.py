@@ -1,6 +1,7 @@
 """Which ids a built-in protocol admits. Any thread may ask, the reader's included."""
 
 import logging
+import re
 import time
 from collections.abc import Callable
 from ipaddress import ip_address
@@ -9,6 +10,7 @@ from pathlib import Path
 from bucketwheel.server import Settings, StartupError
 
 RECHECK_SECONDS = 1.0
+COMMENT = re.compile(r"(?<!\S)#.*")
 
 Admit = Callable[[str], bool]
 
@@ -45,7 +47,7 @@ class Admission:
 
 
 class AllowList:
-    """A file with an id on each line, in any letter case. `#` starts a comment."""
+    """A file with an id on each line, in any letter case. A word with # first starts a comment."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -74,6 +76,8 @@ class AllowList:
             return f"Cannot read --allow-devices {self._path}: {error.strerror}"
         except UnicodeDecodeError:
             return f"Cannot read --allow-devices {self._path}: it is not saved as UTF-8"
-        lines = (line.partition("#")[0].strip() for line in text.casefold().splitlines())
+        lines = (COMMENT.sub("", line).strip() for line in text.casefold().splitlines())
         self._ids, self._version = frozenset(filter(None, lines)), version
+        if not self._ids:
+            log.warning("--allow-devices %s lists no id, so every device is refused", self._path)
         return None

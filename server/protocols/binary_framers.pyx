@@ -135,8 +135,16 @@ cdef class GT06Framer(TrackerFramer):
         # noise, so that no CRC is computed twice.
         cdef Py_ssize_t start, end, tried = min(cursor.mode, size), first_unfinished = size
         cdef bint has_new_end = memchr(data + tried, c"\n", size - tried) != NULL
+        cdef Py_ssize_t wrong_crcs = 0, long_ones_from = 0
         for start in range(size):
+            if data[start] == 0x79 and start < long_ones_from:
+                continue
             end = gt06_end(<Bytes>data + start, size - start, tried - start)
+            if end == WRONG_CRC and data[start] == 0x79:
+                # False starts inside one another would each cost the reader a CRC of 2 KiB.
+                wrong_crcs += 1
+                if wrong_crcs >= MOST_WRONG_CRCS:
+                    long_ones_from = start + u16(<Bytes>data + start + 2)
             if end > 0:
                 cursor.mode = 0
                 return noise_of(start, cut) if start else frame_of(data, end, cut)
@@ -151,6 +159,8 @@ cdef class GT06Framer(TrackerFramer):
 cdef enum:
     NO_FRAME = 0
     UNFINISHED = -1
+    WRONG_CRC = -2
+    MOST_WRONG_CRCS = 4
 
 
 cdef Py_ssize_t gt06_end(Bytes data, Py_ssize_t size, Py_ssize_t tried) noexcept nogil:
@@ -160,14 +170,17 @@ cdef Py_ssize_t gt06_end(Bytes data, Py_ssize_t size, Py_ssize_t tried) noexcept
     cdef Py_ssize_t header = 3 if data[0] == 0x78 else 4
     if size < header:
         return UNFINISHED
-    cdef Py_ssize_t end, stated = header + (data[2] if header == 3 else u16(data + 2)) + 2
+    cdef Py_ssize_t outcome = NO_FRAME, end
+    cdef Py_ssize_t stated = header + (data[2] if header == 3 else u16(data + 2)) + 2
     for end in range(stated, stated + 3, 2):  # Some firmware leaves the CRC out of the length.
         if header + 7 <= end <= GT06_MAX_SIZE and end > tried:
             if end > size:
                 return UNFINISHED
-            if u16(data + end - 2) == 0x0D0A and u16(data + end - 4) == x25(data + 2, end - 6):
-                return end
-    return NO_FRAME
+            if u16(data + end - 2) == 0x0D0A:
+                if u16(data + end - 4) == x25(data + 2, end - 6):
+                    return end
+                outcome = WRONG_CRC
+    return outcome
 
 
 cdef inline uint16_t x25(Bytes data, Py_ssize_t size) noexcept nogil:

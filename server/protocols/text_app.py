@@ -2,10 +2,8 @@
 
 import re
 from collections.abc import Callable
-from concurrent.futures import wait
 
 from bucketwheel.server import Connection, Device, Reading, Refused
-from bucketwheel.server.devices.commands import asked
 from bucketwheel.server.protocols.admission import Admit
 from bucketwheel.server.protocols.base import ANSWER_SECONDS, Damaged, OnReading, ProtocolApp
 from bucketwheel.server.protocols.fields import text
@@ -36,17 +34,12 @@ class TextApp(ProtocolApp):
         self.message(self._handle)
 
     def ask(self, device: Device, command: bytes, is_answer: Callable[[bytes], object]) -> str:
-        """For a job: send a command, and return its answer.
-
-        The answer may hold a position, so the handler gets it too, which device.ask would prevent.
-        """
+        """For a job: send a command, and return its answer. That may hold a position to store."""
 
         def match(data: bytes) -> bool:
             return any(map(is_answer, self._cut(data)[0]))
 
-        with asked(device, command, match, takes=False, max_wait=ANSWER_SECONDS) as pending:
-            wait([pending.outcome], ANSWER_SECONDS)
-            data = pending.result_after(ANSWER_SECONDS)
+        data = device.ask(command, match=match, timeout=ANSWER_SECONDS, handle=True)
         return text(next(filter(is_answer, self._cut(data)[0])))
 
     def _identify(self, connection: Connection, frame: bytes) -> str:

@@ -254,4 +254,12 @@ def app(
         app.store_once(device, frame, _readings(packet, device.id))
         return _acknowledgement(packet)
 
+    @app.job
+    def command(device: Device, text: str) -> str:
+        """Send a message to the driver. The protocol has no answer to it."""
+        if not text or not text.isprintable():
+            raise ValueError("a message is one line of printable text")
+        device.send(b"#M#%b\r\n" % text.encode())
+        return "sent"
+
     return app

@@ -123,6 +123,7 @@ def test_an_unordered_apps_calls_overlap_up_to_max_tasks(serve, gate):
     peer, frames = server.connect(), [b"wait" + each for each in numbered(8)]
     peer.send_lines(*frames)
     server.expect(tasks=3)
+    eventually(lambda: len(begun) >= 3)
     assert stays(lambda: len(begun) == 3)
     gate.open()
     assert peer.read_lines(8) == frames

@@ -79,6 +79,16 @@ def test_a_refused_datagram_gets_no_reply_and_leaves_nothing_behind(serve):
     assert peer.ask(b"a 2") == b"a 2" and handled == [b"a 1", b"a 2"]
 
 
+def test_a_refused_datagram_is_as_secret_as_a_login(serve, caplog):
+    app = echo_app()
+    app.login(secret=True)(lambda connection, frame: None)
+    app.identify_datagram(lambda connection, frame: None)
+    server = serve(udp(app))
+    server.connect_to(0).send(b"wrong hunter2")
+    server.expect(discarded_frames=1, connections=0)
+    assert "discarded a frame" in caplog.text and "hunter2" not in caplog.text
+
+
 def test_a_frame_that_fails_costs_only_its_own_reply(serve):
     app = named_app()
     echo(app)

@@ -207,3 +207,10 @@ def test_only_a_real_fix_has_coordinates(latitude, longitude, has_fix):
     reading = fields.position("a", b"", "words", None, latitude, longitude, has_fix, {})
     assert (reading.latitude, reading.longitude) == (None, None)
     assert reading.data == {"latitude": latitude, "longitude": longitude}
+
+
+def test_an_id_may_hold_a_hash_and_an_empty_list_is_named(allowed, caplog):
+    allowed.write_text("WARD#2|LAB  # the old name\n")
+    assert "WARD#2|LAB" in AllowList(allowed) and not caplog.text
+    allowed.write_text("# none yet\n")
+    assert "van" not in AllowList(allowed) and "lists no id" in caplog.text

@@ -245,3 +245,9 @@ def test_what_follows_another_trackers_login_is_not_stored_as_this_ones(gateway)
     alarm = packet(0x16, gps() + alarm_tail(code=1))
     assert server.converse(login() + login(imei="9" * 15) + alarm) == LOGGED_IN
     assert server.readings() == []
+
+
+def test_a_sound_frame_is_found_behind_many_false_starts_inside_one_another():
+    sound = packet(0x94, b"\0" * 300)
+    stream = b"yy\x07\xf0\r\n" * 1000 + bytes(2048) + sound + heartbeat(3)
+    assert outcome(FRAMING, [stream])[0] == [sound, heartbeat(3)]

@@ -199,3 +199,13 @@ def test_a_damaged_login_is_not_logged_when_it_is_compressed(gateway, caplog):
 def test_the_password_is_checked():
     with pytest.raises(StartupError, match="password must be text"):
         wialon.app(password=1234)
+
+
+def test_a_command_is_a_message_to_the_driver(gateway):
+    server = gateway(wialon.app())
+    peer = server.connect()
+    assert peer.ask(LOGIN.removesuffix(b"\n")) == b"#AL#1\r"
+    [device] = server.server._engine.registry.devices()
+    assert server.command(device.id, "Come back")["result"] == "sent"
+    assert peer.read_line() == b"#M#Come back\r"
+    assert "one line" in server.command(device.id, "a\r\n#AL#0")["error"]
