@@ -54,6 +54,7 @@ cdef class Write:
 @cython.final
 cdef class WriteQueue:
     cdef bint fails_frames
+    cdef object prepare
     cdef Sleepers writer
     cdef Mutex mutex  # Guards the rest. Each list owns a reference to its members.
     cdef Link waiting, taken
@@ -61,6 +62,7 @@ cdef class WriteQueue:
     cdef Py_ssize_t records_left
     cdef bint is_closed, is_interrupted
 
+    cdef object prepared(self, object record)
     cdef int append(self, Write write) except -1
     cdef void sleep(self, int64_t deadline) noexcept nogil
 

@@ -77,7 +77,7 @@ cdef class Write:
     cdef int add(self, object record) except -1:
         if self.more_records is None:
             self.more_records = []
-        self.more_records.append(record)
+        self.more_records.append(self.queue.prepared(record))
         self.size += 1
         return 0
 
@@ -106,7 +106,7 @@ cdef class Write:
 
 cdef Write new_write(WriteQueue queue, object record):
     cdef Write write = Write.__new__(Write)
-    write.queue, write.record, write.size = queue, record, 1
+    write.queue, write.record, write.size = queue, queue.prepared(record), 1
     link_init(&write.on_mailbox, <void*>write)
     link_init(&write.on_queue, <void*>write)
     return write
@@ -280,8 +280,12 @@ cdef class WriteQueue:
     The frames that wait for the writes bound it, as does the number of threads that block on one.
     """
 
-    def __cinit__(self, *, fails_frames=True):
-        """With fails_frames=False, a write that fails lets its frames' replies leave."""
+    def __cinit__(self, *, fails_frames=True, prepare=None):
+        """With fails_frames=False, a write that fails lets its frames' replies leave.
+
+        prepare(record) runs as a record is put, and the writer gets what it returns.
+        """
+        self.prepare = prepare
         self.fails_frames = fails_frames
         self.writer = Sleepers()
         mutex_init(&self.mutex, NULL)
@@ -291,6 +295,9 @@ cdef class WriteQueue:
 
     def __dealloc__(self):
         mutex_destroy(&self.mutex)
+
+    cdef object prepared(self, object record):
+        return record if self.prepare is None else self.prepare(record)
 
     cdef int append(self, Write write) except -1:
         """Returns whether the queue is open."""

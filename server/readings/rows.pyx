@@ -1,6 +1,7 @@
-"""Check a batch of readings, and lay it out as either store takes it. No I/O.
+"""Check readings, and lay a batch of them out as either store takes it. No I/O.
 
-This runs for every reading. It makes one pass, and no object that the store does not need.
+A reading is checked, and its data encoded, as it is put. Its objects are then still in the cache,
+and the store is busy with the batch before. So between two commits there is little left to do.
 """
 
 import math
@@ -10,18 +11,15 @@ import msgspec
 cimport cython
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize, PyBytes_GET_SIZE
 from cpython.bytearray cimport PyByteArray_FromStringAndSize
-from cpython.unicode cimport PyUnicode_AsUTF8AndSize, PyUnicode_DecodeUTF8
+from cpython.unicode cimport PyUnicode_AsUTF8AndSize
 from libc.math cimport NAN, isnan, llrint
 from libc.stdint cimport int64_t, uint64_t
-from libc.string cimport memchr, memcpy
+from libc.string cimport memchr, memcpy, strstr
 
 from bucketwheel.fastcore.buffer cimport Buffer, buffer_append, buffer_clear, buffer_extend
 
 from bucketwheel.fastcore.errors import BadRecord
 from bucketwheel.server.readings import nesting, reading as readings_module
-
-cdef extern from "<string.h>":
-    void* memmem(const void* text, size_t size, const void* wanted, size_t wanted_size)
 
 # The years 2 to 9998, which a datetime can hold in any time zone.
 TIMES = (-62_104_060_800, 253_370_764_800)
@@ -35,73 +33,71 @@ cdef bytes COPY_START = b"PGCOPY\n\xff\r\n\0" + bytes(8)
 cdef Py_ssize_t MOST_DEPTH = nesting.MOST_DEPTH
 cdef object Reading = readings_module.Reading
 cdef object NULL_IN_SQLITE = math.nan  # See inserts.py.
-cdef object encode_lines = msgspec.json.Encoder().encode_lines
-
-
-cdef struct Text:
-    const char* start  # NULL for None.
-    Py_ssize_t size
+cdef object encode = msgspec.json.Encoder().encode
 
 
 @cython.final
+@cython.no_gc
 cdef class Row:
-    """Steps through readings, and holds the checked fields of one. A number that is None is NaN."""
+    """A reading whose fields have been checked. A number that is None is NaN."""
 
-    cdef object reading, device, protocol, kind, payload
+    cdef object device, protocol, kind, payload, id
+    cdef bytes json  # None if it has no data.
     cdef double received_at, time, latitude, longitude
-    cdef Text data
-    cdef bytes json_lines  # A line for each reading. One call encodes them all.
-    cdef Py_ssize_t json_used
 
-    def __init__(self, list readings):
-        values = []
-        for reading in readings:
-            if not isinstance(reading, Reading):
-                raise wrong_type("a record", reading, "Reading")
-            value = reading.data
-            if value is not None and not isinstance(value, dict):
-                raise wrong_type("data", value, "dict")
-            values.append(value)
-        try:
-            self.json_lines = encode_lines(values)
-        except (TypeError, ValueError, OverflowError, RecursionError, msgspec.EncodeError) as error:
-            raise BadRecord(f"data is not JSON: {error}") from None
-        if count(self.json_lines, len(self.json_lines), b"\n") != len(readings):
-            raise BadRecord("data is not JSON: it has a msgspec.Raw with a line break")
+    def __repr__(self):
+        return f"<reading of {self.device!r}: {self.payload!r}>"
 
-    cdef int step_to(self, object reading) except -1:
-        self.reading = reading
-        self.device = checked_text("device", reading.device, False)
-        self.protocol = checked_text("protocol", reading.protocol, True)
-        self.kind = checked_text("kind", reading.kind, True)
-        self.received_at = checked_number("received_at", reading.received_at, EARLIEST, LATEST)
-        if isnan(self.received_at):
-            raise wrong_type("received_at", None, "float")
-        self.time = checked_number("time", reading.time, EARLIEST, LATEST)
-        self.latitude = checked_number("latitude", reading.latitude, -MOST_DEGREES, MOST_DEGREES)
-        self.longitude = checked_number("longitude", reading.longitude, -MOST_DEGREES, MOST_DEGREES)
-        self.payload = reading.payload
-        if isinstance(self.payload, (bytearray, memoryview)):
-            self.payload = bytes(self.payload)
-        elif not isinstance(self.payload, (bytes, str)):
-            raise wrong_type("payload", self.payload, "bytes")
-        return self.take_json()
 
-    cdef int take_json(self) except -1:
-        cdef const char* start = PyBytes_AS_STRING(self.json_lines) + self.json_used
-        cdef Py_ssize_t left = PyBytes_GET_SIZE(self.json_lines) - self.json_used
-        cdef Py_ssize_t size = <const char*>memchr(start, b"\n", left) - start
-        self.json_used += size + 1
-        self.data = Text(start, size)
-        if start[0] != b"{":
-            self.data.start = NULL
-            return 0
-        cdef Py_ssize_t brackets = count(start, size, b"{") + count(start, size, b"[")
-        if brackets > MOST_DEPTH and nesting.is_too_deep(start[:size].decode()):
+def prepared(record):
+    """Its Row. A bad record stays as it is, and raises once a store is given it."""
+    try:
+        return row_of(record)
+    except BadRecord:
+        return record
+
+
+cdef Row row_of(object reading):
+    if type(reading) is Row:
+        return reading
+    if type(reading) is not Reading and not isinstance(reading, Reading):
+        raise wrong_type("a record", reading, "Reading")
+    cdef Row row = Row.__new__(Row)
+    row.device = checked_text("device", reading.device, False)
+    row.protocol = checked_text("protocol", reading.protocol, True)
+    row.kind = checked_text("kind", reading.kind, True)
+    row.received_at = checked_number("received_at", reading.received_at, EARLIEST, LATEST)
+    if isnan(row.received_at):
+        raise wrong_type("received_at", None, "float")
+    row.time = checked_number("time", reading.time, EARLIEST, LATEST)
+    row.latitude = checked_number("latitude", reading.latitude, -MOST_DEGREES, MOST_DEGREES)
+    row.longitude = checked_number("longitude", reading.longitude, -MOST_DEGREES, MOST_DEGREES)
+    row.payload, row.id = reading.payload, reading.id
+    if not isinstance(row.payload, (bytes, str)):
+        if not isinstance(row.payload, (bytearray, memoryview)):
+            raise wrong_type("payload", row.payload, "bytes")
+        row.payload = bytes(row.payload)
+    row.json = checked_json(reading.data)
+    return row
+
+
+cdef bytes checked_json(object data):
+    if data is None:
+        return None
+    if not isinstance(data, dict):
+        raise wrong_type("data", data, "dict")
+    cdef bytes json
+    try:
+        json = encode(data)
+    except (TypeError, ValueError, OverflowError, RecursionError, msgspec.EncodeError) as error:
+        raise BadRecord(f"data is not JSON: {error}") from None
+    cdef Py_ssize_t size = len(json)
+    if count(json, size, b"{") + count(json, size, b"[") > MOST_DEPTH:
+        if nesting.is_too_deep(json.decode(errors="replace")):
             raise BadRecord(f"data is nested more than {MOST_DEPTH} deep")
-        if memmem(start, size, b"null", 4) != NULL:  # msgspec writes it for NaN and infinity too.
-            check_finite(msgspec.to_builtins(self.reading.data))
-        return 0
+    if strstr(json, b"null") != NULL:  # msgspec writes that for NaN and the infinities too.
+        check_finite(msgspec.to_builtins(data))
+    return json
 
 
 cdef object wrong_type(str name, object value, str wanted):
@@ -146,14 +142,13 @@ cdef int check_finite(object value) except -1:
 def sqlite_values(readings):
     """The values of COLUMNS, row after row, and about how many bytes they hold.
 
-    They are of the types that inserts.py asks for. Raises BadRecord or UnicodeEncodeError.
+    They are of the types that inserts.py asks for. Raises BadRecord or UnicodeError.
     """
-    readings = list(readings)
-    cdef Row row = Row(readings)
-    cdef Py_ssize_t size = len(row.json_lines)
+    cdef Row row
+    cdef Py_ssize_t size = 0
     cdef list values = []
     for reading in readings:
-        row.step_to(reading)
+        row = row_of(reading)
         values.append(row.device)
         values.append(NULL_IN_SQLITE if row.protocol is None else row.protocol)
         values.append(NULL_IN_SQLITE if row.kind is None else row.kind)
@@ -161,10 +156,9 @@ def sqlite_values(readings):
         values.append(row.time)
         values.append(row.latitude)
         values.append(row.longitude)
-        values.append(NULL_IN_SQLITE if row.data.start == NULL
-                      else PyUnicode_DecodeUTF8(row.data.start, row.data.size, NULL))
+        values.append(NULL_IN_SQLITE if row.json is None else row.json.decode())
         payload = stored_payload(row.payload)
-        size += len(payload)
+        size += len(payload) + (0 if row.json is None else len(row.json))
         values.append(payload if isinstance(payload, str)
                       else PyByteArray_FromStringAndSize(payload, len(payload)))
     return values, size
@@ -181,14 +175,13 @@ def copy_data(readings, source=None):
 
     Raises BadRecord or UnicodeEncodeError.
     """
-    readings = list(readings)
-    cdef Row row = Row(readings)
+    cdef Row row
     cdef Buffer data = Buffer(NULL, NULL, 0, 0)
     cdef int fields = len(COLUMNS) + (0 if source is None else 2)
     try:
         buffer_append(&data, COPY_START, len(COPY_START))
         for reading in readings:
-            row.step_to(reading)
+            row = row_of(reading)
             put_integer(&data, fields, 2)
             put_text(&data, row.device)
             put_text(&data, row.protocol)
@@ -197,11 +190,11 @@ def copy_data(readings, source=None):
             put_time(&data, row.time)
             put_float(&data, row.latitude)
             put_float(&data, row.longitude)
-            put_jsonb(&data, row.data)
+            put_jsonb(&data, row.json)
             put_text(&data, row.payload)
             if source is not None:
                 put_text(&data, source)
-                put_eight_bytes(&data, <int64_t>reading.id, False)
+                put_eight_bytes(&data, <int64_t>row.id, False)
         put_integer(&data, -1, 2)
         return PyBytes_FromStringAndSize(data.data, data.size)
     finally:
@@ -231,20 +224,21 @@ cdef inline void put_float(Buffer* data, double value) noexcept:
     put_eight_bytes(data, bits, isnan(value))
 
 
-cdef inline void put_jsonb(Buffer* data, Text json) noexcept:
-    put_integer(data, -1 if json.start == NULL else 1 + json.size, 4)
-    if json.start != NULL:
+cdef inline void put_jsonb(Buffer* data, bytes json) noexcept:
+    put_integer(data, -1 if json is None else 1 + PyBytes_GET_SIZE(json), 4)
+    if json is not None:
         put_integer(data, 1, 1)  # The version of its binary form, in which the text follows.
-        buffer_append(data, json.start, json.size)
+        buffer_append(data, PyBytes_AS_STRING(json), PyBytes_GET_SIZE(json))
 
 
 cdef int put_text(Buffer* data, object value) except -1:
     """Of str, bytes or None."""
-    cdef Text text = Text(NULL, -1)
+    cdef const char* start = NULL
+    cdef Py_ssize_t size = -1
     if isinstance(value, str):
-        text.start = PyUnicode_AsUTF8AndSize(value, &text.size)
+        start = PyUnicode_AsUTF8AndSize(value, &size)
     elif value is not None:
-        text = Text(PyBytes_AS_STRING(value), PyBytes_GET_SIZE(value))
-    put_integer(data, text.size, 4)
-    buffer_append(data, text.start, max(text.size, 0))
+        start, size = PyBytes_AS_STRING(value), PyBytes_GET_SIZE(value)
+    put_integer(data, size, 4)
+    buffer_append(data, start, max(size, 0))
     return 0

@@ -12,6 +12,7 @@ from bucketwheel.server.extras import require_psycopg
 from bucketwheel.server.readings import upkeep
 from bucketwheel.server.readings.forwarding.service import Forwarding, forget_targets
 from bucketwheel.server.readings.reading import Reading
+from bucketwheel.server.readings.rows import prepared
 from bucketwheel.server.readings.sqlite_store import DATABASE_FILE, SqliteStore
 from bucketwheel.server.settings import Settings
 from bucketwheel.server.sinks.sink import Sink, SinkWriter, SinkWriters
@@ -39,7 +40,9 @@ class ReadingsWriter(SinkWriter):
             write(readings)
             self._written_at = time.monotonic()
 
-        super().__init__(sinks[0], write_and_note, is_built_in=True, aliases=sinks[1:])
+        super().__init__(
+            sinks[0], write_and_note, is_built_in=True, aliases=sinks[1:], prepare=prepared
+        )
 
     def expire(self) -> None:
         if time.monotonic() - self._written_at >= (self.sink.timeout or 0):

@@ -143,7 +143,7 @@ class SqliteStore:
             if size > MOST_RETAINED_BYTES:
                 statements += releases(statements)
             self.commit(*statements)
-        except (UnicodeEncodeError, sqlite3.DataError, sqlite3.IntegrityError) as error:
+        except (UnicodeError, sqlite3.DataError, sqlite3.IntegrityError) as error:
             raise BadRecord(str(error)) from None
 
     def commit(self, *statements: Statement) -> None:

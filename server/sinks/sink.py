@@ -136,11 +136,12 @@ class SinkWriter:
         is_built_in: bool,
         fails_frames: bool = True,
         aliases: Sequence[Sink[Any]] = (),
+        prepare: Callable[[Any], object] | None = None,
     ) -> None:
         """`aliases` are other apps' sinks, whose records join the same queue."""
         self.sink = sink
         self.sinks = [sink, *aliases]
-        self.queue = WriteQueue(fails_frames=fails_frames)
+        self.queue = WriteQueue(fails_frames=fails_frames, prepare=prepare)
         self._source = _LoggingQueue(sink.name, self.queue) if fails_frames else self.queue
         self.is_built_in = is_built_in
         self.batches = BatchWriter[Write](

@@ -6,6 +6,7 @@ import pytest
 from bucketwheel.server import BadRecord
 from bucketwheel.server.protocols import relp
 from bucketwheel.server.protocols.base import Damaged
+from bucketwheel.server.readings.rows import sqlite_values
 from bucketwheel.server.readings.sqlite_store import SqliteStore
 from support.framer_models import bytewise, outcome
 from support.protocols import frames_however_split, mutations
@@ -110,7 +111,7 @@ def test_our_own_failure_gets_no_answer_so_that_the_sender_resends(gateway, erro
 
 def test_a_message_that_the_store_refuses_gets_500_and_the_session_goes_on(gateway, monkeypatch):
     def write(store, readings, write=SqliteStore.write):
-        if any(reading.payload == MESSAGE for reading in readings):
+        if MESSAGE.decode() in sqlite_values(readings)[0]:
             raise BadRecord("no")
         write(store, readings)
 
