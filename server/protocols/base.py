@@ -66,6 +66,7 @@ class ProtocolApp(App):
         self.takes_datagrams = name in OVER_UDP
         self.ignored_settings = ("device_secret_file",)
         self.readings.is_required = True
+        self._has_had_other_login = False  # Until then, no frame pays for the check.
         self._on_reading = on_reading
         self._admission = Admission(name, admit)
         self.setup(self._admission.set_up)
@@ -86,14 +87,15 @@ class ProtocolApp(App):
     def refuse_other_login(self, device: Device, frame: bytes) -> None:
         """For a handler: a second login names another device, so close the connection."""
         device.discard(frame, "a second login names another device")
-        device.connection.state[HAS_OTHER_LOGIN] = True
+        device.connection.state[HAS_OTHER_LOGIN] = self._has_had_other_login = True
         device.close()
 
     def discard_after_other_login(self, device: Device, frame: bytes) -> bool:
         """Whether it did. A close still handles what was read, which is the other device's."""
-        if is_others := HAS_OTHER_LOGIN in device.connection.state:
-            device.discard(frame, "it follows a login as another device")
-        return is_others
+        if not (self._has_had_other_login and HAS_OTHER_LOGIN in device.connection.state):
+            return False
+        device.discard(frame, "it follows a login as another device")
+        return True
 
     def admitted(self, id: str) -> str:
         """For an identify hook: return the id, or raise Refused."""
