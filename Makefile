@@ -35,6 +35,8 @@ variant = CFLAGS="$(2)" LDFLAGS="$(2)" $(BIN)/python setup.py --quiet build \
 # Where a node's thread meets the workers.
 NODE_TESTS := $(addprefix tests/server/cluster/test_,ownership.py churn.py locks.py)
 NODE_TESTS += tests/server/supervisor/test_login_order.py
+# Where the loop posts datagrams, and a turn meets another app's frames.
+LISTENER_TESTS := $(addprefix tests/server/listeners/test_,udp.py several_apps.py auto.py)
 
 .PHONY: sanitize-threads sanitize-address
 sanitize: sanitize-threads sanitize-address
@@ -45,8 +47,8 @@ sanitize-threads: build $(VENV)/.extra-test
 	$(call variant,tsan,-fsanitize=thread -g -ftls-model=initial-exec)
 	PYTHONPATH=$(CURDIR)/build/tsan/lib LD_PRELOAD=$$($(CC) -print-file-name=libtsan.so) \
 		TSAN_OPTIONS="halt_on_error=1 $(TSAN_OPTIONS)" \
-		$(BIN)/pytest -q -s tests/fastcore tests/contract $(NODE_TESTS) \
-		-k "test_table or cluster or thread-pool or (thread-per-object and tcp)" $(ARGS)
+		$(BIN)/pytest -q -s tests/fastcore tests/contract $(NODE_TESTS) $(LISTENER_TESTS) \
+		-k "test_table or cluster or listeners or thread-pool or (thread-per-object and tcp)" $(ARGS)
 
 # Python's own allocator would hide a freed object from the sanitizer.
 sanitize-address: build $(VENV)/.extra-test
@@ -54,7 +56,8 @@ sanitize-address: build $(VENV)/.extra-test
 	PYTHONPATH=$(CURDIR)/build/asan/lib LD_PRELOAD=$$($(CC) -print-file-name=libasan.so) \
 		PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0 STORM_SECONDS=$${STORM_SECONDS:-2} \
 		$(BIN)/pytest -q -s $(addprefix tests/contract/test_,storm.py stuck_device.py churn.py sinks.py) \
-		tests/server/protocols/test_fuzz.py -k "thread-pool or tcp or test_fuzz" $(ARGS)
+		tests/server/protocols/test_fuzz.py $(LISTENER_TESTS) \
+		-k "thread-pool or tcp or test_fuzz or listeners" $(ARGS)
 
 # The reader as it is built where there is no epoll.
 test-poll: build $(VENV)/.extra-test
@@ -114,9 +117,10 @@ build/python3.14t/bin/python:
 test-free-threaded: $(FREE_THREADED)
 	$(MAKE) PYTHON=$(strip $(FREE_THREADED)) VENV=.venv-3.14t build .venv-3.14t/.extra-test
 	.venv-3.14t/bin/python -c "import sys, bucketwheel.server.admin.routes; \
+		import bucketwheel.server.protocols as protocols; protocols.auto(); \
 		sys.exit(sys._is_gil_enabled() and 'an import has turned the GIL on')"
 	PYTHON_GIL=0 .venv-3.14t/bin/pytest -q -n 3 tests/contract tests/paradigms tests/fastcore \
-		$(NODE_TESTS) tests/server/supervisor/test_processes.py $(ARGS)
+		$(NODE_TESTS) $(LISTENER_TESTS) tests/server/supervisor/test_processes.py $(ARGS)
 
 .PHONY: bench bench-free-threaded
 test test-slow lint bench: $(VENV)/.extra-bench $(VENV)/.extra-charts

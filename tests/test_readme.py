@@ -101,3 +101,8 @@ def test_the_speed_table_repeats_the_measurements_with_their_marks_and_the_neare
     for column in 0, 1:
         rates = {name: measured[name][column].partition(" ")[0] or "0" for name in rivals}
         assert max(rivals, key=lambda name: int(rates[name].replace(",", ""))) in shown
+
+
+def test_the_ingest_table_repeats_the_measurements():
+    page, heading = (ROOT / "docs/performance.md").read_text(), "| Records a second | PostgreSQL"
+    assert rows(README, heading) == rows(page, heading) != {}

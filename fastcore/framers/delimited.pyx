@@ -6,7 +6,7 @@ A search goes on from where the last one stopped, so the time is linear however 
 from libc.string cimport memchr, memcmp, memcpy
 
 from bucketwheel.fastcore.framers.framing cimport (
-    CLEAN_END, FRAME, NEED_MORE, NOISE, Cursor, Cut, Ending, NativeFramer, Outcome
+    CLEAN_END, FRAME, MORE_MAY_COME, NEED_MORE, NOISE, Cursor, Cut, Ending, NativeFramer, Outcome
 )
 
 from bucketwheel.fastcore.framers.framing import DEFAULT_MAX_SIZE
@@ -78,14 +78,18 @@ cdef class MLLP(NativeFramer):
 
         x 0B a 0B b 1C | c 1C 0D   ->   [b"b" 1C b"c"]
 
-    Bytes outside a block (x) are noise, and so is a block that a new 0B abandons (a).
+    Bytes outside a block (x) are noise, and so is a block that a new 0B abandons (a). Some
+    senders leave out the last 0D. With lenient=True, a 1C before a 0B or a close ends a block too.
     """
 
-    def __init__(self, *, max_size=16 << 20):
+    cdef bint is_lenient
+
+    def __init__(self, *, max_size=16 << 20, lenient=False):
+        self.is_lenient = lenient
         NativeFramer.__init__(self, max_size, prefix=b"\x0b", suffix=b"\x1c\r")
 
     def _arguments(self):
-        return (), {"max_size": self.max_size}
+        return (), {"max_size": self.max_size, "lenient": self.is_lenient}
 
     cdef Outcome scan(self, Cursor* cursor, const char* data, Py_ssize_t size, Ending ending,
                       Cut* cut) noexcept nogil:
@@ -97,16 +101,25 @@ cdef class MLLP(NativeFramer):
             return NOISE
         while end < size:
             if data[end] == START_BLOCK:
+                if self.is_lenient and data[end - 1] == END_BLOCK:
+                    return block_of(data, end - 1, end, cut)
                 cut.used = end
                 return NOISE
             if data[end] == END_BLOCK:
                 if end + 1 == size:
+                    if self.is_lenient and ending != MORE_MAY_COME:
+                        return block_of(data, end, size, cut)
                     break
                 if data[end + 1] == b"\r":
-                    cut.frame, cut.size, cut.used = data + 1, end - 1, end + 2
-                    return FRAME
+                    return block_of(data, end, end + 2, cut)
             if end > self.max_size:
                 return self.too_long("an MLLP block", cut)
             end += 1
         cursor.scanned = end
         return NEED_MORE
+
+
+cdef inline Outcome block_of(const char* data, Py_ssize_t end, Py_ssize_t used,
+                             Cut* cut) noexcept nogil:
+    cut.frame, cut.size, cut.used = data + 1, end - 1, used
+    return FRAME

@@ -37,22 +37,7 @@ FAILURES: dict[str, Outcome | None] = {
 }
 BATCH_HEAD_BYTES = 2048  # What the reader searches for a batch's first MSH.
 NO_HEADER = first_part(b"MSH|^~\\&", None)  # To answer what has none.
-
-
-class LenientMLLP(MLLP):
-    """Some senders leave out the CR of 1C 0D. A 1C before the next 0B or the close ends a block."""
-
-    def split(self, data: bytes | bytearray, eof: bool) -> tuple[bytes | None, int]:
-        frame, used = super().split(data, eof)
-        if frame is None and data[0] == 0x0B:
-            if used and data[used - 1] == 0x1C:
-                return bytes(data[1 : used - 1]), used
-            if not used and eof and data[-1] == 0x1C:
-                return super().split(bytes(data) + b"\r", eof)[0], len(data)
-        return frame, used
-
-
-FRAMING = LenientMLLP()
+FRAMING = MLLP(lenient=True)
 
 
 def decode(
