@@ -556,7 +556,7 @@ cdef class Inbound:
                     self.status = self.outbound.look()  # The app may have closed it too.
 
     cdef bint find_mailbox(self, Frame* frame) noexcept:
-        """Set `mailbox`. False if the app refuses the frame, or a command takes it as its answer."""
+        """Set `mailbox`. False if the app refuses the frame, or it is a command's answer."""
         try:
             if self.identify is not None:
                 mailbox = self.identify(frame_data(frame)[:frame.size])
