@@ -19,7 +19,14 @@ from bucketwheel.server.devices.connection import CloseReason, Connection
 from bucketwheel.server.devices.device import Device
 from bucketwheel.server.devices.handlers import Accept, Reject, Stage
 from bucketwheel.server.devices.listener import Listener
-from bucketwheel.server.errors import LockLost, Refused, SettingError, StartupError, Superseded
+from bucketwheel.server.errors import (
+    Damaged,
+    LockLost,
+    Refused,
+    SettingError,
+    StartupError,
+    Superseded,
+)
 from bucketwheel.server.jobs.placement import Places
 from bucketwheel.server.locks import Lock
 from bucketwheel.server.readings.forwarding.target import ForwardedReading
@@ -36,6 +43,7 @@ __all__ = [
     "BadRecord",
     "CloseReason",
     "Connection",
+    "Damaged",
     "Delimited",
     "Device",
     "FixedSize",

@@ -22,6 +22,10 @@ class Refused(Exception):
     """`identify` raises this to throw its frame away, with no reply. The log gives the message."""
 
 
+class Damaged(ValueError):
+    """From a protocol's decode(): a frame fails its checksum or its own lengths."""
+
+
 class Superseded(Exception):
     """Another node has the device now, so this frame is neither handled nor acknowledged."""
 

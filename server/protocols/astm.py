@@ -10,12 +10,12 @@ import time
 from datetime import tzinfo
 from functools import partial
 
-from bucketwheel.server import App, CloseReason, Device, Reading, Retry
+from bucketwheel.server import App, CloseReason, Damaged, Device, Reading, Retry
 from bucketwheel.server.protocols import lab
 from bucketwheel.server.protocols.admission import Admit, log
 from bucketwheel.server.protocols.astm_framer import AstmFramer
 from bucketwheel.server.protocols.astm_transfers import Transfer, split_messages, text_of
-from bucketwheel.server.protocols.base import Damaged, OnReading, ProtocolApp, time_zone
+from bucketwheel.server.protocols.base import OnReading, ProtocolApp, time_zone
 from bucketwheel.server.protocols.fields import unknown
 from bucketwheel.server.protocols.lab_records import read_astm
 

@@ -4,7 +4,7 @@ from cpython.time cimport monotonic
 
 from bucketwheel.server.protocols.lab cimport is_mark
 
-from bucketwheel.server.protocols.base import Damaged
+from bucketwheel.server import Damaged
 
 cdef enum:
     STX = 0x02

@@ -29,10 +29,6 @@ OVER_UDP = ("teltonika", "jt808", "queclink", "h02", "gps103", "tk103", "wialon"
 OnReading = Callable[[Device, Reading], object]
 
 
-class Damaged(ValueError):
-    """A frame fails its checksum or its own lengths, so nothing in it can be trusted."""
-
-
 def time_zone(name: str) -> tzinfo:
     """For the option `zone`: an offset such as +08:00, or a name such as Europe/Paris."""
     try:

@@ -16,16 +16,10 @@ from typing import Any
 
 from fastcrc import crc16
 
-from bucketwheel.server import Accept, App, Connection, Device, Reading, Reject
+from bucketwheel.server import Accept, App, Connection, Damaged, Device, Reading, Reject
 from bucketwheel.server.protocols import fields
 from bucketwheel.server.protocols.admission import Admit
-from bucketwheel.server.protocols.base import (
-    ANSWER_SECONDS,
-    Damaged,
-    OnReading,
-    ProtocolApp,
-    time_zone,
-)
+from bucketwheel.server.protocols.base import ANSWER_SECONDS, OnReading, ProtocolApp, time_zone
 from bucketwheel.server.protocols.binary_framers import GT06Framer, is_gt06_frame
 from bucketwheel.server.protocols.clocks import local_seconds, zones_by_id
 

@@ -9,9 +9,9 @@ import time
 from functools import lru_cache, partial
 from typing import Any
 
-from bucketwheel.server import App, Device, Reading, StartupError
+from bucketwheel.server import App, Damaged, Device, Reading, StartupError
 from bucketwheel.server.protocols.admission import Admit
-from bucketwheel.server.protocols.base import Damaged, OnReading
+from bucketwheel.server.protocols.base import OnReading
 from bucketwheel.server.protocols.fields import (
     degrees,
     integer,

@@ -14,16 +14,10 @@ from datetime import timedelta, timezone, tzinfo
 from functools import lru_cache
 from typing import Any
 
-from bucketwheel.server import App, Connection, Device, Reading, Refused
+from bucketwheel.server import App, Connection, Damaged, Device, Reading, Refused
 from bucketwheel.server.protocols import fields
 from bucketwheel.server.protocols.admission import Admit
-from bucketwheel.server.protocols.base import (
-    ANSWER_SECONDS,
-    Damaged,
-    OnReading,
-    ProtocolApp,
-    time_zone,
-)
+from bucketwheel.server.protocols.base import ANSWER_SECONDS, OnReading, ProtocolApp, time_zone
 from bucketwheel.server.protocols.binary_framers import JT808Framer, jt808_frame, jt808_message
 from bucketwheel.server.protocols.clocks import local_seconds, zones_by_id
 

@@ -8,10 +8,10 @@ r"""RELP, rsyslog's acknowledged syslog. A sender resends whatever had no `rsp`.
 import re
 from datetime import tzinfo
 
-from bucketwheel.server import App, BadRecord, Connection, Device, Reading
+from bucketwheel.server import App, BadRecord, Connection, Damaged, Device, Reading
 from bucketwheel.server.protocols import syslog
 from bucketwheel.server.protocols.admission import Admit
-from bucketwheel.server.protocols.base import Damaged, OnReading, ProtocolApp, time_zone
+from bucketwheel.server.protocols.base import OnReading, ProtocolApp, time_zone
 from bucketwheel.server.protocols.fields import unknown
 from bucketwheel.server.protocols.relp_framer import RelpFramer
 

@@ -6,11 +6,11 @@ to a tracker     N (2) | command | payload | CRC (2)
 
 from fastcrc import crc16
 
-from bucketwheel.server import App, Connection, Device, Reading, Refused
+from bucketwheel.server import App, Connection, Damaged, Device, Reading, Refused
 from bucketwheel.server.protocols import fields
 from bucketwheel.server.protocols.admission import Admit
 from bucketwheel.server.protocols.avl_records import ruptela_records
-from bucketwheel.server.protocols.base import ANSWER_SECONDS, Damaged, OnReading, ProtocolApp
+from bucketwheel.server.protocols.base import ANSWER_SECONDS, OnReading, ProtocolApp
 from bucketwheel.server.protocols.binary_framers import RuptelaFramer
 
 NAME = "ruptela"

@@ -16,6 +16,7 @@ from bucketwheel.server import (
     Accept,
     App,
     Connection,
+    Damaged,
     Device,
     Reading,
     Refused,
@@ -25,7 +26,7 @@ from bucketwheel.server import (
 from bucketwheel.server.protocols import fields
 from bucketwheel.server.protocols.admission import Admit
 from bucketwheel.server.protocols.avl_records import teltonika_records
-from bucketwheel.server.protocols.base import ANSWER_SECONDS, Damaged, OnReading, ProtocolApp
+from bucketwheel.server.protocols.base import ANSWER_SECONDS, OnReading, ProtocolApp
 from bucketwheel.server.protocols.binary_framers import TeltonikaFramer
 
 NAME = "teltonika"

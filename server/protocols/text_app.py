@@ -3,9 +3,9 @@
 import re
 from collections.abc import Callable
 
-from bucketwheel.server import Connection, Device, Reading, Refused
+from bucketwheel.server import Connection, Damaged, Device, Reading, Refused
 from bucketwheel.server.protocols.admission import Admit
-from bucketwheel.server.protocols.base import ANSWER_SECONDS, Damaged, OnReading, ProtocolApp
+from bucketwheel.server.protocols.base import ANSWER_SECONDS, OnReading, ProtocolApp
 from bucketwheel.server.protocols.fields import text
 from bucketwheel.server.protocols.text_framers import Marked
 

@@ -17,6 +17,7 @@ from bucketwheel.server import (
     Accept,
     App,
     Connection,
+    Damaged,
     Device,
     Reading,
     Refused,
@@ -24,7 +25,7 @@ from bucketwheel.server import (
     StartupError,
 )
 from bucketwheel.server.protocols.admission import Admit
-from bucketwheel.server.protocols.base import Damaged, OnReading, ProtocolApp
+from bucketwheel.server.protocols.base import OnReading, ProtocolApp
 from bucketwheel.server.protocols.fields import (
     degrees,
     integer,

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from fastcrc import crc16
 
-from bucketwheel.server.protocols.base import Damaged
+from bucketwheel.server import Damaged
 from bucketwheel.server.protocols.text_framers import Marked
 from support.framer_models import outcome, split_at, split_without_slack
 from support.protocols import assert_storable

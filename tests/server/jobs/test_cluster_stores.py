@@ -12,7 +12,7 @@ from bucketwheel.clients.admin import AdminClient
 from bucketwheel.server import Server, StartupError
 from bucketwheel.server.cluster.jobs import etcd_store, leader
 from bucketwheel.server.cluster.jobs.journal import HEAD_KEY, Journal
-from bucketwheel.server.cluster.store import Put, Refused, Transaction, Unreachable
+from bucketwheel.server.cluster.store import Put, StoreRefused, Transaction, Unreachable
 from bucketwheel.server.jobs import store
 from bucketwheel.server.jobs.model import LeadershipLost, Unavailable
 from bucketwheel.server.jobs.store import Store
@@ -150,7 +150,7 @@ def test_a_write_in_doubt_repeats_nothing_and_loses_nothing(cluster, app, calls,
             return await transact(transactions)
         if fault != "request lost":
             await transact(transactions)
-        raise Refused("full") if fault == "refused once written" else Unreachable("lost")
+        raise StoreRefused("full") if fault == "refused once written" else Unreachable("lost")
 
     node.server.jobs.all()
     node.link.transact = faulty

@@ -4,9 +4,8 @@ from datetime import UTC, datetime
 
 import pytest
 
-from bucketwheel.server import Retry, StartupError
+from bucketwheel.server import Damaged, Retry, StartupError
 from bucketwheel.server.protocols import astm
-from bucketwheel.server.protocols.base import Damaged
 from bucketwheel.server.readings.sqlite_store import SqliteStore
 from support.framer_models import bytewise, outcome
 from support.protocols import assert_storable, frames_however_split, mutations

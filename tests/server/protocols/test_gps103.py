@@ -2,8 +2,8 @@ from contextlib import closing
 
 import pytest
 
+from bucketwheel.server import Damaged
 from bucketwheel.server.protocols import gps103
-from bucketwheel.server.protocols.base import Damaged
 from bucketwheel.server.sinks.failed import FailedStore, FrameFilter
 from support.protocols import commanding, frames_however_split
 from support.waiting import eventually

@@ -8,9 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bucketwheel.server import StartupError
+from bucketwheel.server import Damaged, StartupError
 from bucketwheel.server.protocols import gt06
-from bucketwheel.server.protocols.base import Damaged
 from bucketwheel.server.protocols.gt06 import FRAMING, decode
 from support.framer_models import bytewise, outcome, split_at
 from support.protocols import assert_storable, crc16, frames_however_split, mutations

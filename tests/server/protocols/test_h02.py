@@ -3,9 +3,8 @@ import re
 import pytest
 
 from bucketwheel.fastcore import FrameStream
-from bucketwheel.server import StartupError
+from bucketwheel.server import Damaged, StartupError
 from bucketwheel.server.protocols import h02
-from bucketwheel.server.protocols.base import Damaged
 from bucketwheel.server.protocols.text_framers import H02Framer
 from support.protocols import commanding, frames_however_split
 

@@ -6,8 +6,8 @@ from datetime import UTC, datetime
 
 import pytest
 
+from bucketwheel.server import Damaged
 from bucketwheel.server.protocols import jt808
-from bucketwheel.server.protocols.base import Damaged
 from bucketwheel.server.protocols.jt808 import FRAMING, decode
 from support.framer_models import outcome
 from support.protocols import assert_storable, frames_however_split, mutations

@@ -1,8 +1,7 @@
 import pytest
 
-from bucketwheel.server import StartupError
+from bucketwheel.server import Damaged, StartupError
 from bucketwheel.server.protocols import queclink
-from bucketwheel.server.protocols.base import Damaged
 from support.protocols import commanding, frames_however_split
 
 IMEI = "123456789012345"

@@ -3,9 +3,8 @@ import random
 
 import pytest
 
-from bucketwheel.server import BadRecord
+from bucketwheel.server import BadRecord, Damaged
 from bucketwheel.server.protocols import relp
-from bucketwheel.server.protocols.base import Damaged
 from bucketwheel.server.readings.rows import sqlite_values
 from bucketwheel.server.readings.sqlite_store import SqliteStore
 from support.framer_models import bytewise, outcome

@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from bucketwheel.server import Damaged
 from bucketwheel.server.protocols import ruptela
-from bucketwheel.server.protocols.base import Damaged
 from bucketwheel.server.protocols.ruptela import FRAMING, decode
 from support.protocols import assert_storable, crc16, frames_however_split, mutations
 

@@ -4,9 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from bucketwheel.server import StartupError
+from bucketwheel.server import Damaged, StartupError
 from bucketwheel.server.protocols import teltonika
-from bucketwheel.server.protocols.base import Damaged
 from bucketwheel.server.protocols.teltonika import FRAMING, decode
 from support.framer_models import outcome
 from support.protocols import assert_storable, crc16, frames_however_split, mutations

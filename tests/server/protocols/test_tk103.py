@@ -1,7 +1,7 @@
 import pytest
 
+from bucketwheel.server import Damaged
 from bucketwheel.server.protocols import tk103
-from bucketwheel.server.protocols.base import Damaged
 from support.framer_models import outcome
 from support.protocols import commanding, frames_however_split
 

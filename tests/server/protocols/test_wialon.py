@@ -4,9 +4,8 @@ from contextlib import closing
 
 import pytest
 
-from bucketwheel.server import Listener, StartupError
+from bucketwheel.server import Damaged, Listener, StartupError
 from bucketwheel.server.protocols import h02, wialon
-from bucketwheel.server.protocols.base import Damaged
 from support.peer import Peer
 from support.protocols import crc16, frames_however_split
 
