@@ -9,6 +9,7 @@ from support.servers import require_server
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(180)  # It starts six servers, and opens 303 connections one by one.
 def test_each_receiver_stores_every_message():
     require_server(postgres.programs(), postgres.MISSING)
     require_server(rsyslog.rsyslogd("imptcp", "ompgsql"), rsyslog.MISSING)
