@@ -8,8 +8,8 @@ import http.client
 import json
 import os
 import socket
-from collections.abc import Iterator, Sequence
-from contextlib import closing
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, TypedDict, Unpack
 from urllib.parse import urlencode, urlsplit
@@ -20,6 +20,7 @@ TIMEOUT_SECONDS = 10.0
 ELECTION_SECONDS = 30.0  # A cluster may hold a request about a job while it finds a new leader.
 LONGEST_WAIT_SECONDS = 3600  # For a device's answer.
 LISTING_SECONDS = 20  # A node hears from all the others before it writes anything.
+QUIET_SECONDS = 20  # A stream with nothing to say sends an empty line more often than this.
 CONNECTIONS: dict[str, type[http.client.HTTPConnection]] = {
     "http": http.client.HTTPConnection,
     "https": http.client.HTTPSConnection,
@@ -124,6 +125,29 @@ class AdminClient:
         """Watch for that long, and return the devices that had most frames handled or waiting."""
         query = {"seconds": seconds, "limit": limit}
         return list(self.request("GET", "/busiest", query, takes=seconds))
+
+    def events(self) -> Generator[Json, None, None]:
+        """Each device that comes online or goes offline from now on, and any report of a gap.
+
+        It has subscribed when it returns, and ends when the server stops. close() it to leave.
+        """
+
+        def stream() -> Generator[Json, None, None]:
+            with self._explaining(), closing(self._place.connect(self._timeout)) as connection:
+                connection.sock.settimeout(self._timeout + QUIET_SECONDS)
+                connection.request("GET", f"{self._place.prefix}/events", headers=self._headers)
+                response = connection.getresponse()
+                if response.status != http.client.OK:
+                    raise self._refusal(json.loads(response.read()), response.status)
+                yield {}
+                rest = b""
+                while data := response.read1():  # readline() would hide a broken stream.
+                    *lines, rest = (rest + data).split(b"\n")
+                    yield from map(json.loads, filter(None, lines))
+
+        events = stream()
+        next(events)
+        return events
 
     def disconnect(self, id: str) -> Json:
         """Close the device's connections, once what has arrived is handled."""
@@ -239,13 +263,21 @@ class AdminClient:
         if query:
             target += "?" + urlencode(query, doseq=True, errors="surrogatepass")
         headers = self._headers | {"Content-Type": "application/json"}
+        with self._explaining(), closing(self._place.connect(self._timeout)) as connection:
+            connection.sock.settimeout(None if takes is None else self._timeout + takes)
+            text = None if body is None else json.dumps(body).encode()
+            connection.request(method, target, text, headers)
+            response = connection.getresponse()
+            answer = json.loads(response.read())
+        if response.status == http.client.OK:
+            return answer
+        raise self._refusal(answer, response.status)
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        """Turn a failure to talk to the server into an AdminError."""
         try:
-            with closing(self._place.connect(self._timeout)) as connection:
-                connection.sock.settimeout(None if takes is None else self._timeout + takes)
-                text = None if body is None else json.dumps(body).encode()
-                connection.request(method, target, text, headers)
-                response = connection.getresponse()
-                answer = json.loads(response.read())
+            yield
         except (FileNotFoundError, NotADirectoryError, ConnectionRefusedError):
             raise NoServer(f"No server is running {self._place}.") from None
         except TimeoutError:
@@ -257,14 +289,14 @@ class AdminClient:
             raise AdminError(f"Cannot reach the server {self._place}: {cause}.") from None
         except (http.client.HTTPException, ValueError):
             raise self._stranger() from None
-        if response.status == http.client.OK:
-            return answer
+
+    def _refusal(self, answer: object, status: int) -> AdminError:
         if isinstance(answer, dict) and answer.keys() >= {"error", "partial", "missing"}:
             message = str(answer["error"])
-            raise Partial(message, response.status, answer["partial"], answer["missing"])
+            return Partial(message, status, answer["partial"], answer["missing"])
         if isinstance(answer, dict) and "error" in answer:
-            raise Refused(str(answer["error"]), response.status)
-        raise self._stranger()
+            return Refused(str(answer["error"]), status)
+        return self._stranger()
 
     def _stranger(self) -> AdminError:
         return AdminError(f"What answers {self._place} is not an admin API. Is it the admin port?")

@@ -1,4 +1,4 @@
-"""Where a server and its admin clients meet: a socket and a token in the data folder."""
+"""Where a server and its admin clients meet: a socket and tokens in the data folder."""
 
 import os
 import re
@@ -9,6 +9,9 @@ from pathlib import Path
 
 SOCKET_FILE = "admin.sock"
 TOKEN_FILE = "admin.token"
+COMMAND_TOKEN_FILE = "command.token"
+READ_TOKEN_FILE = "read.token"
+TOKEN_FILES = (READ_TOKEN_FILE, COMMAND_TOKEN_FILE, TOKEN_FILE)  # From the fewest rights up.
 LONGEST_SOCKET_PATH = 103  # Bytes, on macOS and the BSDs. Linux allows four more.
 
 

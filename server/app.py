@@ -42,6 +42,7 @@ LoginHook = TypeVar(
 IdentifyHook = TypeVar("IdentifyHook", bound=Callable[[Connection, bytes], str | int | None])
 NamingHook = TypeVar("NamingHook", bound=Callable[[Connection], str | int | None])
 ConnectHook = TypeVar("ConnectHook", bound=Callable[[Connection], Answer | Awaitable[Answer]])
+OnlineHook = TypeVar("OnlineHook", bound=Callable[[Device], object])
 DisconnectHook = TypeVar("DisconnectHook", bound=Callable[[Device, CloseReason], object])
 # The error is Any, so that a hook may annotate it as Exception or as BaseException.
 ErrorHook = TypeVar(
@@ -52,7 +53,7 @@ PollHook = TypeVar("PollHook", bound=Callable[[Device], object])
 SetupHook = TypeVar("SetupHook", bound=Callable[[Settings, list[str]], object])
 LifespanHook = TypeVar("LifespanHook", bound=Callable[[], Iterator[object] | AsyncIterator[object]])
 
-MAY_BE_ASYNC = ("connect", "login", "message", "error", "disconnect", "lifespan")
+MAY_BE_ASYNC = ("connect", "login", "message", "error", "online", "disconnect", "lifespan")
 ONE_HANDLER = "An app has one @app.message hook or one app.pipeline(...), and no more."
 
 
@@ -194,6 +195,13 @@ class App(Handlers):
     def connect(self, function: ConnectHook, /) -> ConnectHook:
         """(connection) -> bytes to say first, or None. Runs before any frame."""
         return self._register("connect", function, "connection")
+
+    def online(self, function: OnlineHook, /) -> OnlineHook:
+        """(device). Its first turn after a login, or after `identify` first names it.
+
+        It runs in order with the disconnect hook, so whichever ran last is true.
+        """
+        return self._register("online", function, "device")
 
     def disconnect(self, function: DisconnectHook, /) -> DisconnectHook:
         """(device, reason). Runs after the device's last frame, unless it has logged in again."""

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from contextlib import closing, suppress
 from pathlib import Path
 
-from bucketwheel.clients.admin_files import TOKEN_FILE
+from bucketwheel.clients.admin_files import TOKEN_FILES
 from bucketwheel.server.errors import StartupError
 from bucketwheel.server.readings.sqlite_store import DATABASE_FILE, STAMP_SUFFIX, mark_as_backup
 from bucketwheel.server.storage import (
@@ -33,7 +33,7 @@ COPIED_FIRST = ("forward.db", "failed.db", "jobs.db", DATABASE_FILE)
 # What belongs to a running server, in its data folder.
 WORKING_FILES = {
     LOCK_FILE,
-    TOKEN_FILE,
+    *TOKEN_FILES,
     DATABASE_FILE + STAMP_SUFFIX,
     *(name + LOCK_SUFFIX for name in (*DATABASES, "failed.retry", "forward", "upkeep")),
 }

@@ -7,12 +7,16 @@ from bucketwheel.server import forks
 from bucketwheel.server.admin.backend import AdminBackend
 from bucketwheel.server.cluster.admin_backend import ClusterBackend, send_anywhere
 from bucketwheel.server.cluster.admin_handlers import AdminHandlers
+from bucketwheel.server.cluster.announcements import AnnouncementNotes
+from bucketwheel.server.cluster.events import ClusterEventSource, EventPublisher
 from bucketwheel.server.cluster.jobs.scheduler_client import ClusterSchedulerClient
 from bucketwheel.server.cluster.node import Node
 from bucketwheel.server.cluster.ownership.manager import ClusterOwnership
 from bucketwheel.server.cluster.records import Role, role_in_etcd
 from bucketwheel.server.cluster.rpc.peers import Peers
 from bucketwheel.server.cluster.rpc.server import introduction, open_node_listener
+from bucketwheel.server.devices.announcer import OtherNodes
+from bucketwheel.server.devices.event_log import EventSource
 from bucketwheel.server.jobs.pool import Pool
 from bucketwheel.server.jobs.scheduler_client import SchedulerClient
 from bucketwheel.server.jobs.templates import TemplateCatalogue
@@ -23,9 +27,10 @@ from bucketwheel.server.wiring import Wiring
 
 class ClusterWiring(Wiring):
     _scheduler_client: ClusterSchedulerClient  # Set by scheduler_client().
-    node: Node  # These three are set by join_cluster().
+    node: Node  # These four are set by join_cluster().
     peers: Peers
     _handlers: AdminHandlers
+    _notes: AnnouncementNotes
 
     def __init__(self, runtime: Runtime, role: Role | None = None) -> None:
         """Without a role, it joins the etcd that the settings name."""
@@ -46,12 +51,20 @@ class ClusterWiring(Wiring):
         )
         self.peers = Peers(self.node, node_listener)
         self._register_handlers()
+        publisher = EventPublisher(runtime, self.peers)
+        self._notes = AnnouncementNotes(runtime, self.peers)
         resources.enter_context(self.node.joined(lambda: runtime.is_stopping))
         self.peers.start()
+        self._notes.start()
+        resources.callback(publisher.wait_for_last_fetch)
+        resources.callback(self._notes.wait_until_sent)
         self._scheduler_client.join(self.peers)
 
     def ownership(self) -> Ownership:
         return ClusterOwnership(self.node, self._runtime)
+
+    def other_nodes(self) -> OtherNodes:
+        return self._notes
 
     def announce(self, state: Literal["running", "draining"]) -> None:
         self.node.announce(state)
@@ -65,6 +78,9 @@ class ClusterWiring(Wiring):
     def _register_handlers(self) -> None:
         """Before the node joins, so that it can answer as soon as the others see it."""
         self._handlers = AdminHandlers(self._runtime, self.peers)
+
+    def _event_source(self) -> EventSource:
+        return ClusterEventSource(self._runtime, self.peers)
 
     def _admin_backend(self) -> AdminBackend:
         return ClusterBackend(self._runtime, self.peers, self._handlers)

@@ -16,11 +16,13 @@ from bucketwheel.fastcore.watchdog import Watchdog
 from bucketwheel.paradigms.os_threads import NamedThread
 from bucketwheel.server.acceptor import Acceptor, AcceptPolicy
 from bucketwheel.server.app_loop import AppLoop
+from bucketwheel.server.devices.announcer import OtherNodes
 from bucketwheel.server.devices.connection import CloseReason, Connection
 from bucketwheel.server.devices.connections import Connections
+from bucketwheel.server.devices.event_log import EventLog
 from bucketwheel.server.devices.filters import Filters
 from bucketwheel.server.devices.handlers import Handlers, Stage, name_of
-from bucketwheel.server.devices.hooks import HookRunner, run_disconnect_hook
+from bucketwheel.server.devices.hooks import HookRunner
 from bucketwheel.server.devices.listener import BoundListener
 from bucketwheel.server.devices.registry import DeviceObserver, Registry, Replay
 from bucketwheel.server.errors import RequestError
@@ -58,6 +60,8 @@ class Engine:
         accept_policy: AcceptPolicy,
         observers: Sequence[DeviceObserver],
         app_loop: AppLoop,
+        events: EventLog,
+        other_nodes: OtherNodes,
         sinks: SinkWriters,
         failed: FailedFrames | None,
     ) -> None:
@@ -116,7 +120,8 @@ class Engine:
             settings,
             self._counts,
             [self._executor, ownership, *observers],
-            partial(run_disconnect_hook, self._counts),
+            events,
+            other_nodes,
             ownership.node_name,
             ownership.is_authenticated,
             has_own_devices=not all(app.has_lasting_ids for app in apps),

@@ -9,6 +9,7 @@ from typing import Any
 
 from bucketwheel.paradigms import names
 from bucketwheel.paradigms.names import did_you_mean
+from bucketwheel.server.devices.event_log import EventLog
 from bucketwheel.server.devices.handlers import Handlers
 from bucketwheel.server.engine import Engine
 from bucketwheel.server.errors import SettingError
@@ -27,6 +28,7 @@ class Runtime:
         self.address = ""  # Where devices connect, once the first port is bound.
         self.engine: Engine | None = None  # Until the app's lifespan has begun.
         self.forwarding: Forwarding | None = None
+        self.events = EventLog()  # Of this process's devices.
         self.loop_calls = LoopCalls()
         self.changing = asyncio.Lock()  # Held during a change, and from the start of the drain.
         self.stop_requested = asyncio.Event()

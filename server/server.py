@@ -380,6 +380,8 @@ class Server:
             accept_policy=self.wiring.accept_policy(),
             observers=[self._scheduler],
             app_loop=self._app_loop,
+            events=runtime.events,
+            other_nodes=self.wiring.other_nodes(),
             sinks=self._sinks,
             failed=self._failed,
         )

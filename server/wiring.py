@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Literal
 from bucketwheel.server import storage
 from bucketwheel.server.acceptor import AcceptPolicy
 from bucketwheel.server.admin.listeners import AdminListener, open_admin_listeners
+from bucketwheel.server.devices.announcer import OtherNodes
+from bucketwheel.server.devices.event_log import EventSource
 from bucketwheel.server.jobs.pool import Pool
 from bucketwheel.server.jobs.scheduler_client import SchedulerClient
 from bucketwheel.server.jobs.service import Jobs
@@ -60,18 +62,23 @@ class Wiring:
     def accept_policy(self) -> AcceptPolicy:
         return AcceptPolicy()
 
+    def other_nodes(self) -> OtherNodes:
+        return OtherNodes()
+
     def admin_api(
         self, admin_listeners: Sequence[AdminListener], jobs: Jobs
     ) -> AbstractAsyncContextManager[None]:
         if not admin_listeners:
             return nullcontext()
         # Only now, since aiohttp is slow to import.
+        from bucketwheel.server.admin.events import EventRoutes
         from bucketwheel.server.admin.failed import FailedRoutes
         from bucketwheel.server.admin.http import serving
         from bucketwheel.server.admin.routes import JobRoutes, Routes
 
         backend = self._admin_backend()
         table = Routes(backend).table() + JobRoutes(jobs, self._runtime.loop_calls).table()
+        table += EventRoutes(self._runtime, self._event_source()).table()
         table += FailedRoutes(self._runtime, backend).table()
         return serving(admin_listeners, table, backend.is_relieved)
 
@@ -91,6 +98,9 @@ class Wiring:
 
     def note_abandoned_work(self) -> None:
         """Handlers may still be running, although the server is about to close."""
+
+    def _event_source(self) -> EventSource:
+        return EventSource(self._runtime.events)
 
     def _admin_backend(self) -> "AdminBackend":
         from bucketwheel.server.admin.backend import AdminBackend

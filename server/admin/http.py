@@ -5,7 +5,6 @@ have acted. A request past the limit is refused before its route runs.
 """
 
 import asyncio
-import hmac
 import socket
 from collections.abc import AsyncIterator, Awaitable, Iterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
@@ -13,8 +12,9 @@ from typing import Any
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
-from aiohttp.typedefs import Handler, Middleware
+from aiohttp.typedefs import Handler
 
+from bucketwheel.server.admin.access import token_guard
 from bucketwheel.server.admin.backend import IsRelieved
 from bucketwheel.server.admin.listeners import AdminListener
 from bucketwheel.server.devices.device import MAX_ID_LENGTH
@@ -46,7 +46,7 @@ async def serving(
     async with AsyncExitStack() as running:
         listeners = []
         for admin_listener in admin_listeners:
-            guards = [] if admin_listener.token is None else [_bearers_of(admin_listener.token)]
+            guards = [] if admin_listener.tokens is None else [token_guard(admin_listener.tokens)]
             requests = _Requests(max_wait)
             app = web.Application(middlewares=[*guards, _errors_as_json, requests.admit])
             app.add_routes(routes)
@@ -193,22 +193,6 @@ async def _finish_requests(listeners: Sequence[_HttpListener]) -> None:
         await asyncio.sleep(POLL_SECONDS)
         if not any(listener.http.connections for listener in listeners):
             return
-
-
-def _bearers_of(token: str) -> Middleware:
-    @web.middleware
-    async def check(request: web.Request, handler: Handler) -> web.StreamResponse:
-        scheme, _, given = request.headers.get("Authorization", "").partition(" ")
-        matches = hmac.compare_digest(given.strip().encode(errors="replace"), token.encode())
-        if matches and given.isascii() and scheme.lower() == "bearer":
-            return await handler(request)
-        log.warning("admin API: refused %s, which had no valid token", request.remote)
-        message = "The admin token is missing or wrong. It is in the data folder, as admin.token."
-        return web.json_response(
-            {"error": message}, status=401, headers={"WWW-Authenticate": "Bearer"}
-        )
-
-    return check
 
 
 @web.middleware

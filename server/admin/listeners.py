@@ -1,4 +1,4 @@
-"""The admin API's listeners: a Unix socket for the owner, and a TCP port with a token.
+"""The admin API's listeners: a Unix socket for the owner, and a TCP port with tokens.
 
 The caller holds the data folder's lock, so whatever is found in the folder is from a past server.
 """
@@ -9,11 +9,12 @@ import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from itertools import combinations
 from pathlib import Path
 
 from bucketwheel.clients.admin_files import (
     SOCKET_FILE,
-    TOKEN_FILE,
+    TOKEN_FILES,
     is_token,
     read_token,
     socket_address,
@@ -28,7 +29,8 @@ TOKEN_BYTES = 32
 @dataclass(frozen=True)
 class AdminListener:
     listener: socket.socket
-    token: str | None = None  # What a request must bear. The Unix socket's mode stands for it.
+    # By the names of their files. A request must bear one. The Unix socket's mode stands for them.
+    tokens: dict[str, str] | None = None
     url: str | None = None
 
 
@@ -40,10 +42,10 @@ def open_admin_listeners(
     with ExitStack() as opened:
         admin_listeners = [AdminListener(opened.enter_context(_unix_socket(data_dir)))]
         if port is not None:
-            token = _token(data_dir / TOKEN_FILE)
+            tokens = _tokens(data_dir)
             listener = opened.enter_context(_tcp_socket(host, port))
             url = f"http://{format_address(*listener.getsockname()[:2])}"
-            admin_listeners.append(AdminListener(listener, token, url))
+            admin_listeners.append(AdminListener(listener, tokens, url))
         yield admin_listeners
 
 
@@ -81,6 +83,17 @@ def _tcp_socket(host: str, port: int) -> socket.socket:
         ) from None
 
 
+def _tokens(data_dir: Path) -> dict[str, str]:
+    tokens = {name: _token(data_dir / name) for name in TOKEN_FILES}
+    for smaller, larger in combinations(TOKEN_FILES, 2):
+        if tokens[smaller] == tokens[larger]:
+            raise StartupError(
+                f"{data_dir / smaller} holds the same token as {larger}, which has more rights. "
+                "Delete it to get a new token."
+            )
+    return tokens
+
+
 def _token(path: Path) -> str:
     """It is kept from one start to the next, so that a scraper goes on working."""
     try:
@@ -90,7 +103,7 @@ def _token(path: Path) -> str:
             token = secrets.token_urlsafe(TOKEN_BYTES)
             path.write_text(f"{token}\n")
     except OSError as error:
-        raise StartupError(f"Cannot keep the admin token in {path}: {error.strerror}.") from None
+        raise StartupError(f"Cannot keep a token in {path}: {error.strerror}.") from None
     if not is_token(token):
         raise StartupError(
             f"{path} must hold one word of printable ASCII. Delete it to get a new token."

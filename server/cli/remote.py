@@ -34,7 +34,7 @@ class Target:
     """The server's admin port, as in `http://127.0.0.1:7451`."""
 
     token_file: Annotated[Path | None, Parameter(metavar="FILE")] = None
-    """The token for `--admin`; by default `BUCKETWHEEL_ADMIN_TOKEN`, or the data folder's."""
+    """Any token for `--admin`; by default `BUCKETWHEEL_ADMIN_TOKEN`, or `admin.token`."""
 
 
 NEARBY = Target()

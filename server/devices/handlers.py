@@ -71,6 +71,7 @@ class Hooks:
     identify_datagram: Callable[[Connection, bytes], str | int | None] | None = None
     identify_connection: Callable[[Connection], str | int | None] | None = None
     connect: Callable[[Connection], object] | None = None
+    online: Callable[[Device], object] | None = None
     disconnect: Callable[[Device, CloseReason], object] | None = None
     error: Callable[[Connection, bytes, BaseException], object] | None = None
     setup: Callable[[Settings, list[str]], object] | None = None

@@ -57,7 +57,7 @@ class HookRunner:
         if not has_login:
             self._registry.note_login_settled(connection)
         if (hook := app.hooks.connect) is None or connection.transport == "udp":
-            outbound.end_greeting()
+            self._end_greeting(connection)
             return
 
         def greet() -> Steps:
@@ -70,9 +70,14 @@ class HookRunner:
                     self._counts.add("errors")
                     log.exception("%s: the connect hook failed", connection)
                 outbound.stop_sending()
-            outbound.end_greeting()
+            self._end_greeting(connection)
 
         connection._inbound.login_mailbox.post_call(greet, outbound)
+
+    def _end_greeting(self, connection: Connection) -> None:
+        if (own_device := connection._inbound.login_mailbox.device) is not None:
+            self._registry.announcer.announce(own_device, connection)
+        connection._outbound.end_greeting()
 
     def login(self, request: Request) -> Steps:
         connection: Connection = request.connection
@@ -195,15 +200,6 @@ class HookRunner:
 
     def _is_awaited(self, device: Device) -> bool:
         return device._mailbox.is_hurried or self._registry.is_replaying(device)
-
-
-def run_disconnect_hook(
-    counts: Counts, app: Handlers, device: Device, reason: CloseReason
-) -> Steps:
-    assert app.hooks.disconnect is not None
-    if error := (yield from call_hook(app.hooks.disconnect, device, reason)).error:
-        counts.add("errors")
-        log.error("device %r: the disconnect hook failed", device.id, exc_info=error)
 
 
 def _is_secret(app: Handlers, frame: bytes, is_login: bool) -> bool:

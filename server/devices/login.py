@@ -49,7 +49,7 @@ class Login:
 
     def complete(self) -> None:
         """Take both steps. Call it in the login hook's turn, whose end sends the reply."""
-        self.attach()
+        self._registry.announcer.announce(self.attach(), self.connection)
         self.resume_reading()
 
     def attach(self) -> Device:

@@ -24,8 +24,10 @@ from bucketwheel.fastcore.mailbox import Mailbox
 from bucketwheel.fastcore.outbound import Outbound, post_replay
 from bucketwheel.fastcore.turn import Handler
 from bucketwheel.server.devices import commands
+from bucketwheel.server.devices.announcer import Announcer, OtherNodes
 from bucketwheel.server.devices.connection import CloseReason, Connection, StandInConnection
 from bucketwheel.server.devices.device import Device
+from bucketwheel.server.devices.event_log import EventLog
 from bucketwheel.server.devices.handlers import Handlers
 from bucketwheel.server.devices.socket_limit import MAX_SOCKETS, SocketLimit
 from bucketwheel.server.devices.steps import Steps, drop_records
@@ -45,8 +47,6 @@ MAX_CLOSING_SENDERS = 100_000  # Any more keep their places under the limits.
 OWN_DEVICE_ID = re.compile(r"connection-\d+(@.+)?")
 TAKEOVERS = 3
 CALM_SECONDS = 120.0  # After this long without a takeover, the count starts again.
-
-OnDisconnect = Callable[[Handlers, Device, CloseReason], Steps]
 
 
 class DeviceObserver:
@@ -93,15 +93,15 @@ class Registry:
         settings: Settings,
         counts: Counts,
         observers: Sequence[DeviceObserver],
-        on_disconnect: OnDisconnect,
+        events: EventLog,
+        other_nodes: OtherNodes,
         node_name: str | None,
         is_authenticated_elsewhere: Callable[[str], bool],
         *,
         has_own_devices: bool,
     ) -> None:
-        """on_disconnect runs as a device's turn, after its last connection has closed.
+        """On a node of a cluster, a device with a lasting id starts guarded, until it is claimed.
 
-        On a node of a cluster, a device with an id of its own starts guarded, until it is claimed.
         has_own_devices says that some app has no login, so that its connections are its devices.
         """
         self._node_name = node_name
@@ -113,7 +113,6 @@ class Registry:
         self._settings = settings
         self._counts = counts
         self._observers = observers
-        self._on_disconnect = on_disconnect
         self._duplicate_ids = DuplicateIdDetector(counts)
         self.socket_limit = SocketLimit(hub)
         self._lock = threading.Lock()  # Guards all that follows. No hook runs under it.
@@ -127,6 +126,10 @@ class Registry:
         self._numbers = itertools.count(1)
         self.closing_senders: set[Connection] = set()  # Any thread may ask how many.
         self._replays: set[Replay] = set()
+        self.announcer = Announcer(
+            self._lock, self._post_turn, counts, events, other_nodes, node_name
+        )
+        self.has_had_devices = False
 
     def connections(self) -> list[Connection]:
         with self._lock:
@@ -250,6 +253,7 @@ class Registry:
                 self._add_sender(device, connection)
             if connection._is_authenticated:
                 self._note_authenticated(device)
+            self.announcer.note_named(device, connection)
             return device._mailbox
 
     def note_authenticated_elsewhere(self, device: Device) -> None:
@@ -384,6 +388,7 @@ class Registry:
     def _new_device(self, id: str, mailbox: Mailbox, connection: Connection, epoch: int) -> Device:
         device = Device(id, mailbox, connection, self._counts, self._post_call, epoch)
         self._devices[id] = mailbox.device = device
+        self.has_had_devices = True
         return device
 
     def _note_authenticated(self, device: Device) -> None:
@@ -447,18 +452,22 @@ class Registry:
             return
         self._offline[device] = time.monotonic()  # It is not forgotten until its mailbox is idle.
         self._identified.pop(device, None)
-        if connection._app.hooks.disconnect and not was_silent:  # A port probe was never a device.
-            # A superseded connection may close last. Report why the newest login closed.
-            reason = device._login_close_reason or reason
-            self._connections[connection].count += 1
-            device._mailbox.post_call(
-                lambda: self._run_on_disconnect(device, connection, reason), connection._outbound
-            )
+        # A superseded connection may close last. Report why the newest login closed.
+        self.announcer.depart(device, connection, device._login_close_reason or reason, was_silent)
+
+    def _post_turn(
+        self, device: Device, connection: Connection, steps: Callable[[], Steps]
+    ) -> None:
+        if is_open := connection in self._connections:
+            self._connections[connection].count += 1  # Its thread, if any, must stay for this.
+        run = partial(self._run_turn, connection if is_open else None, steps)
+        device._mailbox.post_call(run, connection._outbound)
 
     def _forget(self, device: Device) -> None:
         del self._devices[device.id]
         self._offline.pop(device, None)
         device._mailbox.device = None
+        self.announcer.forget(device)
         for observer in self._observers:
             observer.device_forgotten(device)
 
@@ -496,14 +505,11 @@ class Registry:
             with self._lock:
                 self._end_use(connection)
 
-    def _run_on_disconnect(
-        self, device: Device, connection: Connection, reason: CloseReason
-    ) -> Steps:
-        has_left = not (device._connections or device._is_wanted_elsewhere)
-        if has_left and device._is_held:
-            yield from self._on_disconnect(connection._app, device, reason)
-        with self._lock:
-            self._end_use(connection)
+    def _run_turn(self, connection: Connection | None, steps: Callable[[], Steps]) -> Steps:
+        yield from steps()
+        if connection is not None:
+            with self._lock:
+                self._end_use(connection)
 
 
 def _rank(login: Connection) -> tuple[bool, int]:

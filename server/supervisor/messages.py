@@ -11,7 +11,7 @@ from typing import Any
 
 from msgspec import Struct
 
-VERSION = 2  # After an upgrade, a new worker can meet an old supervisor.
+VERSION = 3  # After an upgrade, a new worker can meet an old supervisor.
 HEARTBEATS = 8  # In the time of one lease.
 
 
@@ -28,7 +28,7 @@ class WorkerConfig(Struct, frozen=True, kw_only=True):
     store: int | None  # None with etcd.
     folder_lock: int
     listeners: list[int]
-    admin_listeners: list[tuple[int, str | None, str | None]]  # Each with its token and its URL.
+    admin_listeners: list[tuple[int, dict[str, str] | None, str | None]]  # With tokens and URL.
 
 
 class Order(bytes, Enum):

@@ -247,7 +247,7 @@ class Supervisor:
             listeners=[each.fileno() for each in sockets],
             unread_ports=unread_ports,
             admin_listeners=[
-                (admin_listener.listener.fileno(), admin_listener.token, admin_listener.url)
+                (admin_listener.listener.fileno(), admin_listener.tokens, admin_listener.url)
                 for admin_listener in resources.admin_listeners
             ],
         )

@@ -166,7 +166,7 @@ class Worker:
         config, settings = self._config, self._settings
         listeners = [_listener(each) for each in config.listeners]
         admin_listeners = [
-            AdminListener(_listener(fd), token, url) for fd, token, url in config.admin_listeners
+            AdminListener(_listener(fd), tokens, url) for fd, tokens, url in config.admin_listeners
         ]
         # Now, since importing the app may fork.
         forks.guard([*listeners, *(each.listener for each in admin_listeners)])

@@ -86,6 +86,7 @@ def test_positions_and_failed_frames_are_copied_before_the_readings(data, tmp_pa
 def test_only_the_server_s_own_working_files_are_left_out(data, tmp_path):
     users = ["trip-journal", "door-lock", "a-wal", "a", "a-shm", "own/lock", "own/admin.token"]
     ours = ["lock", "admin.token", "forward-lock", "upkeep-lock", "failed.retry-lock"]
+    ours += ["read.token", "command.token"]
     for name in [*users, *ours, *(f"nodes/a/{each}" for each in ours), "jobs.db-lock"]:
         (data / name).parent.mkdir(parents=True, exist_ok=True)
         (data / name).touch()

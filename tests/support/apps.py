@@ -65,3 +65,12 @@ def note_disconnects(app):
     disconnects = []
     app.disconnect(lambda device, reason: disconnects.append((device.id, reason)))
     return disconnects
+
+
+def note_changes(app, changes=None, label=None):
+    """Give app both hooks, and return the list in which they note (device id, is online)."""
+    changes = [] if changes is None else changes
+    extra = () if label is None else (label,)
+    app.online(lambda device: changes.append((device.id, True, *extra)))
+    app.disconnect(lambda device, reason: changes.append((device.id, False, *extra)))
+    return changes

@@ -339,8 +339,12 @@ class DeviceClaims:
         assert claim.device is not None
         self._note_other_claims(record)
         claim.stage, claim.held_at = ClaimStage.HELD, now()
-        self._context.gate.open(claim.device, self._context.node.lease.origin + claim.revision)
+        gate = self._context.gate
+        if claim.login is None:  # Before the gate opens, while a waiting announcement still shows.
+            gate.announcer.announce_again(claim.device)
+        gate.open(claim.device, self._context.node.lease.origin + claim.revision)
         if claim.login is not None:
+            gate.announcer.announce(claim.device, claim.login.connection)
             claim.login.resume_reading()
             claim.login = None
 

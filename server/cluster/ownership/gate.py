@@ -42,6 +42,7 @@ class FrameGate:
     ) -> None:
         """on_wanted is given a device whose frame waits, and when that came. It must not block."""
         self.counts = parts.counts
+        self.announcer = parts.registry.announcer
         self._hub = parts.hub
         self._runner = parts.runner
         self._registry = parts.registry
@@ -148,7 +149,8 @@ class FrameGate:
                 return True  # A login, or a connection that is its own device.
             gate = self._gate(device)
             if not gate.is_unconfirmed:
-                if is_call and (gate.is_open or not gate.is_claimed):
+                needs_claim = gate.is_claimed or self.announcer.is_arriving(device)
+                if is_call and (gate.is_open or not needs_claim):
                     return True  # A call checks for itself whether the device is held.
                 if not is_call and _is_stale(gate, connection, arrived_at):
                     return Superseded(LOST)

@@ -27,14 +27,14 @@ def test_socket_and_token_are_for_the_owner_whatever_the_umask(serve, tmp_path):
         serve(echo_app())
     finally:
         os.umask(before)
-    for name in "admin.sock", "admin.token":
+    for name in "admin.sock", "admin.token", "command.token", "read.token":
         assert stat.S_IMODE((tmp_path / name).stat().st_mode) == 0o600
 
 
 def test_there_is_no_port_or_token_unless_asked_for(serve, admin, tmp_path):
     assert serve(echo_app(), admin_port=None).server.admin_url is None
     assert admin.status()["state"] == "running"
-    assert not (tmp_path / "admin.token").exists()
+    assert list(tmp_path.glob("*.token")) == []
 
 
 def test_the_port_is_on_loopback(serve):

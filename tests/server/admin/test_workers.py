@@ -72,7 +72,8 @@ class Family:
 
     def fetch(self, path):
         server = self.living[0].server
-        return fetch(server, path, authorization=f"Bearer {self._admin_listeners[-1].token}")
+        token = self._admin_listeners[-1].tokens["admin.token"]
+        return fetch(server, path, authorization=f"Bearer {token}")
 
     def sample(self):
         return Sample(self.admin.status(), self.admin.histograms(), [])
