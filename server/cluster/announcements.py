@@ -25,7 +25,7 @@ BATCH_SECONDS = 0.05  # Also time for a new holder to see its own claim.
 NOTES_IN_A_CALL = 500
 LAST_NOTES_SECONDS = 0.5  # At a stop.
 
-# An id, and the names of the apps that are owed a disconnect. With none, the device went offline.
+# An id, and the names of the apps owed a disconnect. With none, the holder has no socket.
 Note = tuple[str, list[str]]
 NOTES = Call("announcements.notes", list[Note], type(None), needs_lease=False)
 
@@ -54,7 +54,7 @@ class AnnouncementNotes(OtherNodes):
 
         self._peers.node.run(wait)
 
-    def went_offline(self, id: str) -> None:
+    def has_no_socket(self, id: str) -> None:
         if len(self._peers.node.members) > 1:
             self._notes.put((id, []))
 

@@ -190,7 +190,8 @@ def in_order(held: list[Event], fetched: list[Event]) -> tuple[list[Event], list
     for event in held:
         if "id" in event:
             newest[event["id"]] = max(event["epoch"], newest.get(event["id"], 0))
-    ready, waiting = list(held), []
+    ready = list(held)
+    waiting: list[Event] = []
     for event in fetched:
         is_earlier = "id" in event and event["epoch"] < newest.get(event["id"], 0)
         (ready if is_earlier else waiting).append(event)

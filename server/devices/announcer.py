@@ -27,8 +27,8 @@ from bucketwheel.server.statistics import Counts
 class OtherNodes:
     """What the rest of a cluster is told. A lone server has nobody to tell. Never block."""
 
-    def went_offline(self, id: str) -> None:
-        """The device was announced as offline, but another node may have a socket for it."""
+    def has_no_socket(self, id: str) -> None:
+        """This node holds the device and has no socket for it, but another node may have one."""
 
     def moved(self, id: str, apps: Iterable[Handlers]) -> None:
         """Another node has the device now, so it owes these apps their disconnect hooks."""
@@ -81,7 +81,10 @@ class Announcer:
     def announce_again(self, device: Device) -> None:
         """Another node may have announced it as offline. It is not, if it has a socket here."""
         with self._lock:
-            if not self.is_arriving(device):
+            if not device._connections:
+                # Claimed for a failed frame. A node with a socket must hold it, to see it leave.
+                self._other_nodes.has_no_socket(device.id)
+            elif not self.is_arriving(device):
                 for connection in {each._app: each for each in device._connections}.values():
                     if self._is_wanted(connection._app):
                         self._arrive(device, connection)
@@ -167,7 +170,7 @@ class Announcer:
             if app and app.hooks.disconnect:
                 yield from self._call("disconnect", app.hooks.disconnect, device, departure.reason)
         if (told or self._events.readers) and device._shares_sockets:
-            self._other_nodes.went_offline(device.id)
+            self._other_nodes.has_no_socket(device.id)
 
     def _record(
         self, change: str, device: Device, connection: Connection, reason: CloseReason | None

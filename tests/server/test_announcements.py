@@ -8,7 +8,7 @@ import pytest
 from bucketwheel.clients.admin import AdminClient
 from bucketwheel.server import App, Listener, engine
 from support.apps import app_with_login, echo, note_changes
-from support.waiting import eventually, stays
+from support.waiting import PATIENCE, eventually, stays
 
 
 def identifying_app():
@@ -86,6 +86,26 @@ def test_a_device_that_leaves_its_holder_is_online_by_its_socket_elsewhere(clust
 
 
 @pytest.mark.slow
+def test_a_failed_frame_that_runs_on_another_node_does_not_hide_the_disconnect(cluster, tmp_path):
+    changes = []
+    a, b = joined(
+        *(cluster.add(noting(identifying_app, changes), data_dir=tmp_path / x) for x in "ab")
+    )
+    admin, first, second = AdminClient(tmp_path / "a"), a.connect(), b.connect()
+    first.send_lines(b"fail")
+    eventually(lambda: list(admin.failed_frames()))
+    first.close()
+    eventually(lambda: len(changes) == 2)
+    second.send_lines(b"fail")
+    b.expect(errors=1)
+    admin.retry_failed()
+    b.expect(claims=2)
+    second.close()
+    b.expect(connections=0)
+    assert changes[-1] == ("fail", False)
+
+
+@pytest.mark.slow
 def test_an_app_hears_of_a_device_that_left_through_another_app_and_node(cluster):
     changes = []
     a, b = joined(
@@ -106,7 +126,8 @@ def test_an_app_hears_of_a_device_that_left_through_another_app_and_node(cluster
 
 @pytest.mark.slow
 @pytest.mark.parametrize("make_app", [app_with_login, identifying_app])
-def test_a_storm_across_nodes_ends_with_the_truth(cluster, tmp_path, make_app):
+def test_a_storm_across_nodes_ends_with_the_truth(cluster, tmp_path, monkeypatch, make_app):
+    monkeypatch.setattr("bucketwheel.server.cluster.events.ANSWER_SECONDS", PATIENCE)
     changes = []
     nodes = joined(*(cluster.add(noting(make_app, changes), data_dir=tmp_path / x) for x in "abc"))
     events = AdminClient(tmp_path / "a").events()

@@ -162,7 +162,8 @@ def test_the_commands_take_each_token_before_and_after_a_reload(tmp_path):
         old = workers()
         assert command(READ, "status").returncode == 0
         server.process.send_signal(signal.SIGHUP)
-        eventually(lambda: not old & workers())
+        for left in 1, 0:  # They are replaced one at a time.
+            eventually(lambda left=left: len(old & workers()) <= left)
         assert command(READ, "devices").returncode == 0
         assert f"needs the token in {COMMAND}" in command(READ, "send", "d", "x").stderr
         assert "No device" in command(COMMAND, "send", "d", "x").stderr

@@ -9,13 +9,14 @@ import pytest
 
 from bucketwheel.clients.admin import AdminClient, AdminError, HungUp, Refused
 from bucketwheel.server.admin import events as route
+from bucketwheel.server.cluster import events as gathering
 from bucketwheel.server.cluster.events import in_order
 from bucketwheel.server.devices import event_log
 from bucketwheel.server.devices.event_log import MAX_EVENTS, EventLog
 from support.admin import AWKWARD_IDS, app_of_any_id
 from support.peer import Peer
 from support.process import serving
-from support.waiting import eventually
+from support.waiting import PATIENCE, eventually
 
 
 def log_of(harness):
@@ -117,7 +118,10 @@ def test_an_earlier_claim_s_event_overtakes_a_later_one_s():
 
 
 @pytest.fixture
-def start(cluster, tmp_path):
+def start(cluster, tmp_path, monkeypatch):
+    for name in "ANSWER_SECONDS", "LAST_FETCH_SECONDS":
+        monkeypatch.setattr(gathering, name, PATIENCE / 2)
+
     def start(name):
         nodes.append(cluster.add(app_of_any_id(), name, data_dir=tmp_path / name))
         eventually(lambda: all(name in each.node.nodes.rows for each in nodes))
@@ -163,11 +167,12 @@ def test_a_stream_covers_all_workers_and_lets_them_be_replaced(tmp_path):
         for number in range(20):
             peer = peers.enter_context(closing(Peer(server.port)))
             assert peer.ask(b"HELLO d%d" % number) == b"OK"
-        seen = [next(events) for _ in range(20)]
+        changes = (each for each in events if each["event"] != "missed")  # As under load.
+        seen = [next(changes) for _ in range(20)]
         assert {each["id"] for each in seen} == {f"d{number}" for number in range(20)}
         assert len({each["node"] for each in seen}) == 2
         server.process.send_signal(signal.SIGHUP)
-        assert {each["event"] for each in events} == {"offline"}
+        assert {each["event"] for each in changes} == {"offline"}
         events = AdminClient(tmp_path).events()
         assert server.stop() == 0
     with pytest.raises(AdminError, match="No server"):
