@@ -84,7 +84,7 @@ class AnnouncementNotes(OtherNodes):
             if (device := engine.registry.find(id)) is None:
                 continue
             if not names:
-                if device.online and device._shares_sockets and not device._is_held:
+                if device._connections and device._shares_sockets and not device._is_held:
                     announcer.announce_again(device)
             elif (holder := node.holder_of(id)) and holder.name == node.name:
                 announcer.inherit(device, [app for app in self._runtime.apps if app.name in names])
