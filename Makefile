@@ -134,6 +134,17 @@ bench-free-threaded: $(FREE_THREADED)
 	$(MAKE) PYTHON=$(strip $(FREE_THREADED)) VENV=.venv-3.14t build
 	$(MAKE) bench ARGS="--free-threaded .venv-3.14t/bin/python $(ARGS)"
 
+# For this Python and processor, in dist/. build makes the sdist, and the wheel from that alone.
+# auditwheel tags it with the oldest glibc that has every symbol which the modules use.
+.PHONY: wheel
+wheel:
+	rm -rf build/wheel
+	$(PYTHON) -m venv build/wheel
+	build/wheel/bin/pip install --quiet --disable-pip-version-check -c constraints.txt \
+		auditwheel build patchelf
+	build/wheel/bin/python -m build --outdir build/wheel/untagged
+	PATH="$(CURDIR)/build/wheel/bin:$$PATH" auditwheel repair --wheel-dir dist build/wheel/untagged/*.whl
+
 test-install:
 	PYTHON=$(PYTHON) .ci/test-install
 
