@@ -87,6 +87,8 @@ nav:
       - settings.md
       - listeners.md
       - deploying.md
+      - containers.md
+      - health.md
       - operating.md
       - admin-api.md
       - limits.md

@@ -168,6 +168,13 @@ cdef class Runner:
         unlock(&self.mutex)
         return busy
 
+    def has_waiting_turns(self):
+        """Whether any turn has been fetched and has not begun, as at a busy thread's desk."""
+        lock(&self.mutex)
+        cdef bint found = is_linked(&self.issued)
+        unlock(&self.mutex)
+        return found
+
     def running_turns(self):
         """The turns that are running now, oldest first."""
         turns = []  # Growing it starts no collection, so no Python code runs under the lock.

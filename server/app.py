@@ -49,10 +49,11 @@ ErrorHook = TypeVar(
 )
 DispatchHook = TypeVar("DispatchHook", bound=Dispatch)
 PollHook = TypeVar("PollHook", bound=Callable[[Device], object])
+HealthHook = TypeVar("HealthHook", bound=Callable[[], bool | Awaitable[bool]])
 SetupHook = TypeVar("SetupHook", bound=Callable[[Settings, list[str]], object])
 LifespanHook = TypeVar("LifespanHook", bound=Callable[[], Iterator[object] | AsyncIterator[object]])
 
-MAY_BE_ASYNC = ("connect", "login", "message", "error", "disconnect", "lifespan")
+MAY_BE_ASYNC = ("connect", "login", "message", "error", "disconnect", "lifespan", "health")
 ONE_HANDLER = "An app has one @app.message hook or one app.pipeline(...), and no more."
 
 
@@ -274,6 +275,10 @@ class App(Handlers):
     def lifespan(self, function: LifespanHook, /) -> LifespanHook:
         """A generator: open resources, yield, and close them after the drain."""
         return self._register("lifespan", function)
+
+    def health(self, function: HealthHook, /) -> HealthHook:
+        """() -> whether the app is ready. Runs once a second, and /readyz shows its answer."""
+        return self._register("health", function)
 
     def lock(self, name: str, *, timeout: float | None = 30) -> Lock:
         """`with app.lock("name") as token:` lets in one thread of the whole cluster at a time.

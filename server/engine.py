@@ -35,7 +35,7 @@ from bucketwheel.server.setting_kinds import LONGEST_SECONDS
 from bucketwheel.server.settings import Settings
 from bucketwheel.server.sinks.failed import FailedFrame, FailedFrames
 from bucketwheel.server.sinks.sink import SinkWriters
-from bucketwheel.server.statistics import Counts, Statistics
+from bucketwheel.server.statistics import Counts, Statistics, Workload
 
 DRAIN_POLL_SECONDS = 0.002
 JOIN_SECONDS = 5.0
@@ -122,6 +122,7 @@ class Engine:
             has_own_devices=not all(app.has_lasting_ids for app in apps),
         )
         hooks = HookRunner(self.registry, self._counts, ownership.admit, failed)
+        self._hooks = hooks
         self.slow_handlers = SlowHandlers(self._runner, self._tasks, settings.slow_handler)
         self._max_connections = settings.max_connections or default_max_connections()
         self._watchdog = Watchdog(self._runner, self._reader)
@@ -263,6 +264,16 @@ class Engine:
 
     def running_turns(self) -> list[Turn]:
         return self._runner.running_turns()
+
+    def workload(self) -> Workload:
+        counters = self._hub.counters()
+        return Workload(
+            frames_finished=counters["frames"],
+            logins_finished=self._hooks.logins_finished,
+            has_queue=counters["table_depth"] > 0 or self._runner.has_waiting_turns(),
+            threads=self._executor.config.threads,
+            login_slots=self._executor.paradigm.max_logins(),
+        )
 
     def histograms(self) -> dict[str, tuple[tuple[int, ...], float]]:
         return self._hub.histograms()

@@ -33,7 +33,7 @@ from bucketwheel.clients.descriptors import raise_descriptor_limit
 from bucketwheel.fastcore.turn import current_turn
 from bucketwheel.paradigms.os_threads import NamedThread
 from bucketwheel.server import forks
-from bucketwheel.server.admin.listeners import AdminListener
+from bucketwheel.server.admin.listeners import AdminListener, url_of
 from bucketwheel.server.app import App
 from bucketwheel.server.app_loop import AppLoop
 from bucketwheel.server.devices.device import Device
@@ -82,6 +82,8 @@ class Server:
     jobs: Jobs
     admin_url: str | None = None  # And this, given admin_port.
     _admin_listeners: Sequence[AdminListener]
+    health_url: str | None = None  # Given health_port.
+    _health_sockets: Sequence[socket.socket]
 
     def __init__(
         self,
@@ -274,6 +276,8 @@ class Server:
             folder = self.settings.data_dir
             self._admin_listeners = self.wiring.open_folder(resources)
             self.admin_url = self._admin_listeners[-1].url if self._admin_listeners else None
+            self._health_sockets = self.wiring.open_health_port(resources)
+            self.health_url = url_of(self._health_sockets)
             catalogue = TemplateCatalogue([AppJobs(x, x.jobs, x.job_dispatch) for x in self._apps])
             self._scheduler = self.wiring.scheduler_client(catalogue, self._pool)
             self.jobs = Jobs(catalogue, self._scheduler)
@@ -294,6 +298,7 @@ class Server:
             with self._failing_safely(), ExitStack() as serving:
                 if forwarding := self._runtime.forwarding:  # A function may need the lifespan.
                     serving.enter_context(forwarding.running(lambda: self.is_hurried))
+                serving.enter_context(self._runtime.health.calling_hooks(self._app_loop))
                 is_drained = self._run_loop(self._run(listeners, filters))
             self._close_within(self.closing_seconds if is_drained else HURRIED_CLOSE_SECONDS)
             if not is_drained:
@@ -307,6 +312,7 @@ class Server:
         )
         sockets = [each for port in ports for each in port.sockets]
         sockets += [admin_listener.listener for admin_listener in self._admin_listeners]
+        sockets += self._health_sockets
         resources.callback(forks.guard(sockets, spared=self._sockets))
         self.host, self.port = ports[0].address
         self.ports = [port.address[1] for port in ports]
@@ -390,6 +396,9 @@ class Server:
                     await admin_api.enter_async_context(
                         self.wiring.admin_api(self._admin_listeners, self.jobs)
                     )
+                    await admin_api.enter_async_context(
+                        self.wiring.health_api(self._health_sockets)
+                    )
                     await self._run_engine(filters)
                 return await self._drain()
 
@@ -408,6 +417,7 @@ class Server:
                 with suppress(TimeoutError):
                     await asyncio.wait_for(self._runtime.stop_requested.wait(), TICK_SECONDS)
                 self._engine.tick()
+                self._runtime.health.tick(self._engine)
                 self._rate_limit.tick()
                 filters.tick()
 

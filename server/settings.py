@@ -124,6 +124,12 @@ class Settings:
     admin_host: str = OPERATING.setting(
         "127.0.0.1", ADDRESS, "Address that the admin port listens on."
     )
+    health_port: int | None = OPERATING.setting(
+        None, whole_number(0, 65535), "Serve /livez, /readyz and /metrics here, with no token."
+    )
+    health_host: str | None = OPERATING.setting(
+        None, ADDRESS, "Address that the health port listens on; the default is --host."
+    )
     paradigm: str | type[Any] = SCHEDULING.changeable(
         "thread-pool",
         NAME_OR_CLASS,
@@ -375,6 +381,8 @@ class AllSettings(ChangeableSettings, total=False):
     keep: float | str | None
     admin_port: int | str | None
     admin_host: str
+    health_port: int | str | None
+    health_host: str | None
     job_threads: int | str
     buckets: int | str
     backlog: int | str

@@ -35,6 +35,17 @@ class Statistics:
     dropped_log_messages: int = field(default_factory=dropped_log_messages)  # By the whole process.
 
 
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    """What the health check needs, to tell whether work is getting done."""
+
+    frames_finished: int
+    logins_finished: int
+    has_queue: bool  # Whether a device or a login waits for a thread.
+    threads: int  # This and the next are limits.
+    login_slots: int
+
+
 class Counts:
     """Events off the hot path, counted from any thread. fastcore counts the rest."""
 

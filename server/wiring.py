@@ -4,13 +4,14 @@ This class wires a lone server. cluster_wiring.py and the supervisor's worker ov
 Server calls the methods in the order in which they stand here.
 """
 
+import socket
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager, ExitStack, nullcontext
 from typing import TYPE_CHECKING, Literal
 
 from bucketwheel.server import storage
 from bucketwheel.server.acceptor import AcceptPolicy
-from bucketwheel.server.admin.listeners import AdminListener, open_admin_listeners
+from bucketwheel.server.admin.listeners import AdminListener, open_admin_listeners, open_health_port
 from bucketwheel.server.jobs.pool import Pool
 from bucketwheel.server.jobs.scheduler_client import SchedulerClient
 from bucketwheel.server.jobs.service import Jobs
@@ -39,6 +40,9 @@ class Wiring:
         return resources.enter_context(
             open_admin_listeners(folder, settings.admin_host, settings.admin_port)
         )
+
+    def open_health_port(self, resources: ExitStack) -> Sequence[socket.socket]:
+        return resources.enter_context(open_health_port(self._runtime.settings))
 
     def scheduler_client(self, catalogue: TemplateCatalogue, pool: Pool) -> SchedulerClient:
         if not catalogue.templates:
@@ -74,6 +78,16 @@ class Wiring:
         table = Routes(backend).table() + JobRoutes(jobs, self._runtime.loop_calls).table()
         table += FailedRoutes(self._runtime, backend).table()
         return serving(admin_listeners, table, backend.is_relieved)
+
+    def health_api(self, sockets: Sequence[socket.socket]) -> AbstractAsyncContextManager[None]:
+        if not sockets:
+            return nullcontext()
+        from bucketwheel.server.admin.health_routes import HealthRoutes
+        from bucketwheel.server.admin.http import serving
+
+        backend = self._admin_backend()
+        listeners = [AdminListener(each) for each in sockets]  # With no token.
+        return serving(listeners, HealthRoutes(backend).table(), backend.is_relieved)
 
     def announce(self, state: Literal["running", "draining"]) -> None:
         """Tell the other nodes, if there are any."""

@@ -10,7 +10,7 @@ from typing import Any
 from bucketwheel.clients.admin import Json
 from bucketwheel.fastcore.hub import BUCKET_BOUNDS
 from bucketwheel.server.admin import devices, metrics
-from bucketwheel.server.admin.status import HEALTHY, NodeInfo, state_of, status_of
+from bucketwheel.server.admin.status import NodeInfo, status_of, why_not_ready
 from bucketwheel.server.devices.device import Device
 from bucketwheel.server.devices.registry import Registry
 from bucketwheel.server.errors import RequestError
@@ -38,9 +38,8 @@ class AdminBackend:
         """None, unless other processes serve the same listeners."""
         return None
 
-    async def unhealthy_state(self) -> str | None:
-        state = state_of(self._runtime, self._node_info)
-        return None if state in HEALTHY else state
+    async def why_not_ready(self) -> list[str]:
+        return why_not_ready(self._runtime, self._node_info)
 
     async def status(self) -> Json:
         return status_of(self._runtime, self._node_info)

@@ -6,7 +6,7 @@ The caller holds the data folder's lock, so whatever is found in the folder is f
 import os
 import secrets
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +20,7 @@ from bucketwheel.clients.admin_files import (
 )
 from bucketwheel.server.errors import StartupError
 from bucketwheel.server.net.listeners import BindError, bind_all, format_address
+from bucketwheel.server.settings import Settings
 
 OWNER_ONLY = 0o600
 TOKEN_BYTES = 32
@@ -45,6 +46,28 @@ def open_admin_listeners(
             url = f"http://{format_address(*listener.getsockname()[:2])}"
             admin_listeners.append(AdminListener(listener, token, url))
         yield admin_listeners
+
+
+@contextmanager
+def open_health_port(settings: Settings) -> Iterator[list[socket.socket]]:
+    """A socket for each of its addresses, and none without a health_port. Raises StartupError.
+
+    It follows --host, since a kubelet or a load balancer probes the address that devices use.
+    """
+    with ExitStack() as opened:
+        port, host = settings.health_port, settings.health_host or settings.host
+        try:
+            sockets = [] if port is None else [*map(opened.enter_context, bind_all(host, port))]
+        except BindError as error:
+            raise StartupError(
+                f"Cannot listen on {error.address} for health checks: {error.cause}. "
+                "Check --health-port and --health-host."
+            ) from None
+        yield sockets
+
+
+def url_of(sockets: Sequence[socket.socket]) -> str | None:
+    return f"http://{format_address(*sockets[0].getsockname()[:2])}" if sockets else None
 
 
 @contextmanager

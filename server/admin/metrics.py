@@ -21,6 +21,7 @@ from prometheus_client.registry import Collector
 
 from bucketwheel.fastcore.hub import BUCKET_BOUNDS
 from bucketwheel.server.devices.connection import CloseReason
+from bucketwheel.server.health import Cause
 from bucketwheel.server.statistics import Statistics
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -104,6 +105,11 @@ SINK_FAMILIES = [
     (GaugeMetricFamily, "lag", "lag_seconds", "How long the oldest of those has waited."),
 ]
 
+STORE_GAUGES = {
+    "disk_bytes": "The size of the data folder's disk.",
+    "free_bytes": "What is free on that disk.",
+}
+
 Histograms = Mapping[str, tuple[Sequence[int], float]]
 Family = tuple[str, str, str, list[tuple[str, dict[str, str], float]]]  # Name, help, type, samples.
 
@@ -161,6 +167,9 @@ class _Snapshot(Collector):
             help = "Whether the node is in doubt of its lease, and so handles nothing."
             is_in_doubt = self.status["state"] == "in-doubt"
             yield GaugeMetricFamily(f"{PREFIX}in_doubt", help, int(is_in_doubt))
+        yield from _readiness(self.status["not_ready"])
+        if self.status["store"]:
+            yield from _store(self.status["store"])
         yield from _listeners(self.status["listeners"])
         yield _closes(self.status["closes"])
         for name, help in HISTOGRAMS.items():
@@ -172,6 +181,27 @@ class _Snapshot(Collector):
         if self.status["forward"]:
             yield from _forward(self.status["forward"])
         yield from PROCESS_COLLECTOR.collect()
+
+
+def _readiness(lines: Sequence[str]) -> Iterator[Metric]:
+    causes = {line.partition(" ")[0] for line in lines}
+    yield GaugeMetricFamily(f"{PREFIX}ready", "Whether it is ready for devices.", int(not causes))
+    family = GaugeMetricFamily(f"{PREFIX}not_ready", "Whether this cause holds.", labels=["cause"])
+    for cause in Cause:
+        family.add_metric([cause.value], int(cause in causes))
+    yield family
+    help = "Whether readings or failed frames cannot be written."
+    yield GaugeMetricFamily(f"{PREFIX}store_failing", help, int(Cause.STORE_FAILING in causes))
+
+
+def _store(store: Mapping[str, Any]) -> Iterator[Metric]:
+    for figure, help in STORE_GAUGES.items():
+        yield GaugeMetricFamily(f"{PREFIX}store_{figure}", help, store[figure])
+    help = "The size of a database, with its log."
+    family = GaugeMetricFamily(f"{PREFIX}store_file_bytes", help, labels=["file"])
+    for name, size in store["files"].items():
+        family.add_metric([name], size)
+    yield family
 
 
 def _listeners(listeners: Sequence[Mapping[str, Any]]) -> Iterator[Metric]:

@@ -16,6 +16,7 @@ from aiohttp import web
 
 from bucketwheel.server.admin import metrics
 from bucketwheel.server.admin.backend import AdminBackend, PartialAnswer
+from bucketwheel.server.admin.health_routes import readiness
 from bucketwheel.server.admin.http import dispensable
 from bucketwheel.server.errors import SettingError
 from bucketwheel.server.jobs.model import STATUSES, BadJob, JobError, State
@@ -48,9 +49,7 @@ class Routes:
         ]
 
     async def health(self, _: web.Request) -> web.Response:
-        if state := await self._backend.unhealthy_state():
-            return web.Response(text=f"{state}\n", status=503)
-        return web.Response(text="ok\n")
+        return await readiness(self._backend)
 
     async def metrics(self, _: web.Request) -> web.Response:
         body = await self._backend.metrics()

@@ -1,9 +1,12 @@
 """A server's figures as one JSON object."""
 
 import os
+import shutil
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any, Protocol
 
 from bucketwheel.fastcore.hub import BUCKET_BOUNDS
@@ -53,6 +56,7 @@ def status_of(runtime: Runtime, node: NodeInfo | None) -> dict[str, Any]:
         statistics = {name: value for name, value in statistics.items() if name not in OF_NODES}
     return {
         "state": state_of(runtime, node),
+        "not_ready": why_not_ready(runtime, node),
         **({"node": node.name} if node else {}),
         "address": runtime.address,
         "listeners": [each.figures() for each in engine.listeners],
@@ -77,6 +81,7 @@ def status_of(runtime: Runtime, node: NodeInfo | None) -> dict[str, Any]:
         "waiting_time": percentiles(waits, BUCKET_BOUNDS),
         "stages": [{name: getattr(step, name) for name in STAGE_FIGURES} for step in engine.steps],
         "sinks": engine.sinks.figures(),
+        "store": _store_figures(runtime.health.data_dir),
         "failed_frames": engine.failed.count if engine.failed else 0,
         "forward": runtime.forwarding.figures() if runtime.forwarding else [],
         "stuck_handlers": len(stuck),
@@ -86,6 +91,28 @@ def status_of(runtime: Runtime, node: NodeInfo | None) -> dict[str, Any]:
 
 def state_of(runtime: Runtime, node: NodeInfo | None) -> str:
     return "in-doubt" if node is not None and not node.has_valid_lease else runtime.state
+
+
+def why_not_ready(runtime: Runtime, node: NodeInfo | None) -> list[str]:
+    """Each starts with a Cause. Empty if the server is ready."""
+    state = state_of(runtime, node)
+    return runtime.health.faults() if state in HEALTHY else [state]
+
+
+def _store_figures(folder: Path | None) -> dict[str, Any] | None:
+    """The data folder's disk, and the bytes that each database takes with its log."""
+    if folder is None:
+        return None
+    try:
+        disk = shutil.disk_usage(folder)
+    except OSError:  # The folder has gone.
+        return None
+    sizes: dict[str, int] = {}
+    for path in sorted([*folder.glob("*.db"), *folder.glob("*.db-wal")]):
+        with suppress(OSError):  # A log goes when its database is closed.
+            name = path.name.removesuffix("-wal")
+            sizes[name] = sizes.get(name, 0) + path.stat().st_size
+    return {"disk_bytes": disk.total, "free_bytes": disk.free, "files": sizes}
 
 
 def percentiles(counts: Sequence[int], bounds: Sequence[float]) -> dict[str, float | None]:

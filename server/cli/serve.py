@@ -17,6 +17,7 @@ from cyclopts import Parameter
 from bucketwheel.clients.admin_files import TOKEN_FILE
 from bucketwheel.clients.flag_types import Switch
 from bucketwheel.server import forks
+from bucketwheel.server.admin.listeners import url_of
 from bucketwheel.server.cli.sources import (
     DEFAULT_DATA_DIR,
     NODES_DIR,
@@ -56,6 +57,7 @@ class Listening(NamedTuple):
     admin_url: str | None
     paradigm_name: str
     threads: int
+    health_url: str | None = None
 
 
 @setting_flags(DECLARATIONS)
@@ -171,7 +173,13 @@ def _start_alone(start: _Start) -> Server:
     queue_root_handlers()  # Those that the lifespan has added.
     lifecycle.notify("READY=1")
     start.banner(
-        Listening(server.addresses, server.admin_url, server.paradigm_name, server.threads)
+        Listening(
+            server.addresses,
+            server.admin_url,
+            server.paradigm_name,
+            server.threads,
+            server.health_url,
+        )
     )
     return server
 
@@ -195,11 +203,12 @@ def _supervise(start: _Start) -> bool:
             make_databases(start.settings)
         addresses = [port.address for port in resources.ports]
         admin_url = resources.admin_listeners[-1].url
+        health_url = url_of(resources.health_sockets)
 
         async def run() -> bool:
             return await Supervisor(start.app, start.settings, resources).run(
                 lambda ready: start.banner(
-                    Listening(addresses, admin_url, ready.paradigm_name, ready.threads)
+                    Listening(addresses, admin_url, ready.paradigm_name, ready.threads, health_url)
                 )
             )
 
@@ -235,6 +244,8 @@ def banner(app: str | None, settings: Settings, server: Listening, chose_port: b
         lines.append(f"It took the first free port from {settings.port}. Give --port to fix one.")
     if server.admin_url is not None:
         lines.append(f"Its admin API is at {server.admin_url}; token in {data_dir / TOKEN_FILE}")
+    if server.health_url is not None:
+        lines.append(f"Its /livez, /readyz and /metrics are at {server.health_url}, with no token")
     return "\n".join(lines + _first_steps(app, settings, server.addresses))
 
 

@@ -10,12 +10,13 @@ from msgspec import Struct, field
 from bucketwheel.clients.admin import Json
 from bucketwheel.fastcore import Raw
 from bucketwheel.server.admin import devices, metrics
-from bucketwheel.server.admin.status import state_of, status_of
+from bucketwheel.server.admin.status import state_of, status_of, why_not_ready
 from bucketwheel.server.cluster.rpc.calls import Call
 from bucketwheel.server.cluster.rpc.peers import Peers
 from bucketwheel.server.devices.device import Device
 from bucketwheel.server.engine import Engine
 from bucketwheel.server.errors import RequestError
+from bucketwheel.server.health import Cause
 from bucketwheel.server.logs import log
 from bucketwheel.server.runtime import Runtime
 
@@ -59,6 +60,7 @@ class SendRequest(Struct):
 STATISTICS = Call("admin.figures", type(None), list[NodeStatistics], needs_lease=False)
 METRICS = Call("admin.metrics", type(None), list[metrics.Family], needs_lease=False)
 HEALTH = Call("admin.pulse", type(None), NodeHealth, needs_lease=False)
+FAULTS = Call("admin.faults", type(None), list[str], needs_lease=False)
 BUSIEST = Call("admin.busiest", tuple[float, int], list[Json], needs_lease=False)
 FIND = Call("admin.find", str, list[DeviceInfo], needs_lease=False)
 LIST = Call("admin.list", int, DevicePage, needs_lease=False)
@@ -78,6 +80,7 @@ class AdminHandlers:
         peers.answer(STATISTICS, self._figures)
         peers.answer(METRICS, self._metrics)
         peers.answer(HEALTH, self._health)
+        peers.answer(FAULTS, self._faults)
         peers.answer(BUSIEST, self._busiest)
         peers.answer(FIND, self._find)
         peers.answer(LIST, self._list)
@@ -134,6 +137,9 @@ class AdminHandlers:
         return NodeHealth(
             state_of(self._runtime, self._node), sizes["connections"], online, unclaimed
         )
+
+    async def _faults(self, _: None) -> list[str]:
+        return why_not_ready(self._runtime, self._node) if self._engine else [Cause.STARTING.value]
 
     async def _busiest(self, request: tuple[float, int]) -> list[Json]:
         if self._engine is None:

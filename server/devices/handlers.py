@@ -75,6 +75,7 @@ class Hooks:
     error: Callable[[Connection, bytes, BaseException], object] | None = None
     setup: Callable[[Settings, list[str]], object] | None = None
     lifespan: Callable[[], Any] | None = None
+    health: Callable[[], object] | None = None
 
 
 @dataclass(kw_only=True, eq=False, repr=False)

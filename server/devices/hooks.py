@@ -43,6 +43,7 @@ class HookRunner:
         self._failed = failed
         self._counts = counts
         self._repeated_logins = RepeatedLogins()
+        self.logins_finished = 0  # Unlocked, since the health check asks only whether it changes.
 
     def connect(self, connection: Connection) -> None:
         """Have the hook run as the connection's first turn. No frame is cut until it returns."""
@@ -62,6 +63,7 @@ class HookRunner:
 
         def greet() -> Steps:
             outcome = yield from call_hook(hook, connection)
+            self.logins_finished += not has_login  # Then the greeting is all there is to a login.
             try:
                 if (greeting := outcome.result()) is not None:
                     outbound.send(greeting)
@@ -80,6 +82,7 @@ class HookRunner:
         assert app.hooks.login is not None
         inbound = connection._inbound
         outcome = yield from call_hook(app.hooks.login, connection, request.data)
+        self.logins_finished += 1
         failure = None
         try:
             decision = outcome.result()

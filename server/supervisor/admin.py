@@ -5,6 +5,7 @@ Figures that lack a worker's part come as usual, for a monitor to go on with, an
 worker's own come with them, for whoever works out rates.
 """
 
+import asyncio
 import heapq
 import itertools
 import os
@@ -21,6 +22,7 @@ from bucketwheel.server.admin.status import HEALTHY, MOST_STUCK, percentiles
 from bucketwheel.server.cluster.admin_backend import ClusterBackend, whole
 from bucketwheel.server.cluster.admin_handlers import (
     BUSIEST,
+    FAULTS,
     HEALTH,
     METRICS,
     SKIP,
@@ -28,7 +30,8 @@ from bucketwheel.server.cluster.admin_handlers import (
     AdminHandlers,
     NodeStatistics,
 )
-from bucketwheel.server.cluster.rpc.calls import Call
+from bucketwheel.server.cluster.records import Member
+from bucketwheel.server.cluster.rpc.calls import Call, CallError
 from bucketwheel.server.cluster.rpc.peers import (
     CALL_SECONDS,
     Failures,
@@ -37,12 +40,16 @@ from bucketwheel.server.cluster.rpc.peers import (
     missing,
 )
 from bucketwheel.server.errors import RequestError
+from bucketwheel.server.health import Cause
 from bucketwheel.server.runtime import Runtime
 from bucketwheel.server.settings import CHANGEABLE
 from bucketwheel.server.supervisor import admin
 from bucketwheel.server.supervisor.shared_settings import SharedSettings
 
 HEALTH_SECONDS = 1.0  # A health check does not wait long.
+FAULTS_SECONDS = 0.5  # Within the second that probes allow by default.
+# A worker in one of these states leaves its devices to the others.
+ASIDE = (Cause.STARTING, Cause.DRAINING, Cause.IN_DOUBT)
 
 Request = TypeVar("Request")
 Answer = TypeVar("Answer")
@@ -63,9 +70,13 @@ class WorkerBackend(ClusterBackend):
     def is_relieved(self) -> IsRelieved:
         return self._is_relieved
 
-    async def unhealthy_state(self) -> str | None:
-        state = await super().unhealthy_state()
-        return None if state is None or await self._on_node(self._is_any_healthy) else state
+    async def why_not_ready(self) -> list[str]:
+        own = await super().why_not_ready()
+        try:
+            others = await self._on_node(self._faults_of_others)
+        except RequestError:  # This worker's node has stopped.
+            others = []
+        return admin.why_not_ready([own, *others])
 
     async def status(self) -> Json:
         figures, absent = await self._figures()
@@ -110,6 +121,18 @@ class WorkerBackend(ClusterBackend):
         )
         return {member.name: answer for member, answer in answers.items()}, failures
 
+    async def _faults_of_others(self) -> list[list[str]]:
+        """One that does not answer is left out: the supervisor replaces it if it is frozen."""
+
+        async def ask(worker: Member) -> list[str] | None:
+            try:
+                return await self._peers.call(worker, FAULTS, None, FAULTS_SECONDS)
+            except CallError:
+                return None
+
+        others = [each for each in self._peers.workers() if each.name != self._peers.me.name]
+        return [each for each in await asyncio.gather(*map(ask, others)) if each is not None]
+
     async def _is_relieved(self) -> bool:
         await self._runtime.stop_requested.wait()
         return await self._on_node(self._is_any_healthy)
@@ -140,6 +163,7 @@ def status(figures: Mapping[str, NodeStatistics]) -> Json:
     merged = histograms(figures)
     return total | {
         "state": min((worker["state"] for worker in each), key=STATES.index),
+        "not_ready": why_not_ready([worker.get("not_ready", []) for worker in each]),
         "pid": os.getppid(),
         "uptime_seconds": max(worker["uptime_seconds"] for worker in each),
         "total_threads": limit,
@@ -156,6 +180,12 @@ def status(figures: Mapping[str, NodeStatistics]) -> Json:
             for worker in each
         ],
     }
+
+
+def why_not_ready(workers: Sequence[Sequence[str]]) -> list[str]:
+    """A fault of any worker that takes devices is the server's, since no device can avoid it."""
+    serving = [causes for causes in workers if not (causes and causes[0] in ASIDE)]
+    return sorted({cause for causes in serving or workers for cause in causes})
 
 
 def histograms(figures: Mapping[str, NodeStatistics]) -> Json:

@@ -149,6 +149,7 @@ def _start_process(config: WorkerConfig, control: int) -> subprocess.Popen[bytes
     inherited += [fd for fd, _, _ in config.admin_listeners]
     if config.store is not None:
         inherited.append(config.store)
+    inherited += config.health_sockets
     # Such as -O and -X gil=0, as multiprocessing passes them on.
     options = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
     # With -P, a queue.py in the current folder does not shadow the standard module.

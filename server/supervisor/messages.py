@@ -29,6 +29,7 @@ class WorkerConfig(Struct, frozen=True, kw_only=True):
     folder_lock: int
     listeners: list[int]
     admin_listeners: list[tuple[int, str | None, str | None]]  # Each with its token and its URL.
+    health_sockets: list[int] = []
 
 
 class Order(bytes, Enum):

@@ -16,7 +16,7 @@ from typing import Any
 
 from bucketwheel.clients.descriptors import raise_descriptor_limit
 from bucketwheel.server import storage
-from bucketwheel.server.admin.listeners import AdminListener, open_admin_listeners
+from bucketwheel.server.admin.listeners import AdminListener, open_admin_listeners, open_health_port
 from bucketwheel.server.cluster.records import role_in_etcd
 from bucketwheel.server.errors import StartupError
 from bucketwheel.server.forks import STOP_SIGNALS
@@ -44,6 +44,7 @@ class SharedResources:
     ports: list[Port]
     balancer: AcceptBalancer
     balancer_file: int
+    health_sockets: list[socket.socket]
 
     @property
     def _own_sockets(self) -> list[socket.socket]:
@@ -91,6 +92,7 @@ def open_shared_resources(
         admin_listeners = opened.enter_context(open_admin_listeners(settings.data_dir, *address))
         for admin_listener in admin_listeners:
             admin_listener.listener.listen()  # So that a request waits while the workers start.
+        health_sockets = opened.enter_context(open_health_port(settings))
         endpoints = [
             Endpoint(each.host or settings.host, each.port, each.transport)
             for each in settings.listen or ()
@@ -100,7 +102,9 @@ def open_shared_resources(
         )
         # Spare slots: for a replacement, and for a worker that only empties the queue at the stop.
         balancer = opened.enter_context(new_balancer_file(settings.processes + 2)).fileno()
-        yield SharedResources(lock, admin_listeners, ports, AcceptBalancer(balancer), balancer)
+        yield SharedResources(
+            lock, admin_listeners, ports, AcceptBalancer(balancer), balancer, health_sockets
+        )
 
 
 def make_databases(settings: Settings) -> None:
@@ -245,6 +249,7 @@ class Supervisor:
             store=None if store is None else store.fileno(),
             folder_lock=resources.folder_lock,
             listeners=[each.fileno() for each in sockets],
+            health_sockets=[each.fileno() for each in resources.health_sockets],
             unread_ports=unread_ports,
             admin_listeners=[
                 (admin_listener.listener.fileno(), admin_listener.token, admin_listener.url)

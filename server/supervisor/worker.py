@@ -73,6 +73,7 @@ class WorkerWiring(ClusterWiring):
         admin_listeners: Sequence[AdminListener],
         slot: WorkerSlot | None,
         unread_ports: Sequence[int] = (),
+        health_sockets: Sequence[socket.socket] = (),
     ) -> None:
         """The supervisor has locked the folder and opened `admin_listeners`.
 
@@ -82,11 +83,15 @@ class WorkerWiring(ClusterWiring):
         self._admin_listeners = admin_listeners
         self._slot = slot
         self._unread_ports = unread_ports
+        self._health_sockets = health_sockets
         has_logins = any(app.hooks.login for app in runtime.apps)
         self._pending_logins = PendingLogins(slot) if slot and has_logins else None
 
     def open_folder(self, resources: ExitStack) -> Sequence[AdminListener]:
         return self._admin_listeners
+
+    def open_health_port(self, resources: ExitStack) -> Sequence[socket.socket]:
+        return self._health_sockets
 
     def prepare_start(self) -> None:
         self._shared_settings.adopt_at_start()
@@ -168,8 +173,9 @@ class Worker:
         admin_listeners = [
             AdminListener(_listener(fd), token, url) for fd, token, url in config.admin_listeners
         ]
+        health_sockets = [_listener(each) for each in config.health_sockets]
         # Now, since importing the app may fork.
-        forks.guard([*listeners, *(each.listener for each in admin_listeners)])
+        forks.guard([*listeners, *health_sockets, *(each.listener for each in admin_listeners)])
         if config.store is None:
             connect = role_in_etcd(settings).connect
         else:
@@ -180,7 +186,7 @@ class Worker:
             settings,
             sockets=listeners,
             wiring=lambda runtime: WorkerWiring(
-                runtime, role, admin_listeners, self._slot, config.unread_ports
+                runtime, role, admin_listeners, self._slot, config.unread_ports, health_sockets
             ),
         )
         log_to_stderr(settings, config.name)

@@ -28,6 +28,15 @@ def app_of_any_id(gate=None):
     return app
 
 
+def get(url, path, method="GET"):
+    """Ask at the health port. Returns the status and the text."""
+    address = url.removeprefix("http://")
+    with closing(http.client.HTTPConnection(address, timeout=PATIENCE)) as connection:
+        connection.request(method, path)
+        response = connection.getresponse()
+        return response.status, response.read().decode()
+
+
 def fetch(server, path, *, method="GET", body=None, authorization=...):
     """Ask at the admin port without the product's client. Returns the status and the text."""
     if authorization is ...:
