@@ -13,8 +13,6 @@ spec:
     metadata:
       labels: {app: bucketwheel}
     spec:
-      # Or the Service would set BUCKETWHEEL_PORT=tcp://..., which the server reads as --port.
-      enableServiceLinks: false
       # The preStop sleep, three times --drain-timeout, and a margin.
       terminationGracePeriodSeconds: 105
       securityContext:

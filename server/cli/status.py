@@ -78,6 +78,8 @@ def _lines(status: Json) -> Iterator[tuple[str, str]]:
         ("Discarded", "{discarded}; frames {discarded_frames:,}, replies {dropped_replies:,}"),
     ]:
         yield label, template.format_map(fill)
+    for cause in status.get("not_ready", ()):
+        yield "Not ready", cause
     for listener in status.get("listeners", ()):
         yield "Listener", _listener_text(listener)
     if dropped := status.get("dropped_log_messages"):

@@ -10,6 +10,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from bucketwheel.server import Accept, App, BadRecord, StartupError, health
 from bucketwheel.server import server as server_module
+from bucketwheel.server.cli.remote import Target
+from bucketwheel.server.cli.status import status
 from bucketwheel.server.collector import collector
 from support.admin import fetch, get
 from support.apps import app_with_login, echo, echo_app
@@ -287,12 +289,14 @@ def test_a_full_disk(tmp_path):
     run_with_small_disk(ON_A_FULL_DISK, cwd=tmp_path)
 
 
-def test_draining(serve, gate):
+def test_draining(serve, gate, tmp_path, capsys):
     harness = serve(echo_app(gate))
     harness.connect().send_lines(b"wait")
     gate.expect()
     harness.request_stop()
     expect_not_ready(harness, "draining")
+    status(target=Target(data_dir=str(tmp_path)))
+    assert "Not ready     draining\n" in capsys.readouterr().out
 
 
 @pytest.mark.slow
