@@ -20,7 +20,7 @@ class WorkerConfig(Struct, frozen=True, kw_only=True):
     server: str
     app: str | None
     settings: dict[str, Any]
-    unread_ports: list[int] = []  # UDP ports whose one socket another worker reads.
+    unread_ports: list[int]  # UDP ports whose one socket another worker reads.
     is_first: bool  # Then the supervisor shows why it cannot start, so that it is shown once.
     place: int
     slot: int
@@ -29,6 +29,7 @@ class WorkerConfig(Struct, frozen=True, kw_only=True):
     folder_lock: int
     listeners: list[int]
     admin_listeners: list[tuple[int, dict[str, str] | None, str | None]]  # With tokens and URL.
+    health_sockets: list[int]
 
 
 class Order(bytes, Enum):
