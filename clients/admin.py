@@ -11,7 +11,7 @@ import socket
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import Any, TypedDict, Unpack
+from typing import Any, Literal, TypedDict, Unpack
 from urllib.parse import urlencode, urlsplit
 
 from bucketwheel.clients.admin_files import is_token, socket_address
@@ -19,7 +19,7 @@ from bucketwheel.clients.admin_files import is_token, socket_address
 TIMEOUT_SECONDS = 10.0
 ELECTION_SECONDS = 30.0  # A cluster may hold a request about a job while it finds a new leader.
 LONGEST_WAIT_SECONDS = 3600  # For a device's answer.
-LISTING_SECONDS = 20  # A node hears from all the others before it writes anything.
+LISTING_SECONDS = 60  # A node hears from all the others before it writes anything.
 CONNECTIONS: dict[str, type[http.client.HTTPConnection]] = {
     "http": http.client.HTTPConnection,
     "https": http.client.HTTPSConnection,
@@ -112,9 +112,28 @@ class AdminClient:
         """The nodes and the leader. Raises Refused, with 404, if the server is in no cluster."""
         return dict(self.request("GET", "/cluster"))
 
-    def devices(self) -> list[Json]:
-        """Raises Partial rather than leave out a node's. So do device() and busiest()."""
-        return list(self.request("GET", "/devices", takes=LISTING_SECONDS))
+    def devices(
+        self,
+        match: str | None = None,
+        *,
+        state: Literal["online", "offline"] | None = None,
+        silent_for: float | None = None,
+    ) -> list[Json]:
+        """The known devices that match the glob, and have sent nothing for that many seconds.
+
+        Raises Partial rather than leave out a node's. So do device(), refused() and busiest().
+        """
+        given = {"match": match, "state": state, "silent_for": silent_for}
+        query = {name: value for name, value in given.items() if value is not None}
+        return list(self.request("GET", "/devices", query, takes=LISTING_SECONDS))
+
+    def refused(self) -> list[Json]:
+        """The logins that were turned away lately, oldest first."""
+        return list(self.request("GET", "/refused"))
+
+    def forget(self, id: str) -> None:
+        """Remove an offline device from the known devices. Its readings stay."""
+        self.request("POST", "/forget", {"id": id})
 
     def device(self, id: str) -> Json:
         """One known device. Raises Refused, with 404, for any other id."""

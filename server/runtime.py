@@ -13,6 +13,7 @@ from bucketwheel.server.devices.handlers import Handlers
 from bucketwheel.server.engine import Engine
 from bucketwheel.server.errors import SettingError
 from bucketwheel.server.executor import ExecutorConfig
+from bucketwheel.server.known.service import KnownDevices
 from bucketwheel.server.logs import log
 from bucketwheel.server.loop_calls import LoopCalls
 from bucketwheel.server.readings.forwarding.service import Forwarding
@@ -27,6 +28,7 @@ class Runtime:
         self.address = ""  # Where devices connect, once the first port is bound.
         self.engine: Engine | None = None  # Until the app's lifespan has begun.
         self.forwarding: Forwarding | None = None
+        self.known = KnownDevices(apps, settings)
         self.loop_calls = LoopCalls()
         self.changing = asyncio.Lock()  # Held during a change, and from the start of the drain.
         self.stop_requested = asyncio.Event()

@@ -194,7 +194,7 @@ class Server:
         self._runtime.loop_calls.run(lambda: self._runtime.change(changes), stopped)
 
     def device(self, id: str) -> Device | None:
-        """The known device with this id, online or not."""
+        """The device with this id, if it is online or its `state` is still kept."""
         return self._engine.registry.find(id)
 
     def send(self, id: str, data: bytes) -> None:
@@ -274,6 +274,7 @@ class Server:
             folder = self.settings.data_dir
             self._admin_listeners = self.wiring.open_folder(resources)
             self.admin_url = self._admin_listeners[-1].url if self._admin_listeners else None
+            resources.enter_context(self._runtime.known.opened())
             catalogue = TemplateCatalogue([AppJobs(x, x.jobs, x.job_dispatch) for x in self._apps])
             self._scheduler = self.wiring.scheduler_client(catalogue, self._pool)
             self.jobs = Jobs(catalogue, self._scheduler)
@@ -292,6 +293,7 @@ class Server:
                 self._begin_lifespan(app, resources)
             is_drained = False
             with self._failing_safely(), ExitStack() as serving:
+                serving.enter_context(self._runtime.known.recording())
                 if forwarding := self._runtime.forwarding:  # A function may need the lifespan.
                     serving.enter_context(forwarding.running(lambda: self.is_hurried))
                 is_drained = self._run_loop(self._run(listeners, filters))
@@ -378,7 +380,7 @@ class Server:
             runtime.crash,
             ownership=self.wiring.ownership(),
             accept_policy=self.wiring.accept_policy(),
-            observers=[self._scheduler],
+            observers=[self._scheduler, *runtime.known.observers],
             app_loop=self._app_loop,
             sinks=self._sinks,
             failed=self._failed,

@@ -176,6 +176,12 @@ class Settings:
     max_devices: int = MEMORY.setting(
         500_000, COUNT, "Most devices that identify keeps online; past it, idle ones go offline."
     )
+    max_known_devices: int = MEMORY.setting(
+        1_000_000, COUNT, "Most devices in devices.db; past it, the longest silent are forgotten."
+    )
+    silent_after: float = OPERATING.setting(
+        3600.0, DURATION, "How long a device may send nothing before the metric counts it silent."
+    )
     login_timeout: float = TIMEOUTS.setting(
         30.0, DURATION, "How long a peer may take to log in, TLS included; 0 is no limit."
     )
@@ -385,6 +391,8 @@ class AllSettings(ChangeableSettings, total=False):
     forget_after: float | str
     max_offline_devices: int | str
     max_devices: int | str
+    max_known_devices: int | str
+    silent_after: float | str
     login_timeout: float | str
     frame_timeout: float | str
     write_timeout: float | str

@@ -36,7 +36,15 @@ PRAGMA journal_size_limit = {64 * 2**20};  -- The log shrinks back after a burst
 """
 NUMBERS_SCHEMA = "CREATE TABLE used (id INTEGER PRIMARY KEY, up_to INTEGER NOT NULL);"
 NUMBERS_VERSION = 1
-DATABASES = ("commands.db", "failed.db", "forward.db", "jobs.db", "readings.db", "revisions.db")
+DATABASES = (
+    "commands.db",
+    "devices.db",
+    "failed.db",
+    "forward.db",
+    "jobs.db",
+    "readings.db",
+    "revisions.db",
+)
 SQLITE_SUFFIXES = ("", "-wal", "-shm", "-journal")
 LOCK_SUFFIX = "-lock"
 

@@ -68,10 +68,12 @@ class Wiring:
         # Only now, since aiohttp is slow to import.
         from bucketwheel.server.admin.failed import FailedRoutes
         from bucketwheel.server.admin.http import serving
+        from bucketwheel.server.admin.known import KnownRoutes
         from bucketwheel.server.admin.routes import JobRoutes, Routes
 
         backend = self._admin_backend()
         table = Routes(backend).table() + JobRoutes(jobs, self._runtime.loop_calls).table()
+        table += KnownRoutes(backend).table()
         table += FailedRoutes(self._runtime, backend).table()
         return serving(admin_listeners, table, backend.is_relieved)
 

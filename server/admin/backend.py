@@ -5,17 +5,22 @@ process. A method refuses by raising RequestError.
 """
 
 from collections.abc import AsyncIterable, Awaitable, Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
+
+import msgspec
 
 from bucketwheel.clients.admin import Json
 from bucketwheel.fastcore.hub import BUCKET_BOUNDS
 from bucketwheel.server.admin import devices, metrics
 from bucketwheel.server.admin.status import HEALTHY, NodeInfo, state_of, status_of
-from bucketwheel.server.devices.device import Device
 from bucketwheel.server.devices.registry import Registry
 from bucketwheel.server.errors import RequestError
+from bucketwheel.server.known.records import DeviceQuery
 from bucketwheel.server.logs import log
+from bucketwheel.server.loop_calls import on_a_thread
 from bucketwheel.server.runtime import Runtime
+
+T = TypeVar("T")
 
 # Returns True once this process is stopping and another will take its share of the requests.
 IsRelieved = Callable[[], Awaitable[bool]]
@@ -60,26 +65,46 @@ class AdminBackend:
             404,
         )
 
-    async def devices(self) -> tuple[AsyncIterable[list[Json]], Json | None]:
+    async def devices(self, query: DeviceQuery) -> tuple[AsyncIterable[list[Json]], Json | None]:
         """The devices in slices, and an error that names any node whose devices are missing."""
-        registry = self._registry
-        slices = devices.in_slices(registry.devices(), devices.DESCRIBED)
-        return ([devices.describe(registry, each) for each in some] async for some in slices), None
+        return await devices.listing(self._runtime, query), None
 
     async def find(self, id: str) -> Json:
-        return devices.describe(self._registry, self._known(id))
+        known = self._runtime.known
+        if device := self._registry.find(id):
+            history = await self._blocking(lambda: known.history(device))
+            return devices.describe(self._registry, device) | history
+        for record in await self._blocking(lambda: known.find([id])):
+            return devices.describe_record(record)
+        raise devices.unknown(id)
+
+    async def refused(self) -> list[Json]:
+        refusals = await self._blocking(self._runtime.known.refusals)
+        return devices.oldest_first(map(msgspec.structs.asdict, refusals))
+
+    async def forget(self, id: str) -> Json:
+        if not await self._blocking(lambda: self._runtime.known.forget(id, self._registry)):
+            raise devices.unknown(id)
+        log.info("admin API: forgot %r", id)
+        return {"id": id}
 
     async def busiest(self, seconds: float, limit: int) -> list[Json]:
         node_name = self._node_info.name if self._node_info else None
         return await devices.busiest(self._registry, seconds, limit, node_name)
 
     async def disconnect(self, id: str) -> Json:
-        answer = devices.disconnected(id, *self._registry.disconnect(self._known(id)))
+        if (device := self._registry.find(id)) is None:
+            await self.find(id)  # Raises, unless it is on disk.
+        closed = self._registry.disconnect(device) if device else (0, 0)
+        answer = devices.disconnected(id, *closed)
         log.info("admin API: disconnecting %r", id)
         return answer
 
     async def send(self, id: str, body: bytes) -> Json:
-        return await devices.send(self._known(id), body)
+        if (device := self._registry.find(id)) is None:
+            await self.find(id)  # Raises, unless it is on disk.
+            raise devices.offline(id)
+        return await devices.send(device, body)
 
     async def skip_suspects(self) -> int:
         """Set aside the frames that fail alone in a sink. Returns how many."""
@@ -93,7 +118,5 @@ class AdminBackend:
     def _registry(self) -> Registry:
         return self._runtime.running_engine.registry
 
-    def _known(self, id: str) -> Device:
-        if device := self._registry.find(id):
-            return device
-        raise devices.unknown(id)
+    async def _blocking(self, function: Callable[[], T]) -> T:
+        return await on_a_thread(function, self._runtime.loop_calls)

@@ -6,10 +6,14 @@ command waits on the loop, and holds no thread.
 
 import asyncio
 import heapq
+import math
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
+from functools import partial
+from itertools import islice
 from operator import itemgetter
 from typing import Annotated, Any, TypeVar
+from urllib.parse import parse_qsl
 
 import msgspec
 
@@ -20,8 +24,11 @@ from bucketwheel.server.devices import commands
 from bucketwheel.server.devices.device import Device
 from bucketwheel.server.devices.registry import Registry
 from bucketwheel.server.errors import RequestError
+from bucketwheel.server.known.records import DeviceQuery, DeviceRecord
 from bucketwheel.server.logs import log
+from bucketwheel.server.loop_calls import on_a_thread
 from bucketwheel.server.net.listeners import format_address
+from bucketwheel.server.runtime import Runtime
 
 # Devices in a slice: a few milliseconds of work each.
 DESCRIBED = 500
@@ -31,9 +38,10 @@ T = TypeVar("T")
 POLL_SECONDS = 0.01
 
 
-async def in_slices(devices: list[T], size: int) -> AsyncIterator[list[T]]:
-    for start in range(0, len(devices), size):
-        yield devices[start : start + size]
+async def in_slices(devices: Iterable[T], size: int) -> AsyncIterator[list[T]]:
+    rest = iter(devices)
+    while some := list(islice(rest, size)):
+        yield some
         await asyncio.sleep(0)
 
 
@@ -52,6 +60,84 @@ def describe(registry: Registry, device: Device, node: str | None = None) -> dic
         "priority": device.priority,
         "deadline": None if device.deadline == float("inf") else device.deadline,
     } | ({"node": node, "epoch": device.epoch} if node else {})
+
+
+def describe_record(record: DeviceRecord, node: str | None = None) -> Json:
+    """As describe(), for a device that is only on disk."""
+    closed_at = record.last_close_at
+    if closed_at is not None and closed_at < record.last_seen:
+        closed_at = None  # It came back, and then the server crashed.
+    return {
+        "id": record.id,
+        "app": record.app,
+        "online": False,
+        "connections": 0,
+        "peer": record.peer,
+        "offline_seconds": None if closed_at is None else max(time.time() - closed_at, 0),
+        "frames": 0,
+        "waiting": 0,
+        "group": record.group,
+        "priority": 0,
+        "deadline": None,
+        **({"node": node, "epoch": 0} if node else {}),
+        **record.history(),
+    }
+
+
+def parse_query(query_string: str) -> DeviceQuery:
+    """That of GET /devices. Raises RequestError."""
+    try:
+        given = dict(parse_qsl(query_string, errors="surrogatepass"))
+        query = DeviceQuery()
+        if "silent_for" in given:
+            if not 0 <= (seconds := float(given.pop("silent_for"))) < math.inf:
+                raise ValueError("silent_for must be 0 or more seconds")
+            query = DeviceQuery.silent_for(seconds)
+        return msgspec.convert({**given, "seen_before": query.seen_before}, DeviceQuery)
+    except ValueError as error:
+        raise RequestError(f"Give match, state or silent_for: {error}.", 400) from None
+
+
+async def listing(runtime: Runtime, query: DeviceQuery) -> AsyncIterator[list[Json]]:
+    """A lone server's known devices, in slices. A refusal is raised now, before the first."""
+    known, registry = runtime.known, runtime.running_engine.registry
+    blocking = partial(on_a_thread, calls=runtime.loop_calls)
+    in_memory = registry.devices()
+    await blocking(known.refresh)
+    wants_stored = query.state != "online"
+    first_page = await blocking(partial(known.page, query, "")) if wants_stored else ([], None)
+
+    async def slices() -> AsyncIterator[list[Json]]:
+        listed: set[str] = set()
+        async for some in in_slices(in_memory, DESCRIBED):
+            if chosen := [each for each in some if query.matches_id(each.id)]:
+                listed.update(each.id for each in chosen)
+                histories = await blocking(partial(known.histories, chosen))
+                yield [describe(registry, x) | h for x, h in zip(chosen, histories, strict=True)]
+        records, after = first_page
+        while True:
+            yield [describe_record(each) for each in records if each.id not in listed]
+            if after is None:
+                return
+            records, after = await blocking(partial(known.page, query, after))
+
+    return matching(slices(), query)
+
+
+async def matching(
+    slices: AsyncIterator[list[Json]], query: DeviceQuery
+) -> AsyncIterator[list[Json]]:
+    async for rows in slices:
+        if chosen := list(filter(query.matches, rows)):
+            yield chosen
+
+
+def oldest_first(refusals: Iterable[Json]) -> list[Json]:
+    return sorted(refusals, key=itemgetter("at"))
+
+
+def offline(id: str) -> RequestError:
+    return RequestError(f"cannot send to {id!r}: it is offline.", 409)
 
 
 def unknown(id: str) -> RequestError:

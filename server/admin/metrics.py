@@ -30,8 +30,10 @@ SHOWN_BUCKETS = range(15, 108, 4)  # One for each doubling, from 8 microseconds 
 GAUGES = {
     "connections": "Open connections.",
     "paused_connections": "Connections that are not being read, for backpressure.",
-    "devices": "Known devices, online or not.",
-    "offline_devices": "Known devices that a command cannot reach.",
+    "devices": "Devices in memory, online or not.",
+    "offline_devices": "Devices in memory that a command cannot reach.",
+    "known_devices": "Devices in devices.db.",
+    "silent_devices": "Known devices that have sent nothing for --silent-after.",
     "threads": "The limit on threads that run handlers.",
     "threads_alive": "Threads that can run handlers.",
     "threads_busy": "Threads that are running a turn.",
@@ -76,6 +78,7 @@ STAGE_FAMILIES = [
     (GaugeMetricFamily, "selectivity", "selectivity", "The share of items passed on, lately."),
 ]
 FORWARD_PREFIX = f"{PREFIX}forward_"
+OF_THE_FOLDER = (FORWARD_PREFIX, f"{PREFIX}known_devices", f"{PREFIX}silent_devices")
 FORWARD_GAUGES = [
     ("position", "position", "The id up to which every reading is delivered or set aside."),
     ("backlog", "backlog", "Stored readings that the target has yet to get."),
@@ -129,7 +132,7 @@ def render_workers(workers: Mapping[str, Sequence[Family]], silent: Iterable[str
         for name, help, kind, samples in its_families:
             family = merged.setdefault(name, Metric(name, help, kind))
             for series, labels, value in samples:
-                if not name.startswith(FORWARD_PREFIX):
+                if not name.startswith(OF_THE_FOLDER):
                     family.add_sample(series, labels | {"worker": worker}, value)
                 elif all(each.labels != labels for each in family.samples):  # All have the same.
                     family.add_sample(series, labels, value)

@@ -16,6 +16,7 @@ from aiohttp import web
 
 from bucketwheel.server.admin import metrics
 from bucketwheel.server.admin.backend import AdminBackend, PartialAnswer
+from bucketwheel.server.admin.devices import parse_query
 from bucketwheel.server.admin.http import dispensable
 from bucketwheel.server.errors import SettingError
 from bucketwheel.server.jobs.model import STATUSES, BadJob, JobError, State
@@ -66,7 +67,8 @@ class Routes:
         return await _json(self._backend.cluster())
 
     async def devices(self, request: web.Request) -> web.StreamResponse:
-        return await _write_array(request, *await self._backend.devices())
+        query = parse_query(request.rel_url.raw_query_string)
+        return await _write_array(request, *await self._backend.devices(query))
 
     async def device(self, request: web.Request) -> web.Response:
         return await _json(self._backend.find(_id_in(request)))

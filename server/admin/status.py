@@ -67,6 +67,7 @@ def status_of(runtime: Runtime, node: NodeInfo | None) -> dict[str, Any]:
         "ageing": settings.ageing,
         "max_wait": settings.max_wait,
         **statistics,
+        **runtime.known.counts,
         "threads_busy": len(running),
         "utilisation": min(len(running) / threads, 1.0),
         "handler_calls": sum(calls),

@@ -24,7 +24,7 @@ def text_lines(readings: Iterable[Reading]) -> Iterator[str]:
             payload = reading.payload.decode("latin-1").encode("unicode_escape").decode()
         else:
             payload = _escaped(reading.payload)
-        parts = [_iso(reading.received_at), printable(reading.device)]
+        parts = [iso_time(reading.received_at), printable(reading.device)]
         if reading.kind not in (None, "line"):
             parts.append(printable(reading.kind))
         if reading.latitude is not None and reading.longitude is not None:
@@ -45,15 +45,15 @@ def csv_lines(readings: Iterable[Reading]) -> Iterator[str]:
         payload = reading.payload
         row = [
             reading.id,
-            _cell(reading.device),
-            _iso(reading.received_at),
-            _cell(reading.protocol),
-            _cell(reading.kind),
-            None if reading.time is None else _iso(reading.time),
+            csv_cell(reading.device),
+            iso_time(reading.received_at),
+            csv_cell(reading.protocol),
+            csv_cell(reading.kind),
+            None if reading.time is None else iso_time(reading.time),
             reading.latitude,
             reading.longitude,
             None if reading.data is None else json.dumps(reading.data).replace(";", r"\u003b"),
-            _cell(payload) if isinstance(payload, str) else None,
+            csv_cell(payload) if isinstance(payload, str) else None,
             None if isinstance(payload, str) else f"0x{payload.hex()}",
         ]
         line = io.StringIO()
@@ -71,7 +71,7 @@ def geojson_lines(readings: Iterable[Reading]) -> Iterator[str]:
     yield "]}"
 
 
-def _iso(seconds: float) -> str:
+def iso_time(seconds: float) -> str:
     when = datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds")
     return when.replace("+00:00", "Z")
 
@@ -80,7 +80,7 @@ def _escaped(text: str) -> str:
     return printable(text.replace("\\", "\\\\"))
 
 
-def _cell(text: str | None) -> str | None:
+def csv_cell(text: str | None) -> str | None:
     if text is None:
         return None
     cell = SEMICOLON_BEFORE_FORMULA.sub(";'", _escaped(text))

@@ -6,6 +6,7 @@ An answer that lacks a node's part is never passed off as whole. It comes inside
 """
 
 import asyncio
+import itertools
 import time
 from collections import Counter
 from collections.abc import AsyncIterable, Callable, Coroutine, Iterable, Sequence
@@ -27,7 +28,12 @@ from bucketwheel.server.cluster.admin_handlers import (
     AdminHandlers,
     DeviceInfo,
     SendRequest,
-    offline,
+)
+from bucketwheel.server.cluster.admin_known import (
+    FORGET,
+    HISTORY_OF,
+    ClusterDevices,
+    refused_logins,
 )
 from bucketwheel.server.cluster.node import LEADER
 from bucketwheel.server.cluster.records import ClaimRecord, Member, decode_member, decode_record
@@ -44,6 +50,8 @@ from bucketwheel.server.cluster.store import KeyValueStore, StoreError, Unreacha
 from bucketwheel.server.cluster.watch_cache import LIVE
 from bucketwheel.server.devices.connection import sent_commands
 from bucketwheel.server.errors import RequestError
+from bucketwheel.server.known.records import DeviceQuery, merged_history
+from bucketwheel.server.known.service import still_connected
 from bucketwheel.server.loop_calls import cross
 from bucketwheel.server.runtime import Runtime
 
@@ -64,13 +72,20 @@ class ClusterBackend(AdminBackend):
     async def cluster(self) -> Json:
         return await self._on_node(self._cluster_status)
 
-    async def devices(self) -> tuple[AsyncIterable[list[Json]], Json | None]:
-        rows, failures = await self._on_node(lambda: admin_backend.list_all(self._peers))
+    async def devices(self, query: DeviceQuery) -> tuple[AsyncIterable[list[Json]], Json | None]:
+        rows, failures = await self._on_node(lambda: admin_backend.list_all(self._peers, query))
         error = _shortfall(failures) if failures else None
-        return devices.in_slices(rows, devices.DESCRIBED), error
+        return devices.matching(devices.in_slices(rows, devices.DESCRIBED), query), error
 
     async def find(self, id: str) -> Json:
         return whole(*await self._on_node(lambda: admin_backend.find(self._peers, id)))
+
+    async def refused(self) -> list[Json]:
+        refusals, failures = await self._on_node(lambda: refused_logins(self._peers))
+        return whole(refusals, _with_doubt(self._peers, failures))
+
+    async def forget(self, id: str) -> Json:
+        return await self._on_node(lambda: admin_backend.forget(self._peers, id))
 
     async def disconnect(self, id: str) -> Json:
         return await self._on_node(lambda: admin_backend.disconnect(self._peers, id))
@@ -143,7 +158,10 @@ class MaybeSent(RequestError):
     """The command went to its node, and nothing came back."""
 
 
-async def list_all(peers: Peers) -> tuple[list[Json], Failures]:
+async def list_all(peers: Peers, query: DeviceQuery) -> tuple[ClusterDevices, Failures]:
+    """All that match the query, and perhaps others."""
+    everyone = peers.everyone()
+    with_stores: set[Member] = set()
     found: dict[str, DeviceInfo] = {}
     failures: dict[Member, CallError] = {}
 
@@ -154,23 +172,54 @@ async def list_all(peers: Peers) -> tuple[list[Json], Failures]:
                 page = await peers.call(member, LIST, number)
                 _gather(found, page.infos)
                 number = page.next
+            if page.has_stored:
+                with_stores.add(member)
         except CallError as error:
             failures[member] = error
 
-    await asyncio.gather(*map(read, peers.everyone()))
-    rows = [each.row for each in found.values()]
-    return rows, _with_doubt(peers, await peers.of_those_left(failures))
+    await asyncio.gather(*map(read, everyone))
+    known = ClusterDevices({id: each.row for id, each in found.items()})
+    if len({member.server for member in everyone}) > 1:
+        query = DeviceQuery(query.match)  # No one file can tell that a device is silent.
+    if query.state != "online":
+        members = [each for each in everyone if each in with_stores]
+        failures.update(await known.add_stored(peers, members, query))
+    return known, _with_doubt(peers, await peers.of_those_left(failures))
 
 
 async def find(peers: Peers, id: str) -> tuple[Json, Failures]:
-    answers, failures = await peers.ask_all(peers.everyone(), FIND, id)
+    (answers, failures), (histories, without_history) = await asyncio.gather(
+        peers.ask_all(peers.everyone(), FIND, id), peers.ask_all(peers.everyone(), HISTORY_OF, id)
+    )
     found: dict[str, DeviceInfo] = {}
     for infos in answers.values():
         _gather(found, infos)
-    failures = _with_doubt(peers, failures)
-    if id not in found:
+    known = ClusterDevices({id: each.row for id, each in found.items()})
+    without_file = await known.add_named(peers, [id], histories)
+    failures = _with_doubt(peers, {**without_file, **without_history, **failures})
+    if (row := next(iter(known), None)) is None:
         raise _unsure(id, failures) if failures else devices.unknown(id)
-    return found[id].row, failures
+    for history in [{}, *itertools.chain(*histories.values())]:
+        row |= merged_history(row, history)
+    return row, failures
+
+
+async def forget(peers: Peers, id: str) -> Json:
+    row, failures = await admin_backend.find(peers, id)
+    if row["connections"]:
+        raise still_connected(id)
+    if failures:
+        raise RequestError(f"Nothing was forgotten: {causes(failures)}.", 503)
+    _, failures = await peers.ask_all(peers.everyone(), FORGET, id)
+    if failures:
+        raise RequestError(f"{id!r} may still be known: {causes(failures)}.", 503)
+    return {"id": id}
+
+
+async def _is_stored(peers: Peers, id: str) -> bool:
+    known = ClusterDevices({})
+    await known.add_named(peers, [id], peers.everyone())
+    return id in known.records
 
 
 async def disconnect(peers: Peers, id: str) -> Json:
@@ -183,7 +232,7 @@ async def disconnect(peers: Peers, id: str) -> Json:
             f"{causes(failures)}.",
             503,
         )
-    if not closed:
+    if not (closed or await _is_stored(peers, id)):
         raise devices.unknown(id)
     return devices.disconnected(id, connections, sum(others for _, others in closed))
 
@@ -216,7 +265,8 @@ async def _with_socket(peers: Peers, id: str) -> Member:
             failures[member] = _doubt(member)
     if failures:
         raise NotDelivered(causes(failures))
-    raise offline(id) if any(answers.values()) else devices.unknown(id)
+    is_known = any(answers.values()) or await _is_stored(peers, id)
+    raise devices.offline(id) if is_known else devices.unknown(id)
 
 
 async def _holder_with_socket(peers: Peers, id: str) -> Member | None:
@@ -253,6 +303,7 @@ def _merged(*both: DeviceInfo) -> DeviceInfo:
     other, best = sorted(both, key=lambda each: (each.row["epoch"], each.is_held))
     if other.row["online"] and not best.row["online"]:
         best.row |= {name: other.row[name] for name in ("online", "peer", "offline_seconds")}
+    best.row |= merged_history(best.row, other.row)
     for name in "connections", "waiting":
         best.row[name] += other.row[name]
     return best

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from msgspec import Struct, field
 
@@ -11,12 +12,14 @@ from bucketwheel.clients.admin import Json
 from bucketwheel.fastcore import Raw
 from bucketwheel.server.admin import devices, metrics
 from bucketwheel.server.admin.status import state_of, status_of
+from bucketwheel.server.cluster.admin_known import KnownHandlers
 from bucketwheel.server.cluster.rpc.calls import Call
 from bucketwheel.server.cluster.rpc.peers import Peers
 from bucketwheel.server.devices.device import Device
 from bucketwheel.server.engine import Engine
 from bucketwheel.server.errors import RequestError
 from bucketwheel.server.logs import log
+from bucketwheel.server.loop_calls import on_a_thread
 from bucketwheel.server.runtime import Runtime
 
 MAX_LISTINGS = 64  # Under way at once. One more ends the oldest.
@@ -35,6 +38,7 @@ class DeviceInfo(Struct, array_like=True):
 class DevicePage(Struct):
     infos: list[DeviceInfo] = field(name="sightings")  # As older nodes of a cluster send it.
     next: int | None  # What to ask for next. 0 asks for the first page.
+    has_stored: bool = False  # It has a devices.db. An older node has none.
 
 
 class NodeStatistics(Struct):
@@ -85,6 +89,7 @@ class AdminHandlers:
         peers.answer(SKIP, self._skip)
         peers.answer(COMMAND, self._command)
         peers.answer(SEND, self._send)
+        KnownHandlers(runtime, peers)
 
     @property
     def _engine(self) -> Engine | None:
@@ -144,23 +149,29 @@ class AdminHandlers:
         return [self._info(device)] if (device := self._known(id)) else []
 
     async def _list(self, number: int) -> DevicePage:
+        known = self._runtime.known
         if number == 0:
             rest = iter(self._engine.registry.devices() if self._engine else ())
+            await on_a_thread(known.refresh, self._node.calls)
         elif number in self._listings:
             rest = self._end_listing(number)
         else:
             raise RequestError(
                 f"node {self._node.name} was asked for too many listings at once", 503
             )
-        infos = list(map(self._info, itertools.islice(rest, devices.DESCRIBED)))
+        some = list(itertools.islice(rest, devices.DESCRIBED))
+        histories = await on_a_thread(partial(known.histories, some), self._node.calls)
+        infos = list(map(self._info, some))
+        for info, history in zip(infos, histories, strict=True):
+            info.row |= history
         if len(infos) < devices.DESCRIBED:
-            return DevicePage(infos, None)
+            return DevicePage(infos, None, known.is_stored)
         if len(self._listings) >= MAX_LISTINGS:
             self._end_listing(next(iter(self._listings)))
         number = next(self._numbers)
         timer = asyncio.get_running_loop().call_later(LISTING_SECONDS, self._end_listing, number)
         self._listings[number] = rest, timer
-        return DevicePage(infos, number)
+        return DevicePage(infos, number, known.is_stored)
 
     async def _disconnect(self, id: str) -> list[tuple[int, int]]:
         if self._engine is None or (device := self._known(id)) is None:
@@ -189,7 +200,7 @@ class AdminHandlers:
     def _recipient(self, id: str) -> Device:
         if device := self.to_command(id):
             return device
-        raise offline(id)
+        raise devices.offline(id)
 
     def _known(self, id: str) -> Device | None:
         return self._engine.registry.find(id) if self._engine else None
@@ -204,7 +215,3 @@ class AdminHandlers:
         rest, timer = self._listings.pop(number)
         timer.cancel()
         return rest
-
-
-def offline(id: str) -> RequestError:
-    return RequestError(f"cannot send to {id!r}: it is offline.", 409)

@@ -28,6 +28,7 @@ OTHER_ID = b"ERR this connection has logged in already: connect again to send an
 # After a BOM, or the noise that a serial line makes when its device restarts.
 HELLO = re.compile(rb"[^!-~]*HELLO\s+(\S++)\s*+\S*+\s*+", re.IGNORECASE)
 # A device that restarts behind a gateway can send its login right after half a reading.
+TOKEN = re.compile(r"[0-9a-fA-F]{64}")
 HELLO_WITH_TOKEN = re.compile(rb"HELLO\s+\S{1,%d}\s+[0-9a-f]{64}" % MAX_ID_BYTES, re.IGNORECASE)
 
 
@@ -55,17 +56,19 @@ class HelloCheck:
         if not words:
             return None
         if len(words) != (3 if self._secret else 2) or words[0].upper() != b"HELLO":
-            return Reject(reply=BAD_HELLO + (b" <token>" if self._secret else b""))
+            reply = BAD_HELLO + (b" <token>" if self._secret else b"")
+            return Reject(reply=reply, reason="its first line is not a HELLO of the right form")
         name = words[1].decode(errors="surrogateescape")
         if not is_device_id(name):
-            return Reject(reply=BAD_ID)
+            return Reject(reply=BAD_ID, reason="its id is not valid")
         if self._secret:
             if not hmac.compare_digest(words[2].lower(), device_token(self._secret, name).encode()):
-                return Reject(reply=BAD_TOKEN)
+                claimed = None if TOKEN.search(name) else name  # It may have swapped the two.
+                return Reject(reply=BAD_TOKEN, reason="its token is wrong", id=claimed)
         elif connection.certificate is not None:
             subject = connection.certificate.get("subject", ())
             if not any(("commonName", name) in part for part in subject):
-                return Reject(reply=BAD_NAME)
+                return Reject(reply=BAD_NAME, reason="its certificate has another name", id=name)
         return Accept(name, reply=b"OK")
 
 

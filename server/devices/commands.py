@@ -20,9 +20,10 @@ Match = Callable[[bytes], object]
 
 
 class Recipient(Protocol):
-    """What this module reads of a Device."""
+    """What this module uses of a Device."""
 
     id: str
+    _answers: int
     _mailbox: Mailbox
     _connections: dict[Connection, None]
 
@@ -59,10 +60,13 @@ def counted_here(function: Callable[[], Any]) -> Iterator[Callable[[], Any]]:
 
 
 class PendingCommand:
-    def __init__(self, id: str, connection: Connection, match: Match | None, takes: bool) -> None:
+    def __init__(
+        self, device: Recipient, connection: Connection, match: Match | None, takes: bool
+    ) -> None:
         self.connection = connection
         self.outcome: Future[bytes] = Future()
-        self._id = id
+        self._device = device
+        self._id = device.id
         self._match = match
         self._takes = takes
         self._asked_at = now()
@@ -84,6 +88,7 @@ class PendingCommand:
         with _changed:  # Or a time-out could slip in between, and the frame would be lost.
             if self.outcome.done():
                 return False
+            self._device._answers += 1
             self.outcome.set_result(frame)
             return self._takes
 
@@ -115,9 +120,7 @@ def asked(
         if not _changed.wait_for(lambda: mailbox.pending_command is None, max_wait):
             raise Busy(f"{device.id!r} had another ask open all the time; nothing was sent")
         connection = device._current
-        pending_command = mailbox.pending_command = PendingCommand(
-            device.id, connection, match, takes
-        )
+        pending_command = mailbox.pending_command = PendingCommand(device, connection, match, takes)
         connection._add_pending_command(pending_command)
     outbound = connection._outbound
     outbound.expect_answers(1)

@@ -27,6 +27,7 @@ class Device:
 
     __slots__ = (
         "__weakref__",
+        "_answers",
         "_connections",
         "_counts",
         "_deadline",
@@ -68,6 +69,7 @@ class Device:
         self._deadline: float | None = None
         self._mailbox = mailbox
         self._counts = counts
+        self._answers = 0  # To commands. `frames` leaves out those that skip the handler.
         # The registry's lock guards changes to these.
         self._connections: dict[Connection, None] = {}  # The open ones, oldest first.
         self._login_connection: Connection | None = None  # Of its newest login, while open.

@@ -47,9 +47,15 @@ class Accept:
 
 @dataclass(frozen=True)
 class Reject:
-    """A login hook returns this to send `reply` and close the connection."""
+    """A login hook returns this to send `reply` and close the connection.
+
+    `bucketwheel devices --refused` shows the `reason`, and the `id` that the peer claimed.
+    """
 
     reply: bytes | None = None
+    _: KW_ONLY
+    reason: str = "the login hook rejected it"
+    id: str | int | None = None
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,7 @@ from bucketwheel.server.sinks.sink import SinkTimeout
 from bucketwheel.server.statistics import Counts
 
 ROOM_CHECK_SECONDS = 0.25  # For a device that is paused until its failed frame can be kept.
+DEVICE_IS_BUSY = "its earlier connections still wait for its handler"
 
 
 class HookRunner:
@@ -95,9 +96,12 @@ class HookRunner:
             if not isinstance(decision, Accept):
                 request.answer(reply)
                 if decision is not None:
+                    claimed = None if decision.id is None else str(decision.id)
+                    self._registry.note_refusal(connection, claimed, str(decision.reason))
                     connection._outbound.refuse(CloseReason.REJECTED)
             elif refusal := self._registry.refusal(str(decision.id), connection):
                 log.warning("%s: refused a login: %s", connection, refusal)
+                self._registry.note_refusal(connection, str(decision.id), refusal)
                 request.answer(None)
                 connection._outbound.refuse(CloseReason.REJECTED)
             elif self._registry.socket_limit.admit(str(decision.id), connection):
@@ -110,6 +114,7 @@ class HookRunner:
                     connection,
                     decision.id,
                 )
+                self._registry.note_refusal(connection, str(decision.id), DEVICE_IS_BUSY)
                 request.answer(None)
                 connection._outbound.refuse(CloseReason.DEVICE_BUSY)
         if failure is not None:
@@ -125,6 +130,7 @@ class HookRunner:
         hook = app.identifier(connection.transport)
         assert hook is not None
         is_for_all_frames = hook is app.hooks.identify_connection
+        id = None
         try:
             id = hook(connection) if is_for_all_frames else hook(connection, frame)
             if id is None and (is_for_all_frames or connection.transport == "udp"):
@@ -135,6 +141,7 @@ class HookRunner:
             self._counts.add("discarded_bytes", len(frame))
             shown = "a frame" if _is_secret(app, frame, connection.id is None) else excerpt(frame)
             log.warning("%s: discarded %s: %s", connection, shown, refusal)
+            self._registry.note_refusal(connection, None if id is None else str(id), str(refusal))
             if is_for_all_frames and connection.transport != "udp":
                 connection._outbound.refuse(CloseReason.REJECTED)
             return None
@@ -151,6 +158,11 @@ class HookRunner:
         is_login = connection.id is None and not request.is_message
         is_secret = _is_secret(app, request.data, is_login)
         _log_failure(connection, "a login" if is_secret else excerpt(request.data), error)
+        cause = type(error).__name__ if is_secret else summary(error)  # It may quote the frame.
+        if (turn := current_turn()) and turn.device:
+            self._registry.note_failure(turn.device, cause)
+        elif is_login:
+            self._registry.note_refusal(connection, None, cause)
 
         reply = None
         if app.hooks.error is not None and not request.had_failed:

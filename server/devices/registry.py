@@ -58,6 +58,18 @@ class DeviceObserver:
     def device_forgotten(self, device: Device) -> None:
         """It has had its last turn."""
 
+    def device_attached(self, device: Device) -> None:
+        """A connection has logged in as the device, or named it for the first time."""
+
+    def device_detached(self, device: Device, reason: CloseReason) -> None:
+        """Its last connection has left it."""
+
+    def frame_failed(self, device: Device, error: str) -> None:
+        """A frame of the device could not be cut or handled."""
+
+    def login_refused(self, connection: Connection, id: str | None, reason: str) -> None:
+        """So was a frame that may not name its device. `id` is the one claimed, if known."""
+
     def login_settled(self, connection: Connection) -> None:
         """Its login has taken effect, or has been rejected by the cluster."""
 
@@ -260,6 +272,14 @@ class Registry:
         for observer in self._observers:
             observer.login_settled(connection)
 
+    def note_refusal(self, connection: Connection, id: str | None, reason: str) -> None:
+        for observer in self._observers:
+            observer.login_refused(connection, id, reason)
+
+    def note_failure(self, device: Device, error: str) -> None:
+        for observer in self._observers:
+            observer.frame_failed(device, error)
+
     def note_read_ahead(self, connection: Connection) -> None:
         """The reader may have closed its socket while its frames still wait."""
         if self.socket_limit.note_read_ahead(connection):
@@ -342,6 +362,15 @@ class Registry:
             for connection, usage in self._connections.items():
                 for device in usage.devices.values():
                     commands.hang_up(device, connection)
+
+    def forget(self, device: Device) -> bool:
+        """False, with nothing done, if it has a connection or work to do."""
+        with self._lock:
+            if self._devices.get(device.id) is not device:
+                return True
+            if may_forget := device in self._offline and device._mailbox.idle:
+                self._forget(device)
+            return may_forget
 
     def forget_overdue(self) -> None:
         with self._lock:
@@ -432,6 +461,8 @@ class Registry:
         self._offline.pop(device, None)
         self._connections[connection].devices[device.id] = device
         device._attach(connection)
+        for observer in self._observers:
+            observer.device_attached(device)
         self._announce_arrival(device)
 
     def _announce_arrival(self, device: Device) -> None:
@@ -445,6 +476,8 @@ class Registry:
         if device._connections:
             self._announce_arrival(device)
             return
+        for observer in self._observers:
+            observer.device_detached(device, device._login_close_reason or reason)
         self._offline[device] = time.monotonic()  # It is not forgotten until its mailbox is idle.
         self._identified.pop(device, None)
         if connection._app.hooks.disconnect and not was_silent:  # A port probe was never a device.

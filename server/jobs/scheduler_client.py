@@ -4,15 +4,18 @@ This class serves an app with no jobs, and loads no scheduler. LocalSchedulerCli
 process, and ClusterSchedulerClient uses the leader's.
 """
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
 from bucketwheel.server.devices.registry import DeviceObserver, Registry
+from bucketwheel.server.errors import RequestError
 from bucketwheel.server.jobs import messages
-from bucketwheel.server.jobs.model import Groups, Lives
+from bucketwheel.server.jobs.model import Groups, Lives, Unavailable
 from bucketwheel.server.jobs.pool import Pool
 from bucketwheel.server.jobs.templates import TemplateCatalogue
+from bucketwheel.server.known.records import DeviceQuery
 from bucketwheel.server.runtime import Runtime
 
 
@@ -59,15 +62,33 @@ class SchedulerClient(DeviceObserver):
         return {}
 
     def list_devices(self, apps: set[str] | None) -> Groups:
-        """Those of the apps with these names, or with None all."""
-        return {
-            device.id: None if device.group is None else str(device.group)
-            for device in self._registry.devices()
-            if apps is None or device.app in apps
-        }
+        """The known devices of the apps with these names, or with None all. Raises Unavailable.
 
-    def is_known(self, id: str) -> bool:
-        return self._registry.find(id) is not None
+        A device that only readings show may have no app, and then counts as any app's.
+        """
+        known, in_memory = self._runtime.known, self._registry.devices()
+        known.refresh()
+        try:
+            groups = {
+                record.id: record.group
+                for record in known.records(DeviceQuery())
+                if apps is None or record.app is None or record.app in apps
+            }
+        except RequestError as error:
+            raise Unavailable(str(error)) from None
+        for device in in_memory:
+            if apps is None or device.app in apps:
+                groups[device.id] = None if device.group is None else str(device.group)
+            else:
+                groups.pop(device.id, None)
+        return groups
+
+    def unknown_among(self, ids: Sequence[str]) -> list[str]:
+        """Raises Unavailable."""
+        try:
+            return self._runtime.known.missing([x for x in ids if not self._registry.find(x)])
+        except RequestError as error:
+            raise Unavailable(str(error)) from None
 
     def _rows(self, id: int, first: int) -> list[list[Any]]:
         return list(self.request(messages.Rows(id, first)))

@@ -87,7 +87,7 @@ class Jobs:
             chosen = choose_devices(lambda: self._scheduler.list_devices(apps), devices, group, ids)
         elif (devices, group, ids) != (None, None, None):
             raise BadJob(f"{name} makes its own partitions, so it takes no choice of devices.")
-        missing = [] if ids is None else [id for id in chosen if not self._scheduler.is_known(id)]
+        missing = [] if ids is None else self._scheduler.unknown_among(chosen)
         unknown = {"unknown_ids": len(missing), "first_unknown_ids": missing[:KEYS_NAMED]}
 
         def partitions() -> Iterator[tuple[Key, bytes]]:
@@ -242,7 +242,7 @@ def choose_devices(
     group: str | None,
     ids: Iterable[object] | None,
 ) -> list[str]:
-    """Listed ids need not be known, since a server forgets its devices when it restarts."""
+    """Listed ids need not be known, since a device may be yet to connect for the first time."""
     if ids is not None:
         if pattern is not None or group is not None:
             raise BadJob("Give --ids alone, without --devices or --group.")

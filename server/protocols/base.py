@@ -76,13 +76,15 @@ class ProtocolApp(App):
     ) -> Accept | Reject:
         """For a login hook: admit the id with the reply `yes`, or turn it away with `no`."""
         if refusal := self._admission.refusal(id):
-            return self.turn_away(connection, refusal, no)
+            return self.turn_away(connection, refusal, no, id)
         return Accept(id, reply=yes)
 
-    def turn_away(self, connection: Connection, reason: str, reply: bytes | None) -> Reject:
+    def turn_away(
+        self, connection: Connection, reason: str, reply: bytes | None, id: str | None = None
+    ) -> Reject:
         """For a login hook: log the reason, send the reply and close."""
         log.warning("%s: refused a login: %s", connection, reason)
-        return Reject(reply=reply)
+        return Reject(reply=reply, reason=reason, id=id)
 
     def refuse_other_login(self, device: Device, frame: bytes) -> None:
         """For a handler: a second login names another device, so close the connection."""

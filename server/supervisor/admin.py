@@ -150,6 +150,7 @@ def status(figures: Mapping[str, NodeStatistics]) -> Json:
         "stages": _stages(each),
         "sinks": _sinks(each),
         "failed_frames": newest["failed_frames"],  # They share one file.
+        **{name: each[0].get(name, 0) for name in ("known_devices", "silent_devices")},
         "stuck": heapq.nlargest(MOST_STUCK, stuck, key=itemgetter("seconds")),
         "workers": [
             {name: value for name, value in worker.items() if name not in DETAILS}

@@ -7,13 +7,14 @@ ClusterSchedulerClient --requests-->  RequestHandler, Scheduler  <--channel.py--
 """
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from bucketwheel.server.cluster.admin_backend import list_all
+from bucketwheel.server.cluster.admin_known import ClusterDevices
 from bucketwheel.server.cluster.jobs.channel import NOT_LEADER, Follower
 from bucketwheel.server.cluster.jobs.etcd_store import EtcdJobStore
 from bucketwheel.server.cluster.jobs.journal import Journal, read_head
@@ -30,6 +31,7 @@ from bucketwheel.server.jobs.model import STATUSES, STOPPING, Groups, Lives, Una
 from bucketwheel.server.jobs.runner import JobRunner, RunnerContext
 from bucketwheel.server.jobs.scheduler_client import SchedulerClient
 from bucketwheel.server.jobs.store import DATABASE_FILE, Store, check_folder
+from bucketwheel.server.known.records import DeviceQuery
 
 TAKEOVER_SECONDS = 10.0  # A request waits this long for a leader, after a dead one's two leases.
 DISCARD_SECONDS = 1.0
@@ -153,14 +155,21 @@ class ClusterSchedulerClient(SchedulerClient):
         deadline = time.monotonic() + self._max_wait
         while True:
             try:
-                rows, failures = self._node.run(partial(list_all, self._peers))
+                known, failures = self._node.run(partial(list_all, self._peers, DeviceQuery()))
             except StoreError:
                 raise Unavailable(STOPPING) from None
             if not failures:
-                return {x["id"]: x["group"] for x in rows if apps is None or x.get("app") in apps}
+                return known.groups(apps)
             if time.monotonic() > deadline:
                 raise Unavailable(f"Cannot list the devices to choose from: {causes(failures)}.")
             time.sleep(RETRY_SECONDS)
 
-    def is_known(self, id: str) -> bool:
-        return self._node.holder_of(id) is not None
+    def unknown_among(self, ids: Sequence[str]) -> list[str]:
+        """That is only advice, so a node that is silent counts as knowing none."""
+        unheld = [id for id in ids if self._node.holder_of(id) is None]
+        known = ClusterDevices({})
+        try:
+            self._node.run(lambda: known.add_named(self._peers, unheld, self._peers.everyone()))
+        except StoreError:
+            raise Unavailable(STOPPING) from None
+        return [id for id in unheld if id not in known.records]
