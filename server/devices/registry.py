@@ -1,4 +1,4 @@
-"""Which devices are known, and which connections carry each. Any thread may call it.
+"""Which devices are in memory, and which connections carry each. Any thread may call it.
 
     connected --its last connection closes--> offline --forget_after, or too many--> forgotten
 
@@ -213,6 +213,7 @@ class Registry:
         if connection._is_authenticated:
             return None
         # A listener that takes a device's word for its id must not unseat one that has proved it.
+        # The guard lasts while the device is in memory: devices.db is never read for a login.
         device = self._devices.get(id)
         if (device and device._is_authenticated) or self._is_authenticated_elsewhere(id):
             return f"{id!r:.100} has proved its id on another listener, and this one checks none"

@@ -3,7 +3,9 @@
 import csv
 import io
 import json
+import signal
 import sqlite3
+import tarfile
 import threading
 import time
 from contextlib import closing
@@ -26,7 +28,10 @@ from support.admin import AWKWARD_IDS, app_of_any_id, fetch
 from support.apps import echo
 from support.harness import PARADIGMS
 from support.jobs import column, ended, reaches
+from support.peer import Peer
+from support.process import run
 from support.waiting import PATIENCE, eventually
+from support.workers import supervised
 
 STORED = Path(__file__).parent.parent / "stored"
 
@@ -157,6 +162,7 @@ def test_changes_reach_the_disk_unasked_and_are_bounded(serve, tmp_path, monkeyp
     eventually(lambda: all(each in fetch(harness.server, "/metrics")[1] for each in gauges))
 
 
+@pytest.mark.slow
 def test_what_cannot_be_written_is_shown_and_written_later(serve, admin, monkeypatch):
     def fail(*_):
         raise StartupError("the disk is full")
@@ -171,6 +177,7 @@ def test_what_cannot_be_written_is_shown_and_written_later(serve, admin, monkeyp
     assert admin.device("meter")["last_close"] == "eof"
 
 
+@pytest.mark.slow
 def test_any_id_survives_and_stays_text(serve, admin, target, capsys, monkeypatch):
     monkeypatch.setattr(store, "PAGE_ROWS", 2)
     names = sorted({*AWKWARD_IDS, "nul\0", "\ud800", "a\\x41", "=1+1", "m[1]", "m1", "é1", "é2"})
@@ -221,6 +228,7 @@ def test_forget_errors_and_refusals(serve, admin, target, tmp_path, capsys):
         assert refusal(admin.request, "GET", "/devices", query) == 400
 
 
+@pytest.mark.slow
 def test_a_job_chooses_among_its_own_apps_devices(serve, admin, tmp_path):
     other = App()
     other.identify(lambda _, frame: frame.decode())
@@ -279,6 +287,7 @@ def test_a_file_of_a_later_format_stops_the_start(serve, tmp_path):
         serve(fleet())
 
 
+@pytest.mark.slow
 def test_answers_cover_every_node_and_name_one_that_fails(cluster, tmp_path, monkeypatch):
     monkeypatch.setattr("bucketwheel.server.cluster.rpc.peers.LEAVING_SECONDS", 0)
     for name, records in {
@@ -311,3 +320,33 @@ def test_answers_cover_every_node_and_name_one_that_fails(cluster, tmp_path, mon
         admin.devices()
     assert ids(raised.value.found) == ["live", "of-a", "of-b"]
     assert peer.finish() == b""
+
+
+@pytest.mark.slow
+def test_workers_share_one_file_which_outlasts_a_kill_and_is_backed_up(tmp_path):
+    folder, names = tmp_path / "bucketwheel-data", [f"meter-{n}" for n in range(10)]
+    folder.mkdir()
+    remember(folder, seen("asleep", 9000))
+    admin = AdminClient(folder)
+    with supervised(tmp_path) as server:
+        for name in names:
+            with closing(Peer(server.port)) as peer:
+                peer.ask(name.encode())
+        assert ids(admin.devices()) == ["asleep", *names]
+        eventually(lambda: admin.status()["known_devices"] == 11)
+        assert "\nbucketwheel_silent_devices " in _metrics(admin)
+        eventually(lambda: not admin.device("meter-0")["connections"])
+        admin.forget("meter-0")
+        server.stop(signal.SIGKILL)
+    assert run("backup", "copy.tar", cwd=tmp_path).returncode == 0
+    with tarfile.open(tmp_path / "copy.tar") as tar:
+        assert [name for name in tar.getnames() if "devices" in name] == ["devices.db"]
+    with supervised(tmp_path):
+        assert ids(admin.devices()) == ["asleep", *names[1:]]
+        assert ids(admin.devices(silent_for=7200)) == ["asleep"]
+
+
+def _metrics(admin):
+    with closing(admin._place.connect(PATIENCE)) as connection:
+        connection.request("GET", "/metrics")
+        return connection.getresponse().read().decode()
