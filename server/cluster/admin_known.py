@@ -29,8 +29,9 @@ from bucketwheel.server.runtime import Runtime
 
 T = TypeVar("T")
 
-RecordPage = tuple[list[DeviceRecord], str | None]
-STORED = Call("known.page", tuple[DeviceQuery, str], RecordPage, needs_lease=False)
+STORED = Call(
+    "known.page", tuple[DeviceQuery, str], tuple[list[DeviceRecord], str | None], needs_lease=False
+)
 LOOK_UP = Call("known.find", list[str], list[DeviceRecord], needs_lease=False)
 HISTORY_OF = Call("known.history", str, list[Json], needs_lease=False)
 REFUSED = Call("known.refused", type(None), list[RefusedLogin], needs_lease=False)

@@ -55,7 +55,8 @@ def test_a_backup_under_load_has_all_that_was_acknowledged_before_it(serve, data
 
     copy = restore(tmp_path / "fleet.tar.gz", tmp_path / "restored")
     files = [each for each in copy.rglob("*") if each.is_file()]
-    assert {each.name for each in files} == {"readings.db", "jobs.db", "notes.txt", "app.sqlite"}
+    names = {each.name for each in files} - {"devices.db"}  # That is made with its first batch.
+    assert names == {"readings.db", "jobs.db", "notes.txt", "app.sqlite"}
     assert {stat.S_IMODE(x.stat().st_mode) for x in [*files, tmp_path / "fleet.tar.gz"]} == {0o600}
     assert execute(copy / "own/app.sqlite", "SELECT * FROM t") == [("only in the WAL",)]
     numbers = [int(payload) for _, payload in stored(copy)]
