@@ -350,3 +350,18 @@ def _metrics(admin):
     with closing(admin._place.connect(PATIENCE)) as connection:
         connection.request("GET", "/metrics")
         return connection.getresponse().read().decode()
+
+
+@pytest.mark.slow
+def test_under_etcd_a_device_that_has_moved_is_not_silent(serve, etcd, tmp_path, monkeypatch):
+    monkeypatch.setattr(service, "WRITE_SECONDS", 0.01)
+    monkeypatch.setattr(service, "COUNT_REST", 0)
+    (tmp_path / "a").mkdir()
+    remember(tmp_path / "a", seen("moved", 9000), seen("asleep", 9000))
+    a, b = (serve(fleet(), node_name=x, data_dir=tmp_path / x, **etcd) for x in "ab")
+    admin = AdminClient(a.server.settings.data_dir)
+    eventually(lambda: admin.status()["silent_devices"] == 2)
+    b.log_in("moved")
+    eventually(lambda: admin.status()["silent_devices"] == 1)
+    assert ids(admin.devices(silent_for=7200)) == ["asleep"]
+    assert b.server.jobs.submit("ping", devices="*", dry_run=True)["total"] == 2
