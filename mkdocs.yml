@@ -90,6 +90,7 @@ nav:
       - containers.md
       - health.md
       - operating.md
+      - known-devices.md
       - admin-api.md
       - limits.md
       - logs.md

@@ -15,6 +15,7 @@ from bucketwheel.server.engine import Engine
 from bucketwheel.server.errors import SettingError
 from bucketwheel.server.executor import ExecutorConfig
 from bucketwheel.server.health import HealthMonitor
+from bucketwheel.server.known.service import KnownDevices
 from bucketwheel.server.logs import log
 from bucketwheel.server.loop_calls import LoopCalls
 from bucketwheel.server.readings.forwarding.service import Forwarding
@@ -31,6 +32,7 @@ class Runtime:
         self.forwarding: Forwarding | None = None
         self.events = EventLog()  # Of this process's devices.
         self.health = HealthMonitor(apps, settings.data_dir)
+        self.known = KnownDevices(apps, settings)
         self.loop_calls = LoopCalls()
         self.changing = asyncio.Lock()  # Held during a change, and from the start of the drain.
         self.stop_requested = asyncio.Event()

@@ -78,11 +78,13 @@ class Wiring:
         from bucketwheel.server.admin.events import EventRoutes
         from bucketwheel.server.admin.failed import FailedRoutes
         from bucketwheel.server.admin.http import serving
+        from bucketwheel.server.admin.known import KnownRoutes
         from bucketwheel.server.admin.routes import JobRoutes, Routes
 
         backend = self._admin_backend()
         table = Routes(backend).table() + JobRoutes(jobs, self._runtime.loop_calls).table()
         table += EventRoutes(self._runtime, self._event_source()).table()
+        table += KnownRoutes(backend).table()
         table += FailedRoutes(self._runtime, backend).table()
         return serving(admin_listeners, table, backend.is_relieved)
 

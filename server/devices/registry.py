@@ -1,4 +1,4 @@
-"""Which devices are known, and which connections carry each. Any thread may call it.
+"""Which devices are in memory, and which connections carry each. Any thread may call it.
 
     connected --its last connection closes--> offline --forget_after, or too many--> forgotten
 
@@ -57,6 +57,18 @@ class DeviceObserver:
 
     def device_forgotten(self, device: Device) -> None:
         """It has had its last turn."""
+
+    def device_attached(self, device: Device) -> None:
+        """A connection has logged in as the device, or named it for the first time."""
+
+    def device_detached(self, device: Device, reason: CloseReason) -> None:
+        """Its last connection has left it."""
+
+    def frame_failed(self, device: Device, error: str) -> None:
+        """A frame of the device could not be cut or handled."""
+
+    def login_refused(self, connection: Connection, id: str | None, reason: str) -> None:
+        """So was a frame that may not name its device. `id` is the one claimed, if known."""
 
     def login_settled(self, connection: Connection) -> None:
         """Its login has taken effect, or has been rejected by the cluster."""
@@ -204,6 +216,7 @@ class Registry:
         if connection._is_authenticated:
             return None
         # A listener that takes a device's word for its id must not unseat one that has proved it.
+        # The guard lasts while the device is in memory: devices.db is never read for a login.
         device = self._devices.get(id)
         if (device and device._is_authenticated) or self._is_authenticated_elsewhere(id):
             return f"{id!r:.100} has proved its id on another listener, and this one checks none"
@@ -263,6 +276,14 @@ class Registry:
     def note_login_settled(self, connection: Connection) -> None:
         for observer in self._observers:
             observer.login_settled(connection)
+
+    def note_refusal(self, connection: Connection, id: str | None, reason: str) -> None:
+        for observer in self._observers:
+            observer.login_refused(connection, id, reason)
+
+    def note_failure(self, device: Device, error: str) -> None:
+        for observer in self._observers:
+            observer.frame_failed(device, error)
 
     def note_read_ahead(self, connection: Connection) -> None:
         """The reader may have closed its socket while its frames still wait."""
@@ -346,6 +367,15 @@ class Registry:
             for connection, usage in self._connections.items():
                 for device in usage.devices.values():
                     commands.hang_up(device, connection)
+
+    def forget(self, device: Device) -> bool:
+        """False, with nothing done, if it has a connection or work to do."""
+        with self._lock:
+            if self._devices.get(device.id) is not device:
+                return True
+            if may_forget := device in self._offline and device._mailbox.idle:
+                self._forget(device)
+            return may_forget
 
     def forget_overdue(self) -> None:
         with self._lock:
@@ -437,6 +467,8 @@ class Registry:
         self._offline.pop(device, None)
         self._connections[connection].devices[device.id] = device
         device._attach(connection)
+        for observer in self._observers:
+            observer.device_attached(device)
         self._announce_arrival(device)
 
     def _announce_arrival(self, device: Device) -> None:
@@ -450,6 +482,8 @@ class Registry:
         if device._connections:
             self._announce_arrival(device)
             return
+        for observer in self._observers:
+            observer.device_detached(device, device._login_close_reason or reason)
         self._offline[device] = time.monotonic()  # It is not forgotten until its mailbox is idle.
         self._identified.pop(device, None)
         # A superseded connection may close last. Report why the newest login closed.
