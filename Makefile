@@ -37,6 +37,8 @@ NODE_TESTS := $(addprefix tests/server/cluster/test_,ownership.py churn.py locks
 NODE_TESTS += tests/server/supervisor/test_login_order.py
 # Where the loop posts datagrams, and a turn meets another app's frames.
 LISTENER_TESTS := $(addprefix tests/server/listeners/test_,udp.py several_apps.py auto.py)
+# Where the reader and the workers record for a tap, and the loop takes their records.
+LISTENER_TESTS += tests/server/listeners/test_tap.py
 
 .PHONY: sanitize-threads sanitize-address
 sanitize: sanitize-threads sanitize-address

@@ -88,6 +88,7 @@ nav:
       - listeners.md
       - deploying.md
       - operating.md
+      - tap.md
       - admin-api.md
       - limits.md
       - logs.md

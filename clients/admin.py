@@ -15,6 +15,7 @@ from typing import Any, TypedDict, Unpack
 from urllib.parse import urlencode, urlsplit
 
 from bucketwheel.clients.admin_files import is_token, socket_address
+from bucketwheel.clients.tap import TapEvents
 
 TIMEOUT_SECONDS = 10.0
 ELECTION_SECONDS = 30.0  # A cluster may hold a request about a job while it finds a new leader.
@@ -189,6 +190,10 @@ class AdminClient:
     def restart_job(self, id: int) -> Json:
         """Run again the partitions that did not succeed."""
         return dict(self.request("POST", f"/jobs/{id}/restart", takes=None))
+
+    def tap(self, devices: str | None = None, *, peer: str | None = None) -> TapEvents:
+        """Start to tap the devices that match a glob, or all. Iterate over it for the events."""
+        return TapEvents(self.request, devices, peer)
 
     def failed_frames(
         self, *, device: str | None = None, ids: Sequence[int] = ()

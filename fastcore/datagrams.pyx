@@ -24,6 +24,7 @@ from bucketwheel.fastcore.sockets cimport (
     DATAGRAMS_A_CALL, HOST_BYTES, Datagram, Route, ask_for_local_addresses, numeric_address,
     receive_datagrams
 )
+from bucketwheel.fastcore.tap cimport LOGIN_FRAME, record
 
 cdef enum:
     BATCH_BYTES = 256 << 10  # Read for one release of the GIL, which can take 5 ms to get back.
@@ -136,6 +137,8 @@ cdef class SenderInbound(Inbound):
         if not self.received:
             self.note_first_bytes(datagram, size)
         self.received += size
+        if peek(&self.hub.is_tapped):
+            record(self.hub, peek(&self.outbound.tap_stream), LOGIN_FRAME, datagram, size, NULL, 0)
         if not self.find_mailbox(frame):
             free(frame)
             return TAKEN

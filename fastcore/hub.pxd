@@ -1,5 +1,6 @@
 from libc.stdint cimport int64_t
 
+from bucketwheel.fastcore.buffer cimport Buffer
 from bucketwheel.fastcore.wakeup_queue cimport WakeupQueue
 from bucketwheel.fastcore.histogram cimport Histogram
 from bucketwheel.fastcore.links cimport Link
@@ -41,10 +42,16 @@ cdef class Hub:
     cdef int64_t max_buffered
     cdef int64_t drain_timeout
     cdef int64_t device_backlog
+    cdef Atomic is_tapped  # See tap.pyx. It stands among the fields that are seldom written.
 
     cdef PaddedAtomic buffered  # Bytes of input, waiting frames and unsent replies.
     cdef Atomic frames, discarded_bytes, dropped_replies, paused_connections, deadline_misses
     cdef Histogram waiting_time, handler_time
+
+    cdef object tap_wants, tap_describe  # Set before any thread starts.
+    cdef Mutex tap_mutex  # Guards the next two. No other lock is taken under it.
+    cdef Buffer recorded
+    cdef int64_t unrecorded
 
     cdef bint over_budget(self) noexcept nogil
     cdef Py_ssize_t frame_ration(self) noexcept nogil

@@ -1,5 +1,6 @@
 """What all parts of one server share: the table, the limits, the counters and wake-ups."""
 
+from bucketwheel.fastcore.buffer cimport buffer_clear
 from bucketwheel.fastcore.histogram cimport BUCKETS, upper_bound
 from bucketwheel.fastcore.links cimport link_init
 from bucketwheel.fastcore.native cimport NEVER, duration, mutex_destroy, mutex_init, peek, store
@@ -24,11 +25,14 @@ cdef class Hub:
         link_init(&self.written, NULL)
         mutex_init(&self.unflushed_mutex, NULL)
         link_init(&self.unflushed, NULL)
+        mutex_init(&self.tap_mutex, NULL)
 
     def __dealloc__(self):
         mutex_destroy(&self.mutex)
         mutex_destroy(&self.written_mutex)
         mutex_destroy(&self.unflushed_mutex)
+        mutex_destroy(&self.tap_mutex)
+        buffer_clear(&self.recorded)
 
     def __init__(self, *, buckets, max_buffered, device_backlog, drain_timeout):
         self.table = Table(buckets)

@@ -3,13 +3,14 @@ from libc.stdint cimport int64_t, uint64_t
 from bucketwheel.fastcore.buffer cimport Buffer
 from bucketwheel.fastcore.outbound cimport Outbound, Status
 from bucketwheel.fastcore.frame cimport Chain, Frame
-from bucketwheel.fastcore.framers.framing cimport Cursor, Cut, Ending, NativeFramer
+from bucketwheel.fastcore.framers.framing cimport Cursor, Cut, Ending, NativeFramer, Outcome
 from bucketwheel.fastcore.hub cimport Hub
 from bucketwheel.fastcore.lifecycle cimport State
 from bucketwheel.fastcore.links cimport Link, is_linked, link_last
 from bucketwheel.fastcore.mailbox cimport Mailbox
 from bucketwheel.fastcore.native cimport Atomic
 from bucketwheel.fastcore.poller cimport Watch
+from bucketwheel.fastcore.tap cimport Recorded
 
 cdef enum:
     READ_BYTES = 64 << 10
@@ -43,7 +44,7 @@ cdef class Inbound:
     cdef readonly Outbound outbound
     cdef readonly Mailbox login_mailbox
     cdef object identify
-    cdef bint identifies_once, reports_first_bytes
+    cdef bint identifies_once, reports_first_bytes, has_secrets
     # Progress: its first bytes came, noise was skipped, or a read-ahead ended.
     cdef Report progress_report, close_report
     cdef char[FIRST_BYTES] first
@@ -128,6 +129,12 @@ cdef class Inbound:
     cdef void end(self) noexcept nogil
     cdef void throw_away(self, Py_ssize_t size) noexcept nogil
     cdef void set_paused(self, bint paused) noexcept nogil
+
+    # Only while the hub is tapped.
+    cdef void tap(self, Recorded kind, const char* data, Py_ssize_t size) noexcept nogil
+    cdef void tap_cut(self, Outcome outcome, const char* data, Cut* cut) noexcept nogil
+    cdef void tap_waiting(self, Py_ssize_t size) noexcept nogil
+    cdef void tap_name(self, Frame* frame) noexcept
 
 
 cdef inline void make_due(Inbound inbound, Link* due) noexcept nogil:

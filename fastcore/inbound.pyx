@@ -42,6 +42,9 @@ from bucketwheel.fastcore.native cimport (
 from bucketwheel.fastcore.sockets cimport (
     MSG_PEEK, is_readable, recv, refuse_more_input, segment_size, unread, would_block
 )
+from bucketwheel.fastcore.tap cimport (
+    FRAGMENT, LEFTOVER, LOGIN_FRAME, NAMED, RECEIVED, UNDECIDED, WAITING, WHOLE_FRAME, record
+)
 
 cdef enum:
     MAX_PENDING_BYTES = 1 << 20
@@ -80,7 +83,8 @@ cdef class Inbound:
         buffer_clear(&self.input)
 
     def serve(self, handler, Framer framer not None, *, bint uses_login, bint resends,
-              bint replies_in_order, identify, bint identifies_once, bint reports_first_bytes):
+              bint replies_in_order, identify, bint identifies_once, bint reports_first_bytes,
+              bint has_secrets=False):
         """Frames go to login_mailbox until admit(), or to the mailbox that identify() returns."""
         cdef Outbound outbound = self.outbound
         outbound.framer = for_one_stream(framer)
@@ -90,6 +94,7 @@ cdef class Inbound:
         outbound.replies_in_order = replies_in_order
         self.identify, self.identifies_once = identify, identifies_once
         self.reports_first_bytes = reports_first_bytes
+        self.has_secrets = has_secrets
         lock(&outbound.mutex)
         outbound.status.delivery = UNKNOWN if resends else ONE_WAY
         unlock(&outbound.mutex)
@@ -107,6 +112,8 @@ cdef class Inbound:
     def admit(self, Mailbox mailbox not None, bytes first_frame):
         """Send later frames to the device's mailbox. Call before reading resumes."""
         self.mailbox = mailbox
+        if peek(&self.hub.is_tapped):
+            self.tap_name(NULL)
         if first_frame is not None:
             self.first_frame = new_frame(MESSAGE, <void*>self.outbound, first_frame,
                                          len(first_frame), self.read_at, 0)
@@ -408,6 +415,8 @@ cdef class Inbound:
             if self.received < FIRST_BYTES:
                 self.note_first_bytes(scratch, size)
             self.received += size
+            if peek(&self.hub.is_tapped):
+                self.tap(RECEIVED, scratch, size)
         cdef int64_t time = now()
         if self.draining_since:
             self.observe_pace(time - self.read_at, size, most)
@@ -458,6 +467,8 @@ cdef class Inbound:
         cdef bytes plain = self.stream_filter.incoming(data[:size])
         buffer_append(&self.input, PyBytes_AS_STRING(plain), PyBytes_GET_SIZE(plain))
         self.note_first_bytes(plain, len(plain))
+        if peek(&self.hub.is_tapped):
+            self.tap(RECEIVED, plain, len(plain))
         self.received += len(plain)  # A header or a handshake alone is still only a probe.
         self.withheld = self.stream_filter.withheld
         if self.stream_filter.encrypts:
@@ -482,8 +493,12 @@ cdef class Inbound:
         if self.stream_filter is not None and self.last_state != HANDSHAKE:
             with gil:
                 if not self.stream_filter.failure:
-                    size = len(self.stream_filter.incoming(data[:size]))
-                    self.withheld = self.stream_filter.withheld
+                    plain = <bytes>self.stream_filter.incoming(data[:size])
+                    size, self.withheld = len(plain), self.stream_filter.withheld
+                    if peek(&self.hub.is_tapped):
+                        self.tap(FRAGMENT, plain, size)
+        elif self.stream_filter is None and peek(&self.hub.is_tapped):
+            self.tap(FRAGMENT, data, size)
         self.throw_away(size)
 
     cdef void frame_input(self) noexcept nogil:
@@ -498,6 +513,7 @@ cdef class Inbound:
         cdef Chain frames = Chain(NULL, NULL, 0)
         cdef Py_ssize_t room = self.room(), used = 0
         cdef bint is_login, asked = load(&self.outbound.pending_commands)
+        cdef bint taps_cuts = self.has_secrets and peek(&self.hub.is_tapped)
         cdef Outcome outcome = FRAME
         cdef Frame* frame
         cdef Slab* slab = NULL
@@ -507,6 +523,8 @@ cdef class Inbound:
                                                &cut)
             if outcome == NEED_MORE or outcome == BROKEN:
                 break
+            if taps_cuts:
+                self.tap_cut(outcome, data + used, &cut)
             used += cut.used
             if outcome == NOISE:
                 tally(&self.hub.discarded_bytes, cut.used)
@@ -534,6 +552,10 @@ cdef class Inbound:
             self.post(frames, self.mailbox, size - used)
         elif not self.status.is_held:
             self.status = self.outbound.expect(frames, size - used, False)
+        if taps_cuts and outcome == NEED_MORE:
+            self.tap_waiting(size - used)
+        elif taps_cuts and outcome == BROKEN:
+            self.tap(LEFTOVER, data + used, size - used)
         if outcome == BROKEN:
             self.break_off(data + used, size - used, &cut)
             used = size
@@ -563,6 +585,8 @@ cdef class Inbound:
                 if mailbox is None:
                     return False
                 self.mailbox, self.has_named_device = mailbox, True
+                if peek(&self.hub.is_tapped):
+                    self.tap_name(frame)
                 if self.identifies_once:
                     self.identify = None
         except BaseException as error:
@@ -620,6 +644,12 @@ cdef class Inbound:
 
     cdef void end(self) noexcept nogil:
         cdef char[96] problem
+        if peek(&self.hub.is_tapped):
+            self.tap(LEFTOVER, self.input.data, self.input.size)
+            if self.withheld:
+                with gil:
+                    undecided = <bytes>self.stream_filter.undecided
+                    self.tap(UNDECIDED, undecided, len(undecided))
         if self.input.size and self.source == CUT_OFF:
             snprintf(problem, sizeof(problem), "the last frame is unfinished after %zd bytes (%s)",
                      self.input.size, self.reason)
@@ -653,6 +683,44 @@ cdef class Inbound:
             if self.logins <= FREE_LOGINS:
                 self.opened_at += self.clock - self.paused_at
             self.heard_at += self.clock - self.paused_at
+
+    # Only while the hub is tapped
+
+    cdef void tap(self, Recorded kind, const char* data, Py_ssize_t size) noexcept nogil:
+        """Input is recorded once: as it is read or, if it may hold a secret, as it is cut."""
+        if not size or kind == (RECEIVED if self.has_secrets else LEFTOVER):
+            return
+        record(self.hub, peek(&self.outbound.tap_stream), kind, data, size, NULL, 0)
+
+    cdef void tap_cut(self, Outcome outcome, const char* data, Cut* cut) noexcept nogil:
+        cdef int64_t stream = peek(&self.outbound.tap_stream)
+        if outcome == FRAME:
+            record(self.hub, stream, WHOLE_FRAME if self.status.state == READING else LOGIN_FRAME,
+                   data, cut.used, cut.frame, cut.size)
+        else:  # The padding between frames holds nothing secret.
+            record(self.hub, stream, FRAGMENT if outcome == NOISE else RECEIVED, data, cut.used,
+                   NULL, 0)
+
+    cdef void tap_waiting(self, Py_ssize_t size) noexcept nogil:
+        cdef char[24] digits
+        record(self.hub, peek(&self.outbound.tap_stream), WAITING, NULL, 0, digits,
+               snprintf(digits, sizeof(digits), "%zd", size))
+
+    cdef void tap_name(self, Frame* frame) noexcept:
+        """Record the device of `mailbox`, which `frame` has named unless that is NULL."""
+        cdef int64_t stream = peek(&self.outbound.tap_stream)
+        cdef Recorded kind = WHOLE_FRAME if self.outbound.return_path == NULL else LOGIN_FRAME
+        device = self.mailbox.device if stream else None
+        if device is None:
+            return
+        if stream < 0 and frame != NULL and self.hub.tap_wants(self.outbound.connection, device.id):
+            stream = -stream
+            store(&self.outbound.tap_stream, stream)
+            # Its read went by while the stream was paused.
+            record(self.hub, stream, kind, frame_data(frame), frame.size, frame_data(frame),
+                   frame.size)
+        cdef bytes id = device.id.encode(errors="surrogatepass")
+        record(self.hub, stream, NAMED, id, len(id), NULL, 0)
 
 
 def take_reports(Hub hub not None):

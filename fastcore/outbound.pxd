@@ -74,6 +74,7 @@ cdef class Outbound:
     cdef Atomic will_flush
     cdef Atomic pending_commands  # How many of its devices are being asked something.
     cdef Atomic backed_up  # A hint that park() is worth its lock.
+    cdef Atomic tap_stream  # Its number in a tap's records. 0 if it has none; negated while paused.
 
     cdef Mutex mutex  # Guards all that follows.
     cdef int fd  # Only the reader closes it, so it alone may use it without the lock.
@@ -127,7 +128,7 @@ cdef class Outbound:
     cdef bint apply(self, Event event) noexcept nogil
     cdef void request_stop(self, Stop stop, const char* reason) noexcept nogil
     cdef bint queue(self, const char* data, Py_ssize_t size) noexcept nogil
-    cdef bint end_reply(self) noexcept nogil
+    cdef bint end_reply(self, Py_ssize_t size) noexcept nogil
     cdef bint takes_reply(self) noexcept nogil
     cdef void note_failure(self, Frame* frame) noexcept nogil
     cdef void retire(self, Frame* frame) noexcept nogil

@@ -39,6 +39,7 @@ from bucketwheel.fastcore.sockets cimport (
     SHUT_WR, peer_has_closed, reset_on_close, send, send_datagram, shutdown, silence, unread,
     would_block
 )
+from bucketwheel.fastcore.tap cimport SENT, record
 
 from bucketwheel.fastcore.framers.framing import Raw
 from bucketwheel.fastcore.framers.lines import Lines
@@ -126,7 +127,7 @@ cdef class Outbound:
             if size and self.takes_reply():
                 target = buffer_extend(&self.plaintext if self.is_encrypted else &self.unsent, size)
                 copy_in(copy_in(copy_in(target, prefix), <bytes>reply), suffix)
-                self.end_reply()
+                self.end_reply(size)
             self.retire(frame)
             self.release_replies()
         else:
@@ -221,6 +222,10 @@ cdef class Outbound:
     def expect_answers(self, change):
         """While any are expected, the reader first offers each frame to the pending command."""
         fetch_add(&self.pending_commands, change)
+
+    def record_as(self, int64_t stream):
+        """Give it a number in a tap's records. The negated number pauses it, and 0 ends that."""
+        store(&self.tap_stream, stream)
 
     def stop_sending(self):
         self.shut_output()
@@ -543,10 +548,15 @@ cdef class Outbound:
 
     cdef bint queue(self, const char* data, Py_ssize_t size) noexcept nogil:
         buffer_append(&self.plaintext if self.is_encrypted else &self.unsent, data, size)
-        return self.end_reply()
+        return self.end_reply(size)
 
-    cdef bint end_reply(self) noexcept nogil:
+    cdef bint end_reply(self, Py_ssize_t size) noexcept nogil:
         """A whole reply has joined the output. False if it is a datagram that could not leave."""
+        cdef Buffer* output
+        if peek(&self.hub.is_tapped) and size:
+            output = &self.plaintext if self.is_encrypted else &self.unsent
+            record(self.hub, peek(&self.tap_stream), SENT, output.data + output.size - size, size,
+                   NULL, 0)
         if self.return_path == NULL or not self.unsent.size:
             return True
         cdef bint is_sent = send_datagram(self.return_path.fd, &self.return_path.route,

@@ -1,5 +1,7 @@
 """The part of a sink that runs for every record: put(), in a turn."""
 
+from bucketwheel.fastcore cimport tap
+from bucketwheel.fastcore.native cimport peek
 from bucketwheel.fastcore.turn cimport Turn, running_turn
 from bucketwheel.fastcore.writes cimport Receipt, Write, WriteQueue, new_write
 
@@ -17,6 +19,8 @@ cdef class RecordCollector:
         queue = None if turn is None else turn.runner.queues.get(self)
         if queue is None:
             return self._put_and_wait(record)
+        if peek(&turn.runner.hub.is_tapped):
+            show_to_tap(turn, record)
         cdef Write write = write_of_call(turn, queue)
         if write is None:
             write = new_write(queue, record)
@@ -38,6 +42,16 @@ cdef class RecordCollector:
         if write.receipt is None:
             write.receipt = Receipt.__new__(Receipt)
         return write.receipt
+
+
+cdef int show_to_tap(Turn turn, object record) except -1:
+    if turn.outbound is None or peek(&turn.outbound.tap_stream) <= 0:
+        return 0
+    cdef bytes text = turn.runner.hub.tap_describe(record)
+    if text is not None:
+        tap.record(turn.runner.hub, peek(&turn.outbound.tap_stream), tap.DECODED, text, len(text),
+                   NULL, 0)
+    return 0
 
 
 cdef inline Write write_of_call(Turn turn, WriteQueue queue):

@@ -5,6 +5,7 @@ from typing import Literal
 
 from bucketwheel.server import forks
 from bucketwheel.server.admin.backend import AdminBackend
+from bucketwheel.server.admin.tap_source import TapSource
 from bucketwheel.server.cluster.admin_backend import ClusterBackend, send_anywhere
 from bucketwheel.server.cluster.admin_handlers import AdminHandlers
 from bucketwheel.server.cluster.jobs.scheduler_client import ClusterSchedulerClient
@@ -13,6 +14,7 @@ from bucketwheel.server.cluster.ownership.manager import ClusterOwnership
 from bucketwheel.server.cluster.records import Role, role_in_etcd
 from bucketwheel.server.cluster.rpc.peers import Peers
 from bucketwheel.server.cluster.rpc.server import introduction, open_node_listener
+from bucketwheel.server.cluster.tap_source import ClusterTapSource
 from bucketwheel.server.jobs.pool import Pool
 from bucketwheel.server.jobs.scheduler_client import SchedulerClient
 from bucketwheel.server.jobs.templates import TemplateCatalogue
@@ -65,6 +67,10 @@ class ClusterWiring(Wiring):
     def _register_handlers(self) -> None:
         """Before the node joins, so that it can answer as soon as the others see it."""
         self._handlers = AdminHandlers(self._runtime, self.peers)
+        self._taps = ClusterTapSource(self._runtime, self.peers)
+
+    def _tap_source(self) -> TapSource:
+        return self._taps
 
     def _admin_backend(self) -> AdminBackend:
         return ClusterBackend(self._runtime, self.peers, self._handlers)

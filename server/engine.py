@@ -128,6 +128,7 @@ class Engine:
         self._connections = Connections(
             self._handlers, self._hub, self._reader, self.registry, hooks, filters, on_crash
         )
+        self.taps = self._connections.taps
         self._acceptor = Acceptor(
             [each for each in listeners if each.transport != "udp"],
             self._connections,

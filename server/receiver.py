@@ -136,8 +136,10 @@ class Receiver:
             cause = (
                 f"this looks like {seen.title}, which needs TCP" if seen else "no known protocol"
             )
+            self._show_to_taps(listener, peer, datagram, cause)
             raise _Dropped(f"from {format_address(*peer)}: {cause}")
         if not self._has_room():
+            self._show_to_taps(listener, peer, datagram, AT_LIMIT)
             raise _Dropped(AT_LIMIT)
         connection, sender = self._connections.create_sender(
             listener, app, port, route, key, peer, local_host
@@ -147,6 +149,12 @@ class Receiver:
         listener.senders[key] = sender
         self._connections.start(connection)
         return sender.deliver(datagram)
+
+    def _show_to_taps(
+        self, listener: BoundListener, peer: tuple[str, int], datagram: bytes, cause: str
+    ) -> None:
+        if (taps := self._connections.taps).is_on:
+            taps.note_stray(listener, peer, datagram, cause)
 
 
 def _strip_header(proxy: tuple[str, int], datagram: bytes) -> tuple[tuple[str, int], bytes]:

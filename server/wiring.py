@@ -20,6 +20,7 @@ from bucketwheel.server.runtime import Runtime
 
 if TYPE_CHECKING:
     from bucketwheel.server.admin.backend import AdminBackend
+    from bucketwheel.server.admin.tap_source import TapSource
     from bucketwheel.server.cluster.node import Node
 
 
@@ -69,9 +70,11 @@ class Wiring:
         from bucketwheel.server.admin.failed import FailedRoutes
         from bucketwheel.server.admin.http import serving
         from bucketwheel.server.admin.routes import JobRoutes, Routes
+        from bucketwheel.server.admin.tap import TapRoutes
 
         backend = self._admin_backend()
         table = Routes(backend).table() + JobRoutes(jobs, self._runtime.loop_calls).table()
+        table += TapRoutes(self._tap_source()).table()
         table += FailedRoutes(self._runtime, backend).table()
         return serving(admin_listeners, table, backend.is_relieved)
 
@@ -91,6 +94,11 @@ class Wiring:
 
     def note_abandoned_work(self) -> None:
         """Handlers may still be running, although the server is about to close."""
+
+    def _tap_source(self) -> "TapSource":
+        from bucketwheel.server.admin.tap_source import TapSource
+
+        return TapSource(self._runtime)
 
     def _admin_backend(self) -> "AdminBackend":
         from bucketwheel.server.admin.backend import AdminBackend

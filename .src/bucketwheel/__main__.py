@@ -17,6 +17,8 @@ COMMANDS = [
     ("server.cli.devices:devices", "List a running server's devices.", "meter-1"),
     ("server.cli.devices:disconnect", "Close a device's connections.", "meter-1"),
     ("server.cli.devices:send", "Send a device a command.", "meter-1 STATUS --wait --timeout 1m"),
+    ("server.cli.tap:tap", "Watch the bytes that devices send and are sent.", "'meter-*' -o meters.tap"),
+    ("server.cli.replay:replay", "Play a capture to a server, and compare the replies.", "meters.tap --port 7450"),
     ("server.cli.status:set", "Change a running server's paradigm, strategy or threads.", "--paradigm thread-per-object --threads 200"),
     ("server.cli.readings:token", "Print a device's token for the collector.", "meter-1 --device-secret-file secret.txt"),
     ("clients.cli:simulate", "Load a server with a fleet of simulated devices.", "--devices 1000 --seconds 1m"),

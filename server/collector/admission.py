@@ -29,6 +29,10 @@ OTHER_ID = b"ERR this connection has logged in already: connect again to send an
 HELLO = re.compile(rb"[^!-~]*HELLO\s+(\S++)\s*+\S*+\s*+", re.IGNORECASE)
 # A device that restarts behind a gateway can send its login right after half a reading.
 HELLO_WITH_TOKEN = re.compile(rb"HELLO\s+\S{1,%d}\s+[0-9a-f]{64}" % MAX_ID_BYTES, re.IGNORECASE)
+# What comes before the token, unless the id itself looks like one.
+BEFORE_TOKEN = re.compile(
+    rb"[^!-~]*+HELLO\s++(?!\S{0,128}[0-9a-f]{32})\S{1,128}+\s+", re.IGNORECASE
+)
 
 
 class HelloCheck:

@@ -32,7 +32,13 @@ from bucketwheel.server import (
     Reading,
     Settings,
 )
-from bucketwheel.server.collector.admission import OTHER_ID, HelloCheck, is_hello, is_hello_of
+from bucketwheel.server.collector.admission import (
+    BEFORE_TOKEN,
+    OTHER_ID,
+    HelloCheck,
+    is_hello,
+    is_hello_of,
+)
 from bucketwheel.server.readings.service import FolderReadings
 from bucketwheel.server.storage import reserve_numbers, write_lock
 
@@ -88,6 +94,7 @@ def collector(data_dir: str | os.PathLike[str]) -> App:
         return commander.send(device, text)
 
     app.login(secret=is_hello)(admission.hello)
+    app.public_start = BEFORE_TOKEN
     app.error(refuse)
     return app
 

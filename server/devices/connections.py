@@ -24,6 +24,7 @@ from bucketwheel.server.devices.handlers import Handlers
 from bucketwheel.server.devices.hooks import HookRunner
 from bucketwheel.server.devices.listener import BoundListener
 from bucketwheel.server.devices.registry import Registry
+from bucketwheel.server.devices.tap import Taps
 from bucketwheel.server.logs import log
 from bucketwheel.server.net import signatures
 from bucketwheel.server.net.listeners import unmapped
@@ -61,6 +62,7 @@ class Connections:
         on_crash: Callable[[], None],
     ) -> None:
         self.closes = Counts()
+        self.taps = Taps(hub, list(handlers), registry.connections)
         # How many connections a drain has cut short, of those that never resend.
         self.lost_input = 0
         self._on_crash = on_crash
@@ -107,6 +109,8 @@ class Connections:
         listener.accepted += 1
         listener.connections += 1
         self._registry.add(connection, is_own_device=not connection._app.has_lasting_ids)
+        if self.taps.is_on:
+            self.taps.note_opened(connection)
         if not inbound.has_filter:  # Otherwise the filter does this, once it knows the peer.
             self._on_ready(connection, connection._app)
         self._reader.add(inbound)
@@ -132,6 +136,7 @@ class Connections:
             identifies_once=identifier is app.hooks.identify_connection,
             # A known protocol's port names a stranger at once. Any other waits for trouble.
             reports_first_bytes=app.name in signatures.NAMES,
+            has_secrets=bool(app.login_is_secret),
         )
 
     def _on_ready(self, connection: Connection, app: Handlers) -> None:
@@ -185,6 +190,8 @@ class Connections:
         if inbound.had_fault or reason in MISUNDERSTANDINGS:
             self._hint(connection)
         self.closes.add(reason.value)
+        if self.taps.is_on:
+            self.taps.note_closed(connection, reason)
         self.lost_input += inbound.lost_input
         # The reason goes into the template, so that each has its own share of the log.
         if inbound.thrown_away:

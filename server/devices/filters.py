@@ -54,6 +54,10 @@ class StreamFilter:
         """How many bytes have come in that cannot be passed on until more follow."""
         return len(self._undecided) + (len(self._tls.unfinished) if self._tls else 0)
 
+    @property
+    def undecided(self) -> bytes:
+        return self._undecided
+
     def incoming(self, data: bytes) -> bytes:
         """Return the device's own bytes. Those before a fault still count."""
         texts = [self._undecided]

@@ -1,5 +1,6 @@
 """What the core needs to know of an app: its framing, its hooks and what they return."""
 
+import re
 from collections.abc import Callable, Hashable
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
@@ -96,6 +97,7 @@ class Handlers:
     stages: tuple[Stage, ...] = ()
     login_framing: Framer | None = None
     login_is_secret: Secret = False
+    public_start: re.Pattern[bytes] | None = None  # The part of a secret login that a tap shows.
 
     @property
     def has_lasting_ids(self) -> bool:

@@ -43,6 +43,7 @@ FRAMING = WialonFramer()
 COMPRESSED = b"\xff"
 MAX_ID_BYTES = 100
 MAX_BATCH = 5000  # A longer one is stored whole, so that one packet cannot make a million readings.
+BEFORE_PASSWORD = re.compile(rb"#L#(?:2\.0;)?+[\w-]*;")
 HEAD = re.compile(rb"(?:(2\.0;)?([^#;\0-\x1f\x7f-\xff]{1,%d}))?#(\w{1,2})#" % MAX_ID_BYTES)
 ID = re.compile(rb"[^#;\0-\x1f\x7f-\xff]{1,%d}" % MAX_ID_BYTES)
 BAD_CRC = {b"L": b"10", b"SD": b"13", b"D": b"16", b"B": b"", b"M": b"01"}  # The replies' codes.
@@ -212,6 +213,7 @@ def app(
         raise StartupError("wialon's password must be text, and not empty.")
     app = ProtocolApp(NAME, FRAMING, admit, on_reading)
     app.authenticates = password is not None  # So that no open port can take its ids.
+    app.public_start = BEFORE_PASSWORD
 
     @app.login(secret=_may_hold_password)
     def login(connection: Connection, frame: bytes) -> Accept | Reject:
