@@ -35,6 +35,7 @@ class CapturedEvent(msgspec.Struct):
     hex: str = ""
     masked: Annotated[int, msgspec.Meta(ge=0)] = 0
     is_frame: bool = False
+    is_padding: bool = False
 
     @property
     def key(self) -> ConnectionKey:

@@ -84,12 +84,7 @@ def replay(
     player, differences = Player(host, port, timeout, context), 0
     try:
         skipped = _survey(file, logins)
-        steps = (
-            (line, event, logins.fill(event) or b"")
-            for line, event in read_capture(file)
-            if event.key not in skipped and (event.is_frame or not event.masked)
-        )
-        for difference in player.play(steps):
+        for difference in player.play(_steps(file, logins, skipped)):
             differences += 1
             print("\n".join(_lines(difference)), flush=True)
     except CaptureError as error:
@@ -158,6 +153,22 @@ def _survey(file: Path, logins: MaskedLogins) -> set[ConnectionKey]:
     for warning, line in warnings.items():
         print(f"bucketwheel: line {line}: {warning}, and replies may differ.", file=sys.stderr)
     return skipped
+
+
+def _steps(
+    file: Path, logins: MaskedLogins, skipped: set[ConnectionKey]
+) -> Iterator[tuple[int, CapturedEvent, bytes]]:
+    replaced = set()  # Connections whose last input was a masked login.
+    for line, event in read_capture(file):
+        # A login's stand-in is whole, so the LF of the masked one's CRLF must not follow it.
+        if event.key in skipped or (event.is_padding and event.key in replaced):
+            continue
+        if event.is_frame:
+            replaced.add(event.key)
+        elif event.kind in ("in", "close"):
+            replaced.discard(event.key)
+        if event.is_frame or not event.masked:
+            yield line, event, logins.fill(event) or b""
 
 
 def _lines(difference: Difference) -> Iterator[str]:

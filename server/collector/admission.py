@@ -31,7 +31,7 @@ HELLO = re.compile(rb"[^!-~]*HELLO\s+(\S++)\s*+\S*+\s*+", re.IGNORECASE)
 HELLO_WITH_TOKEN = re.compile(rb"HELLO\s+\S{1,%d}\s+[0-9a-f]{64}" % MAX_ID_BYTES, re.IGNORECASE)
 # What comes before the token, unless the id itself looks like one.
 BEFORE_TOKEN = re.compile(
-    rb"[^!-~]*+HELLO\s++(?!\S{0,128}[0-9a-f]{32})\S{1,128}+\s+", re.IGNORECASE
+    rb"[^!-~]*+HELLO\s++(?!\S{0,128}[0-9a-f]{32})\S{1,128}+(?:\s+|\Z)", re.IGNORECASE
 )
 
 

@@ -339,6 +339,8 @@ class Taps:
                 before, stream.waiting = stream.waiting, int(detail)
                 is_news = stream.waiting != before
                 return {"kind": "waiting", "count": stream.waiting} if is_news else None
+            case Recorded.RECEIVED if stream.connection._app.login_is_secret:
+                return _bytes("in", data, len(data)) | {"is_padding": True}
             case Recorded.UNDECIDED:
                 shown = 0 if is_stray_secret(self._apps, data) else len(data)
             case _:

@@ -99,7 +99,8 @@ def test_replay_sends_datagrams(serve, tmp_path):
 def test_a_login_file_takes_the_place_of_a_masked_login(serve, tmp_path):
     server = serve(login_app())
     masked = "in", b"****", {"masked": 4, "is_frame": True}
-    path = capture(tmp_path, masked, ("out", b"OK\n", {"device": "m"}))
+    padding = "in", b"\n", {"is_padding": True}
+    path = capture(tmp_path, masked, padding, ("out", b"OK\n", {"device": "m"}))
     (login := tmp_path / "login").write_bytes(b"my-{device}\n")
     assert status_of(path, port=server.server.port, login_file=login) == 0
     assert server.server.device("my-m")

@@ -135,16 +135,17 @@ def test_an_auto_port_shows_readings_and_garbage(serve, tmp_path, transport):
 
 @slow
 def test_a_device_is_found_on_a_connection_that_has_long_carried_others(serve, tmp_path):
-    peer = serve(named_app()).connect()
-    watch = Watch(tmp_path, "a")
-    for _ in range(2 * tapping.NAMES_BEFORE_PAUSE):
+    server = serve(named_app())
+    peer, watch = server.connect(), Watch(tmp_path, "a")
+    for _ in range(tapping.NAMES_BEFORE_PAUSE):
         peer.ask(b"b other")
-    marker = Watch(tmp_path, "c")  # Once this shows, the pump has been through the frames above.
-    peer.ask(b"a first")
-    peer.ask(b"c last")
-    marker.until("out")
+    (stream,) = server.server._engine.taps._streams.values()
+    eventually(lambda: stream.other_names == tapping.NAMES_BEFORE_PAUSE)
+    assert watch.tap.poll() == []  # The loop has now paused the recording.
+    for frame in b"b other", b"a first", b"c last":
+        peer.ask(frame)
     watch.until("out", 2)
-    assert watch.data("in").startswith(b"a first") and watch.data("out") == b"a first\nc last\n"
+    assert (watch.data("in"), watch.data("out")) == (b"a firstc last\n", b"a first\nc last\n")
 
 
 def test_a_secret_is_masked_wherever_its_reads_are_split(serve, tmp_path):
