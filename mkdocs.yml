@@ -91,6 +91,7 @@ nav:
       - health.md
       - operating.md
       - known-devices.md
+      - tap.md
       - admin-api.md
       - limits.md
       - logs.md

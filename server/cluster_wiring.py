@@ -5,6 +5,7 @@ from typing import Literal
 
 from bucketwheel.server import forks
 from bucketwheel.server.admin.backend import AdminBackend
+from bucketwheel.server.admin.tap_source import TapSource
 from bucketwheel.server.cluster.admin_backend import ClusterBackend, send_anywhere
 from bucketwheel.server.cluster.admin_handlers import AdminHandlers
 from bucketwheel.server.cluster.announcements import AnnouncementNotes
@@ -15,6 +16,7 @@ from bucketwheel.server.cluster.ownership.manager import ClusterOwnership
 from bucketwheel.server.cluster.records import Role, role_in_etcd
 from bucketwheel.server.cluster.rpc.peers import Peers
 from bucketwheel.server.cluster.rpc.server import introduction, open_node_listener
+from bucketwheel.server.cluster.tap_source import ClusterTapSource
 from bucketwheel.server.devices.announcer import OtherNodes
 from bucketwheel.server.devices.event_log import EventSource
 from bucketwheel.server.jobs.pool import Pool
@@ -78,6 +80,10 @@ class ClusterWiring(Wiring):
     def _register_handlers(self) -> None:
         """Before the node joins, so that it can answer as soon as the others see it."""
         self._handlers = AdminHandlers(self._runtime, self.peers)
+        self._taps = ClusterTapSource(self._runtime, self.peers)
+
+    def _tap_source(self) -> TapSource:
+        return self._taps
 
     def _event_source(self) -> EventSource:
         return ClusterEventSource(self._runtime, self.peers)

@@ -23,6 +23,7 @@ from bucketwheel.server.runtime import Runtime
 
 if TYPE_CHECKING:
     from bucketwheel.server.admin.backend import AdminBackend
+    from bucketwheel.server.admin.tap_source import TapSource
     from bucketwheel.server.cluster.node import Node
 
 
@@ -80,11 +81,13 @@ class Wiring:
         from bucketwheel.server.admin.http import serving
         from bucketwheel.server.admin.known import KnownRoutes
         from bucketwheel.server.admin.routes import JobRoutes, Routes
+        from bucketwheel.server.admin.tap import TapRoutes
 
         backend = self._admin_backend()
         table = Routes(backend).table() + JobRoutes(jobs, self._runtime.loop_calls).table()
         table += EventRoutes(self._runtime, self._event_source()).table()
         table += KnownRoutes(backend).table()
+        table += TapRoutes(self._tap_source()).table()
         table += FailedRoutes(self._runtime, backend).table()
         return serving(admin_listeners, table, backend.is_relieved)
 
@@ -117,6 +120,11 @@ class Wiring:
 
     def _event_source(self) -> EventSource:
         return EventSource(self._runtime.events)
+
+    def _tap_source(self) -> "TapSource":
+        from bucketwheel.server.admin.tap_source import TapSource
+
+        return TapSource(self._runtime)
 
     def _admin_backend(self) -> "AdminBackend":
         from bucketwheel.server.admin.backend import AdminBackend
