@@ -18,7 +18,7 @@ from bucketwheel.server.devices.handlers import Accept, Handlers, Reject, Secret
 from bucketwheel.server.errors import StartupError
 from bucketwheel.server.jobs.placement import Dispatch
 from bucketwheel.server.jobs.polling import SHORTEST_PERIOD_SECONDS, Poll
-from bucketwheel.server.jobs.templates import Combine, Split, Template
+from bucketwheel.server.jobs.templates import Combine, JobDone, Split, Template
 from bucketwheel.server.locks import Lock, Locks
 from bucketwheel.server.readings.reading import Reading
 from bucketwheel.server.settings import Settings
@@ -78,6 +78,7 @@ class App(Handlers):
         super().__init__(framing=framing, ordered=ordered, replies=replies, resends=resends)
         self.name = sys._getframe(1).f_globals.get("__name__", self.name)  # Its module's.
         self.job_dispatch: Dispatch | None = None
+        self.on_job_done: JobDone | None = None
         self.jobs: dict[str, Template] = {}
         self.polls: list[Poll] = []
         self.locks = Locks()
@@ -250,6 +251,12 @@ class App(Handlers):
         """(job name, key, places) -> one of places, or None for the usual. It must not block."""
         _check_hook("dispatch", self.job_dispatch, function, "name", "key", "places")
         self.job_dispatch = function
+        return function
+
+    def job_done(self, function: F, /) -> F:
+        """(job), as a dict. Called at least once for each job that ends, through a crash too."""
+        _check_hook("job_done", self.on_job_done, function, "job")
+        self.on_job_done = function
         return function
 
     def every(self, seconds: float) -> Callable[[PollHook], PollHook]:

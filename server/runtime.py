@@ -4,7 +4,7 @@ Any thread may read it. The coroutines run on the server's loop.
 """
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from bucketwheel.paradigms import names
@@ -28,6 +28,7 @@ class Runtime:
         self.engine: Engine | None = None  # Until the app's lifespan has begun.
         self.forwarding: Forwarding | None = None
         self.loop_calls = LoopCalls()
+        self.job_totals: Callable[[], dict[str, dict[str, int]]] | None = None  # It blocks.
         self.changing = asyncio.Lock()  # Held during a change, and from the start of the drain.
         self.stop_requested = asyncio.Event()
         self.has_crashed = False

@@ -274,9 +274,12 @@ class Server:
             folder = self.settings.data_dir
             self._admin_listeners = self.wiring.open_folder(resources)
             self.admin_url = self._admin_listeners[-1].url if self._admin_listeners else None
-            catalogue = TemplateCatalogue([AppJobs(x, x.jobs, x.job_dispatch) for x in self._apps])
+            catalogue = TemplateCatalogue(
+                [AppJobs(x, x.jobs, x.job_dispatch, x.on_job_done) for x in self._apps]
+            )
             self._scheduler = self.wiring.scheduler_client(catalogue, self._pool)
             self.jobs = Jobs(catalogue, self._scheduler)
+            self._runtime.job_totals = self.jobs._totals if catalogue.templates else None
             resources.enter_context(self._scheduler.opened(folder))
             filters = Filters(self.settings)
             listeners = self._listen(resources)

@@ -10,6 +10,7 @@ from typing import Any
 from bucketwheel.clients.admin import Json
 from bucketwheel.fastcore.hub import BUCKET_BOUNDS
 from bucketwheel.server.admin import devices, metrics
+from bucketwheel.server.admin.job_metrics import job_metrics
 from bucketwheel.server.admin.status import HEALTHY, NodeInfo, state_of, status_of
 from bucketwheel.server.devices.device import Device
 from bucketwheel.server.devices.registry import Registry
@@ -46,7 +47,8 @@ class AdminBackend:
         return status_of(self._runtime, self._node_info)
 
     async def metrics(self) -> bytes:
-        return metrics.render(await self.status(), self._runtime.running_engine.histograms())
+        own = metrics.render(await self.status(), self._runtime.running_engine.histograms())
+        return own + await job_metrics(self._runtime)
 
     async def histograms(self) -> Json:
         histograms = self._runtime.running_engine.histograms()

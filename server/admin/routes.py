@@ -158,6 +158,8 @@ class Submission(msgspec.Struct, forbid_unknown_fields=True):
     retries: int | str | None = None
     abort_after: int | str | None = None
     expires: float | str | None = None
+    now: bool = False
+    idempotency_key: str | None = None
     dry_run: bool = False
 
 
@@ -186,6 +188,8 @@ class JobRoutes:
                 submission = msgspec.convert(json.loads(body), Submission)
             except (ValueError, RecursionError, msgspec.ValidationError) as error:
                 raise BadJob(f'Send JSON, as in {{"name": ..., "devices": "*"}}: {error}') from None
+            if submission.idempotency_key is None:
+                submission.idempotency_key = request.headers.get("Idempotency-Key")
             return self._jobs.submit(**msgspec.structs.asdict(submission))
 
         return await self._answer(submit)

@@ -69,6 +69,8 @@ def submit(
     retries: Annotated[str | None, Parameter(metavar="N")] = None,
     abort_after: Annotated[str | None, Parameter(metavar="N|N%")] = None,
     expires: Annotated[str | None, Parameter(metavar="TIME")] = None,
+    now: Switch = False,
+    idempotency_key: Annotated[str | None, Parameter(metavar="KEY")] = None,
     dry_run: Switch = False,
     output: Output = PLAIN,
     target: Target = NEARBY,
@@ -98,6 +100,10 @@ def submit(
         Cancel the rest once this many have failed, or this share of all, as in `5%`.
     expires
         How long to wait for an offline device or a server that is down; by default `10m`.
+    now
+        Skip each device's queue: go ahead of the jobs that wait, and beside one that runs.
+    idempotency_key
+        If a job was submitted with this key before, show that one and start no other.
     dry_run
         Check everything and show what would run, but start nothing.
     """
@@ -116,6 +122,8 @@ def submit(
             retries=retries,
             abort_after=abort_after,
             expires=expires,
+            now=now,
+            idempotency_key=idempotency_key,
             dry_run=dry_run,
         )
         print_unknown_ids(submitted)
@@ -123,6 +131,9 @@ def submit(
             print(jsonlib.dumps(submitted) if output.json else preview(submitted))
         else:
             del submitted["unknown_ids"], submitted["first_unknown_ids"]
+            if submitted["awaited"] and submitted["expires_at"]:
+                when = local_time(submitted["expires_at"])
+                print(f"Devices that are still offline at {when} will expire.", file=sys.stderr)
             _report(server, submitted, output)
 
 
@@ -239,7 +250,10 @@ UNSUCCESSFUL = ("failed", "interrupted", "expired")
 
 
 def headline(job: Json) -> str:
-    return printable(f"Job {job['id']} ({job['name']}) {job['state']}: {_counts(job)}.")
+    text = printable(f"Job {job['id']} ({job['name']}) {job['state']}: {_counts(job)}.")
+    if count := job["awaited"]:
+        text += f" {count:,} {'device is' if count == 1 else 'devices are'} still awaited."
+    return text
 
 
 def preview(dry_run: Json) -> str:
@@ -303,6 +317,7 @@ def print_job(job: Json, partitions: Iterable[Json]) -> None:
     lines = {
         "Submitted": local_time(job["submitted_at"]),
         "Ended": job["ended_at"] and local_time(job["ended_at"]),
+        "Expires": job["awaited"] and job["expires_at"] and local_time(job["expires_at"]),
         "Parameters": " ".join(f"{name}={value}" for name, value in job["parameters"].items()),
         "Result": _value(job["result"]),
         "Error": job["error"],
@@ -334,6 +349,8 @@ def _print_rows(partitions: Iterable[Json]) -> int:
     for each in partitions:
         key = _padded(printable(str(each["key"])), KEY_WIDTH)
         detail = printable(each["error"]) if each["error"] else _value(each["result"])
+        if "behind" in each:
+            detail = f"behind job {each['behind']}"
         print(f"{key}  {each['state']:<11}  {detail}".rstrip())
         count += 1
     return count

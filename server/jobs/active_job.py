@@ -3,16 +3,19 @@
 Only the scheduler's thread calls. A partition is read from the store into a queue, and offered to a
 site (a server's job runner). It begins when a thread there has claimed it. Until then it counts as
 waiting, so a stop, a cancel or a lost device can withdraw it.
+
+A partition that is behind another job's at its device is left in the store, until its turn comes.
 """
 
 import time
 from array import array
 from collections import Counter, deque
-from collections.abc import Container, Iterable, Iterator, Set
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
 
 from bucketwheel.server.errors import summary
+from bucketwheel.server.jobs.device_queues import DeviceQueues
 from bucketwheel.server.jobs.messages import COMBINE, Obstacle, Traits
 from bucketwheel.server.jobs.model import (
     OPEN,
@@ -54,7 +57,7 @@ class Attempt:
 
 
 class ActiveJob:
-    def __init__(self, job: Job, store: Store, placement: Placement) -> None:
+    def __init__(self, job: Job, store: Store, placement: Placement, queues: DeviceQueues) -> None:
         self.job = job
         self.attempts: dict[int, Attempt] = {}  # By number. Begun or not.
         self.traits: Traits | None = None  # Known once a site can run it.
@@ -63,6 +66,7 @@ class ActiveJob:
         self.was_down_too_long = False
         self._store = store
         self._placement = placement
+        self._queues = queues
         self._sites: dict[int, Site] = {}  # Those that are open, and have not refused it.
         self._places = Places([])
         self._backlog = Backlog(job.total)
@@ -70,6 +74,7 @@ class ActiveJob:
         for partition in store.running(job.id) if job.counts[State.RUNNING] else ():
             site = job.running_on.get(partition.number, -1)
             self.attempts[partition.number] = Attempt(self, partition, site)
+            self._hold(partition)
         self.replan()
 
     @property
@@ -85,6 +90,17 @@ class ActiveJob:
     def is_idle(self) -> bool:
         """Whether nothing can become due by the mere passing of time."""
         return self.job.state is JobState.STOPPED and not self._has_all_results()
+
+    @property
+    def is_dormant(self) -> bool:
+        """Whether only a device, its turn at one, --expires or a request can give it work."""
+        if self.attempts or self.traits is None or self._has_all_results():
+            return False
+        if self.job.state is not JobState.RUNNING:
+            return self.job.state is JobState.STOPPED
+        if not self._backlog.is_drained or (self._backlog.parked and self._is_late()):
+            return False
+        return self._most(1) > 0  # Or it would forget what --rate still owes.
 
     def replan(self) -> None:
         """The sites have changed, so what waits is given a place afresh."""
@@ -109,6 +125,16 @@ class ActiveJob:
     def scan_again(self) -> None:
         self._backlog.scanned = 0
 
+    def skip_scan(self) -> None:
+        """It was dormant, so it will be told of each partition that may start."""
+        self._backlog.scanned = self.job.total
+
+    def sweep(self, sweep: Mapping[State, State], **fields: object) -> None:
+        """End all its waiting partitions, and let those behind them go."""
+        if self.job.counts[State.WAITING]:
+            self._queues.look_behind(self.job)
+        self._store.change(self.job, sweep, **fields)
+
     def offer(self) -> tuple[list[Attempt], bool]:
         """What may start now, and whether to ask again at once. The store must be flushed."""
         if self.job.state is not JobState.RUNNING or not self._can_place():
@@ -126,12 +152,18 @@ class ActiveJob:
             return [], is_short
         try:
             partitions = self._store.load(self.job.id, taken)
+            ahead = self._queues.ahead_of(self.job, [each.key for each in partitions])
         except Unavailable:
             for number, place in taken.items():
                 self._backlog.enqueue(number, place)
             raise
-        attempts = [self._attempt(each, taken[each.number], room) for each in partitions]
-        return [each for each in attempts if each], is_short or not all(attempts)
+        attempts = []
+        for each in partitions:
+            if each.key in ahead:
+                self._wait_for_turn(each.number, each.key)
+            elif attempt := self._attempt(each, taken[each.number], room):
+                attempts.append(attempt)
+        return attempts, is_short or len(attempts) < len(partitions)
 
     def offer_to_combine(self) -> Attempt | None:
         if not self._has_all_results() or COMBINE in self.attempts or self.traits is None:
@@ -175,7 +207,9 @@ class ActiveJob:
         """Take back an attempt whose function was never called."""
         partition = attempt.partition
         number, key = partition.number, partition.key
-        del self.attempts[number]
+        has_left = attempt.has_news or self._has_moved(attempt)
+        is_offline = obstacle is Obstacle.OFFLINE and not has_left
+        self._remove(partition, is_offline=is_offline)
         if number == COMBINE:
             return
         if attempt.has_begun:
@@ -186,14 +220,14 @@ class ActiveJob:
             self._store.move(self.job, partition, State.WAITING)
         if obstacle is Obstacle.NOT_HELD:
             self._backlog.pause(number, key, time.monotonic() + HANDOVER_PAUSE_SECONDS)
-        elif obstacle is Obstacle.OFFLINE and not (attempt.has_news or self._has_moved(attempt)):
+        elif is_offline:
             self._backlog.park(number)
         else:
             self._route(number, key)
 
     def end(self, attempt: Attempt, outcome: Outcome) -> None:
         partition = attempt.partition
-        del self.attempts[partition.number]
+        self._remove(partition)
         if partition.number == COMBINE:
             self.combined = outcome
             return
@@ -213,7 +247,7 @@ class ActiveJob:
             if partition.number == COMBINE or (may_repeat and self.job.state in OPEN):
                 self.withdraw(attempt)
             else:
-                del self.attempts[partition.number]
+                self._remove(partition)
                 self._finish(partition, State.INTERRUPTED)
 
     def expire(self) -> bool:
@@ -224,20 +258,45 @@ class ActiveJob:
         if not self._is_late():
             return False
         numbers = list(islice(self._backlog.each_parked(), PAGE))
-        for number in numbers:
-            self._finish(Partition(number, error="the device was offline"), State.EXPIRED)
+        for partition in self._store.load(self.job.id, numbers) if numbers else ():
+            partition.error = "the device was offline"
+            self._finish(partition, State.EXPIRED)
         return bool(numbers)
 
-    def devices_arrived(self, ids: Set[str]) -> None:
-        if not self.job.is_per_device:
-            return
+    def note_arrival(self, key: Key) -> None:
         for attempt in self.attempts.values():
-            attempt.has_news |= attempt.partition.key in ids
-        if self._backlog.parked:
-            is_late = self._is_late()
-            for number, key in self._store.keys_among(self.job.id, ids):
-                if self._backlog.awaits_device(number, is_late):
-                    self._route(number, key)
+            attempt.has_news |= attempt.partition.key == key
+
+    def take_turn(self, number: int, key: Key) -> None:
+        """The partition is first in its device's queue, and the device may be online."""
+        if self._backlog.awaits_turn(number, self._is_late()):
+            self._route(number, key)
+
+    def miss_turn(self, number: int) -> None:
+        """Its device came only after --expires."""
+        self._backlog.park(number)
+
+    def _wait_for_turn(self, number: int, key: Key) -> None:
+        if self._is_late() and self._queues.is_offline(key):
+            self._backlog.park(number)
+            return
+        self._backlog.release(number)
+        if self._is_late():
+            self._queues.note_overdue(key)
+
+    def _hold(self, partition: Partition) -> None:
+        if self.job.is_per_device and partition.number != COMBINE:
+            self._queues.hold(partition.key, self.job)
+
+    def _remove(self, partition: Partition, *, is_offline: bool = False) -> None:
+        """Its attempt is over, so the device is free for the next."""
+        del self.attempts[partition.number]
+        if self.job.is_per_device and partition.number != COMBINE:
+            self._queues.release(partition.key, self.job)
+            if is_offline:
+                self._queues.note_offline(partition.key, is_claimed=True)
+            else:
+                self._queues.look_at([partition.key])
 
     def _end_unsent(self, partition: Partition) -> None:
         """The try does not count. If the device is still offline, the next offer will park it."""
@@ -284,8 +343,15 @@ class ActiveJob:
         backlog = self._backlog
         if backlog.scanned >= len(backlog.marks):
             return False
-        for number, key in self._store.keys_from(self.job.id, backlog.scanned):
-            if backlog.marks[number] == STORED:
+        page = self._store.keys_from(self.job.id, backlog.scanned)
+        page = [(number, key) for number, key in page if backlog.marks[number] == STORED]
+        keys = [key for _, key in page] if self.job.is_per_device else []
+        located = [key for key in keys if self._placement.locate(str(key)) is not None]
+        ahead = self._queues.ahead_of(self.job, located)
+        for number, key in page:
+            if key in ahead:
+                self._wait_for_turn(number, key)
+            else:
                 self._route(number, key)
         backlog.scanned += PAGE
         return True
@@ -297,6 +363,12 @@ class ActiveJob:
             if id is None or (site := self._sites.get(id)) is None:
                 is_draining = id in self._placement.sites and self._placement.sites[id].is_closing
                 self._backlog.park(number, is_detained=is_draining)
+                if id is None:
+                    self._queues.note_offline(key, is_claimed=False)
+                elif id in self.refusals and self.job.lives:
+                    # The id named a connection to an earlier server, and is now another device's.
+                    self._store.leave_queue(self.job.id, number)
+                    self._queues.look_at([key])
                 return
             place = site.place(None)
         try:
@@ -307,7 +379,7 @@ class ActiveJob:
         except BaseException as error:
             if self.job.state in OPEN:
                 failure = f"the dispatch hook failed: {summary(error)}"
-                self._finish(Partition(number, error=failure), State.FAILED)
+                self._finish(Partition(number, key, error=failure), State.FAILED)
             else:
                 self._backlog.release(number)  # It is cancelled already.
         else:
@@ -337,11 +409,14 @@ class ActiveJob:
     ) -> Attempt:
         site.load += 1
         attempt = self.attempts[partition.number] = Attempt(self, partition, site.id, thread, home)
+        self._hold(partition)
         return attempt
 
     def _finish(self, partition: Partition, state: State) -> None:
         self._store.move(self.job, partition, state)
         self._backlog.release(partition.number)
+        if self.job.is_per_device:
+            self._queues.look_at([partition.key])
 
     def _home(self, digest: int) -> Place | None:
         home = self._placement.homes.get(digest)
@@ -361,28 +436,29 @@ def _least_loaded(sites: list[Site]) -> Site:
 EXPIRE = {State.WAITING: State.EXPIRED}
 
 
-def settle(run: ActiveJob, store: Store) -> bool:
+def settle(run: ActiveJob, store: Store, *, is_reported: bool) -> bool:
     """Recover orphans, apply --abort-after, and end the job if it is done. True if it has ended."""
     job = run.job
+    ended = {"ended_at": time.time(), "is_unreported": is_reported}
     if obstacle := run.obstacle:
         log.error("job %d (%s) cannot go on: %s", job.id, job.name, obstacle)
         run.recover_orphans(may_repeat=False)
         state = JobState.FAILED if job.state in OPEN else job.state
-        store.change(job, EXPIRE, state=state, error=obstacle, ended_at=time.time())
+        run.sweep(EXPIRE, state=state, error=obstacle, **ended)
         return True
     if run.traits is not None:
         run.recover_orphans(may_repeat=run.traits.idempotent)
         if run.was_down_too_long and job.counts[State.WAITING]:
-            store.change(job, EXPIRE, error="The server was down past --expires.")
+            run.sweep(EXPIRE, error="The server was down past --expires.")
             run.replan()
         run.was_down_too_long = False
     has_failed_enough = job.abort_at is not None and job.counts[State.FAILED] >= job.abort_at
     if job.state in OPEN and job.counts[State.WAITING] and has_failed_enough:
         error = f"--abort-after: {job.counts[State.FAILED]:,} failed"
-        store.change(job, {State.WAITING: State.CANCELLED}, state=JobState.ABORTED, error=error)
+        run.sweep({State.WAITING: State.CANCELLED}, state=JobState.ABORTED, error=error)
     if (ending := _ending(run)) is None:
         return False
-    store.change(job, {}, ended_at=time.time(), **ending)
+    store.change(job, {}, **ended, **ending)
     log.info("job %d (%s): %s", job.id, job.name, job.state)
     return True
 
@@ -438,6 +514,12 @@ class Backlog:
         self._queues: dict[Place, NumberQueue] = {}  # The one served longest ago comes first.
         self._pausing: deque[tuple[float, int, Key]] = deque()
 
+    @property
+    def is_drained(self) -> bool:
+        """Whether all that waits is parked, or is behind another job."""
+        is_busy = self.scanned < len(self.marks) or self._queues or self._pausing
+        return not (is_busy or DETAINED in self.marks)
+
     def start_over(self, offered: Iterable[int]) -> None:
         """Put back all but those offered or pausing, to be scanned and given a place again."""
         self.marks = bytearray(len(self.marks))
@@ -465,7 +547,10 @@ class Backlog:
     def release(self, number: int) -> None:
         self._mark(number, STORED)
 
-    def awaits_device(self, number: int, is_late: bool) -> bool:
+    def awaits_turn(self, number: int, is_late: bool) -> bool:
+        """For one that is waiting. False if it is queued, expiring, or yet to be scanned."""
+        if self.marks[number] == STORED:
+            return number < self.scanned
         return self.marks[number] >= (DETAINED if is_late else PARKED)
 
     def each_parked(self) -> Iterator[int]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from bucketwheel.paradigms.os_threads import NamedThread
+from bucketwheel.server.devices.device import Device
 from bucketwheel.server.devices.registry import Registry
 from bucketwheel.server.errors import StartupError
 from bucketwheel.server.jobs import messages
@@ -36,7 +37,12 @@ class LocalSchedulerClient(SchedulerClient):
         with closing(self._store), closing(self):
             placement = Placement(self._locate, self._catalogue.dispatch)
             try:
-                self._scheduler = Scheduler(self._store, placement, up_since=self._opened_at)
+                self._scheduler = Scheduler(
+                    self._store,
+                    placement,
+                    self._opened_at,
+                    has_job_done=self._catalogue.has_job_done,
+                )
             except Unavailable as error:
                 raise StartupError(str(error)) from None
             self._request_handler = RequestHandler(self._scheduler)
@@ -46,7 +52,11 @@ class LocalSchedulerClient(SchedulerClient):
         super().start(registry)
         scheduler = self._scheduler
         context = RunnerContext(
-            self.lives(), lambda: not self._runtime.is_stopping, registry.find, self._rows
+            self.lives(),
+            lambda: not self._runtime.is_stopping,
+            registry.find,
+            self._rows,
+            on_job_end=self._job_done.wake,
         )
         self._runner = JobRunner(self._catalogue, self._pool, context)
         site = Site(self.site(), "", len(self._pool.places), self._runner.carry_out_order)
@@ -55,14 +65,25 @@ class LocalSchedulerClient(SchedulerClient):
         scheduler.catch_up()  # Recover from the last run before the first request can look.
         self._thread = NamedThread("job-scheduler", scheduler.serve)
         self._thread.start()
+        self._start_job_done()
 
     def device_arrived(self, id: str) -> None:
+        self._runner.device_arrived(id)
         self._scheduler.devices_arrived([id])
 
+    def device_forgotten(self, device: Device) -> None:
+        self._runner.device_forgotten(device.id)
+
     def drain(self) -> None:
+        self._job_done.close()
         self._runner.close()
 
+    @property
+    def has_unstored_outcomes(self) -> bool:
+        return self._job_done.is_busy
+
     def close(self) -> None:
+        self._job_done.close()
         if (thread := self._thread) is not None:
             self._thread = None
             self._scheduler.close()

@@ -28,7 +28,7 @@ T = TypeVar("T")
 
 class Obstacle(StrEnum):
     OFFLINE = auto()  # The device. The runner will say when it arrives.
-    NOT_HELD = auto()  # The device is here, but is not this node's: not yet, or no longer.
+    NOT_HELD = auto()  # The device is here, but is not this node's, or is still catching up.
     NOT_NOW = auto()  # The runner is in doubt of its lease, stopping, out of threads, or timed out.
     UNFIT = auto()
 
@@ -49,14 +49,20 @@ class Open(Message):
     is_per_device: bool
     lives: Lives
     total: int
+    submitted_at: float = 0
 
     @classmethod
     def of(cls, job: Job) -> "Open":
-        return cls(job.id, job.name, job.parameters, job.is_per_device, job.lives, job.total)
+        fields = job.name, job.parameters, job.is_per_device, job.lives, job.total
+        return cls(job.id, *fields, job.submitted_at)
 
 
 class Close(Message):
+    """The job has ended, or has nothing to do until it is opened again."""
+
     job: int
+    has_ended: bool = True
+    was_last: bool = False  # Every job has ended, so no device is awaited.
 
 
 class Offer(Message):
@@ -169,14 +175,38 @@ class Rows(_Request):
     state: State | None = None
 
 
-Request = Draft | Fill | Launch | Discard | Steer | Listing | Get | Origin | Rows
+class Recall(_Request):
+    """The job that was submitted with this idempotency key, or None."""
+
+    key: str
+    fingerprint: str
 
 
-def answer_without_jobs(request: Request) -> list[Any]:
+class Totals(_Request):
+    """How many jobs and partitions are unfinished, by state."""
+
+
+class Borrow(_Request):
+    """An ended job for this site to call job_done with, or None. It gives up any that it had."""
+
+    site: int
+
+
+class Reported(_Request):
+    job: int
+    ended_at: float  # A job that is restarted ends again.
+    has_returned: bool  # Or the hook raised.
+
+
+Submitting = Draft | Fill | Launch | Discard | Recall
+Request = Submitting | Steer | Listing | Get | Origin | Rows | Totals | Borrow | Reported
+
+
+def answer_without_jobs(request: Request) -> list[Any] | None:
     """For an app that has none, and so no store."""
     if isinstance(request, Steer | Get | Origin | Rows):
         raise no_such_job(request.job)
-    return []
+    return [] if isinstance(request, Listing) else None
 
 
 def batches(things: Iterable[T], size: Callable[[T], int], most: int) -> Iterator[list[T]]:

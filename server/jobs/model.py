@@ -46,6 +46,7 @@ class JobState(StrEnum):
 
 
 OPEN = (JobState.RUNNING, JobState.STOPPED)
+NOW_HEAD_START = 2**62
 
 Lives = dict[str, float]  # When each node started, by its name.
 
@@ -56,6 +57,7 @@ class JobOptions:
     rate: float | None  # Starts a second.
     retries: int
     expires: float  # Seconds.
+    now: bool = False  # Whether it skips its devices' queues.
 
 
 @dataclass
@@ -78,6 +80,17 @@ class Job:
     lives: Lives = field(default_factory=dict)  # At its submission.
     requests: list[str] = field(default_factory=list)  # Its submission, then the latest changes.
     running_on: dict[int, int] = field(default_factory=dict)  # By number: the lease of its node.
+    position: int = 0  # In its devices' queues. A job of format 1 has none, and goes by its id.
+    idempotency_key: str | None = None  # A digest, as is the next.
+    fingerprint: str | None = None  # Of all that was submitted with that key.
+    is_unreported: bool = False  # It has ended, and @app.job_done has yet to return for it.
+
+    @property
+    def queue_position(self) -> int | None:
+        """The lowest goes first. None if the job holds no place."""
+        if not self.is_per_device or self.state is not JobState.RUNNING:
+            return None
+        return (self.position or self.id) - (NOW_HEAD_START if self.options.now else 0)
 
     @property
     def total(self) -> int:
@@ -95,6 +108,8 @@ class Job:
             "parameters": dict(self.parameters),
             "submitted_at": self.submitted_at,
             "ended_at": self.ended_at,
+            "awaited": self.counts[State.WAITING] if self.is_per_device else 0,
+            "expires_at": self.expires_at if self.state is JobState.RUNNING else None,
         }
 
 

@@ -21,6 +21,7 @@ from bucketwheel.server.devices.connection import sent_commands
 from bucketwheel.server.devices.device import Device
 from bucketwheel.server.errors import NotSent, summary
 from bucketwheel.server.jobs import messages
+from bucketwheel.server.jobs.catch_up import CatchUp
 from bucketwheel.server.jobs.messages import COMBINE, Obstacle, Offer, Open, Order, Report, Traits
 from bucketwheel.server.jobs.model import JobError, Lives, Outcome, Partition
 from bucketwheel.server.jobs.placement import KeyAffinity
@@ -42,6 +43,7 @@ class RunnerContext:
     # In a cluster the scheduler cannot see who is online, and a new leader must be told which
     # thread each key is bound to.
     is_cluster: bool = False
+    on_job_end: Callable[[], None] = lambda: None
 
 
 class TaskStage(Enum):
@@ -57,6 +59,7 @@ class Opened:
     template: Template
     shared: Values
     total: int
+    submitted_at: float
 
 
 @dataclass(eq=False, slots=True)
@@ -74,6 +77,7 @@ class JobRunner:
         self._catalogue = catalogue
         self._pool = pool
         self._context = context
+        self._catch_up = CatchUp()
         # Guards the rest. The registry calls with its own lock held, so never find() under this.
         self._lock = threading.Lock()
         self._send: Callable[[Report], object] = _to_nobody
@@ -117,10 +121,14 @@ class JobRunner:
             self._send(messages.Closing())
 
     def device_arrived(self, id: str) -> None:
+        self._catch_up.note_arrival(id)
         if id in self._awaited:
             with self._lock:
                 self._awaited.discard(id)
                 self._send(messages.Arrived(id))
+
+    def device_forgotten(self, id: str) -> None:
+        self._catch_up.forget(id)
 
     def carry_out_order(self, order: Order) -> None:
         if isinstance(order, Offer):
@@ -138,10 +146,12 @@ class JobRunner:
                             self._advance(task, TaskStage.FORGOTTEN)
                 case Open():
                     self._send(messages.Fit(order.job, self._open(order)))
-                case messages.Close(job):
+                case messages.Close(job, has_ended, was_last):
                     self._jobs.pop(job, None)
-                    if not self._jobs:
+                    if was_last:
                         self._awaited.clear()
+                    if has_ended:
+                        self._context.on_job_end()
 
     def _queue(self, offer: Offer) -> None:
         task = Task(offer, offer.token)
@@ -170,7 +180,8 @@ class JobRunner:
             device = self._context.find(offer.key)  # It may have come before it was awaited.
             if not (device and device.online):
                 return Obstacle.OFFLINE
-        return device if device.is_held else Obstacle.NOT_HELD
+        is_ready = device.is_held and self._catch_up.is_done(device, job.submitted_at)
+        return device if is_ready else Obstacle.NOT_HELD
 
     def _end(self, task: Task, how: Outcome | Obstacle) -> None:
         with self._lock:
@@ -229,7 +240,7 @@ class JobRunner:
             template, shared = self._catalogue.fit(job, self._context.life)
         except JobError as error:
             return str(error)
-        self._jobs[job.job] = Opened(template, shared, job.total)
+        self._jobs[job.job] = Opened(template, shared, job.total, job.submitted_at)
         return Traits(template.idempotent, template.combine is not None)
 
     def _start_task(self, task: Task) -> None:

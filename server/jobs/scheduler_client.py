@@ -10,6 +10,7 @@ from typing import Any
 
 from bucketwheel.server.devices.registry import DeviceObserver, Registry
 from bucketwheel.server.jobs import messages
+from bucketwheel.server.jobs.job_done import JobDoneCaller
 from bucketwheel.server.jobs.model import Groups, Lives
 from bucketwheel.server.jobs.pool import Pool
 from bucketwheel.server.jobs.templates import TemplateCatalogue
@@ -23,6 +24,7 @@ class SchedulerClient(DeviceObserver):
         self._runtime = runtime
         self._catalogue = catalogue
         self._pool = pool
+        self._job_done = JobDoneCaller(catalogue.job_done, self.request, self.site)
 
     # For the server, in this order
 
@@ -68,6 +70,10 @@ class SchedulerClient(DeviceObserver):
 
     def is_known(self, id: str) -> bool:
         return self._registry.find(id) is not None
+
+    def _start_job_done(self) -> None:
+        if self._catalogue.has_job_done:
+            self._job_done.start()
 
     def _rows(self, id: int, first: int) -> list[list[Any]]:
         return list(self.request(messages.Rows(id, first)))

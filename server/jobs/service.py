@@ -17,15 +17,17 @@ import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from fnmatch import translate
 from fractions import Fraction
+from hashlib import sha256
 from itertools import islice
 from typing import Any
 
 from bucketwheel.paradigms.names import did_you_mean
 from bucketwheel.server.devices.device import checked_id
 from bucketwheel.server.jobs import messages
-from bucketwheel.server.jobs.messages import Action, Open, batches
+from bucketwheel.server.jobs.messages import Action, Open, Recall, batches
 from bucketwheel.server.jobs.model import (
     BadJob,
     DraftLost,
@@ -46,6 +48,7 @@ PARTITIONS_A_COMMIT = 1000
 BYTES_A_COMMIT = 2**20
 SUBMISSION_TRIES = 3
 KEYS_NAMED = 5  # In the answer to a submission.
+MAX_IDEMPOTENCY_KEY_LENGTH = 255
 LARGEST_ID = 2**63 - 1
 DEFAULT_EXPIRES_SECONDS = 600.0
 
@@ -72,14 +75,27 @@ class Jobs:
         retries: int | str | None = None,
         abort_after: int | str | None = None,
         expires: float | str | None = None,
+        now: bool = False,
+        idempotency_key: str | None = None,
         dry_run: bool = False,
     ) -> Json:
         """Parameters are text or JSON values. The keywords are the command's flags."""
         template = self._catalogue.named(name)
         given = _storable(parameters or {})
         template.arguments(given)
-        options = parse_options(concurrency, rate, retries, expires)
+        options = replace(parse_options(concurrency, rate, retries, expires), now=bool(now))
         failures_to_abort(abort_after, 1)  # Refused now, rather than after the split.
+        if now and not template.is_per_device:
+            raise BadJob(f"{name} makes its own partitions, so it has no queue for --now to skip.")
+        key = fingerprint = None
+        if idempotency_key is not None:
+            key = _digest(_checked_key(idempotency_key))
+            ids = None if ids is None else _listed(ids)
+            choice = devices, group, ids and sorted(map(str, ids))
+            fingerprint = _digest([name, given, choice, vars(options), str(abort_after)])
+            # Before the devices are chosen, since those known may have changed since the first try.
+            if not dry_run and (first_try := self._scheduler.request(Recall(key, fingerprint))):
+                return dict(first_try) | {"unknown_ids": 0, "first_unknown_ids": []}
         lives = {} if self._catalogue.has_lasting_ids(name) else self._scheduler.lives()
         chosen: list[str] = []
         if template.is_per_device:
@@ -100,6 +116,7 @@ class Jobs:
             return {"name": name, "total": total, "first_keys": first} | unknown
         for _ in range(SUBMISSION_TRIES):
             job = Job(name, given, options, template.is_per_device, time.time(), lives=lives)
+            job.idempotency_key, job.fingerprint = key, fingerprint
             with suppress(DraftLost):
                 return self._submit(job, partitions(), abort_after) | unknown
         raise Unavailable("Nothing was submitted, since the leader kept changing. Try again.")
@@ -119,10 +136,7 @@ class Jobs:
     def page(self, id: int, first: int = 0, state: State | None = None) -> Json:
         """Some partitions, and the `next` value for `first`, or None after the last page."""
         rows = self._scheduler.request(messages.Rows(_checked(id), first, state))
-        partitions = [
-            {"key": key, "state": state, "result": json.loads(result or "null"), "error": error}
-            for _, key, state, result, error in rows
-        ]
+        partitions = [_partition(*row[1:]) for row in rows]
         return {"partitions": partitions, "next": rows[-1][0] + 1 if rows else None}
 
     def partitions(self, id: int) -> Iterator[Json]:
@@ -131,6 +145,10 @@ class Jobs:
             page = self.page(id, first)
             yield from page["partitions"]
             first = page["next"]
+
+    def _totals(self) -> dict[str, dict[str, int]]:
+        """For the metrics: how many `jobs` and `partitions` are unfinished, by state."""
+        return dict(self._scheduler.request(messages.Totals()) or {})
 
     def stop(self, id: int) -> Json:
         """Start nothing more, until resume()."""
@@ -171,6 +189,26 @@ class Jobs:
             with suppress(Unavailable):  # The next scheduler removes it.
                 self._scheduler.request(messages.Discard(request))
             raise
+
+
+def _partition(
+    key: Key, state: str, result: str | None, error: str | None, behind: int | None = None
+) -> Json:
+    partition = {"key": key, "state": state, "result": json.loads(result or "null"), "error": error}
+    return partition if behind is None else partition | {"behind": behind}
+
+
+def _checked_key(key: object) -> str:
+    if not (isinstance(key, str) and 0 < len(key) <= MAX_IDEMPOTENCY_KEY_LENGTH):
+        raise BadJob(
+            f"An idempotency key must be text of 1 to {MAX_IDEMPOTENCY_KEY_LENGTH} characters, "
+            f"not {key!r:.80}."
+        )
+    return key
+
+
+def _digest(value: object) -> str:
+    return sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
 
 
 def _counted(name: str, partitions: Iterable[tuple[Key, bytes]]) -> Iterator[tuple[Key, bytes]]:

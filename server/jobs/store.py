@@ -12,7 +12,7 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -36,15 +36,15 @@ from bucketwheel.server.storage import (
 )
 
 DATABASE_FILE = "jobs.db"
-SCHEMA_VERSION = 1
+SCHEMA_VERSION = 2
 PAGE = 200  # Partitions that are read or written at once.
 JOBS_A_PAGE = 50
 PAGE_BYTES = 2 * 2**20  # Of results, so that a page fits in a call between nodes.
-KEEP_JOBS = 200  # An ended job goes when this many have ended after it,
-KEEP_SECONDS = 30 * 86400  # or when it ended this long ago.
+KEEP_SECONDS = 30 * 86400  # From the end of a job.
+PRUNED_AT_ONCE = 20  # Each submission makes room for more than itself, and none waits long.
 
 # record, key, result and error hold JSON, which can spell any id. parameters is MessagePack.
-SCHEMA = """
+FORMAT_1 = """
 CREATE TABLE jobs (
     id INTEGER PRIMARY KEY AUTOINCREMENT,
     state TEXT NOT NULL,
@@ -64,9 +64,51 @@ CREATE TABLE partitions (
 ) WITHOUT ROWID;
 CREATE INDEX partitions_by_key ON partitions (job, key);
 """
+# Format 2 copies from a job's record what it is looked up by, so that a waiting job need not be in
+# memory. The index `queues` is each device's queue.
+TO_FORMAT_2 = """
+ALTER TABLE jobs ADD position INTEGER;
+ALTER TABLE jobs ADD expires_at REAL;
+ALTER TABLE jobs ADD waiting INTEGER;
+ALTER TABLE jobs ADD running INTEGER;
+ALTER TABLE jobs ADD is_per_device INTEGER;
+ALTER TABLE jobs ADD request TEXT;
+ALTER TABLE jobs ADD idempotency_key TEXT;
+ALTER TABLE jobs ADD is_unreported INTEGER;
+ALTER TABLE partitions ADD position INTEGER;
+UPDATE jobs SET
+    position = id,
+    expires_at = json_extract(record, '$.expires_at'),
+    waiting = json_extract(record, '$.counts.waiting'),
+    running = json_extract(record, '$.counts.running'),
+    is_per_device = json_extract(record, '$.is_per_device'),
+    request = json_extract(record, '$.requests[0]')
+    WHERE state != 'draft';
+UPDATE partitions SET position = job WHERE state IN ('waiting', 'running')
+    AND job IN (SELECT id FROM jobs WHERE state = 'running' AND is_per_device);
+CREATE INDEX queues ON partitions (key, position) WHERE state = 'waiting' AND position NOT NULL;
+CREATE INDEX jobs_by_position ON jobs (position);
+CREATE INDEX jobs_by_end ON jobs (ended_at) WHERE ended_at NOT NULL;
+CREATE INDEX jobs_by_expiry ON jobs (expires_at) WHERE state = 'running';
+CREATE INDEX jobs_by_request ON jobs (request);
+CREATE INDEX jobs_by_key ON jobs (idempotency_key) WHERE idempotency_key NOT NULL;
+CREATE INDEX unreported_jobs ON jobs (ended_at) WHERE is_unreported;
+CREATE INDEX unended_jobs ON jobs (id, state, waiting, running, is_per_device, ended_at)
+    WHERE ended_at IS NULL;
+"""
+SCHEMA = FORMAT_1 + TO_FORMAT_2
+QUEUED = "partitions INDEXED BY queues WHERE state = 'waiting' AND position NOT NULL"
+UNENDED = "jobs INDEXED BY unended_jobs WHERE ended_at IS NULL"
 
 NewRow = tuple[int, int, str, bytes]  # Job, number, key and parameters.
 MovedRow = tuple[int, int, State, int, str | None, str]  # Then state, attempts, result and error.
+
+
+class Head(NamedTuple):
+    """The first partition in a device's queue."""
+
+    job: int
+    number: int
 
 
 class Store:
@@ -90,8 +132,9 @@ class Store:
             self._db = sqlite3.connect(name, isolation_level=None, check_same_thread=False)
             self._db.executescript(f"PRAGMA temp_store = {temporaries}; {SCHEMA}")
         else:
-            self._db = open_durable(folder / DATABASE_FILE, SCHEMA, SCHEMA_VERSION, "jobs")
-            self._files = DatabaseFiles(self._db, folder / DATABASE_FILE)
+            path, upgrades = folder / DATABASE_FILE, {1: TO_FORMAT_2}
+            self._db = open_durable(path, SCHEMA, SCHEMA_VERSION, "jobs", upgrades=upgrades)
+            self._files = DatabaseFiles(self._db, path)
         self._db.execute("PRAGMA foreign_keys = ON")
         self._jobs: dict[int, Job] = {}
         self._partitions: dict[tuple[int, int], Partition] = {}
@@ -126,17 +169,22 @@ class Store:
             self._db.execute("DELETE FROM jobs WHERE id = ?", [id])
 
     def delete_drafts(self) -> None:
-        for id in self._ids("state = 'draft'"):
+        for id in self._column(f"SELECT id FROM {UNENDED} AND state = 'draft'"):
             self.delete(id)
 
     def prune(self, now: float) -> None:
         self.flush()
-        old = (
-            "ended_at < ? OR id IN (SELECT id FROM jobs "
-            "WHERE ended_at IS NOT NULL ORDER BY ended_at DESC LIMIT -1 OFFSET ?)"
-        )
-        for id in self._ids(old, now - KEEP_SECONDS, KEEP_JOBS):
+        for id in self._ended_before(now - KEEP_SECONDS, PRUNED_AT_ONCE):
             self.delete(id)
+
+    def set_aside(self, id: int) -> None:
+        """The job will not change for a while, so keep as little of it in memory as may be."""
+
+    def leave_queue(self, id: int, number: int) -> None:
+        """The partition can never run, so none should wait behind it."""
+        with self.transaction():
+            query = "UPDATE partitions SET position = NULL WHERE job = ? AND number = ?"
+            self._db.execute(query, [id, number])
 
     def make_room(self) -> None:
         """Raises Unavailable if no more should be begun. A disk tells only once it is full."""
@@ -176,6 +224,8 @@ class Store:
                 self.sweep_rows(job.id, old, new)
                 changed.counts[new] += changed.counts[old]
                 changed.counts[old] = 0
+            if changed.queue_position != job.queue_position:
+                self._enqueue(changed)
             self.save_changed(changed)
         vars(job).update(vars(changed))
 
@@ -188,25 +238,86 @@ class Store:
 
     def job_of_request(self, request: str) -> Job | None:
         """The one that it submitted."""
-        found = self._jobs_where("instr(record, ?)", request)
-        return next((job for job in found if request in job.requests), None)
+        return next(self._jobs_where("request = ?", request), None)
 
-    def unended_jobs(self) -> list[Job]:
-        return list(self._jobs_where("ended_at IS NULL"))
+    def job_of_key(self, idempotency_key: str) -> Job | None:
+        return next(self._jobs_where("idempotency_key = ?", idempotency_key), None)
+
+    def unended(self, after: int, most: int) -> list[int]:
+        query = f"SELECT id FROM {UNENDED} AND state != 'draft' AND id > ? ORDER BY id LIMIT ?"
+        return sorted(self._column(query, after, most))
+
+    def under_way(self) -> list[int]:
+        """The jobs that have running partitions."""
+        return sorted(self._column(f"SELECT id FROM {UNENDED} AND running"))
+
+    def needing_no_device(self) -> list[int]:
+        """The jobs that can go on, or end, though no device comes."""
+        where = "(NOT waiting OR state = 'running' AND NOT is_per_device)"
+        return sorted(self._column(f"SELECT id FROM {UNENDED} AND {where}"))
+
+    def expiries(self, after: tuple[float, int], most: int) -> list[tuple[float, int]]:
+        """The next times at which running jobs expire, each with its job."""
+        query = (
+            "SELECT expires_at, id FROM jobs INDEXED BY jobs_by_expiry WHERE state = 'running' "
+            "AND (expires_at, id) > (?, ?) ORDER BY expires_at, id LIMIT ?"
+        )
+        with _explained():  # Not as JSON, which would round the times.
+            return self._db.execute(query, [*after, most]).fetchall()
+
+    def unreported(self, but: Collection[int]) -> Job | None:
+        """The one that ended first."""
+        query = (
+            "SELECT id FROM jobs INDEXED BY unreported_jobs WHERE is_unreported "
+            "AND id NOT IN (SELECT value FROM json_each(?)) ORDER BY ended_at LIMIT 1"
+        )
+        return next(map(self.job, self._column(query, json.dumps(list(but)))), None)
+
+    def totals(self) -> dict[str, dict[str, int]]:
+        sums = "total(state = 'running'), total(state = 'stopped'), total(waiting), total(running)"
+        with _explained():
+            row = self._db.execute(f"SELECT {sums} FROM {UNENDED}").fetchone()
+        running_jobs, stopped_jobs, waiting, running = map(int, row)
+        return {
+            "jobs": {"running": running_jobs, "stopped": stopped_jobs},
+            "partitions": {"waiting": waiting, "running": running},
+        }
+
+    def next_position(self) -> int:
+        """The back of every queue."""
+        return int(self._column("SELECT coalesce(max(position), 0) + 1 AS id FROM jobs")[0])
+
+    def heads(self, keys: Collection[Key]) -> dict[Key, Head]:
+        """Of those devices that have a queue."""
+        first = f"SELECT json_array(job, number) FROM {QUEUED} AND key = wanted.value"
+        query = (
+            f"SELECT json_group_array(json_array(wanted.value, json(({first} "
+            "ORDER BY position LIMIT 1)))) FROM json_each(?) AS wanted"
+        )
+        with _explained():
+            (rows,) = self._db.execute(query, [_as_keys(keys)]).fetchone()
+        return {json.loads(key): Head(*head) for key, head in json.loads(rows) if head}
+
+    def queued_keys(self, job: int | None, after: Key | None) -> list[Key]:
+        """The next page of a job's devices, or with None of all that have a queue."""
+        among = QUEUED if job is None else f"partitions WHERE job = {job:d}"
+        query = f"SELECT DISTINCT key AS id FROM {among} AND key > ? ORDER BY key LIMIT {PAGE}"
+        keys = self._column(query, "" if after is None else json.dumps(after))
+        return [json.loads(key) for key in sorted(keys)]
+
+    def late_jobs_at(self, keys: Collection[Key], now: float) -> list[int]:
+        """Those in these devices' queues that are past --expires."""
+        queued = f"SELECT job FROM {QUEUED} AND key IN (SELECT value FROM json_each(?))"
+        query = f"SELECT id FROM jobs WHERE id IN ({queued}) AND expires_at <= ?"
+        return self._column(query, _as_keys(keys), now)
 
     def job(self, id: int) -> Job | None:
-        return next(self._jobs_where("id = ?", id), None)
+        return self._jobs.get(id) or next(self._jobs_where("id = ?", id), None)
 
     def keys_from(self, id: int, first: int) -> list[tuple[int, Key]]:
         """The number and key of those that wait, among a page of partitions."""
         where = "number BETWEEN ? AND ? AND state = 'waiting'"
         rows = self._read(id, "json(key)", where, first, first + PAGE - 1)
-        return [(number, key) for number, key in rows]
-
-    def keys_among(self, id: int, keys: Collection[str]) -> list[tuple[int, Key]]:
-        where = "key IN (SELECT value FROM json_each(?))"
-        wanted = json.dumps([json.dumps(key) for key in keys])
-        rows = self._read(id, "json(key)", where, wanted, index="INDEXED BY partitions_by_key")
         return [(number, key) for number, key in rows]
 
     def load(self, id: int, numbers: Collection[int]) -> list[Partition]:
@@ -248,10 +359,15 @@ class Store:
         with _explained():
             return sorted(json.loads(self._db.execute(query, [id, *values]).fetchone()[0]))
 
-    def _ids(self, where: str, *values: object) -> list[int]:
-        query = f"SELECT id FROM jobs WHERE {where} ORDER BY ended_at"
+    def _ended_before(self, time: float, most: int) -> list[int]:
+        query = "SELECT id FROM jobs WHERE ended_at < ? ORDER BY ended_at LIMIT ?"
+        return self._column(query, time, most)
+
+    def _column(self, query: str, *values: object) -> list[Any]:
+        """The values of a query's column `id`."""
         with _explained():
-            return [id for (id,) in self._db.execute(query, values)]
+            found = self._db.execute(f"SELECT json_group_array(id) FROM ({query})", values)
+            return list(json.loads(found.fetchone()[0]))
 
     def _jobs_where(self, where: str, *values: object, most: int = -1) -> Iterator[Job]:
         """One at a time, since each may hold a large result."""
@@ -283,11 +399,31 @@ class Store:
         """More has changed than follows from its partitions' moves."""
         self._save(job)
 
+    def _enqueue(self, job: Job) -> None:
+        """A running partition gets the position too, since it may have to wait again."""
+        if job.counts[State.WAITING] or job.counts[State.RUNNING]:
+            self._db.execute(
+                "UPDATE partitions SET position = ? "
+                "WHERE job = ? AND state IN ('waiting', 'running')",
+                [job.queue_position, job.id],
+            )
+
     def _save(self, job: Job) -> None:
-        self._db.execute(
-            "UPDATE jobs SET state = ?, ended_at = ?, record = ? WHERE id = ?",
-            [job.state, job.ended_at, encode_job(job), job.id],
-        )
+        columns = {
+            "state": job.state,
+            "ended_at": job.ended_at,
+            "record": encode_job(job),
+            "position": job.position or job.id,
+            "expires_at": job.expires_at,
+            "waiting": job.counts[State.WAITING],
+            "running": job.counts[State.RUNNING],
+            "is_per_device": job.is_per_device,
+            "request": job.requests[0] if job.requests else None,
+            "idempotency_key": job.idempotency_key,
+            "is_unreported": job.is_unreported,
+        }
+        assignments = ", ".join(f"{name} = ?" for name in columns)
+        self._db.execute(f"UPDATE jobs SET {assignments} WHERE id = ?", [*columns.values(), job.id])
 
     def _write(self, statement: str, rows: Sequence[tuple[object, ...]]) -> None:
         for start in range(0, len(rows), PAGE):
@@ -317,6 +453,10 @@ class Store:
         if not is_leading():
             raise LeadershipLost("this worker no longer leads")
         self._data_version = version
+
+
+def _as_keys(keys: Collection[Key]) -> str:
+    return json.dumps([json.dumps(key) for key in keys])
 
 
 def _as_json(error: str | None) -> str:

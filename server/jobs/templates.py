@@ -20,6 +20,7 @@ from bucketwheel.server.jobs.placement import Dispatch, Places
 Values = dict[str, Any]
 Split = Callable[..., Iterable[tuple[Key, Mapping[str, Any]]]]
 Combine = Callable[[Sequence[Any]], object]
+JobDone = Callable[[Values], object]
 
 MAX_KEY_LENGTH = 1024
 MAX_PARAMETER_BYTES = 64 * 1024  # For one partition.
@@ -187,6 +188,7 @@ class AppJobs(NamedTuple):
     app: Handlers
     templates: Mapping[str, Template]
     dispatch: Dispatch | None
+    job_done: JobDone | None = None
 
 
 class TemplateCatalogue:
@@ -198,7 +200,9 @@ class TemplateCatalogue:
         for each in apps:
             for name in each.templates:
                 self._owners.setdefault(name, []).append(each)
+        self._apps = apps
         self._app_count = len(apps)
+        self.has_job_done = any(each.job_done for each in apps)
         self.templates = {name: self._merged(name) for name in self._owners}
         self.dispatch = self._dispatch if any(each.dispatch for each in apps) else None
 
@@ -219,6 +223,12 @@ class TemplateCatalogue:
     def _dispatch(self, name: str, key: Key, places: Places) -> Any:
         hooks = (each.dispatch for each in self._owners.get(name, ()) if each.dispatch)
         return hook(name, key, places) if (hook := next(hooks, None)) else None
+
+    def job_done(self, job: Values) -> None:
+        """Call the hook of each app that has this job, or of every app if none has any longer."""
+        apps = self._owners.get(job["name"], self._apps)
+        for hook in dict.fromkeys(each.job_done for each in apps if each.job_done):
+            hook(job)
 
     def has_lasting_ids(self, name: str) -> bool:
         return all(each.app.has_lasting_ids for each in self._owners[name])

@@ -17,6 +17,7 @@ from bucketwheel.clients.admin import Json
 from bucketwheel.fastcore.hub import BUCKET_BOUNDS
 from bucketwheel.server.admin import metrics
 from bucketwheel.server.admin.backend import IsRelieved
+from bucketwheel.server.admin.job_metrics import job_metrics
 from bucketwheel.server.admin.status import HEALTHY, MOST_STUCK, percentiles
 from bucketwheel.server.cluster.admin_backend import ClusterBackend, whole
 from bucketwheel.server.cluster.admin_handlers import (
@@ -74,7 +75,8 @@ class WorkerBackend(ClusterBackend):
 
     async def metrics(self) -> bytes:
         answers, failures = await self._ask_workers(METRICS, None)
-        return metrics.render_workers(answers, (member.name for member in failures))
+        workers = metrics.render_workers(answers, (member.name for member in failures))
+        return workers + await job_metrics(self._runtime)
 
     async def histograms(self) -> Json:
         figures, absent = await self._figures()

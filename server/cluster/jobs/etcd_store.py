@@ -12,6 +12,7 @@ A slow job writes many small keys, so each run of those is folded into one. No p
 holds more than a few large values, since etcd could not send them in time.
 """
 
+import math
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -37,6 +38,10 @@ VALUE_BYTES = 512 * 1024  # Before compression.
 FOLD_KEYS = 64
 FOLD_BYTES = 128 * 1024
 KEYS_A_READ = 10  # Those that differ in their last digit.
+IDS_A_READ = 100  # Records that differ in their last two digits.
+# If that many jobs have no more than this between them, one read gets all their logs.
+SMALL_LOG_BYTES = 2**20
+SMALL_LOG_PARTITIONS = 400
 # A quarter of etcd's usual quota. A full etcd would stop the claims of devices too.
 MAX_STORED_BYTES = 512 * 2**20
 
@@ -77,7 +82,7 @@ class JobRecord(Struct):
 _events = msgspec.msgpack.Decoder(list[Event])
 
 
-@dataclass
+@dataclass(slots=True)
 class JobLayout:
     """The keys of one job. Its methods return steps, and assume that the caller writes them."""
 
@@ -116,6 +121,10 @@ class JobLayout:
         record = JobRecord(encode_job(replace(job, result="null")), len(starts), self.size)
         yield [*swept, Put(self._record_key, _compressed(record))]
 
+    def forget_loose(self) -> None:
+        """Its last keys will stay as they are."""
+        self._loose, self._loose_bytes = [], 0
+
     def take_in(self, entry: Entry) -> list[Event]:
         """The next key of the log."""
         self.size = (self.size if self.length else 0) + len(entry.value)
@@ -144,13 +153,15 @@ class JobLayout:
         self.size += len(value)
         self._loose.append((events, len(value)))
         if is_folding or self._loose_bytes >= FOLD_BYTES:
-            self._loose, self._loose_bytes = [], 0
+            self.forget_loose()
         return step
 
 
-def read_records(read: Callable[[str], list[Entry]]) -> Iterator[tuple[JobLayout, Job | None]]:
-    """read(prefix) gives its keys in order. A draft has no Job."""
-    for entry in read(RECORDS):
+def read_records(
+    read: Callable[[str], list[Entry]], digits: str
+) -> Iterator[tuple[JobLayout, Job | None]]:
+    """Those whose ids start so. read(prefix) gives its keys in order. A draft has no Job."""
+    for entry in read(RECORDS + digits):
         id = int(entry.key.removeprefix(RECORDS))
         record = msgspec.msgpack.decode(zlib.decompress(entry.value), type=JobRecord)
         pieces = read(_folder(RESULTS, id))[: record.pieces] if record.pieces else []
@@ -159,6 +170,13 @@ def read_records(read: Callable[[str], list[Entry]]) -> Iterator[tuple[JobLayout
         if job and result:
             job.result = zlib.decompress(result).decode()
         yield JobLayout(id, record.size, len(result), length=None), job
+
+
+def _have_small_logs(records: Sequence[tuple[JobLayout, Job | None]]) -> bool:
+    """A record has its log's size as of its last change, so it is exact only for an ended job."""
+    unended = [job.total if job else math.inf for _, job in records if not (job and job.ended_at)]
+    size = sum(layout.size for layout, _ in records)
+    return len(unended) > 1 and sum(unended) <= SMALL_LOG_PARTITIONS and size <= SMALL_LOG_BYTES
 
 
 def _folder(prefix: str, id: int) -> str:
@@ -175,11 +193,11 @@ class EtcdJobStore(Store):
         self._journal = journal
         self._layouts: dict[int, JobLayout] = {}
         self._sweeps: list[Swept] = []  # Of the change under way.
+        self._stored_bytes = 0
         try:
             journal.write([[]])  # From here on, no earlier write can land.
-            for layout, job in read_records(journal.read):
-                self._layouts[layout.id] = layout
-                self._index(layout.id, job)
+            for first in range(0, journal.last_job + 1, IDS_A_READ):
+                self._index_some(f"{first:019}"[:-2])
         except BaseException:
             self.close()
             raise
@@ -189,18 +207,22 @@ class EtcdJobStore(Store):
         id = self._journal.last_job
         layout = self._layouts[id] = JobLayout(id)
         self._journal.write([layout.draft()])
-        self._index(id, None)
+        with self.transaction():
+            self._index(id, None, None)
         return id
 
     def delete(self, id: int) -> None:
-        self._journal.write([self._layouts.pop(id).delete()])
+        layout = self._layouts.pop(id)
+        self._stored_bytes -= layout.size + layout.result_size
+        self._journal.write([layout.delete()])
         super().delete(id)
 
+    def set_aside(self, id: int) -> None:
+        self._layouts[id].forget_loose()
+
     def make_room(self) -> None:
-        while (
-            sum(each.size + each.result_size for each in self._layouts.values()) > MAX_STORED_BYTES
-        ):
-            if not (ended := self._ids("ended_at IS NOT NULL")):
+        while self._stored_bytes > MAX_STORED_BYTES:
+            if not (ended := self._ended_before(math.inf, 1)):
                 raise Unavailable(
                     f"The jobs that have not ended take all the {MAX_STORED_BYTES:,} bytes that "
                     "jobs may have in etcd. Cancel one, and keep large results elsewhere."
@@ -210,16 +232,17 @@ class EtcdJobStore(Store):
 
     def change(self, job: Job, sweep: Mapping[State, State], /, **fields: Any) -> None:
         if sweep:
-            self._replay(job.id)
+            self._load_log(job.id)
         super().change(job, sweep, **fields)
 
     def describe(self, id: int, first: int, state: State | None = None) -> list[list[Any]]:
-        self._replay(id)
+        self._load_log(id)
         return super().describe(id, first, state)
 
     def insert_rows(self, rows: Sequence[NewRow]) -> None:
         layout = self._layouts[rows[0][0]]
-        self._journal.write(layout.append(Added(*row[1:]) for row in rows))
+        with self._resizing([layout.id]):
+            self._journal.write(layout.append(Added(*row[1:]) for row in rows))
         super().insert_rows(rows)
 
     def update_rows(self, rows: Sequence[MovedRow]) -> None:
@@ -227,9 +250,10 @@ class EtcdJobStore(Store):
         moves: defaultdict[int, list[Moved]] = defaultdict(list)
         for row in rows:
             moves[row[0]].append(Moved(*row[1:], self._jobs[row[0]].running_on.get(row[1], 0)))
-        self._journal.write(
-            step for id, events in moves.items() for step in self._layouts[id].append(events)
-        )
+        with self._resizing(list(moves)):
+            self._journal.write(
+                step for id, events in moves.items() for step in self._layouts[id].append(events)
+            )
         super().update_rows(rows)
 
     def sweep_rows(self, id: int, old: State, new: State) -> None:
@@ -238,8 +262,16 @@ class EtcdJobStore(Store):
 
     def save_changed(self, job: Job) -> None:
         sweeps, self._sweeps = self._sweeps, []
-        self._journal.write(self._layouts[job.id].change(job, sweeps))
+        with self._resizing([job.id]):
+            self._journal.write(self._layouts[job.id].change(job, sweeps))
         super().save_changed(job)
+
+    @contextmanager
+    def _resizing(self, ids: Sequence[int]) -> Iterator[None]:
+        layouts = [self._layouts[id] for id in ids]
+        self._stored_bytes -= sum(each.size + each.result_size for each in layouts)
+        yield
+        self._stored_bytes += sum(each.size + each.result_size for each in layouts)
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
@@ -251,31 +283,54 @@ class EtcdJobStore(Store):
 
     # From the journal into the index
 
-    def _index(self, id: int, job: Job | None) -> None:
+    def _index_some(self, digits: str) -> None:
+        """The jobs whose ids start with these digits."""
+        records = list(read_records(self._journal.read, digits))
+        logs: defaultdict[int, list[Entry]] | None = None
+        if _have_small_logs(records):
+            logs = defaultdict(list)
+            for entry in self._journal.read(LOGS + digits):
+                logs[int(entry.key.split("/")[-2])].append(entry)
         with self.transaction():
-            self._db.execute("INSERT INTO jobs (id, state, record) VALUES (?, 'draft', '')", [id])
+            for layout, job in records:
+                self._layouts[layout.id] = layout
+                self._stored_bytes += layout.size + layout.result_size
+                self._index(layout.id, job, None if logs is None else logs[layout.id])
+
+    def _load_log(self, id: int) -> None:
+        if self._layouts[id].length is None:
+            with self.transaction():
+                self._replay(id, None)
+
+    # The rest are called within a transaction.
+
+    def _index(self, id: int, job: Job | None, entries: list[Entry] | None) -> None:
+        self._db.execute("INSERT INTO jobs (id, state, record) VALUES (?, 'draft', '')", [id])
         if job is None:
             return
         if job.ended_at is None:  # Its partitions have moved since its record was written.
-            job.running_on = self._replay(id)
+            job.running_on = self._replay(id, entries)
             query = "SELECT state, count(*) FROM partitions WHERE job = ? GROUP BY state"
             counts = dict(self._db.execute(query, [id]).fetchall())
             job.counts = {state: counts.get(state, 0) for state in State}
-        with self.transaction():
-            self._save(job)
+            self._enqueue(job)
+        self._save(job)
 
-    def _replay(self, id: int) -> dict[int, int]:
-        """Load the job's log into the index, once. Returns the leases of running partitions."""
+    def _replay(self, id: int, entries: list[Entry] | None) -> dict[int, int]:
+        """Index the job's log, which is read unless given. Returns running partitions' leases."""
         layout = self._layouts[id]
         running_on: dict[int, int] = {}
-        has_more = layout.length is None
+        with self._resizing([id]):
+            for entry in entries or self._each_entry(layout):
+                self._apply(id, layout.take_in(entry), running_on)
+        return running_on
+
+    def _each_entry(self, layout: JobLayout) -> Iterator[Entry]:
+        has_more = True
         while has_more:
             entries = self._journal.read(layout.unread)
-            with self.transaction():
-                for entry in entries:
-                    self._apply(id, layout.take_in(entry), running_on)
+            yield from entries
             has_more = len(entries) == KEYS_A_READ
-        return running_on
 
     def _apply(self, id: int, events: list[Event], running_on: dict[int, int]) -> None:
         for _, alike in groupby(events, type):

@@ -66,13 +66,20 @@ class Link:
 
 class JobLeader:
     def __init__(
-        self, peers: Peers, open_store: OpenStore, dispatch: Dispatch | None, *, has_jobs: bool
+        self,
+        peers: Peers,
+        open_store: OpenStore,
+        dispatch: Dispatch | None,
+        *,
+        has_jobs: bool,
+        has_job_done: bool,
     ) -> None:
         self._peers = peers
         self._node = node = peers.node
         self._open_store = open_store
         self._dispatch = dispatch
         self._has_jobs = has_jobs  # Or another node has, and has submitted one.
+        self._has_job_done = has_job_done
         self._uptime = Uptime(node)
         self._serials = itertools.count()
         self._is_closed = False
@@ -128,7 +135,8 @@ class JobLeader:
                 return
             with closing(store):
                 placement = Placement(self._locate, self._dispatch, lasting_digest)
-                scheduler = Scheduler(store, placement, self._node.run(self._uptime.since))
+                up_since = self._node.run(self._uptime.since)
+                scheduler = Scheduler(store, placement, up_since, has_job_done=self._has_job_done)
                 self._node.run(partial(self._start_leading, scheduler))
                 scheduler.serve()
         except (LeadershipLost, JobError, StartupError, StoreError) as error:

@@ -22,6 +22,7 @@ from bucketwheel.server.cluster.node import Node
 from bucketwheel.server.cluster.rpc.calls import CallError, NoAnswer, NotDelivered
 from bucketwheel.server.cluster.rpc.peers import Peers, causes
 from bucketwheel.server.cluster.store import StoreError
+from bucketwheel.server.devices.device import Device
 from bucketwheel.server.devices.registry import Registry
 from bucketwheel.server.errors import RequestError, StartupError
 from bucketwheel.server.jobs import messages
@@ -32,7 +33,7 @@ from bucketwheel.server.jobs.scheduler_client import SchedulerClient
 from bucketwheel.server.jobs.store import DATABASE_FILE, Store, check_folder
 
 TAKEOVER_SECONDS = 10.0  # A request waits this long for a leader, after a dead one's two leases.
-DISCARD_SECONDS = 1.0
+BRIEF_SECONDS = 1.0  # For a request that is not worth waiting for a leader.
 RETRY_SECONDS = 0.02
 ERRORS = {status: kind for kind, status in STATUSES.items()}
 
@@ -74,21 +75,28 @@ class ClusterSchedulerClient(SchedulerClient):
             self._rows,
             max_wait=me.lease_seconds,
             is_cluster=True,
+            on_job_end=self._job_done.wake,
         )
         self._runner = JobRunner(self._catalogue, self._pool, context)
         self._node.run(self._start)
+        self._start_job_done()
 
     def device_arrived(self, id: str) -> None:
         self._runner.device_arrived(id)
 
+    def device_forgotten(self, device: Device) -> None:
+        self._runner.device_forgotten(device.id)
+
     def drain(self) -> None:
+        self._job_done.close()
         self._runner.close()
 
     @property
     def has_unstored_outcomes(self) -> bool:
-        return self._runner.awaits_confirmation
+        return self._runner.awaits_confirmation or self._job_done.is_busy
 
     def close(self) -> None:
+        self._job_done.close()
         if self._leader is not None:
             self._leader.close()
 
@@ -96,7 +104,11 @@ class ClusterSchedulerClient(SchedulerClient):
         has_jobs = bool(self._catalogue.templates)
         Follower(self._peers, self._runner)
         self._leader = JobLeader(
-            self._peers, self._open_store, self._catalogue.dispatch, has_jobs=has_jobs
+            self._peers,
+            self._open_store,
+            self._catalogue.dispatch,
+            has_jobs=has_jobs,
+            has_job_done=self._catalogue.has_job_done,
         )
 
     def _open_store(self, term: int, is_wanted: bool) -> Store | None:
@@ -112,7 +124,8 @@ class ClusterSchedulerClient(SchedulerClient):
         return 2 * self._runtime.settings.lease + TAKEOVER_SECONDS
 
     def request(self, request: Request) -> Any:
-        max_wait = DISCARD_SECONDS if isinstance(request, messages.Discard) else self._max_wait
+        is_brief = isinstance(request, messages.Discard | messages.Totals | messages.Borrow)
+        max_wait = BRIEF_SECONDS if is_brief else self._max_wait
         deadline = time.monotonic() + max_wait
         may_have_run, why = False, STOPPING
         while (left := deadline - time.monotonic()) > 0:

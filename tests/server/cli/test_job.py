@@ -121,7 +121,7 @@ def test_a_dry_run_shows_what_would_run_and_starts_nothing(job, harness, submit_
 
 def test_steering(job, harness):
     assert harness.server.jobs.submit("shout", ids=["offline"])["unknown_ids"] == 1
-    assert job("stop", 1).stdout == "Job 1 (shout) stopped: 1 waiting.\n"
+    assert job("stop", 1).stdout == "Job 1 (shout) stopped: 1 waiting. 1 device is still awaited.\n"
     assert AdminClient(harness.server.settings.data_dir).resume_job(1)["state"] == "running"
     assert job("cancel", 1).stdout == "Job 1 (shout) cancelled: 1 cancelled.\n"
     refused = job("restart", 1, "--json")

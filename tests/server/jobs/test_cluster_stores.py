@@ -12,7 +12,7 @@ from bucketwheel.clients.admin import AdminClient
 from bucketwheel.server import Server, StartupError
 from bucketwheel.server.cluster.jobs import etcd_store, leader
 from bucketwheel.server.cluster.jobs.journal import HEAD_KEY, Journal
-from bucketwheel.server.cluster.store import Put, Refused, Transaction, Unreachable
+from bucketwheel.server.cluster.store import Put, StoreRefused, Transaction, Unreachable
 from bucketwheel.server.jobs import store
 from bucketwheel.server.jobs.model import LeadershipLost, Unavailable
 from bucketwheel.server.jobs.store import Store
@@ -84,7 +84,7 @@ def test_a_new_leader_finds_everything_as_it_was(app, calls, backend, request, m
 
 
 def test_a_slow_job_s_keys_are_folded_and_go_when_it_is_pruned(cluster, app, monkeypatch):
-    monkeypatch.setattr(store, "KEEP_JOBS", 0)
+    monkeypatch.setattr(store, "KEEP_SECONDS", 0)
     monkeypatch.setattr(etcd_store, "FOLD_KEYS", 10)
     jobs = cluster.add(app).server.jobs
     run(jobs, "odd_ones_fail", {"count": 30}, concurrency=1)
@@ -121,7 +121,7 @@ def test_a_new_leader_reads_large_results_a_few_at_a_time(cluster, app, monkeypa
     jobs = cluster.add(app).server.jobs
     assert everything(jobs) == before
     assert max(sizes) < 1_600_000  # Ten partitions' results, or one job's.
-    monkeypatch.setattr(store, "KEEP_JOBS", 0)
+    monkeypatch.setattr(store, "KEEP_SECONDS", 0)
     jobs.submit("ping", ids=["m"])
     assert not keys(cluster, etcd_store.RESULTS)
 
@@ -150,7 +150,7 @@ def test_a_write_in_doubt_repeats_nothing_and_loses_nothing(cluster, app, calls,
             return await transact(transactions)
         if fault != "request lost":
             await transact(transactions)
-        raise Refused("full") if fault == "refused once written" else Unreachable("lost")
+        raise StoreRefused("full") if fault == "refused once written" else Unreachable("lost")
 
     node.server.jobs.all()
     node.link.transact = faulty
@@ -257,4 +257,4 @@ def test_one_folder_serves_a_single_server_then_workers_through_sighup_and_back(
         assert counts(admin.job(id)) == {"succeeded": len(ran), "waiting": 15000 - len(ran)}
         assert counts(admin.job(2)) == {"waiting": 1}
     with closing(sqlite3.connect(tmp_path / "bucketwheel-data" / "jobs.db")) as database:
-        assert database.execute("PRAGMA user_version").fetchone() == (1,)
+        assert database.execute("PRAGMA user_version").fetchone() == (2,)

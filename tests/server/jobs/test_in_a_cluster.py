@@ -172,7 +172,7 @@ def test_a_command_that_was_never_sent_waits_for_its_device_on_any_node(add, cal
     jobs, peer = nodes["a"].jobs, log_in(nodes["b"], "m")
     first = jobs.submit("ping", ids=["m"])["id"]
     assert peer.read_line() == b"PING"
-    id = jobs.submit("noted_ping", ids=["m"])["id"]
+    id = jobs.submit("noted_ping", ids=["m"], now=True)["id"]
     eventually(lambda: calls)
     peer.close()
     assert counts(ended(jobs, first)) == {"failed": 1}

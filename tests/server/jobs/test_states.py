@@ -103,7 +103,7 @@ def test_a_command_that_was_never_sent_stays_waiting(serve, app, gate):
     jobs, peer = harness.server.jobs, harness.log_in("m")
     first = jobs.submit("ping", ids=["m"])["id"]
     assert peer.read_line() == b"PING"
-    id = jobs.submit("second", ids=["m"])["id"]
+    id = jobs.submit("second", ids=["m"], now=True)["id"]
     gate.expect()
     gate.open()
     peer.close()
@@ -128,9 +128,9 @@ def test_a_command_behind_a_long_ask_waits_until_it_is_sent_or_expires(serve, ap
     jobs, peer = harness.server.jobs, harness.log_in("m")
     jobs.submit("ping", ids=["m"])
     assert peer.read_line() == b"PING"
-    assert counts(run(jobs, "impatient", ids=["m"], expires="30ms")) == {"expired": 1}
+    assert counts(run(jobs, "impatient", ids=["m"], expires="30ms", now=True)) == {"expired": 1}
     calls.clear()
-    id = jobs.submit("impatient", ids=["m"])["id"]
+    id = jobs.submit("impatient", ids=["m"], now=True)["id"]
     eventually(lambda: len(calls) > 1)
     peer.send_lines(b"PONG")
     assert peer.read_line() == b"SECOND"

@@ -199,7 +199,7 @@ def test_nothing_starts_while_the_disk_is_full_and_nothing_is_lost(serve, app, g
 def test_a_newer_format_is_refused(app, tmp_path):
     with closing(sqlite3.connect(tmp_path / "jobs.db")) as database:
         database.execute(f"PRAGMA user_version = {store.SCHEMA_VERSION + 1}")
-    with pytest.raises(StartupError, match=r"jobs\.db has format 2"):
+    with pytest.raises(StartupError, match=r"jobs\.db has format 3"):
         Server(app, port=0, data_dir=tmp_path).start()
 
 
@@ -229,11 +229,9 @@ def test_a_numbered_connection_is_not_taken_for_one_of_an_earlier_server(serve, 
         harness.server.jobs.restart(1)
 
 
-@pytest.mark.parametrize(
-    ("rule", "value", "kept"), [("KEEP_JOBS", 1, [1, 3, 4]), ("KEEP_SECONDS", 0, [1, 4])]
-)
-def test_only_ended_jobs_are_pruned(serve, app, gate, monkeypatch, rule, value, kept):
-    monkeypatch.setattr(store, rule, value)
+def test_only_ended_jobs_are_pruned(serve, app, gate, monkeypatch):
+    monkeypatch.setattr(store, "KEEP_SECONDS", 0)
+    kept = [1, 4]
     gate.open()
     jobs = serve(app).server.jobs
     jobs.submit("ping", ids=["offline"])
