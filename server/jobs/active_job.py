@@ -346,7 +346,7 @@ class ActiveJob:
         page = self._store.keys_from(self.job.id, backlog.scanned)
         page = [(number, key) for number, key in page if backlog.marks[number] == STORED]
         keys = [key for _, key in page] if self.job.is_per_device else []
-        located = [key for key in keys if self._placement.locate(str(key)) is not None]
+        located = [key for key in keys if self._placement.locate(str(key)) in self._sites]
         ahead = self._queues.ahead_of(self.job, located)
         for number, key in page:
             if key in ahead:

@@ -187,7 +187,7 @@ class Scheduler:
         return run
 
     def _unload(self, job: Job) -> None:
-        del self.runs[job.id]
+        self.take_back_offers(self.runs.pop(job.id))  # A cancelled job may still have some.
         self.store.set_aside(job.id)
         if has_ended := job.ended_at is not None:
             self._has_unended = bool(self.runs or self.store.unended(0, 1))

@@ -119,6 +119,14 @@ def test_a_dry_run_shows_what_would_run_and_starts_nothing(job, harness, submit_
     assert harness.server.jobs.all() == []
 
 
+def test_submit_says_when_offline_devices_expire_and_takes_a_key(job, harness, tmp_path):
+    (ids := tmp_path / "ids.txt").write_text("asleep\n")
+    submitted = job("submit", "shout", "--ids", ids, "--now", "--idempotency-key=k")
+    assert "Devices that are still offline at 2" in submitted.stderr
+    again = harness.server.jobs.submit("shout", ids=["asleep"], now=True, idempotency_key="k")
+    assert again["id"] == 1
+
+
 def test_steering(job, harness):
     assert harness.server.jobs.submit("shout", ids=["offline"])["unknown_ids"] == 1
     assert job("stop", 1).stdout == "Job 1 (shout) stopped: 1 waiting. 1 device is still awaited.\n"

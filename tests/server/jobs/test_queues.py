@@ -95,6 +95,20 @@ def test_a_stopped_job_holds_no_place_and_resume_and_restart_join_the_back(serve
     assert peer.hears_nothing()
 
 
+def test_a_job_that_is_cancelled_while_it_awaits_a_thread_frees_its_device(serve, app, gate):
+    harness = serve(app, job_threads=1)
+    jobs, peer = harness.server.jobs, harness.log_in("m")
+    harness.server._pool.submit("poll", gate.wait)
+    gate.expect()
+    id = say(jobs, "x")
+    eventually(lambda: jobs._scheduler._scheduler.queues.holders("m"))
+    ended(jobs, jobs.cancel(id)["id"])
+    peer = harness.log_in("m")
+    say(jobs, "a")
+    gate.open()
+    obey(peer, "a")
+
+
 @pytest.mark.parametrize("action", ["stop", "cancel"])
 def test_the_next_goes_as_soon_as_the_job_ahead_leaves(serve, app, action):
     harness = serve(app)
@@ -266,7 +280,7 @@ def test_a_sleeper_gets_its_commands_in_order_once_each_through_kill_9(tmp_path,
         path = tmp_path / "done"
         return sorted(map(int, path.read_text().split())) if path.exists() else []
 
-    with serving("app.py", *flags, cwd=tmp_path) as server:
+    with serving("app.py", "--data-dir=bucketwheel-data", *flags, cwd=tmp_path) as server:
         admin.submit_job("say", {"text": "never"}, ids=["m"], expires=0)
         for text in texts:
             admin.submit_job("say", {"text": text}, ids=["m"])
@@ -274,7 +288,10 @@ def test_a_sleeper_gets_its_commands_in_order_once_each_through_kill_9(tmp_path,
         kill_with_workers(server)
     (tmp_path / "second-life").touch()
 
-    with serving("app.py", *flags, cwd=tmp_path) as server, closing(Peer(server.port)) as peer:
+    with (
+        serving("app.py", "--data-dir=bucketwheel-data", *flags, cwd=tmp_path) as server,
+        closing(Peer(server.port)) as peer,
+    ):
         assert "behind job 2" in run("job", "show", "5", cwd=tmp_path).stdout
         metrics = scrape(tmp_path / "bucketwheel-data")
         assert 'bucketwheel_jobs{state="running"} 12.0' in metrics
