@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterable, Iterator
 from itertools import islice
 
 from bucketwheel.server.jobs.model import Job, Key
-from bucketwheel.server.jobs.store import PAGE, Head, Store
+from bucketwheel.server.jobs.store import PAGE, QueueHead, Store
 
 
 class DeviceQueues:
@@ -86,7 +86,7 @@ class DeviceQueues:
         self._lapsed.clear()
         return jobs
 
-    def each_changed(self) -> Iterator[tuple[Key, Head]]:
+    def each_changed(self) -> Iterator[tuple[Key, QueueHead]]:
         """The heads of a page of the queues that have changed. The store must be flushed."""
         if self._sweeps and len(self._changed) < PAGE:
             job, after = self._sweeps[0]

@@ -45,7 +45,7 @@ from bucketwheel.server.jobs.model import (
     no_such_job,
 )
 from bucketwheel.server.jobs.placement import Placement, Site
-from bucketwheel.server.jobs.store import Head, Store
+from bucketwheel.server.jobs.store import QueueHead, Store
 from bucketwheel.server.logs import log
 
 TICK_SECONDS = 0.02  # While a job runs: for its rate, retries and expiry.
@@ -230,7 +230,7 @@ class Scheduler:
             for job in self.queues.holders(id):
                 self.runs[job.id].note_arrival(id)
 
-    def _give_turn(self, key: Key, head: Head) -> None:
+    def _give_turn(self, key: Key, head: QueueHead) -> None:
         if run := self.runs.get(head.job):
             run.take_turn(head.number, key)
         elif self.placement.locate(str(key)) is None:

@@ -104,7 +104,7 @@ NewRow = tuple[int, int, str, bytes]  # Job, number, key and parameters.
 MovedRow = tuple[int, int, State, int, str | None, str]  # Then state, attempts, result and error.
 
 
-class Head(NamedTuple):
+class QueueHead(NamedTuple):
     """The first partition in a device's queue."""
 
     job: int
@@ -287,7 +287,7 @@ class Store:
         """The back of every queue."""
         return int(self._column("SELECT coalesce(max(position), 0) + 1 AS id FROM jobs")[0])
 
-    def heads(self, keys: Collection[Key]) -> dict[Key, Head]:
+    def heads(self, keys: Collection[Key]) -> dict[Key, QueueHead]:
         """Of those devices that have a queue."""
         first = f"SELECT json_array(job, number) FROM {QUEUED} AND key = wanted.value"
         query = (
@@ -296,7 +296,7 @@ class Store:
         )
         with _explained():
             (rows,) = self._db.execute(query, [_as_keys(keys)]).fetchone()
-        return {json.loads(key): Head(*head) for key, head in json.loads(rows) if head}
+        return {json.loads(key): QueueHead(*head) for key, head in json.loads(rows) if head}
 
     def queued_keys(self, job: int | None, after: Key | None) -> list[Key]:
         """The next page of a job's devices, or with None of all that have a queue."""
