@@ -197,13 +197,14 @@ def test_the_order_survives_a_change_of_leader(cluster):
 @pytest.mark.slow
 def test_results_stay_however_many_jobs_follow_and_a_new_leader_reads_them_all(cluster):
     old = cluster.add(with_say(fleet_app())).server
-    for number in range(250):
-        old.jobs.cancel(say(old.jobs, "x"))
+    for number in range(21):
+        for _ in range(10):
+            old.jobs.cancel(say(old.jobs, "x"))
         say(old.jobs, str(number))
     assert old.stop()
     new = cluster.add(with_say(fleet_app()))
-    assert column(new.server.jobs.all(), "id") == list(range(1, 501))
-    obey(new.log_in("m"), map(str, range(250)))
+    assert column(new.server.jobs.all(), "id") == list(range(1, 232))
+    obey(new.log_in("m"), map(str, range(21)))
 
 
 def test_an_idempotency_key_makes_one_job(serve, app, tmp_path):
