@@ -4,7 +4,7 @@ Any thread may read it. The coroutines run on the server's loop.
 """
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from bucketwheel.paradigms import names
@@ -34,6 +34,7 @@ class Runtime:
         self.health = HealthMonitor(apps, settings.data_dir)
         self.known = KnownDevices(apps, settings)
         self.loop_calls = LoopCalls()
+        self.job_totals: Callable[[], dict[str, dict[str, int]]] | None = None  # It blocks.
         self.changing = asyncio.Lock()  # Held during a change, and from the start of the drain.
         self.stop_requested = asyncio.Event()
         self.has_crashed = False

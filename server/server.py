@@ -279,9 +279,12 @@ class Server:
             self._health_sockets = self.wiring.open_health_port(resources)
             self.health_url = url_of(self._health_sockets)
             resources.enter_context(self._runtime.known.opened())
-            catalogue = TemplateCatalogue([AppJobs(x, x.jobs, x.job_dispatch) for x in self._apps])
+            catalogue = TemplateCatalogue(
+                [AppJobs(x, x.jobs, x.job_dispatch, x.on_job_done) for x in self._apps]
+            )
             self._scheduler = self.wiring.scheduler_client(catalogue, self._pool)
             self.jobs = Jobs(catalogue, self._scheduler)
+            self._runtime.job_totals = self.jobs._totals if catalogue.templates else None
             resources.enter_context(self._scheduler.opened(folder))
             filters = Filters(self.settings)
             listeners = self._listen(resources)

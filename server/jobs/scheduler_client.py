@@ -12,6 +12,7 @@ from typing import Any
 from bucketwheel.server.devices.registry import DeviceObserver, Registry
 from bucketwheel.server.errors import RequestError
 from bucketwheel.server.jobs import messages
+from bucketwheel.server.jobs.job_done import JobDoneCaller
 from bucketwheel.server.jobs.model import Groups, Lives, Unavailable
 from bucketwheel.server.jobs.pool import Pool
 from bucketwheel.server.jobs.templates import TemplateCatalogue
@@ -26,6 +27,7 @@ class SchedulerClient(DeviceObserver):
         self._runtime = runtime
         self._catalogue = catalogue
         self._pool = pool
+        self._job_done = JobDoneCaller(catalogue.job_done, self.request, self.site)
 
     # For the server, in this order
 
@@ -89,6 +91,10 @@ class SchedulerClient(DeviceObserver):
             return self._runtime.known.missing([x for x in ids if not self._registry.find(x)])
         except RequestError as error:
             raise Unavailable(str(error)) from None
+
+    def _start_job_done(self) -> None:
+        if self._catalogue.has_job_done:
+            self._job_done.start()
 
     def _rows(self, id: int, first: int) -> list[list[Any]]:
         return list(self.request(messages.Rows(id, first)))

@@ -19,12 +19,6 @@ from support.waiting import eventually
 DEPLOY = EXAMPLES / "deploy"
 RULES = DEPLOY / "alerts.yml"
 RULE_TESTS = Path(__file__).with_name("alerts_test.yml")
-NOT_EXPORTED_YET = {
-    "bucketwheel_known_devices",
-    "bucketwheel_silent_devices",
-    "bucketwheel_jobs",
-    "bucketwheel_job_partitions",
-}
 
 APP = """
 from bucketwheel.server import App, Reading
@@ -52,7 +46,7 @@ def test_every_alert_has_a_test():
 
 @pytest.mark.slow
 def test_every_metric_that_the_rules_name_exists(tmp_path):
-    named = set(re.findall(r"bucketwheel_\w+", RULES.read_text())) - NOT_EXPORTED_YET
+    named = set(re.findall(r"bucketwheel_\w+", RULES.read_text()))
     (tmp_path / "app.py").write_text(APP)
     with socket.socket() as refusing:
         refusing.bind(("127.0.0.1", 0))
