@@ -216,7 +216,9 @@ class Taps:
         if (stream := self._stream_of.get(connection)) is None:
             own_device = connection._inbound.login_mailbox.device
             device = connection.id if own_device is None else own_device.id
-            if _is_settled(connection, device) and not self._wants(connection, device or ""):
+            # Until a filter has read the PROXY header, the peer is the proxy.
+            is_known = _is_settled(connection, device) and not connection._inbound.has_filter
+            if is_known and not self._wants(connection, device or ""):
                 connection._outbound.record_as(0)
                 return
             stream = _Stream(next(self._numbers), connection, device, was_open, time.time())

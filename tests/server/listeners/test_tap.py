@@ -270,3 +270,16 @@ def test_it_follows_a_device_to_a_node_that_joins_later(cluster, tmp_path):
     second.log_in("a").finish()
     assert [each["node"] for each in watch.until("close", 2)] == ["one", "two"]
     assert watch.data("in") == b"a\na\n"
+
+
+@slow
+def test_a_peer_behind_a_proxy_is_found_on_an_app_with_no_login(serve, tmp_path):
+    echo(app := App())
+    server = serve(app, proxy_from=["127.0.0.1"])
+    watch = Watch(tmp_path, peer="192.0.2.7")
+    for host in b"192.0.2.8", b"192.0.2.7":
+        peer = server.connect()
+        peer.send(b"PROXY TCP4 %b 192.0.2.1 4100 7450\r\n" % host)
+        assert peer.ask(host) == host
+    watch.until("out")
+    assert watch.data("in") == b"192.0.2.7\n"
