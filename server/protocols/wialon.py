@@ -45,6 +45,7 @@ COMPRESSED = b"\xff"
 MAX_ID_BYTES = 100
 MAX_BATCH = 5000  # A longer one is stored whole, so that one packet cannot make a million readings.
 BEFORE_PASSWORD = re.compile(rb"#L#(?:2\.0;)?+[\w-]*;")
+LOGIN_START = re.compile(rb"#L#[^#;]{1,%d};" % MAX_ID_BYTES)
 HEAD = re.compile(rb"(?:(2\.0;)?([^#;\0-\x1f\x7f-\xff]{1,%d}))?#(\w{1,2})#" % MAX_ID_BYTES)
 ID = re.compile(rb"[^#;\0-\x1f\x7f-\xff]{1,%d}" % MAX_ID_BYTES)
 BAD_CRC = {b"L": b"10", b"SD": b"13", b"D": b"16", b"B": b"", b"M": b"01"}  # The replies' codes.
@@ -199,7 +200,7 @@ def _credentials(login: Packet) -> tuple[str, str, bytes]:
 
 
 def _may_hold_password(frame: bytes) -> bool:
-    return frame.startswith((b"#L#", COMPRESSED))
+    return frame.startswith(COMPRESSED) or b"#L#" in frame
 
 
 def _fit_to_log(frame: bytes) -> bytes:
@@ -251,6 +252,8 @@ def app(
                 if id != device.id:
                     app.refuse_other_login(device, _fit_to_log(frame))
                     return _reply(b"L", b"0")
+            elif LOGIN_START.search(packet.body):  # Stored, it would give the password away.
+                raise Damaged("a login cuts it short")
         except Damaged as damage:
             device.discard(_fit_to_log(frame), str(damage))
             return damage.reply if isinstance(damage, BadCrc) else None

@@ -283,3 +283,17 @@ def test_a_peer_behind_a_proxy_is_found_on_an_app_with_no_login(serve, tmp_path)
         assert peer.ask(host) == host
     watch.until("out")
     assert watch.data("in") == b"192.0.2.7\n"
+
+
+@slow
+def test_wialon_masks_a_login_that_follows_other_bytes(serve, tmp_path):
+    server = serve([Listener(protocols.auto(), 0)])
+    watch = Watch(tmp_path)
+    login = b"#L#77;sesame\r\n"
+    for count, start in enumerate([b"AT\r", login + b"#SD#0101", login + b"#M#hi"], 1):
+        peer = server.connect_to(0)
+        peer.send(start + login)
+        peer.finish()
+        watch.until("close", count)
+    assert b"#L#77;" in watch.data("in") and b"sesame" not in watch.data("in")
+    assert watch.of("reading") == []
