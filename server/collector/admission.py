@@ -28,11 +28,12 @@ OTHER_ID = b"ERR this connection has logged in already: connect again to send an
 # After a BOM, or the noise that a serial line makes when its device restarts.
 HELLO = re.compile(rb"[^!-~]*HELLO\s+(\S++)\s*+\S*+\s*+", re.IGNORECASE)
 # A device that restarts behind a gateway can send its login right after half a reading.
-TOKEN = re.compile(r"[0-9a-fA-F]{64}")
 HELLO_WITH_TOKEN = re.compile(rb"HELLO\s+\S{1,%d}\s+[0-9a-f]{64}" % MAX_ID_BYTES, re.IGNORECASE)
+# An id with more hex digits in a row than a UUID has may be a token, whole or cut short.
+LIKE_A_TOKEN = re.compile(rb"[0-9a-fA-F]{33}")
 # What comes before the token, unless the id itself looks like one.
 BEFORE_TOKEN = re.compile(
-    rb"[^!-~]*+HELLO\s++(?!\S{0,128}[0-9a-f]{32})\S{1,128}+(?:\s+|\Z)", re.IGNORECASE
+    rb"[^!-~]*+HELLO\s++(?!\S{0,128}%b)\S{1,128}+(?:\s+|\Z)" % LIKE_A_TOKEN.pattern, re.IGNORECASE
 )
 
 
@@ -67,7 +68,7 @@ class HelloCheck:
             return Reject(reply=BAD_ID, reason="its id is not valid")
         if self._secret:
             if not hmac.compare_digest(words[2].lower(), device_token(self._secret, name).encode()):
-                claimed = None if TOKEN.search(name) else name  # It may have swapped the two.
+                claimed = None if LIKE_A_TOKEN.search(words[1]) else name  # The two may be swapped.
                 return Reject(reply=BAD_TOKEN, reason="its token is wrong", id=claimed)
         elif connection.certificate is not None:
             subject = connection.certificate.get("subject", ())

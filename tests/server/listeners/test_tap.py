@@ -297,3 +297,17 @@ def test_wialon_masks_a_login_that_follows_other_bytes(serve, tmp_path):
         watch.until("close", count)
     assert b"#L#77;" in watch.data("in") and b"sesame" not in watch.data("in")
     assert watch.of("reading") == []
+
+
+@slow
+def test_the_collector_shows_a_uuid_and_no_token_that_was_cut_short(serve, tmp_path):
+    (path := tmp_path / "secret").write_text("s" * 40)
+    uuid, most_of_a_token = "0123456789abcdef" * 2, device_token(read_secret(path), "m")[:60]
+    server, watch = serve(collector(tmp_path), device_secret_file=path), Watch(tmp_path)
+    for count, id in enumerate([uuid, most_of_a_token], 1):
+        peer = server.connect()
+        peer.send(f"HELLO {id} m\n".encode())
+        peer.finish()
+        watch.until("close", count)
+    assert watch.data("in").rstrip(b"*") == f"HELLO {uuid} ".encode()
+    assert {each["id"] for each in AdminClient(tmp_path).refused()} == {uuid, None}
