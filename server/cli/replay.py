@@ -123,27 +123,24 @@ class MaskedLogins:
             return event.data
         words = event.data[: -event.masked].split()
         named = words[1] if len(words) == 2 and words[0].upper().endswith(b"HELLO") else b""
+        device = (self.devices.get(event.key) or "").encode(errors="surrogatepass")
         if self.login is not None:
-            device = self.devices.get(event.key)
-            id = device.encode(errors="surrogatepass") if device else named
-            return self.login.replace(b"{device}", id)
-        if self.secret is not None and named:
+            return self.login.replace(b"{device}", device or named)
+        if self.secret is not None and (id := named or device):
             with suppress(UnicodeError):
-                token = device_token(self.secret, named.decode())
-                return b"HELLO %b %b\n" % (named, token.encode())
+                return b"HELLO %b %b\n" % (id, device_token(self.secret, id.decode()).encode())
         return None
 
 
 def _survey(file: Path, logins: MaskedLogins) -> set[ConnectionKey]:
     """Check the whole file before a byte is sent. Returns the connections that cannot be played."""
-    skipped = set()
+    masked: list[CapturedEvent] = []  # Judged at the end, when their devices are known.
     warnings: dict[str, int] = {}
     for line, event in read_capture(file):
         if event.is_frame or event.key in logins.devices:
             logins.devices[event.key] = logins.devices.get(event.key) or event.device
         if event.masked and event.is_frame:
-            if logins.fill(event) is None:
-                skipped.add(event.key)
+            masked.append(event)
         elif event.masked:
             warnings.setdefault("masked bytes that made no frame are left out", line)
         elif event.kind in ("dropped", "gap"):
@@ -152,7 +149,7 @@ def _survey(file: Path, logins: MaskedLogins) -> set[ConnectionKey]:
             warnings.setdefault("a connection began before the tap, so any login is missing", line)
     for warning, line in warnings.items():
         print(f"bucketwheel: line {line}: {warning}, and replies may differ.", file=sys.stderr)
-    return skipped
+    return {event.key for event in masked if logins.fill(event) is None}
 
 
 def _steps(

@@ -41,6 +41,8 @@ def _may_be_secret(
     secret = app.login_is_secret
     if not secret or kind == Recorded.RECEIVED:
         return False
+    if kind == Recorded.LOGIN_FRAME and not data.strip(b"\r\n"):  # A replay needs it as it is.
+        return False
     if not callable(secret):
         return kind == Recorded.LOGIN_FRAME or (kind != Recorded.WHOLE_FRAME and not is_logged_in)
     if kind == Recorded.WHOLE_FRAME:

@@ -4,14 +4,17 @@ import json
 import signal
 import stat
 from contextlib import closing
+from itertools import takewhile
 
 import pytest
 
+from bucketwheel.clients.admin import AdminClient
 from bucketwheel.clients.capture import CaptureError, CaptureWriter
 from bucketwheel.clients.tokens import device_token, read_secret
 from bucketwheel.server import App, Listener
 from bucketwheel.server.cli.replay import replay
 from bucketwheel.server.cli.tap import _lines
+from bucketwheel.server.collector import collector
 from support.apps import app_with_login, echo
 from support.peer import Peer
 from support.process import run, running, serving
@@ -137,3 +140,18 @@ def test_a_device_s_text_stays_text():
     reading = {"data": {"text": "\x9b2J\u202e"}}
     event = {"kind": "reading", "time": 0, "device": "a\x1b[2J\n", "reading": reading}
     assert all(line.isprintable() for line in _lines(event))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("start", "id"), [(b"\r\n", "m"), (b"", "f" * 40)], ids=["blank", "hex"])
+def test_the_secret_replays_any_login_that_the_collector_took(serve, tmp_path, start, id):
+    (secret := tmp_path / "secret").write_text("s" * 40)
+    server = serve(collector(tmp_path), data_dir=tmp_path, device_secret_file=secret)
+    login = f"HELLO {id} {device_token(read_secret(secret), id)}".encode()
+    path = tmp_path / "capture"
+    with AdminClient(tmp_path).tap(None) as tap, closing(CaptureWriter(path)) as writer:
+        peer = server.connect()
+        assert peer.ask(start + login) == peer.ask(b"21.5") == b"OK"
+        peer.finish()
+        writer.write(takewhile(lambda event: event["kind"] != "close", tap))
+    assert status_of(path, port=server.server.port, device_secret_file=secret) == 0
