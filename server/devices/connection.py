@@ -46,6 +46,7 @@ class Connection:
     __slots__ = (
         "__weakref__",
         "_app",
+        "_handled_login",
         "_inbound",
         "_is_authenticated",
         "_listener",
@@ -89,6 +90,7 @@ class Connection:
         # Replaced whole, so that the reader needs no lock.
         self._pending_commands: tuple[_AwaitedAnswer, ...] = ()
         self._on_input_end: Callable[[], None] | None = None
+        self._handled_login: bytes | None = None  # If it is secret, and the handler gets it too.
         self._lost_to: str | None = None  # The peer whose login superseded it.
 
     def send(self, data: bytes) -> None:

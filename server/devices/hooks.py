@@ -164,7 +164,9 @@ class HookRunner:
         self._counts.add("superseded_frames" if is_superseded else "errors")
         app: Handlers = connection._app
         is_login = connection.id is None and not request.is_message
-        is_secret = _is_secret(app, request.data, is_login)
+        is_secret = _is_secret(
+            app, request.data, is_login or request.data == connection._handled_login
+        )
         _log_failure(connection, "a login" if is_secret else excerpt(request.data), error)
         cause = type(error).__name__ if is_secret else summary(error)  # It may quote the frame.
         if (turn := current_turn()) and turn.device:

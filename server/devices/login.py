@@ -64,6 +64,8 @@ class Login:
             if (value := getattr(decision, term)) is not None:
                 setattr(device, term, value)
         self._request.submit_records(device._mailbox)
+        if decision.handle and connection._app.login_is_secret:
+            connection._handled_login = self._request.data
         inbound.admit(device._mailbox, self._request.data if decision.handle else None)
         self._registry.note_login_settled(self.connection)
         return device

@@ -169,3 +169,16 @@ def test_the_commands_take_each_token_before_and_after_a_reload(tmp_path):
         assert "No device" in command(COMMAND, "send", "d", "x").stderr
         assert f"needs the token in {ADMIN}" in command(COMMAND, "set", "threads=3").stderr
         assert command(ADMIN, "set", "threads=3").returncode == 0
+
+
+def test_a_secret_login_that_fails_in_the_handler_stays_secret(serve, admin, caplog):
+    app = App()
+    app.login(secret=True)(lambda _, frame: Accept("meter", reply=b"OK", handle=True))
+
+    app.message(lambda device, frame: 1 / 0)
+    harness = serve(app)
+    harness.connect().send_lines(b"hunter2", b"reading")
+    harness.expect(errors=2)
+    eventually(lambda: list(admin.failed_frames()))
+    assert len(list(admin.failed_frames())) == 1
+    assert "reading" in caplog.text and "hunter2" not in caplog.text
