@@ -63,9 +63,10 @@ class SchedulerClient(DeviceObserver):
         """When each running server started. A device with no login exists only in that run."""
         return {}
 
-    def list_devices(self, apps: set[str] | None) -> Groups:
+    def list_devices(self, apps: set[str] | None, match: str | None) -> Groups:
         """The known devices of the apps with these names, or with None all. Raises Unavailable.
 
+        It may leave out those that are not the id or glob `match`, so as not to read them all.
         A device that only readings show may have no app, and then counts as any app's.
         """
         known, in_memory = self._runtime.known, self._registry.devices()
@@ -73,7 +74,7 @@ class SchedulerClient(DeviceObserver):
         try:
             groups = {
                 record.id: record.group
-                for record in known.records(DeviceQuery())
+                for record in known.records(DeviceQuery(match))
                 if apps is None or record.app is None or record.app in apps
             }
         except RequestError as error:

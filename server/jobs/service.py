@@ -20,6 +20,7 @@ from contextlib import suppress
 from dataclasses import replace
 from fnmatch import translate
 from fractions import Fraction
+from functools import partial
 from hashlib import sha256
 from itertools import islice
 from typing import Any
@@ -100,7 +101,9 @@ class Jobs:
         chosen: list[str] = []
         if template.is_per_device:
             apps = self._catalogue.apps_with(name)
-            chosen = choose_devices(lambda: self._scheduler.list_devices(apps), devices, group, ids)
+            chosen = choose_devices(
+                partial(self._scheduler.list_devices, apps), devices, group, ids
+            )
         elif (devices, group, ids) != (None, None, None):
             raise BadJob(f"{name} makes its own partitions, so it takes no choice of devices.")
         missing = [] if ids is None else self._scheduler.unknown_among(chosen)
@@ -275,7 +278,7 @@ def failures_to_abort(abort_after: object, total: int) -> int | None:
 
 
 def choose_devices(
-    list_devices: Callable[[], Groups],
+    list_devices: Callable[[str | None], Groups],
     pattern: str | None,
     group: str | None,
     ids: Iterable[object] | None,
@@ -287,7 +290,7 @@ def choose_devices(
         return _listed(ids)
     if pattern is None and group is None:
         raise BadJob("Choose devices with --devices GLOB ('*' is all), --group or --ids FILE.")
-    known = list_devices()
+    known = list_devices(pattern)
     chosen, wanted = list(known), []
     if pattern is not None:
         matches = re.compile(translate(pattern)).match
@@ -300,6 +303,7 @@ def choose_devices(
         wanted.append(f"is in the group {group!r}")
         hint = did_you_mean(group, set(groups.values()))
     if not chosen:
+        known = known if pattern is None else list_devices(None)
         raise BadJob(
             f"No device {' and '.join(wanted)}, of the {len(known):,} that are known.{hint} "
             "`bucketwheel devices` lists them."

@@ -163,12 +163,12 @@ class ClusterSchedulerClient(SchedulerClient):
     def lives(self) -> Lives:
         return {member.name: member.started_at for member in self._node.members.values()}
 
-    def list_devices(self, apps: set[str] | None) -> Groups:
+    def list_devices(self, apps: set[str] | None, match: str | None) -> Groups:
         """Raises Unavailable rather than leave out the devices of a node that is silent."""
         deadline = time.monotonic() + self._max_wait
         while True:
             try:
-                known, failures = self._node.run(partial(list_all, self._peers, DeviceQuery()))
+                known, failures = self._node.run(partial(list_all, self._peers, DeviceQuery(match)))
             except StoreError:
                 raise Unavailable(STOPPING) from None
             if not failures:

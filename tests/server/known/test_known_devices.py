@@ -268,6 +268,14 @@ def test_a_new_file_starts_from_the_readings(serve, admin, tmp_path, monkeypatch
     assert ids(admin.devices()) == wanted[1:]
 
 
+def test_a_job_for_one_device_reads_no_other_from_the_file(serve, tmp_path, monkeypatch):
+    remember(tmp_path, *(seen(f"meter-{n}", 9000) for n in range(20)))
+    jobs, read, records = serve(fleet()).server.jobs, [], store._records
+    monkeypatch.setattr(store, "_records", lambda text: read.extend(records(text)) or records(text))
+    assert jobs.submit("ping", devices="meter-7", dry_run=True)["first_keys"] == ["meter-7"]
+    assert [each.id for each in read] == ["meter-7"]
+
+
 def test_writes_merge_in_any_order(tmp_path):
     old = DeviceRecord("d", "a", "north", "h:1", 1.0, 2.0, "eof", 3.0, "boom", 2.0)
     new = DeviceRecord("d", "b", None, "h:2", 4.0, 5.0)
