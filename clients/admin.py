@@ -137,6 +137,10 @@ class AdminClient:
         """Remove an offline device from the known devices. Its readings stay."""
         self.request("POST", "/forget", {"id": id})
 
+    def forget_node(self, name: str) -> None:
+        """Give up the devices that are known only to a node that has left the cluster for good."""
+        self.request("POST", "/forget", {"node": name})
+
     def device(self, id: str) -> Json:
         """One known device. Raises Refused, with 404, for any other id."""
         return dict(self.request("GET", "/device", {"id": id}))

@@ -51,6 +51,7 @@ class ClusterWiring(Wiring):
         self.node = Node(
             me, self._role.connect, counts_from_one=bool(settings.etcd), on_crash=runtime.crash
         )
+        self.node.has_device_file = bool(settings.etcd) and runtime.known.outlast_the_server
         self.peers = Peers(self.node, node_listener)
         self._register_handlers()
         publisher = EventPublisher(runtime, self.peers)

@@ -89,6 +89,9 @@ class AdminBackend:
         log.info("admin API: forgot %r", id)
         return {"id": id}
 
+    async def forget_node(self, name: str) -> Json:
+        raise devices.unknown_node(name)
+
     async def busiest(self, seconds: float, limit: int) -> list[Json]:
         node_name = self._node_info.name if self._node_info else None
         return await devices.busiest(self._registry, seconds, limit, node_name)

@@ -140,6 +140,10 @@ def offline(id: str) -> RequestError:
     return RequestError(f"cannot send to {id!r}: it is offline.", 409)
 
 
+def unknown_node(name: str) -> RequestError:
+    return RequestError(f"No node named {name!r} has left a cluster of this server's.", 404)
+
+
 def unknown(id: str) -> RequestError:
     return RequestError(f"No device {id!r} is known. `bucketwheel devices` lists them.", 404)
 

@@ -17,4 +17,6 @@ class KnownRoutes:
         return await _json(self._backend.refused())
 
     async def forget(self, request: web.Request) -> web.Response:
+        if node := request.query.get("node"):
+            return await _json(self._backend.forget_node(node))
         return await _json(self._backend.forget(_id_in(request)))

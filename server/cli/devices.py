@@ -118,16 +118,21 @@ def devices(
             raise
 
 
-def forget(id: str, /, *, target: Target = NEARBY) -> None:
+def forget(id: str, /, *, node: Switch = False, target: Target = NEARBY) -> None:
     """Remove an offline device from the known devices. Its readings stay, and it may return.
 
     Parameters
     ----------
     id
         The device, as `bucketwheel devices` lists it.
+    node
+        ID is a node that has left the cluster for good. Give up the devices that only it knows.
     """
     with reaching(target) as server:
-        server.forget(id)
+        if node:
+            server.forget_node(id)
+        else:
+            server.forget(id)
         print(f"Forgot {printable(id)}.")
 
 

@@ -33,6 +33,7 @@ from bucketwheel.server.cluster.admin_known import (
     FORGET,
     HISTORY_OF,
     ClusterDevices,
+    absent_servers,
     refused_logins,
 )
 from bucketwheel.server.cluster.node import LEADER
@@ -46,12 +47,19 @@ from bucketwheel.server.cluster.rpc.peers import (
     causes,
     missing,
 )
-from bucketwheel.server.cluster.store import KeyValueStore, StoreError, Unreachable
+from bucketwheel.server.cluster.store import (
+    Delete,
+    KeyValueStore,
+    StoreError,
+    Transaction,
+    Unreachable,
+)
 from bucketwheel.server.cluster.watch_cache import LIVE
 from bucketwheel.server.devices.connection import sent_commands
 from bucketwheel.server.errors import RequestError
 from bucketwheel.server.known.records import DeviceQuery, merged_history
 from bucketwheel.server.known.service import still_connected
+from bucketwheel.server.logs import log
 from bucketwheel.server.loop_calls import cross
 from bucketwheel.server.runtime import Runtime
 
@@ -86,6 +94,9 @@ class ClusterBackend(AdminBackend):
 
     async def forget(self, id: str) -> Json:
         return await self._on_node(lambda: admin_backend.forget(self._peers, id))
+
+    async def forget_node(self, name: str) -> Json:
+        return await self._on_node(lambda: admin_backend.forget_node(self._peers, name))
 
     async def disconnect(self, id: str) -> Json:
         return await self._on_node(lambda: admin_backend.disconnect(self._peers, id))
@@ -184,7 +195,11 @@ async def list_all(peers: Peers, query: DeviceQuery) -> tuple[ClusterDevices, Fa
     if query.state != "online":
         members = [each for each in everyone if each in with_stores]
         failures.update(await known.add_stored(peers, members, query))
-    return known, _with_doubt(peers, await peers.of_those_left(failures))
+    failures = dict(await peers.of_those_left(failures))
+    is_one_known_id = query.is_one_id and (query.match in found or query.match in known.records)
+    if query.state != "online" and not is_one_known_id:
+        failures.update(absent_servers(peers, everyone))
+    return known, _with_doubt(peers, failures)
 
 
 async def find(peers: Peers, id: str) -> tuple[Json, Failures]:
@@ -198,6 +213,7 @@ async def find(peers: Peers, id: str) -> tuple[Json, Failures]:
     without_file = await known.add_named(peers, [id], histories)
     failures = _with_doubt(peers, {**without_file, **without_history, **failures})
     if (row := next(iter(known), None)) is None:
+        failures = {**failures, **absent_servers(peers, peers.everyone())}
         raise _unsure(id, failures) if failures else devices.unknown(id)
     for history in [{}, *itertools.chain(*histories.values())]:
         row |= merged_history(row, history)
@@ -214,6 +230,24 @@ async def forget(peers: Peers, id: str) -> Json:
     if failures:
         raise RequestError(f"{id!r} may still be known: {causes(failures)}.", 503)
     return {"id": id}
+
+
+async def forget_node(peers: Peers, name: str) -> Json:
+    node = peers.node
+    if any(each.server == name for each in peers.everyone()):
+        raise RequestError(f"The node {name!r} is still a member. Stop it first.", 409)
+    if name not in node.device_files.rows:
+        raise devices.unknown_node(name)
+    try:
+        [revision] = await node.store.transact(
+            [Transaction({}, [Delete(node.device_files.key(name))])]
+        )
+    except StoreError as error:
+        raise RequestError(f"The node {name!r} may still be known: {error}.", 503) from None
+    with suppress(TimeoutError):  # So that the next listing from this node is whole.
+        await asyncio.wait_for(node.cache.reach(revision or 0), CALL_SECONDS)
+    log.info("admin API: forgot the node %r", name)
+    return {"node": name}
 
 
 async def _is_stored(peers: Peers, id: str) -> bool:

@@ -14,8 +14,8 @@ import msgspec
 from bucketwheel.clients.admin import Json
 from bucketwheel.server.admin import devices
 from bucketwheel.server.cluster.records import Member
-from bucketwheel.server.cluster.rpc.calls import Call, CallError
-from bucketwheel.server.cluster.rpc.peers import Failures, Peers
+from bucketwheel.server.cluster.rpc.calls import Call, CallError, NotDelivered
+from bucketwheel.server.cluster.rpc.peers import LEFT, Failures, Peers
 from bucketwheel.server.known.records import (
     DeviceQuery,
     DeviceRecord,
@@ -147,6 +147,18 @@ async def ask_each_server(
 
     await asyncio.gather(*map(ask_one_of, servers.values()))
     return await peers.of_those_left(failures)
+
+
+def absent_servers(peers: Peers, asked: Iterable[Member]) -> Failures:
+    """Those whose devices.db has left the cluster with them, or was not among those asked."""
+    members = {each.server for each in peers.everyone()} & {each.server for each in asked}
+    return {
+        Member(name=name, server=name): NotDelivered(
+            f"node {name} {LEFT}, with the devices that only it knows. Start it again, or if it "
+            f"is gone for good, run `bucketwheel forget --node {name}`"
+        )
+        for name in sorted(peers.node.device_files.rows.keys() - members)
+    }
 
 
 async def refused_logins(peers: Peers) -> tuple[list[Json], Failures]:

@@ -59,12 +59,15 @@ class Node(LeaseObserver):
         )
         self.devices = self.cache.table("devices", decode_record)
         self.locks = self.cache.table("locks", lambda entry: entry)
+        # The servers that have a devices.db. These keys have no lease, so they outlast a member.
+        self.device_files = self.cache.table("device-files", lambda entry: entry)
+        self.has_device_file = False  # Set before it joins.
         self.grace = Grace(self.cache, self.nodes, self.leader_keys, self.locks, self.delete_row)
         self.members: Mapping[int, Member] = {}  # By lease. Replaced whole, never changed.
         self.has_work_running = False  # Then it leaves its lease to run out.
         self._on_crash = on_crash
         self.nodes.listeners.append(lambda _: self._list_members())
-        for table in self.leader_keys, self.grace.leases:
+        for table in self.leader_keys, self.grace.leases, self.device_files:
             table.listeners.append(lambda _: self._has_news.set())
         self.lease = Lease(
             me, self.cache, self.nodes, self._follow_afresh, counts_from_one=counts_from_one
@@ -244,6 +247,9 @@ class Node(LeaseObserver):
         if listed.state != state:
             record = self.lease.record()
             transactions.append(Transaction({record.key: listed.revision}, [record]))
+        if self.has_device_file and listed.server not in self.device_files.rows:
+            key = self.device_files.key(listed.server)
+            transactions.append(Transaction({key: 0}, [Put(key, b"")]))
         key = self.leader_keys.key(LEADER)
         lease, revision = self.leader_keys.rows.get(LEADER, (0, 0))
         if state == "running" and not lease and not self.grace.holds_leadership:

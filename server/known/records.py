@@ -67,6 +67,10 @@ class DeviceQuery(Struct, frozen=True, forbid_unknown_fields=True):
     def silent_for(cls, seconds: float) -> "DeviceQuery":
         return cls(seen_before=time.time() - seconds)
 
+    @property
+    def is_one_id(self) -> bool:
+        return self.match is not None and not set(self.match) & set("*?[")
+
     def matches_id(self, id: str) -> bool:
         return self.match is None or id == self.match or bool(_matcher(self.match)(id))
 

@@ -61,6 +61,10 @@ class KnownDevices:
         return self._folder is not None
 
     @property
+    def outlast_the_server(self) -> bool:
+        return self.is_stored and bool(self._apps)
+
+    @property
     def observers(self) -> list[DeviceObserver]:
         return [self._tracker] if self.is_stored else []
 

@@ -19,6 +19,7 @@ from bucketwheel.server import Accept, App, Listener, Reject
 from bucketwheel.server.cli.devices import devices, forget
 from bucketwheel.server.cli.remote import Target
 from bucketwheel.server.cluster import admin_known
+from bucketwheel.server.cluster.jobs.scheduler_client import ClusterSchedulerClient
 from bucketwheel.server.errors import RequestError, StartupError
 from bucketwheel.server.jobs.model import Unavailable
 from bucketwheel.server.known import seeding, service, store
@@ -373,3 +374,28 @@ def test_under_etcd_a_device_that_has_moved_is_not_silent(serve, etcd, tmp_path,
     eventually(lambda: admin.status()["silent_devices"] == 1)
     assert ids(admin.devices(silent_for=7200)) == ["asleep"]
     assert b.server.jobs.submit("ping", devices="*", dry_run=True)["total"] == 2
+
+
+@pytest.mark.slow
+def test_a_node_that_has_left_is_named_until_it_is_forgotten(serve, etcd, tmp_path, monkeypatch):
+    monkeypatch.setattr(ClusterSchedulerClient, "_max_wait", 0)
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        remember(tmp_path / name, seen(f"of-{name}", 9000))
+    a, b = (serve(fleet(), node_name=x, data_dir=tmp_path / x, **etcd) for x in "ab")
+    admin, jobs = AdminClient(a.server.settings.data_dir), a.server.jobs
+    eventually(lambda: len(a.server.wiring.node.device_files.rows) == 2)
+    assert refusal(admin.forget_node, "b") == 409
+    b.close()
+    eventually(lambda: len(a.server.wiring.node.members) == 1)
+    with pytest.raises(Partial, match="node b has left") as raised:
+        admin.devices(silent_for=7200)
+    assert (ids(raised.value.found), column(raised.value.missing, "node")) == (["of-a"], ["b"])
+    with pytest.raises(Unavailable, match="forget --node b"):
+        jobs.submit("ping", devices="*", dry_run=True)
+    assert refusal(admin.device, "of-b") == 503
+    assert jobs.submit("ping", devices="of-a", dry_run=True)["total"] == 1
+    assert admin.devices(state="online") == []
+    admin.forget_node("b")
+    assert ids(admin.devices()) == ["of-a"]
+    assert refusal(admin.forget_node, "b") == refusal(admin.device, "of-b") == 404
