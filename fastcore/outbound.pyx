@@ -36,8 +36,8 @@ from bucketwheel.fastcore.native cimport (
     tally, unlock
 )
 from bucketwheel.fastcore.sockets cimport (
-    SHUT_WR, peer_has_closed, reset_on_close, send, send_datagram, shutdown, silence, unread,
-    would_block
+    SHUT_WR, peer_has_closed, reset_on_close, round_trip, send, send_datagram, shutdown, silence,
+    unread, would_block
 )
 from bucketwheel.fastcore.tap cimport SENT, record
 
@@ -330,6 +330,14 @@ cdef class Outbound:
         cdef bint has_closed = self.fd >= 0 and peer_has_closed(self.fd)
         unlock(&self.mutex)
         return has_closed
+
+    @property
+    def round_trip(self):
+        """Seconds to the peer and back, as TCP has measured. 0 if that is not known."""
+        lock(&self.mutex)
+        cdef double seconds = round_trip(self.fd) if self.fd >= 0 else 0
+        unlock(&self.mutex)
+        return seconds
 
     @property
     def buffered(self):

@@ -109,6 +109,17 @@ static inline unsigned bw_silence(int fd) {
     return 0;
 }
 
+/* The kernel's estimate of a round trip to the peer, in seconds. 0 where it does not say. */
+static inline double bw_round_trip(int fd) {
+#ifdef __linux__
+    struct tcp_info info;
+    socklen_t size = sizeof info;
+    if (!getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, &size))
+        return info.tcpi_rtt / 1e6;
+#endif
+    return 0;
+}
+
 /* The most that one segment carries, taken to be the same in both directions. 0 if unknown. */
 static inline int bw_segment_size(int fd) {
     int size = 0;

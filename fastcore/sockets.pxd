@@ -16,6 +16,7 @@ cdef extern from "sockets.h" nogil:
     void refuse_more_input "bw_refuse_more_input" (int fd)
     int unacknowledged "bw_unacknowledged" (int fd)
     unsigned silence "bw_silence" (int fd)
+    double round_trip "bw_round_trip" (int fd)
     int segment_size "bw_segment_size" (int fd)
     void reset_on_close "bw_reset_on_close" (int fd)
     int getsockname "bw_getsockname" (int fd, sockaddr_storage* local)

@@ -2,7 +2,9 @@
 
 Otherwise one of those frames could pass for the answer, or the command could undo what they report.
 No protocol marks the last of them, so they count as handled once the device's mailbox has stayed
-idle for a moment. Any thread may call, and nothing blocks.
+idle for longer than the device needs to answer a reply with its next frame.
+
+Any thread may call, and nothing blocks.
 """
 
 import threading
@@ -12,6 +14,7 @@ from dataclasses import dataclass
 from bucketwheel.server.devices.device import Device
 
 QUIET_SECONDS = 0.1
+ROUND_TRIPS = 2  # Added to the next limit too. A mobile link's can be far above QUIET_SECONDS.
 STEADY_SECONDS = 2.0  # A steady sender is never quiet. After this, an idle mailbox is enough.
 LONGEST_SECONDS = 60.0  # So that a command can still reach a device whose handler is stuck.
 STALE_SECONDS = 5.0  # A wait that nobody has asked about for this long was for an earlier visit.
@@ -50,6 +53,7 @@ class CatchUp:
         is_held_up = any(each._lost_to for each in list(device._connections))
         is_idle = device._mailbox.idle and not is_held_up
         progress = (arrival, device.frames) if is_idle else None
+        travel = ROUND_TRIPS * device._current._outbound.round_trip
         with self._lock:
             if self._caught_up.get(id) == arrival:
                 return True
@@ -59,8 +63,8 @@ class CatchUp:
             if progress is None or progress != wait.progress:
                 wait.quiet_since = now
             wait.asked_at, wait.progress = now, progress
-            limit = STEADY_SECONDS if is_idle else LONGEST_SECONDS
-            if now - wait.quiet_since < QUIET_SECONDS and now - wait.began_at < limit:
+            limit = STEADY_SECONDS + travel if is_idle else LONGEST_SECONDS
+            if now - wait.quiet_since < QUIET_SECONDS + travel and now - wait.began_at < limit:
                 return False
             del self._waits[id]
             self._caught_up[id] = arrival

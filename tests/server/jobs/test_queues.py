@@ -4,6 +4,7 @@ import os
 import signal
 import socket
 import sqlite3
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import chdir, closing
 from pathlib import Path
@@ -155,6 +156,19 @@ def test_a_command_waits_for_the_frames_that_came_with_the_login(serve, gate):
     assert handled == [b"1", b"2"]
     peer.send_lines(b"done")
     assert ended(harness.server.jobs, id)["state"] == "succeeded"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux reports a round trip.")
+def test_a_command_waits_longer_for_a_device_that_is_far_away(serve, app, monkeypatch):
+    monkeypatch.setattr(catch_up, "ROUND_TRIPS", 1e9)  # Loopback's take microseconds.
+    harness = serve(app)
+    say(harness.server.jobs, "a")
+    peer = harness.log_in("m")
+    assert 0 < harness.server.device("m").connection._outbound.round_trip < 1
+    for _ in range(5):
+        assert peer.hears_nothing()
+    monkeypatch.setattr(catch_up, "ROUND_TRIPS", 2)
+    obey(peer, "a")
 
 
 def test_a_queued_partition_expires_only_once_its_device_is_offline(serve, app):
