@@ -493,6 +493,8 @@ class RequestHandler:
 
     def _lend(self, site: int) -> dict[str, Any] | None:
         sites, now = self._scheduler.placement.sites, time.monotonic()
+        if site not in sites:  # It is still starting. Its loan would be taken for a dead site's.
+            return None
         self._borrowed = {at: id for at, id in self._borrowed.items() if at in sites and at != site}
         pausing = [id for id, (due_at, _) in self._retries.items() if due_at > now]
         if (job := self._store.unreported(but=[*self._borrowed.values(), *pausing])) is None:

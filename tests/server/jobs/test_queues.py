@@ -5,6 +5,7 @@ import signal
 import socket
 import sqlite3
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import chdir, closing
 from pathlib import Path
@@ -14,7 +15,7 @@ import pytest
 from bucketwheel.clients.admin import AdminClient
 from bucketwheel.server import Server
 from bucketwheel.server.cluster.jobs import leader
-from bucketwheel.server.jobs import active_job, catch_up, job_done, scheduler
+from bucketwheel.server.jobs import active_job, catch_up, job_done, messages, scheduler
 from bucketwheel.server.jobs.model import BadJob, WrongState
 from support.apps import app_with_login
 from support.jobs import column, counts, ended, fleet_app, reaches
@@ -251,6 +252,24 @@ def test_job_done_is_called_for_each_end_and_again_if_it_raises(serve, app, monk
     assert stays(lambda: calls == ["failed"] * 3)
 
 
+def test_a_server_that_has_yet_to_join_is_given_no_job_to_report(serve, app):
+    calls, may_return = [], threading.Event()
+
+    @app.job_done
+    def done(job):
+        calls.append(job["id"])
+        may_return.wait(PATIENCE)
+
+    jobs = serve(app).server.jobs
+    first = say(jobs, "a", expires=0)
+    eventually(lambda: calls == [first])
+    second = say(jobs, "b", expires=0)
+    ended(jobs, second)
+    assert jobs._scheduler.request(messages.Borrow(site=99)) is None
+    may_return.set()
+    eventually(lambda: calls == [first, second])
+
+
 def test_jobs_of_format_1_queue_by_their_ids(serve, app, tmp_path):
     dump = (Path(__file__).parents[1] / "stored/format-1/jobs.sql").read_text()
     with closing(sqlite3.connect(tmp_path / "jobs.db")) as database:
@@ -313,7 +332,8 @@ def test_a_sleeper_gets_its_commands_in_order_once_each_through_kill_9(tmp_path,
         assert 'bucketwheel_job_partitions{state="waiting"} 12.0' in metrics
         peer.send_lines(b"m", b"stored-1", b"stored-2")
         obey(peer, texts)
-        eventually(lambda: reported() == [1, *range(1, 14)])
+        eventually(lambda: set(reported()) == set(range(1, 14)))
+        assert reported() == [1, *range(1, 14)]  # The kill cut job 1's call short.
         assert peer.hears_nothing()
         assert [next(admin.partitions(id))["result"] for id in range(2, 14)] == ["done"] * 12
 
