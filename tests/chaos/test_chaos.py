@@ -25,6 +25,7 @@ from support.relay import Relay
 from support.waiting import eventually
 
 LEASE = 4
+DEVICE_TIMEOUT = LEASE / 2
 CALM_SECONDS = 2.0
 HEALTH_CHECK_SECONDS = 1.0
 PERMITS = 3
@@ -75,7 +76,7 @@ class Device(threading.Thread):
             others = [each for each in self._nodes if each.is_in_rotation and each is not node]
             node = self.home or self._random.choice(others)
             link = socket.socket()
-            link.settimeout(LEASE * 4 if self.home else LEASE / 2)
+            link.settimeout(LEASE * 4 if self.home else DEVICE_TIMEOUT)
             with suppress(OSError):
                 link.connect(("127.0.0.1", node.port))
                 self._visit(link)
@@ -199,7 +200,8 @@ def test_the_promises_hold_through_every_fault(tmp_path):
     assert history.started_in_doubt(handlers, faults, LEASE) == []
     assert set(errors) == {"Superseded"}
     assert history.most_holders(events, faults) == PERMITS
-    recovery = takeover_seconds() + LEASE
+    # A device may be waiting on the silent node when another could take it over.
+    recovery = takeover_seconds() + LEASE + DEVICE_TIMEOUT
     assert max(waits.values()) < recovery, waits
     for device in devices:  # Those that stayed with their node are served again once it is back.
         for fault in faults:
