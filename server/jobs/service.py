@@ -290,6 +290,8 @@ def choose_devices(
         return _listed(ids)
     if pattern is None and group is None:
         raise BadJob("Choose devices with --devices GLOB ('*' is all), --group or --ids FILE.")
+    if not isinstance(pattern, str | None):
+        raise BadJob("devices takes one id or glob, as text. Give a list as ids.")
     known = list_devices(pattern)
     chosen, wanted = list(known), []
     if pattern is not None:

@@ -61,7 +61,7 @@ class Gateway(Harness):
 
     def command(self, device, text):
         """Run the job `command` for one device, and return its partition. It blocks."""
-        job = run(self.server.jobs, "command", {"text": text}, devices=[device])
+        job = run(self.server.jobs, "command", {"text": text}, devices=device)
         return job["partitions"][0]
 
 

@@ -270,6 +270,11 @@ def test_a_server_that_has_yet_to_join_is_given_no_job_to_report(serve, app):
     eventually(lambda: calls == [first, second])
 
 
+def test_a_list_in_place_of_a_glob_is_refused(serve, app):
+    with pytest.raises(BadJob, match="Give a list as ids"):
+        serve(app).server.jobs.submit("say", {"text": "a"}, devices=["m"])
+
+
 def test_jobs_of_format_1_queue_by_their_ids(serve, app, tmp_path):
     dump = (Path(__file__).parents[1] / "stored/format-1/jobs.sql").read_text()
     with closing(sqlite3.connect(tmp_path / "jobs.db")) as database:
