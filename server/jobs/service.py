@@ -18,7 +18,6 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from fnmatch import translate
 from fractions import Fraction
 from functools import partial
 from hashlib import sha256
@@ -42,6 +41,7 @@ from bucketwheel.server.jobs.model import (
 )
 from bucketwheel.server.jobs.scheduler_client import SchedulerClient
 from bucketwheel.server.jobs.templates import MAX_PARAMETER_BYTES, TemplateCatalogue
+from bucketwheel.server.known.records import DeviceQuery
 from bucketwheel.server.setting_kinds import COUNT, DURATION, NUMBER, Kind, whole_number
 
 MAX_PARTITIONS = 1_000_000
@@ -295,8 +295,7 @@ def choose_devices(
     known = list_devices(pattern)
     chosen, wanted = list(known), []
     if pattern is not None:
-        matches = re.compile(translate(pattern)).match
-        chosen = [each for each in chosen if each == pattern or matches(each)]
+        chosen = list(filter(DeviceQuery(pattern).matches_id, chosen))
         wanted.append(f"matches {pattern!r}")
     hint = ""
     if group is not None:
