@@ -182,7 +182,7 @@ def test_a_stuck_device_has_a_limit_and_does_not_hold_up_its_relay(serve, gate):
     for _ in range(80):
         relay.send(b"wait ".ljust(60_000))
         assert relay.ask(b"other 1") == b"other 1"
-    assert figures(server)["dropped_datagrams"] == 10
+    eventually(lambda: figures(server)["dropped_datagrams"] == 10)
 
 
 def test_what_has_no_room_is_counted_and_costs_the_others_nothing(serve, gate, caplog):
