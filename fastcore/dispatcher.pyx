@@ -55,6 +55,7 @@ cdef class Turns:
     cdef TurnOptions options
     cdef Schedule schedule
     cdef Atomic is_closed
+    cdef Atomic surplus  # How many calls of fetch() are to return None.
 
     def __init__(self, Runner runner not None, Reader reader not None, *, one_call, one_connection,
                  overlap):
@@ -71,9 +72,15 @@ cdef class Turns:
         return load(&self.is_closed) != 0
 
     @property
-    def held_up(self):
-        """How many turns wait while a handler computes; 0 if none does."""
-        return self.waking.turns_held_up()
+    def threads_wanted(self):
+        """How many new threads should be on their way, where each runs one turn."""
+        return self.waking.threads_to_start()
+
+    def progress(self):
+        """Calls ended, their seconds, frames handled without an error, and turns that wait."""
+        calls, seconds = self.hub.histograms()["handler_time"]
+        frames = peek(&self.hub.frames) - peek(&self.hub.failed_frames)
+        return sum(calls), seconds, frames, self.table.waiting()
 
     def resume(self, Schedule schedule):
         """Hand out turns, as the schedule picks them or with None in the table's own order."""
@@ -132,6 +139,9 @@ cdef class Turns:
 
     def fetch(self, timeout=None):
         """Return the next turn, or None after timeout seconds or once closed."""
+        if peek(&self.surplus) > 0 and fetch_add(&self.surplus, -1) > 0:
+            self.waking.wake_workers()  # For the turns that this thread would have run.
+            return None
         cdef Turn turn = self.take()
         if turn is not None:
             return turn
@@ -150,15 +160,19 @@ cdef class Turns:
                 self.waking.share_if_parallel()
         return turn
 
-    def wait_for_shortage(self, threads):
-        """Block until one more of these threads would help. Returns False once closed."""
+    def dismiss(self, int64_t count):
+        """Have the next `count` calls of fetch() return None, as if they had timed out."""
+        store(&self.surplus, count)
+
+    def wait_for_shortage(self, threads, timeout=None):
+        """Block until one more of these threads would help. False on a time-out, or once closed."""
         cdef Sleepers standby = self.waking.standby
         cdef Sleeper* sleeper
-        cdef int64_t woken_at, begun
-        while not load(&self.is_closed):
+        cdef int64_t woken_at, begun, deadline = deadline_after(timeout)
+        while not load(&self.is_closed) and now() < deadline:
             with nogil:
                 sleeper = standby.join(NULL)
-                if standby.sleep(sleeper, 0 if load(&self.is_closed) else NEVER):
+                if standby.sleep(sleeper, 0 if load(&self.is_closed) else deadline):
                     standby.arrive()
                 woken_at, begun = now(), peek(&self.waking.turns_begun)
             if self.waking.needs_thread(woken_at, begun, threads):

@@ -46,6 +46,7 @@ cdef class Hub:
 
     cdef PaddedAtomic buffered  # Bytes of input, waiting frames and unsent replies.
     cdef Atomic frames, discarded_bytes, dropped_replies, paused_connections, deadline_misses
+    cdef Atomic failed_frames  # Those of `frames` whose handler raised.
     cdef Histogram waiting_time, handler_time
 
     cdef object tap_wants, tap_describe  # Set before any thread starts.

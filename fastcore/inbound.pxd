@@ -65,6 +65,7 @@ cdef class Inbound:
     # The reader's alone.
     cdef object stream_filter
     cdef Py_ssize_t withheld  # By the filter: part of a TLS record.
+    cdef bint filter_is_busy  # With a handshake step, whose result it has yet to pass on.
     cdef Status status  # As last seen.
     cdef Buffer input
     cdef Source source
@@ -98,6 +99,7 @@ cdef class Inbound:
     cdef int ready
 
     cdef void advance(self, bint readable, char* scratch) noexcept nogil
+    cdef void resume_filter(self) noexcept nogil
     cdef void apply_stop_request(self) noexcept nogil
     cdef void follow_drain(self) noexcept nogil
     cdef void observe_pace(self, int64_t gap, Py_ssize_t size, Py_ssize_t most) noexcept nogil

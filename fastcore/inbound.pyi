@@ -11,6 +11,7 @@ class _StreamFilter(Protocol):
     encrypts: bool
     ready: bool
     ended: bool
+    is_busy: bool
     failure: str | None
     @property
     def withheld(self) -> int: ...

@@ -8,7 +8,7 @@ Overload pauses reading and never drops. A connection pauses when
 - its device has device_backlog frames waiting, or it has 1 MiB of them itself;
 - the server's budget is spent and it has any frame waiting. One with none still gets a
   ration, so that those who filled the budget do not stall the rest;
-- its state waits for a hook, for a cluster, or for an older connection of the same device;
+- its state waits for a handshake thread, a hook, a cluster, or an older connection of the device;
 - the hub has halted.
 """
 
@@ -177,6 +177,8 @@ cdef class Inbound:
         cdef Frame* first_frame
         cdef Py_ssize_t allowance = 0
         self.status = self.outbound.look()
+        if self.filter_is_busy and not self.status.is_held:
+            self.resume_filter()
         if self.login_is_late and self.status.state == AWAITING_LOGIN:
             self.login_is_late = False
             self.outbound.ask_to_stop(REFUSE_INPUT, b"login-timeout")
@@ -203,7 +205,9 @@ cdef class Inbound:
                 self.read(allowance, scratch)
                 self.apply_stop_request()
 
-        if self.needs_input and self.source != FLOWING and not self.status.is_held:
+        if self.filter_is_busy:
+            self.set_paused(True)  # The end of the step calls the reader.
+        elif self.needs_input and self.source != FLOWING and not self.status.is_held:
             self.end()
         else:
             self.set_paused(not (self.needs_input and self.source == FLOWING and self.allowance()))
@@ -212,6 +216,13 @@ cdef class Inbound:
             elif not self.status.is_held and (not self.needs_input or self.left_to_read == 0
                                               and not self.paused):
                 self.hub.reader_wakeups.notify(&self.outbound.reader_call)
+
+    cdef void resume_filter(self) noexcept nogil:
+        self.read_at = self.clock  # The peer was waiting for us, so a drain must not call it silent.
+        with gil:
+            self.unfilter(b"", 0)
+        self.needs_input = not self.input.size
+        self.status = self.outbound.look()  # The filter may have started the connect hook.
 
     cdef void apply_stop_request(self) noexcept nogil:
         """Act on what other threads have asked for."""
@@ -336,6 +347,8 @@ cdef class Inbound:
         """How many bytes may be read."""
         if not self.room() or self.clock > load(&self.hub.halts_at) and self.left_to_read != 0:
             return 0
+        if self.status.state == HANDSHAKE and self.outbound.is_encrypted:
+            return RATION_BYTES  # What waits for a handshake thread is outside the budget.
         if not self.hub.over_budget():
             self.release_grant()
             return READ_BYTES
@@ -471,6 +484,7 @@ cdef class Inbound:
             self.tap(RECEIVED, plain, len(plain))
         self.received += len(plain)  # A header or a handshake alone is still only a probe.
         self.withheld = self.stream_filter.withheld
+        self.filter_is_busy = self.stream_filter.is_busy
         if self.stream_filter.encrypts:
             self.outbound.encrypt(self.stream_filter)
         if self.stream_filter.failure:

@@ -8,6 +8,7 @@
 
 cdef enum State:
     HANDSHAKE  # Reading the PROXY header and the TLS handshake, if there are any.
+    HANDSHAKE_QUEUED  # What has been read of the TLS handshake is with a handshake thread.
     GREETING  # The connect hook is queued or running.
     AWAITING_LOGIN  # The next frame goes to the login hook.
     CHECKING_LOGIN  # The login hook is queued or running.
@@ -21,6 +22,8 @@ cdef enum State:
 
 
 cdef enum Event:
+    HANDSHAKE_READ
+    HANDSHAKE_STEP_DONE
     HANDSHAKE_DONE
     GREETED
     GREETED_FOR_LOGIN
@@ -42,7 +45,9 @@ cdef struct Transition:
 
 
 cdef inline State next_state(State state, Event event) noexcept nogil:
-    cdef Transition[16] table = [
+    cdef Transition[18] table = [
+        Transition(HANDSHAKE, HANDSHAKE_READ, HANDSHAKE_QUEUED),
+        Transition(HANDSHAKE_QUEUED, HANDSHAKE_STEP_DONE, HANDSHAKE),
         Transition(HANDSHAKE, HANDSHAKE_DONE, GREETING),
         Transition(HANDSHAKE, INPUT_ENDED, DRAINING),
         Transition(GREETING, GREETED, READING),
@@ -61,7 +66,7 @@ cdef inline State next_state(State state, Event event) noexcept nogil:
         Transition(DRAINING, CLOSE, CLOSED),
     ]
     cdef int row
-    for row in range(16):
+    for row in range(18):
         if table[row].state == state and table[row].event == event:
             return table[row].next
     # A server that abandons its drain closes from any state, while hooks may still be running.
@@ -73,4 +78,4 @@ cdef inline State next_state(State state, Event event) noexcept nogil:
 
 cdef inline bint is_held(State state) noexcept nogil:
     """Whether another thread must act before the reader may cut a frame or end the input."""
-    return state == GREETING or CHECKING_LOGIN <= state <= AWAITING_BOTH
+    return HANDSHAKE_QUEUED <= state <= GREETING or CHECKING_LOGIN <= state <= AWAITING_BOTH

@@ -1,3 +1,4 @@
+cimport cython
 from libc.stdint cimport int64_t
 
 from bucketwheel.fastcore.frame cimport Chain, Frame
@@ -8,6 +9,7 @@ from bucketwheel.fastcore.table cimport Entry
 from bucketwheel.fastcore.waking cimport Sleeper
 
 
+@cython.final
 cdef class Mailbox:
     cdef Hub hub
     cdef public object device  # None in a connection's login mailbox.

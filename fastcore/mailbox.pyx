@@ -8,6 +8,8 @@ fetched it. That is all it takes to run a device's frames in order and never two
 The table borrows a mailbox. Its owner keeps it alive until it is idle and nothing can post to it.
 """
 
+cimport cython
+
 from bucketwheel.fastcore.frame cimport BARRIER, chain_extend, chain_of, chain_prepend, new_call
 from bucketwheel.fastcore.links cimport is_linked, link_init, link_last, link_remove, pop_first
 from bucketwheel.fastcore.native cimport (
@@ -15,6 +17,7 @@ from bucketwheel.fastcore.native cimport (
 )
 
 
+@cython.final
 cdef class Mailbox:
     def __cinit__(self, Hub hub not None):
         self.hub = hub

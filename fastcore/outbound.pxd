@@ -1,3 +1,4 @@
+cimport cython
 from libc.stdint cimport int64_t, uint64_t
 
 from bucketwheel.fastcore.buffer cimport Buffer
@@ -60,6 +61,7 @@ cdef struct ReturnPath:
     Atomic heard_at  # When its last datagram came.
 
 
+@cython.final
 cdef class Outbound:
     cdef Hub hub
     cdef public object connection

@@ -23,10 +23,11 @@ from bucketwheel.fastcore.frame cimport (
     ANSWERED, FAILED, MESSAGE, UNFINISHED, chain_of, chain_pop, frame_cost, frame_hash, free_frame,
     new_frame
 )
+from bucketwheel.fastcore.framers.framing cimport as_bytes
 from bucketwheel.fastcore.lifecycle cimport (
-    CLOSE, CLOSED, DRAINING, GREETED, GREETED_FOR_LOGIN, HANDSHAKE_DONE, INPUT_ENDED, INVALID,
-    LOGIN_ACCEPTED, LOGIN_READ, OWNERSHIP_GRANTED, OWNERSHIP_REFUSED, PREDECESSOR_DONE,
-    PREDECESSOR_FOUND, is_held, next_state
+    CLOSE, CLOSED, DRAINING, GREETED, GREETED_FOR_LOGIN, HANDSHAKE_DONE, HANDSHAKE_READ,
+    HANDSHAKE_STEP_DONE, INPUT_ENDED, INVALID, LOGIN_ACCEPTED, LOGIN_READ, OWNERSHIP_GRANTED,
+    OWNERSHIP_REFUSED, PREDECESSOR_DONE, PREDECESSOR_FOUND, is_held, next_state
 )
 from bucketwheel.fastcore.links cimport (
     is_linked, link_extend, link_init, link_last, link_remove, pop_first
@@ -51,6 +52,7 @@ cdef enum:
 
 
 @cython.no_gc_clear  # __dealloc__ needs the hub.
+@cython.final
 cdef class Outbound:
     def __cinit__(self, Hub hub not None, int fd):
         """Takes over the descriptor, which the reader will close."""
@@ -187,12 +189,14 @@ cdef class Outbound:
             self.hub.waking.watchdog.wake_one()
 
     cdef bytes encode(self, object reply):
-        if not isinstance(reply, (bytes, bytearray, memoryview)):
+        if type(reply) is bytes:
+            reply = self.framer.encoded(reply)
+        elif not isinstance(reply, (bytes, bytearray, memoryview)):
             advice = ', such as b"OK" or text.encode()' if isinstance(reply, str) else ""
             raise TypeError(f"cannot send {type(reply).__name__}: return bytes{advice}")
-        if not isinstance(reply, Raw):
-            reply = self.framer.encode(bytes(reply))
-        return bytes(memoryview(reply))
+        elif not isinstance(reply, Raw):
+            reply = self.framer.encoded(bytes(reply))
+        return as_bytes(reply)
 
     # For the server
 
@@ -271,6 +275,12 @@ cdef class Outbound:
             successor.require(PREDECESSOR_DONE)
 
     # The events of lifecycle.pxd that come from Python
+
+    def begin_handshake_step(self):
+        self.require(HANDSHAKE_READ)
+
+    def end_handshake_step(self):
+        self.require(HANDSHAKE_STEP_DONE)
 
     def end_handshake(self):
         self.require(HANDSHAKE_DONE)

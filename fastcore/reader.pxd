@@ -1,3 +1,4 @@
+cimport cython
 from libc.stdint cimport int64_t
 
 from bucketwheel.fastcore.hub cimport Hub
@@ -9,6 +10,7 @@ from bucketwheel.fastcore.poller cimport Poller, Watch
 from bucketwheel.fastcore.waking cimport Sleepers
 
 
+@cython.final
 cdef class Reader:
     cdef Hub hub
     cdef Timeouts timeouts

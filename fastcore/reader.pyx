@@ -15,6 +15,7 @@ the socket may go sooner: when a drain has shut it, or when its device has too m
 
 import os
 
+cimport cython
 from libc.errno cimport errno
 from posix.unistd cimport usleep
 
@@ -52,6 +53,7 @@ cdef void set_is_reading(bint value) noexcept nogil:
     is_reading = value
 
 
+@cython.final
 cdef class Reader:
     def __init__(self, Hub hub not None, Timeouts timeouts not None):
         self.hub = hub

@@ -555,6 +555,7 @@ cdef class Turn:
     cdef int fail(self, Frame* frame, object error) except -1:
         cdef bint had_failed = frame.has_failed and frame.kind == REFUSED
         frame.is_message |= frame.kind == MESSAGE
+        tally(&self.runner.hub.failed_frames, frame.kind == MESSAGE)
         take_payload(self.mailbox, frame, True)  # Whatever a write of its own may have left.
         if not self.defers_failures:
             return self.call_hook(self.runner.on_failure, frame, error, had_failed)

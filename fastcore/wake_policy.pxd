@@ -34,7 +34,7 @@ cdef class WakePolicy:
     cdef bint should_defer_flush(self, bint hands_over) noexcept nogil
     cdef void share_if_parallel(self) noexcept nogil
     cdef int64_t owners_to_wake(self) noexcept nogil
-    cdef int64_t turns_held_up(self) noexcept nogil
+    cdef int64_t threads_to_start(self) noexcept nogil
     cdef bint needs_thread(self, int64_t woken_at, int64_t turns_then, object threads) except -1
     cdef void begin_tick(self) noexcept nogil
     cdef bint is_stalled(self) noexcept nogil

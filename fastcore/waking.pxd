@@ -1,3 +1,4 @@
+cimport cython
 from libc.stdint cimport int64_t
 
 from bucketwheel.fastcore.wakeup_queue cimport WakeupQueue
@@ -13,6 +14,7 @@ cdef struct Sleeper:
     Sleeper** address  # Where others can find this sleeper to wake it by name, or NULL.
 
 
+@cython.final
 cdef class Sleepers:
     cdef Mutex mutex  # Guards both lists, every Sleeper and every address.
     cdef Link stack

@@ -11,6 +11,7 @@ No wake-up is lost, because each side writes first and reads second, sequentiall
     2. wake_one(): read both counts     2. look for work again
 """
 
+cimport cython
 from libc.stdlib cimport free
 
 from bucketwheel.fastcore.buffer cimport allocate
@@ -20,7 +21,10 @@ from bucketwheel.fastcore.native cimport (
     mutex_init, notify, unlock, wait_until
 )
 
+MANY_THREADS = 256
 
+
+@cython.final
 cdef class Sleepers:
     def __cinit__(self):
         mutex_init(&self.mutex, NULL)
@@ -126,7 +130,8 @@ cdef class Sleepers:
             (<WakeupQueue>wakeups).notify(NULL)
 
 
-def prepare_for_many_threads():
+def prepare_for_threads(count):
     """Keep wake-ups cheap in a process with thousands of sleepers. Can block for 20 ms, once."""
-    with nogil:
-        expect_many_waiters()
+    if count > MANY_THREADS:
+        with nogil:
+            expect_many_waiters()

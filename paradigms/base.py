@@ -25,6 +25,8 @@ class Paradigm(ABC):
     """Subclass this and define run(). The other methods are told of events, and must not block."""
 
     default_threads: ClassVar[int] = 64
+    # Without --threads, how far it may move its limit above default_threads.
+    most_threads: ClassVar[int] = 0
     one_call_per_turn: ClassVar[bool] = False
     one_connection_per_turn: ClassVar[bool] = False
     # Whether, under App(ordered=False), a device may have several turns at once.
@@ -41,7 +43,7 @@ class Paradigm(ABC):
 
     def max_logins(self) -> int:
         """How many logins may run at once. The other threads stay free for connected devices."""
-        return max(1, self.threads.limit // 2)
+        return max(1, self.threads.least // 2)
 
     def room_for_connections(self) -> int:
         """How many more connections to accept now. The rest wait in the OS queue."""

@@ -3,10 +3,13 @@
 Every use of the private names of `threading` is in this module.
 """
 
+import os
+import sys
 import threading
 from collections.abc import Callable
 
 from bucketwheel.fastcore.thread_name import name_thread
+from bucketwheel.fastcore.thread_start import start_thread
 
 PREFIX = "bucketwheel-"
 LONGEST_ROLE = 80
@@ -40,20 +43,76 @@ class _NotWaitedFor(threading.Event):
         return True
 
 
+class LightThread(NamedThread):
+    """One that costs less to start, because fastcore starts it and not `threading`."""
+
+    def start(self) -> None:
+        self._alive = threading.Lock()
+        self._alive.acquire()
+        self._has_ended = False
+        start_thread(self._begin)
+
+    start_without_waiting = start
+
+    def is_alive(self) -> bool:
+        return not self._has_ended
+
+    def join(self, timeout: float | None = None) -> None:
+        if self._alive.acquire(timeout=-1 if timeout is None else max(timeout, 0)):
+            self._alive.release()
+
+    def _begin(self) -> None:
+        self._ident, self._native_id = threading.get_ident(), threading.get_native_id()
+        _running[self._ident] = self
+        try:
+            _run_with_hooks(self.run)
+        finally:
+            _running.pop(self._ident, None)
+            self._has_ended = True
+            self._alive.release()
+
+
 def run_on_bare_thread(os_name: bytes, work: Callable[[], object]) -> None:
-    """Run work() on a thread that _thread has started.
+    """Run work() on a thread from start_thread().
 
     Python has no object for such a thread, and so no name: making one would add a tenth to the cost
     of a request. If work() calls current_thread(), that makes a stand-in, which we must retire.
     """
     name_thread(os_name)
     try:
-        work()
+        _run_with_hooks(work)
     finally:
         if stand_in := _running.pop(threading.get_ident(), None):
             vars(stand_in).update(is_alive=lambda: False, join=lambda timeout=None: None)
 
 
+def _run_with_hooks(work: Callable[[], object]) -> None:
+    """Debuggers, profilers and coverage tools follow new threads through these."""
+    if trace := threading.gettrace():
+        sys.settrace(trace)
+    if profile := threading.getprofile():
+        sys.setprofile(profile)
+    work()
+
+
 def _shortened(name: str, most: int) -> str:
     """Keeps the end, which is where ids and addresses differ."""
     return name if len(name) <= most else f"{name[:4]}~{name[5 - most :]}"
+
+
+# A forked child takes the forking thread's object for its main thread, and cannot exit cleanly with
+# one that `threading` did not start. With none, it makes its own.
+_hidden: dict[int, threading.Thread] = {}
+
+
+def _hide_light_thread() -> None:
+    if isinstance(_running.get(ident := threading.get_ident()), LightThread):
+        _hidden[ident] = _running.pop(ident)
+
+
+def _show_light_thread() -> None:
+    if thread := _hidden.pop(ident := threading.get_ident(), None):
+        _running[ident] = thread
+
+
+os.register_at_fork(before=_hide_light_thread, after_in_parent=_show_light_thread)

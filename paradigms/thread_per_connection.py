@@ -18,6 +18,7 @@ class ThreadPerConnection(Paradigm):
 
     def __init__(self, turns: Turns, threads: Threads, options: Options) -> None:
         super().__init__(turns, threads, options)
+        threads.are_many = True
         self._desks: dict[object, Desk] = {}
 
     def run(self) -> None:

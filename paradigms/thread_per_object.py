@@ -21,6 +21,7 @@ class ThreadPerObject(Paradigm):
 
     def __init__(self, turns: Turns, threads: Threads, options: Options) -> None:
         super().__init__(turns, threads, options)
+        threads.are_many = True
         self._lock = threading.Lock()  # Guards changes to the three below.
         self._owners: dict[object, Desk] = {}
         self._loads: dict[Desk, int] = {}

@@ -30,8 +30,7 @@ class ThreadPerRequest(Paradigm):
     def _run_one_turn(self) -> None:
         if turn := self.turns.fetch():
             with self._lock:
-                # Beside a computing handler, starting them one by one would take 5 ms each.
-                missing = max(0, 1 + self.turns.held_up - (self._ahead - 1))
+                missing = max(0, self.turns.threads_wanted - (self._ahead - 1))
                 self._ahead += missing - 1
             for _ in range(missing):
                 self.threads.start_brief(self._run_one_turn)

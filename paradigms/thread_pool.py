@@ -1,23 +1,48 @@
 """Thread pool: any worker runs any turn.
 
-The pool grows while turns wait behind blocked handlers, and shrinks when workers stay idle.
+The pool grows while turns wait behind blocked handlers, and shrinks when workers stay idle. Without
+--threads, a PoolSizer moves its limit.
 """
 
+import time
+
 from bucketwheel.paradigms.base import Paradigm
+from bucketwheel.paradigms.pool_sizer import PoolSizer, Sample
 
 
 class ThreadPool(Paradigm):
     """Any worker runs any turn."""
 
     default_threads = 64
+    most_threads = 1024
     overlaps = True
     idle_seconds = 10.0
+    _sizer: PoolSizer | None = None
 
     def run(self) -> None:
-        for _ in range(min(self.options.min_threads, self.threads.limit)):
-            self.threads.start(self._work)
-        while self.threads.wait_for_room() and self.turns.wait_for_shortage(self.threads):
-            self.threads.start(self._work)
+        threads = self.threads
+        for _ in range(min(self.options.min_threads, threads.limit)):
+            threads.start(self._work)
+        while not self.turns.closed:
+            timeout = self._resize()
+            if threads.wait_for_room(timeout) and self.turns.wait_for_shortage(threads, timeout):
+                threads.start(self._work)
+
+    def _resize(self) -> float | None:
+        """Move the limit, and start or end workers to match. Returns when to do so again."""
+        threads, sizer, before = self.threads, self._sizer, self.threads.limit
+        self.turns.dismiss(threads.alive - before)
+        if threads.least == threads.most or (threads.room and before == threads.least):
+            return None
+        sample = Sample(time.monotonic(), *self.turns.progress(), threads.alive)
+        if not sizer or (sizer.least, sizer.most) != (threads.least, threads.most):
+            sizer = self._sizer = PoolSizer(threads.least, threads.most, before, sample)
+        if (limit := sizer.update(sample)) != before:
+            threads.move_limit(limit)
+            for _ in range(min(limit - before, sample.waiting)):
+                if not threads.try_start(self._work):
+                    break
+        return sizer.sample_seconds
 
     def _work(self) -> None:
         while True:

@@ -3,15 +3,17 @@
 A thread that the system cannot start counts as the limit: it is logged, and tried again.
 """
 
-import _thread
 import itertools
 import logging
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 
-from bucketwheel.paradigms.os_threads import NamedThread, run_on_bare_thread
+from bucketwheel.fastcore.thread_start import start_thread
+from bucketwheel.fastcore.waking import prepare_for_threads
+from bucketwheel.paradigms.os_threads import LightThread, NamedThread, run_on_bare_thread
 
 log = logging.getLogger("bucketwheel")
 
@@ -23,9 +25,13 @@ Work = Callable[..., object]
 class Threads:
     """Starts a paradigm's threads, and keeps their number within `limit`."""
 
-    def __init__(self, limit: int, on_room: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self, limit: int, on_room: Callable[[], None] = lambda: None, *, most: int = 0
+    ) -> None:
         """on_room is called when a thread that ends takes the count below the limit."""
         self.limit = limit
+        self.least, self.most = limit, max(limit, most)  # What move_limit() may choose between.
+        self.are_many = False  # Set by a paradigm whose threads come and go with connections.
         self._on_room = on_room
         self._refused = threading.Event()
         self._numbers = itertools.count(1)
@@ -49,7 +55,9 @@ class Threads:
     def try_start(self, work: Work, *args: object, counted: bool = True, name: str = "") -> bool:
         """Run work(*args) on a new thread, if that can be done now. `name` says what it owns."""
         role = name or f"worker-{next(self._numbers)}"
-        thread = NamedThread(role, self._run, work, args, counted)
+        thread = (LightThread if self.are_many else NamedThread)(
+            role, self._run, work, args, counted
+        )
         return self._launch(counted, thread.start_without_waiting)
 
     def start(self, work: Work, *args: object, counted: bool = True, name: str = "") -> bool:
@@ -79,18 +87,28 @@ class Threads:
                     return
             self._start_owed()
 
-    def wait_for_room(self) -> bool:
-        """Block until the count is below the limit. False once the server has stopped."""
+    def wait_for_room(self, timeout: float | None = None) -> bool:
+        """Wait for a change, unless the count is below the limit. Returns whether it now is."""
         with self._lock:
-            self._changed.wait_for(lambda: self.room or self._closed)
-            return not self._closed
+            if not (self.room or self._closed):
+                self._changed.wait(timeout)
+            return self.room > 0 and not self._closed
 
-    def raise_limit(self, limit: int) -> None:
+    def move_limit(self, limit: int) -> None:
+        prepare_for_threads(limit)
         with self._lock:
-            self.limit = max(self.limit, limit)
+            self.limit = min(max(limit, self.least), self.most)
+
+    def try_set_range(self, least: int, most: int) -> bool:
+        """Give the limit a new range, unless that would lower it."""
+        with self._lock:
+            if most < self.limit:
+                return False
+            self.least, self.most, self.limit = least, most, max(self.limit, least)
             self._changed.notify_all()
         self._start_owed()
         self._on_room()
+        return True
 
     def retire(self, *, keep: int) -> bool:
         """Count the calling thread out, unless that would leave too few. If so, it must end."""
@@ -137,7 +155,7 @@ class Threads:
                 work = self._owed.popleft()
             except IndexError:
                 break
-            if not self._launch(True, _thread.start_new_thread, self._run_bare, (work,)):
+            if not self._launch(True, start_thread, partial(self._run_bare, work)):
                 self._owed.append(work)
                 self._refused.set()
                 break

@@ -1,8 +1,9 @@
 """Accept connections for as long as there is room for them. Runs on the loop's thread.
 
 Without room, or without descriptors, it stops watching the listeners. New connections then wait in
-the OS queue, and those already open are served as before. An AcceptPolicy may limit it to
-its share of a listener that other processes have too.
+the OS queue, and those already open are served as before. A TLS listener also waits while
+the queue of handshakes is full. An AcceptPolicy may limit it to its share of a listener that other
+processes have too.
 """
 
 import asyncio
@@ -23,6 +24,7 @@ from bucketwheel.server.statistics import Counts
 RETRY_SECONDS = 0.1
 # Between checks of the allowance, while another process should accept.
 RECHECK_SECONDS = 0.001
+HANDSHAKES_SECONDS = 0.02  # A full queue of handshakes takes longer than this to empty.
 AT_LIMIT = "at the limit of connections: see --max-connections and --threads"
 
 
@@ -66,6 +68,7 @@ class Acceptor:
         counts: Counts,
         *,
         room: Callable[[], int],
+        handshake_room: Callable[[], int],
         admit: Callable[[Connection], bool],
         prepare_inherited: Callable[[int], None],
         policy: AcceptPolicy,
@@ -77,6 +80,7 @@ class Acceptor:
         self._connections = connections
         self._counts = counts
         self._room = room
+        self._handshake_room = handshake_room
         self._admit = admit
         self._prepare_inherited = prepare_inherited
         self._policy = policy
@@ -118,14 +122,21 @@ class Acceptor:
         if not (room := self._room()):
             self._pause(AT_LIMIT)
             return
-        if allowance := self._policy.allowance():
+        if self._listeners[listener].transport == "tls":
+            room = min(room, self._handshake_room())
+        if not room:
+            self._note_pause("too many TLS handshakes are waiting")
+            self._watch_later(listener, HANDSHAKES_SECONDS)
+        elif not (allowance := self._policy.allowance()):
+            self._watch_later(listener, RECHECK_SECONDS)
+        else:
             if accepted := self._accept(listener, min(room, allowance)):
                 self._policy.used_allowance(accepted)
-        else:
-            self._loop.remove_reader(listener.fileno())
-            self._loop.call_later(RECHECK_SECONDS, self._watch, listener)
-            return
-        self._admit_waiting()
+            self._admit_waiting()
+
+    def _watch_later(self, listener: socket.socket, seconds: float) -> None:
+        self._loop.remove_reader(listener.fileno())
+        self._loop.call_later(seconds, self._watch, listener)
 
     def _accept(self, listener: socket.socket, most: int) -> int:
         with self._policy.accepting() as accept_lock:
@@ -162,12 +173,15 @@ class Acceptor:
 
     def _pause(self, cause: str) -> None:
         if self._watching:
-            self._counts.add("accept_pauses")
-            log.warning("not accepting (%s); new connections wait in the OS queue", cause)
+            self._note_pause(cause)
         self._stop_watching()
         if self._retry is not None:
             self._retry.cancel()
         self._retry = self._loop.call_later(RETRY_SECONDS, self.resume)
+
+    def _note_pause(self, cause: str) -> None:
+        self._counts.add("accept_pauses")
+        log.warning("not accepting (%s); new connections wait in the OS queue", cause)
 
     def _stop_watching(self) -> None:
         self._watching = False

@@ -69,6 +69,7 @@ class Engine:
         self.listeners = listeners
         self._udp = [each for each in listeners if each.transport == "udp"]
         self._ownership = ownership
+        self._handshakes = filters.handshakes
         self.sinks = sinks
         self.failed = failed
         self._loop = asyncio.get_running_loop()
@@ -140,6 +141,7 @@ class Engine:
             self._connections,
             self._counts,
             room=self._room,
+            handshake_room=lambda: self._handshakes.room,
             admit=self._admit,
             prepare_inherited=partial(set_own_keepalive, settings=settings),
             policy=accept_policy,
@@ -163,6 +165,8 @@ class Engine:
         )
         for thread in self._threads:
             thread.start()
+        if any(each.transport == "tls" for each in self.listeners):
+            self._handshakes.start()
         self._executor.start()
         self._loop.add_reader(self._hub.loop_wakeups.fd, self._take_reports)
         self._acceptor.resume()
@@ -230,6 +234,7 @@ class Engine:
             steps.callback(self._receiver.close)
             steps.callback(self.registry.close)
             steps.callback(self._hub.close)
+            steps.callback(self._handshakes.close)
             steps.callback(self._stop_reader)
             steps.callback(self._tasks.close)
             if not wait:
@@ -268,6 +273,10 @@ class Engine:
             409,
         )
 
+    @property
+    def thread_limit(self) -> int:
+        return self._executor.paradigm.threads.limit
+
     def running_turns(self) -> list[Turn]:
         return self._runner.running_turns()
 
@@ -277,7 +286,7 @@ class Engine:
             frames_finished=counters["frames"],
             logins_finished=self._hooks.logins_finished,
             has_queue=counters["table_depth"] > 0 or self._runner.has_waiting_turns(),
-            threads=self._executor.config.threads,
+            threads=self.thread_limit,
             login_slots=self._executor.paradigm.max_logins(),
         )
 

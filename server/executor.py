@@ -17,7 +17,7 @@ from bucketwheel.fastcore.schedule import Schedule
 from bucketwheel.fastcore.stages import Step
 from bucketwheel.fastcore.tasks import AsyncTurn, TaskQueue
 from bucketwheel.fastcore.turn import Runner, Turn
-from bucketwheel.fastcore.waking import prepare_for_many_threads
+from bucketwheel.fastcore.waking import prepare_for_threads
 from bucketwheel.paradigms import Options, Paradigm, Threads, Turns, names
 from bucketwheel.paradigms.strategies import Strategy, Tuning
 from bucketwheel.paradigms.strategies.ready_set import ReadySet
@@ -29,7 +29,6 @@ from bucketwheel.server.errors import SettingError
 from bucketwheel.server.logs import log
 from bucketwheel.server.settings import Settings
 
-MANY_THREADS = 256
 POLL_SECONDS = 0.002
 JOIN_SECONDS = 5.0
 # No turn begins while a change waits for the running ones, so every device waits this long.
@@ -44,6 +43,7 @@ class ExecutorConfig:
 
     paradigm: type[Paradigm]
     threads: int
+    most_threads: int  # Above `threads` if the paradigm sizes itself.
     options: Options
     strategy: type[Strategy]
     ageing: float
@@ -56,9 +56,14 @@ class ExecutorConfig:
             strategy = names.strategies.load(settings.strategy)
         except names.UnknownName as error:
             raise SettingError(str(error)) from None
+        threads = most = settings.threads or paradigm.default_threads
+        if not settings.threads and paradigm.most_threads:
+            threads = max(threads, settings.min_threads)
+            most = max(threads, paradigm.most_threads)
         return cls(
             paradigm,
-            settings.threads or paradigm.default_threads,
+            threads,
+            most,
             Options(settings.min_threads, settings.objects_per_thread),
             strategy,
             settings.ageing,
@@ -105,10 +110,11 @@ class Executor(DeviceObserver):
         """Switch to another configuration, or raise SettingError and leave everything as it was."""
         old, schedule = self.config, self._new_schedule(config)
         same_threads = (config.paradigm, config.options) == (old.paradigm, old.options)
-        if same_threads and config.threads >= old.threads:
+        if same_threads and self.paradigm.threads.try_set_range(
+            config.threads, config.most_threads
+        ):
             # No thread has to go, so this need not wait, and works while handlers are stuck.
             self.config = config
-            self.paradigm.threads.raise_limit(config.threads)
             self._resume(schedule)
             return
 
@@ -152,8 +158,9 @@ class Executor(DeviceObserver):
             one_connection=kind.one_connection_per_turn,
             overlap=kind.overlaps,
         )
+        threads = Threads(config.threads, self._on_room, most=config.most_threads)
         with _making(f"paradigm {names.paradigms.name_of(kind)}"):
-            return kind(turns, Threads(config.threads, self._on_room), config.options)
+            return kind(turns, threads, config.options)
 
     def _new_schedule(self, config: ExecutorConfig) -> Schedule | None:
         kind, tuning = config.strategy, Tuning(config.ageing, self._steps)
@@ -169,8 +176,7 @@ class Executor(DeviceObserver):
         )
 
     def _resume(self, schedule: Schedule | None) -> None:
-        if self.config.threads > MANY_THREADS:
-            prepare_for_many_threads()
+        prepare_for_threads(self.config.threads)
         self._runner.limit_logins(self.paradigm.max_logins())
         self.paradigm.turns.resume(schedule)
 

@@ -138,7 +138,8 @@ class Server:
     @property
     def threads(self) -> int:
         """The limit in force."""
-        return self._runtime.executor_config.threads
+        engine = self._runtime.engine
+        return engine.thread_limit if engine else self._runtime.executor_config.threads
 
     @property
     def settings(self) -> Settings:

@@ -136,7 +136,7 @@ class Settings:
         "Which thread runs a frame: one of the four above, or your own module:Class.",
     )
     threads: int | None = SCHEDULING.changeable(
-        None, COUNT, "Most threads that run handlers; each paradigm has its own default."
+        None, COUNT, "Most threads that run handlers. Without it, thread-pool sizes itself."
     )
     min_threads: int = SCHEDULING.changeable(1, COUNT, "Threads that thread-pool keeps when idle.")
     objects_per_thread: int = SCHEDULING.changeable(

@@ -42,7 +42,17 @@ cdef class NativeFramer(Framer):
     cdef Outcome scan(self, Cursor* cursor, const char* data, Py_ssize_t size, Ending ending,
                       Cut* cut) noexcept nogil
     cdef Outcome too_long(self, const char* what, Cut* cut) noexcept nogil
+    cdef object encoded(self, bytes reply)
     cdef object failure(self, Cut* cut)
 
 
 cdef NativeFramer for_one_stream(Framer framer)
+
+
+cdef inline bytes as_bytes(object data):
+    """Any buffer. Unlike bytes(), it refuses a number or a list."""
+    if type(data) is bytes:
+        return <bytes>data
+    if type(data) is bytearray:
+        return (<char*><bytearray>data)[:len(<bytearray>data)]
+    return bytes(memoryview(data))

@@ -8,8 +8,12 @@ import copy
 
 from cpython.bytes cimport PyBytes_FromStringAndSize
 from libc.stdio cimport snprintf
+from libc.string cimport memcpy
 
 from bucketwheel.fastcore.buffer cimport Buffer, buffer_append, buffer_clear, buffer_consume
+
+cdef extern from "Python.h":
+    int PyByteArray_Resize(object, Py_ssize_t) except -1
 
 DEFAULT_MAX_SIZE = 1 << 20
 
@@ -80,6 +84,9 @@ cdef class NativeFramer(Framer):
                  what, self.max_size)
         return BROKEN
 
+    cdef object encoded(self, bytes reply):
+        return self.encode(reply)
+
     cdef object failure(self, Cut* cut):
         """The exception for a cut that was BROKEN."""
         return FramingError(cut.problem.decode())
@@ -131,13 +138,18 @@ cdef class PythonFramer(NativeFramer):
         NativeFramer.__init__(self, (<object>framer).max_size)
         self.needs_gil = True
         self.framer = copy.deepcopy(framer)
+        self.only_wraps = False
         self.data = bytearray()
 
     cdef Outcome scan(self, Cursor* cursor, const char* data, Py_ssize_t size, Ending ending,
                       Cut* cut) noexcept nogil:
+        cdef Py_ssize_t known
         with gil:
             try:
-                self.data += data[len(self.data):size]
+                known = len(self.data)
+                if size > known:
+                    PyByteArray_Resize(self.data, size)
+                    memcpy(<char*>self.data + known, data + known, size - known)
                 return self.split_once(ending != MORE_MAY_COME, cut)
             except BaseException as error:
                 self.error = error
@@ -155,7 +167,7 @@ cdef class PythonFramer(NativeFramer):
             self.too_long("a frame", cut)
             raise NativeFramer.failure(self, cut)
         if frame is not None:
-            self.frame = memoryview(frame).tobytes()
+            self.frame = as_bytes(frame)
             cut.frame, cut.size = self.frame, len(self.frame)
         del self.data[:used]
         cut.used = used
@@ -165,7 +177,7 @@ cdef class PythonFramer(NativeFramer):
         error, self.error = self.error, None
         return error
 
-    def encode(self, reply):
+    cdef object encoded(self, bytes reply):
         return self.framer.encode(reply)
 
 
@@ -216,7 +228,7 @@ cdef class FrameStream:
 
     def encode(self, data):
         """Return data as it goes on the wire."""
-        return bytes(data) if isinstance(data, Raw) else self.framer.encode(data)
+        return bytes(data) if isinstance(data, Raw) else self.framer.encoded(bytes(data))
 
     @property
     def unfinished(self):

@@ -41,11 +41,8 @@ class NodeInfo(Protocol):
 
 
 def status_of(runtime: Runtime, node: NodeInfo | None) -> dict[str, Any]:
-    engine, settings, threads = (
-        runtime.running_engine,
-        runtime.settings,
-        runtime.executor_config.threads,
-    )
+    engine, settings = runtime.running_engine, runtime.settings
+    threads = engine.thread_limit
     running = engine.running_turns()
     stuck = engine.slow_handlers.longer_than(STUCK_SECONDS)
     histograms = engine.histograms()
@@ -66,6 +63,7 @@ def status_of(runtime: Runtime, node: NodeInfo | None) -> dict[str, Any]:
         "paradigm": runtime.paradigm_name,
         "strategy": runtime.strategy_name,
         "threads": threads,
+        "most_threads": runtime.executor_config.most_threads,
         "min_threads": settings.min_threads,
         "objects_per_thread": settings.objects_per_thread,
         "ageing": settings.ageing,

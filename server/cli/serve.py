@@ -231,10 +231,12 @@ def banner(app: str | None, settings: Settings, server: Listening, chose_port: b
         bound = zip(settings.listen, server.addresses, strict=True)
         places = [f"{Endpoint(*address, x.transport)} for {x.app}" for x, address in bound]
         served = "them" if len(places) > 1 else "it"
+    is_sized = settings.threads is None and server.paradigm_name == "thread-pool"
+    more = ", or more if they help" if is_sized else ""
     lines = [
         *(f"Bucketwheel is listening on {place}" for place in places),
         f"It runs {served} under {server.paradigm_name}, "
-        f"on up to {server.threads:,} threads{_in_processes(settings)}. Ctrl-C stops it.",
+        f"on up to {server.threads:,} threads{_in_processes(settings)}{more}. Ctrl-C stops it.",
     ]
     if settings.processes is not None:
         lines.append(f"To replace the workers with new code: kill -HUP {os.getpid()}")

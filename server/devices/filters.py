@@ -2,6 +2,7 @@
 
 import ssl
 from collections.abc import Callable
+from functools import partial
 from ipaddress import ip_address
 
 from bucketwheel.server.devices.connection import CloseReason, Connection
@@ -9,6 +10,7 @@ from bucketwheel.server.devices.handlers import Handlers
 from bucketwheel.server.devices.listener import Listener
 from bucketwheel.server.logs import log
 from bucketwheel.server.net import signatures
+from bucketwheel.server.net.handshakes import Handshakes
 from bucketwheel.server.net.proxy import ProxyError, parse_header
 from bucketwheel.server.net.tls import Certificates, TlsStream, describe
 from bucketwheel.server.settings import Settings
@@ -23,6 +25,9 @@ class StreamFilter:
 
     Only the reader calls it, so it has no lock. It never raises: it logs the cause and sets
     `failure`, and the reader closes the connection.
+
+    While it `is_busy`, a handshake thread has the TLS stream, and the connection is held. The reader
+    then calls incoming() with no bytes, for the result.
     """
 
     def __init__(
@@ -33,11 +38,13 @@ class StreamFilter:
         *,
         proxied: bool,
         context: ssl.SSLContext | None,
+        handshakes: Handshakes,
     ) -> None:
         """on_ready is called once the connection's peer, certificate and app are the real ones."""
         self.encrypts = context is not None
         self.ready = False
         self.ended = False
+        self.is_busy = False
         self.failure: str | None = None
         self._connection = connection
         self._listener = listener
@@ -47,6 +54,9 @@ class StreamFilter:
         self._may_be_health_check = False
         self._context = context
         self._tls: TlsStream | None = None  # Made for the first byte, so a probe costs nothing.
+        self._handshakes = handshakes
+        self._decrypted: list[bytes] = []  # Not yet passed on.
+        self._error: tuple[Exception, bytes] | None = None  # And the bytes that caused it.
         self._unsent = b""  # Sent before the handshake was done.
 
     @property
@@ -60,21 +70,28 @@ class StreamFilter:
 
     def incoming(self, data: bytes) -> bytes:
         """Return the device's own bytes. Those before a fault still count."""
-        texts = [self._undecided]
+        self.is_busy = False
         try:
             data = self._strip_header(data)
-            if self._context is None:
-                texts.append(data)
-            elif data:
-                self._tls = self._tls or TlsStream(self._context)
-                for text in self._tls.decrypt(data):
-                    texts.append(text)
-                self.ended = self._tls.ended
         except Exception as error:
-            self._fail(error)
+            self._error, data = (error, data), b""
+        if self._context is None:
+            self._decrypted.append(data)
+        elif self._tls is not None and self._tls.established:
+            self._decrypt(data)
+        elif data:
+            self.is_busy = True
+            self._connection._outbound.begin_handshake_step()
+            self._handshakes.submit(partial(self._run_handshake_step, data))
+            return b""
+        if self._error:
+            (cause, data), self._error = self._error, None
+            self._fail(cause)
             if not self.ready and (seen := signatures.recognise(data)) and seen.name:
                 log.warning("%s: this looks like %s", self._connection, seen.title)
-        plain = b"".join(texts)
+        plain = b"".join([self._undecided, *self._decrypted])
+        self._decrypted.clear()
+        self.ended = self._tls is not None and self._tls.ended
         if self.ready or not (plain or self._is_set_up()):
             return plain
         if (app := self._listener.app_for(plain)) is None:
@@ -88,7 +105,7 @@ class StreamFilter:
     def outgoing(self, data: bytes, last: bool) -> bytes:
         """Return the bytes for the wire. Called only if it encrypts."""
         self._unsent += data
-        if self._tls is None:
+        if self.is_busy or self._tls is None:
             return b""
         if self.ready and not self.failure:
             data, self._unsent = self._unsent, b""
@@ -97,6 +114,18 @@ class StreamFilter:
             except Exception as error:
                 self._fail(error)
         return self._tls.take_output()
+
+    def _run_handshake_step(self, data: bytes) -> None:
+        self._decrypt(data)
+        self._connection._outbound.end_handshake_step()
+
+    def _decrypt(self, data: bytes) -> None:
+        assert self._context
+        try:
+            self._tls = self._tls or TlsStream(self._context)
+            self._tls.decrypt(data, self._decrypted)
+        except Exception as error:
+            self._error = error, data
 
     def _wait_for_more(self, first_bytes: bytes) -> None:
         self._undecided = first_bytes
@@ -142,6 +171,7 @@ class Filters:
 
     def __init__(self, settings: Settings) -> None:
         """Raises StartupError if the TLS files cannot be used."""
+        self.handshakes = Handshakes()
         self._proxies = settings.proxy_from or ()
         self._certificates = settings.tls_cert and Certificates(
             settings.tls_cert,
@@ -163,7 +193,14 @@ class Filters:
             context = self._certificates.context
         if not proxied and context is None and not listener.is_shared:
             return None
-        return StreamFilter(connection, listener, on_ready, proxied=proxied, context=context)
+        return StreamFilter(
+            connection,
+            listener,
+            on_ready,
+            proxied=proxied,
+            context=context,
+            handshakes=self.handshakes,
+        )
 
     def tick(self) -> None:
         if self._certificates:

@@ -6,7 +6,6 @@ device can send close_notify and still get its replies.
 
 import re
 import ssl
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
@@ -36,8 +35,8 @@ class TlsStream:
     def certificate(self) -> dict[str, Any] | None:
         return self._tls.getpeercert()
 
-    def decrypt(self, data: bytes) -> Iterator[bytes]:
-        """Yield the text of each record that data completes, then raise SSLError at a bad one."""
+    def decrypt(self, data: bytes, texts: list[bytes]) -> None:
+        """Append the text of each record that data completes, and raise SSLError at a bad one."""
         for start in range(0, len(data), RECORD_BYTES):
             if self.ended:
                 return
@@ -53,7 +52,7 @@ class TlsStream:
                 while self._from_peer.pending and not self.ended:
                     text = self._tls.read(RECORD_BYTES)
                     self.ended = not text
-                    yield text
+                    texts.append(text)
             except ssl.SSLWantReadError:
                 pass
             except ssl.SSLZeroReturnError:

@@ -1,6 +1,5 @@
 """What each paradigm does at its thread limit, and when the system refuses a thread."""
 
-import _thread
 import threading
 
 import pytest
@@ -107,7 +106,8 @@ def test_a_thread_that_cannot_start_is_logged_and_tried_again(
 
     with monkeypatch.context() as patch:
         patch.setattr(threading.Thread, "start", refuse)
-        patch.setattr(_thread, "start_new_thread", refuse)
+        patch.setattr(paradigms.os_threads, "start_thread", refuse)
+        patch.setattr(paradigms.threads, "start_thread", refuse)
         peers += block(server, 4)
         eventually(lambda: "can't start new thread" in caplog.text)
     if paradigm != "thread-per-object":  # As at its limit, those devices now share a thread.

@@ -1,0 +1,153 @@
+"""How many threads a pool should have, found by trying. It has no clock and starts no thread.
+
+A trial measures the rate, changes the limit, and measures again. More threads stay if they raise
+the rate, and fewer stay if they do not lower it. Frames that fail are left out of the rate, so a
+database that is down draws no more threads.
+"""
+
+from collections.abc import Generator
+from dataclasses import dataclass
+from typing import TypeVar
+
+# A trial's change, as a share of the limit. It grows while the rate keeps up with the threads.
+FIRST_STEP, LARGEST_STEP = 0.25, 3.0
+KEEPS_UP = 0.6  # The share of the added threads that must show in the rate.
+NOISE = 0.1  # A rate may differ by this much with no change.
+
+# Threads that start together finish in waves, so a measurement spans several calls of each.
+MEASURED_CALLS = 3
+SHORTEST_MEASUREMENT_SECONDS = 0.05
+SHORTEST_REST_SECONDS, LONGEST_REST_SECONDS = 1.0, 16.0  # After a trial that changed nothing.
+SHRINKING_SHARE = 0.1  # Of the time. Trying fewer threads costs rate if they were needed.
+
+STALL_SECONDS = 0.25
+SPARE_THREADS = 8
+
+BUSY_SAMPLE_SECONDS, QUIET_SAMPLE_SECONDS = 0.003, 0.05
+LONGEST_GAP_SECONDS = 1.0  # Between the samples of one trial.
+
+T = TypeVar("T")
+Steps = Generator[None, None, T]  # Each yield waits for the next sample.
+
+
+@dataclass(frozen=True)
+class Sample:
+    time: float
+    calls: int  # This and the next two are totals, of the calls that have ended.
+    call_seconds: float
+    frames: int  # Without those that failed.
+    waiting: int  # Turns that have no thread.
+    threads: int
+
+
+class PoolSizer:
+    def __init__(self, least: int, most: int, limit: int, first: Sample) -> None:
+        self.least, self.most, self.limit = least, most, limit
+        self._now = self._last_call = first
+        self._progress_at = first.time  # When a call last ended, or no turn had to wait.
+        self._stall_seconds = STALL_SECONDS
+        self._frames_at_stall = -1
+        self._needed = least  # A stall has shown that fewer would all be stuck.
+        self._trials = self._try_for_ever()
+
+    @property
+    def sample_seconds(self) -> float:
+        is_busy = self._now.time - self._last_call.time < STALL_SECONDS
+        return BUSY_SAMPLE_SECONDS if is_busy else QUIET_SAMPLE_SECONDS
+
+    def update(self, sample: Sample) -> int:
+        """Return the limit. Call this every sample_seconds while the pool is full or has grown."""
+        previous, self._now = self._now, sample
+        without_idle = max(sample.threads + SPARE_THREADS, self.least)  # Idle workers have ended.
+        if without_idle < self.limit or sample.time - previous.time > LONGEST_GAP_SECONDS:
+            self.limit = min(self.limit, without_idle)
+            self._needed = min(self._needed, self.limit)
+            self._start_again()
+        elif self._is_stalled():
+            # If the last threads that were added finished nothing, more would only hang too.
+            if sample.frames > self._frames_at_stall:
+                self._frames_at_stall = sample.frames
+                self._needed = self.limit = min(self.limit + SPARE_THREADS, self.most)
+                self._start_again()
+        else:
+            next(self._trials)
+        return self.limit
+
+    def _start_again(self) -> None:
+        self._progress_at, self._trials = self._now.time, self._try_for_ever()
+
+    def _is_stalled(self) -> bool:
+        now, last = self._now, self._last_call
+        if calls := now.calls - last.calls:
+            # A slow handler is silent between its waves, and that is no stall.
+            mean = (now.call_seconds - last.call_seconds) / calls
+            self._stall_seconds = max(STALL_SECONDS, 2 * mean)
+            if mean > STALL_SECONDS:
+                self._needed = self.least  # Calls that had hung have returned.
+            self._last_call = now
+        if calls or not self._is_full:
+            self._progress_at = now.time
+        return now.time - self._progress_at > self._stall_seconds
+
+    @property
+    def _is_full(self) -> bool:
+        return self._now.waiting > 0 and self._now.threads >= self.limit
+
+    def _try_for_ever(self) -> Steps[None]:
+        rest, may_shrink_at = SHORTEST_REST_SECONDS, 0.0
+        while True:
+            while not (self._is_full or self.limit > self.least):
+                rest = SHORTEST_REST_SECONDS
+                yield
+            if (yield from self._try_more()):
+                rest = SHORTEST_REST_SECONDS
+                continue
+            rested_at = self._now.time + rest
+            while self._now.time < rested_at:
+                yield
+            began = self._now.time
+            has_shrunk = began >= may_shrink_at and (yield from self._try_fewer())
+            if began >= may_shrink_at and not has_shrunk:
+                may_shrink_at = began + (self._now.time - began) / SHRINKING_SHARE
+            rest = SHORTEST_REST_SECONDS if has_shrunk else min(2 * rest, LONGEST_REST_SECONDS)
+
+    def _try_more(self) -> Steps[bool]:
+        before, step = self.limit, FIRST_STEP
+        rate = (yield from self._measure()) if self._is_full else 0
+        while rate and self._is_full and self.limit < self.most:
+            old = self.limit
+            self.limit = min(old + min(int(old * step) + 1, self._now.waiting), self.most)
+            added = self.limit / old - 1
+            gain = (yield from self._measure()) / rate - 1
+            if gain < KEEPS_UP * added:
+                # Keep the threads that the gain accounts for.
+                useful = int(old * (1 + gain + NOISE)) if gain > NOISE else old
+                self.limit = min(self.limit, useful)
+                break
+            rate *= 1 + gain
+            step = min(4 * step, LARGEST_STEP) if added > NOISE else FIRST_STEP
+        return self.limit > before
+
+    def _try_fewer(self) -> Steps[bool]:
+        before = self.limit
+        rate = (yield from self._measure()) if self.limit > self._needed else 0
+        while self.limit > self._needed:
+            old = self.limit
+            self.limit = max(int(old * (1 - FIRST_STEP)), self._needed)
+            removed = 1 - self.limit / old
+            if (yield from self._measure()) < rate * (1 - NOISE * removed / FIRST_STEP):
+                self.limit = old
+                break
+        return self.limit < before
+
+    def _measure(self) -> Steps[float]:
+        """Frames a second, once the calls that began under the last limit have ended."""
+        yield from self._wait_for(self.limit, 0)
+        start = self._now
+        yield from self._wait_for(MEASURED_CALLS * self.limit, SHORTEST_MEASUREMENT_SECONDS)
+        return (self._now.frames - start.frames) / (self._now.time - start.time)
+
+    def _wait_for(self, calls: int, seconds: float) -> Steps[None]:
+        start = self._now
+        while self._now.calls - start.calls < calls or self._now.time - start.time < seconds:
+            yield

@@ -1,0 +1,169 @@
+"""The pool's limit, against a simulated pool with a clock of its own, and then on a real server."""
+
+import heapq
+import math
+
+import pytest
+
+from bucketwheel.paradigms import pool_sizer
+from bucketwheel.paradigms.pool_sizer import PoolSizer, Sample
+from support.apps import echo_app
+from support.waiting import eventually, settled
+
+
+class Pool:
+    """Each device has one frame in flight. A call needs one of the database's connections."""
+
+    def __init__(self, devices, seconds, connections=math.inf):
+        self.seconds, self.connections = seconds, connections
+        self.fails = False
+        self.hanging = 0  # So many of the next calls never return.
+        self.limits = []
+        self._waiting, self._hung = devices, 0
+        self._queued, self._running = [], []  # For a connection, and with one.
+        self._time = self._calls = self._call_seconds = self.frames = 0
+        self._sizer = PoolSizer(64, 1024, 64, self._sample())
+
+    @property
+    def limit(self):
+        return self._sizer.limit
+
+    def run(self, seconds):
+        """Returns the frames a second."""
+        end, frames = self._time + seconds, self.frames
+        self.limits = []
+        while self._time < end:
+            sample_at = self._time + self._sizer.sample_seconds
+            self._start_calls()
+            while self._running and self._running[0][0] <= sample_at:
+                self._time, began = heapq.heappop(self._running)
+                self._calls += 1
+                self._call_seconds += self._time - began
+                self.frames += not self.fails
+                self._waiting += 1
+                self._start_calls()
+            self._time = sample_at
+            self.limits.append(self._sizer.update(self._sample()))
+        return (self.frames - frames) / seconds
+
+    @property
+    def _busy(self):
+        return len(self._queued) + len(self._running) + self._hung
+
+    def _start_calls(self):
+        while self._waiting and self._busy < self.limit:
+            self._waiting -= 1
+            if self.hanging:
+                self.hanging -= 1
+                self._hung += 1
+            else:
+                self._queued.append(self._time)
+        while self._queued and len(self._running) < self.connections:
+            heapq.heappush(self._running, (self._time + self.seconds, self._queued.pop(0)))
+
+    def _sample(self):
+        return Sample(
+            self._time, self._calls, self._call_seconds, self.frames, self._waiting, self._busy
+        )
+
+
+@pytest.mark.parametrize("seconds", [0.02, 2])
+def test_it_grows_to_a_thread_for_each_waiting_device(seconds):
+    pool = Pool(600, seconds)
+    pool.run(40 * seconds)
+    assert max(pool.limits) == 600
+    assert pool.run(100 * seconds) > 0.95 * 600 / seconds
+
+
+def test_it_stops_at_the_most():
+    pool = Pool(5000, 0.05)
+    pool.run(3)
+    assert max(pool.limits) == 1024
+
+
+@pytest.mark.parametrize(("seconds", "connections"), [(0.005, 1), (0.02, 10), (0.1, 50), (1, 10)])
+def test_a_handler_that_is_bound_by_its_database_stays_near_64(seconds, connections):
+    pool = Pool(1000, seconds, connections)
+    pool.run(4000 * seconds / connections)
+    assert max(pool.limits) <= 96
+    assert pool.limits.count(64) > len(pool.limits) / 8
+
+
+def test_it_finds_the_size_of_a_larger_database():
+    pool = Pool(1000, 0.1, 200)
+    pool.run(10)
+    assert pool.run(10) > 0.95 * 200 / 0.1
+    assert max(pool.limits) < 320
+
+
+def test_it_shrinks_when_the_threads_no_longer_help():
+    pool = Pool(500, 0.05)
+    pool.run(3)
+    assert max(pool.limits) == 500
+    pool.connections = 40
+    pool.run(25)
+    assert min(pool.limits) == 64
+
+
+def test_calls_that_fail_draw_no_threads():
+    pool = Pool(1000, 1)
+    pool.fails = True
+    pool.run(60)
+    assert max(pool.limits) <= 72
+
+
+def test_when_every_call_hangs_it_adds_eight_once():
+    pool = Pool(1000, 0.02, 10)
+    pool.hanging = 1000
+    pool.run(60)
+    assert max(pool.limits) == pool.limit == 72
+
+
+def test_hung_calls_do_not_stall_the_rest_and_its_threads_stay():
+    pool = Pool(100, 0.02, 4)
+    pool.hanging = 64
+    pool.run(1)
+    assert pool.run(40) > 0.95 * 4 / 0.02
+    assert min(pool.limits) == 72
+
+
+def block(server, count):
+    for _ in range(count):
+        server.connect().send_lines(b"wait")
+
+
+@pytest.fixture
+def quick_stall(monkeypatch):
+    monkeypatch.setattr(pool_sizer, "STALL_SECONDS", 0.02)
+
+
+def test_a_server_with_64_hung_handlers_serves_the_others(serve, gate, quick_stall):
+    server = serve(echo_app(gate))
+    block(server, 64)
+    gate.expect(64)
+    assert server.connect().ask(b"hello") == b"hello"
+    assert server.server.threads == 72
+    gate.open()
+
+
+def test_threads_is_a_hard_limit_and_can_be_raised_while_handlers_hang(serve, gate, quick_stall):
+    server = serve(echo_app(gate))
+    block(server, 90)
+    gate.expect(72)
+    server.server.change(threads=80)
+    gate.expect(80)
+    assert settled(lambda: gate.arrivals) == server.server.threads == 80
+    gate.open()
+
+
+def test_workers_above_a_lowered_limit_end(serve, gate, monkeypatch):
+    limit = [80]
+    monkeypatch.setattr(PoolSizer, "update", lambda self, sample: limit[0])
+    server = serve(echo_app(gate))
+    block(server, 80)
+    gate.expect(80)
+    limit[0] = 64
+    eventually(lambda: server.server.threads == 64)
+    gate.open()
+    peer = server.connect()
+    eventually(lambda: peer.ask(b"hello") and server.statistics().threads_alive <= 64)
