@@ -25,7 +25,9 @@ Name = Literal[
     "table",
     "memory",
     "handlers",
+    "waiting",
     "tls",
+    "handshakes",
     "reconnects",
     "ingest",
     "protocols",
@@ -34,7 +36,7 @@ Name = Literal[
 ]
 PAGE = Path("docs/performance.md")
 QUICK_PAGE = Path("build/bench/performance.md")
-ROUNDS = 3
+ROUNDS = 5
 WRONG = {"wrong", "surplus", "not stored"}  # The errors that fail the command.
 BUDGET_SECONDS = 660  # Leaves a minute for the one round that the last load always gets.
 

@@ -1,7 +1,7 @@
 """Each of the benchmark's handlers as an app: `bucketwheel serve THIS_MODULE:echo`."""
 
-from bucketwheel.loadtest.benchmarks import handlers
-from bucketwheel.server import Accept, App, Framer, Lines
+from bucketwheel.loadtest.benchmarks import handlers, waiting_work
+from bucketwheel.server import Accept, App, Device, Framer, Lines
 
 
 class PythonLines(Framer):
@@ -27,7 +27,32 @@ def _with_login(handler: handlers.Handler) -> App:
     return app
 
 
+def _awaiting() -> App:
+    app = App()
+
+    @app.message
+    async def answer(device: Device, frame: bytes) -> bytes:
+        return await waiting_work.awaited(frame)
+
+    return app
+
+
+def _storing() -> App:
+    app = App()
+    lines = app.sink(waiting_work.commit)
+
+    @app.message
+    def answer(device: Device, frame: bytes) -> bytes:
+        lines.put(frame)
+        return frame
+
+    return app
+
+
 echo = _app(handlers.echo, Lines())
+wait = _app(handlers.wait, Lines())
+awaited = _awaiting()
+store = _storing()
 block = _app(handlers.block, Lines())
 compute = _app(handlers.compute, Lines())
 hog = _app(handlers.hog, Lines())

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 PACKAGE = "bucketwheel.loadtest.benchmarks"
+WITH_FOLDER = ("env", "BENCHMARK_FOLDER={scratch}")  # For a handler that stores.
 NO_GIL = ", no GIL"
 
 
@@ -25,7 +26,7 @@ class Contender:
         self, handler: str, *, python_framer: bool = False, pem: Path | None = None
     ) -> list[str]:
         """With the places that `launch` fills in. A peer's framing is always in Python."""
-        python = [self.free_threaded_python or sys.executable, "-m"]
+        python = [*WITH_FOLDER, self.free_threaded_python or sys.executable, "-m"]
         if self.peer:
             tls = [str(pem)] if pem else []
             return [*python, f"{PACKAGE}.peers.{self.peer}", "{port}", handler, *tls]
@@ -38,6 +39,9 @@ class Contender:
 POOL = Contender("thread-pool")
 SOCKETSERVER = Contender("socketserver", "with_socketserver")
 INLINE = Contender("uvloop inline", "with_uvloop_inline")
+GEVENT = Contender("gevent", "with_gevent")
+COROUTINES = Contender("uvloop + coroutines", "with_uvloop_async")
+SHARED_COMMIT = Contender("uvloop + shared commit", "with_uvloop_commit")
 FLOOR = Contender("native floor", "with_floor")
 
 PARADIGMS = (
@@ -52,7 +56,7 @@ PEERS = (
     INLINE,
     Contender("trio", "with_trio"),
     Contender("Twisted", "with_twisted"),
-    Contender("gevent", "with_gevent"),
+    GEVENT,
 )
 SERVERS = (*PARADIGMS, *PEERS)
 ALSO_WITHOUT_GIL = (POOL, SOCKETSERVER, INLINE)

@@ -9,6 +9,7 @@ import ssl
 import time
 from contextlib import ExitStack, closing
 
+from bucketwheel.loadtest.benchmarks.handshake_storm import measure_storm
 from bucketwheel.loadtest.benchmarks.hog import Hog
 from bucketwheel.loadtest.benchmarks.results import Round
 from bucketwheel.loadtest.benchmarks.trials import Trial
@@ -19,6 +20,8 @@ PATIENCE_SECONDS = 30
 
 
 def measure_round(server: Launched, trial: Trial, tls: ssl.SSLContext | None = None) -> Round:
+    if trial.storm:
+        return measure_storm(server.port, trial.connections)
     return measure_load(server, _load(trial, tls), with_hog=trial.handler == "hog")[1]
 
 

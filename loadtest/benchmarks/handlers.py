@@ -10,6 +10,7 @@ from collections.abc import Callable
 Handler = Callable[[bytes], bytes]
 
 BLOCK_SECONDS = 0.001
+WAIT_SECONDS = 0.02
 HOG_SECONDS = 0.05
 HOG_LINE = b"hog"
 REPORT = json.dumps([{"sensor": n, "value": 21.5 + n, "unit": "C"} for n in range(50)])
@@ -22,6 +23,12 @@ def echo(line: bytes) -> bytes:
 def block(line: bytes) -> bytes:
     """Wait, as for a database."""
     time.sleep(BLOCK_SECONDS)
+    return line
+
+
+def wait(line: bytes) -> bytes:
+    """Wait, as for a web service."""
+    time.sleep(WAIT_SECONDS)
     return line
 
 
@@ -40,4 +47,4 @@ def hog(line: bytes) -> bytes:
     return line
 
 
-HANDLERS: dict[str, Handler] = {each.__name__: each for each in (echo, block, compute, hog)}
+HANDLERS: dict[str, Handler] = {each.__name__: each for each in (echo, block, wait, compute, hog)}

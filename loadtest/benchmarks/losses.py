@@ -3,7 +3,13 @@
 from collections.abc import Iterator, Mapping
 
 from bucketwheel.loadtest.benchmarks import ingest, queues
-from bucketwheel.loadtest.benchmarks.contenders import NO_GIL, PEERS, POOL
+from bucketwheel.loadtest.benchmarks.contenders import (
+    COROUTINES,
+    NO_GIL,
+    PEERS,
+    POOL,
+    SHARED_COMMIT,
+)
 from bucketwheel.loadtest.benchmarks.results import Column, Footprint, Results
 from bucketwheel.loadtest.benchmarks.tables import figure
 
@@ -34,7 +40,7 @@ def _under_load(title: str, column: Column, suffix: str) -> Iterator[str]:
     ours = column[POOL.name + suffix]
     peers = {
         peer.name: cell
-        for peer in PEERS
+        for peer in (*PEERS, COROUTINES, SHARED_COMMIT)
         if (cell := column.get(peer.name + suffix)) and cell.rounds
     }
     if not (ours.rounds and ours.median()):

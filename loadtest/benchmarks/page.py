@@ -74,6 +74,9 @@ def _parts(name: str, section: Section, folder: Path) -> Iterator[str]:
         yield tables.with_ratio(unit, columns, "rate", ingest.OURS, ingest.PEER)
         unit = "Server's CPU for each record, µs"
         yield tables.with_ratio(unit, columns, "cpu_per_reply", ingest.OURS, ingest.PEER)
+    elif name == "handshakes":
+        yield tables.grid("The established device's worst reply, ms", section.columns, tables.p99)
+        yield tables.grid("Handshakes a second", section.columns, tables.rate)
     elif name == "protocols":
         yield tables.costs(section.columns[protocols.TITLE], protocols.BASELINE)
     else:

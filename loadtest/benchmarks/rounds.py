@@ -23,6 +23,7 @@ from bucketwheel.loadtest.benchmarks.trials import Trial
 from bucketwheel.loadtest.launch import Launched, LaunchError, clean_environment, launch
 
 TURN_SECONDS = 8.0  # To connect, be measured and answer what is left.
+STORM_SECONDS = 30.0
 SETTLE_SECONDS = 0.3  # Past this, starting a new server is quicker than waiting for the old.
 QUIET_SECONDS = 0.02
 QUIET_SHARE = 0.1  # Of a core.
@@ -85,7 +86,7 @@ def take_turn(
         cell.cut_off = True
         server.process.kill()
 
-    timer = threading.Timer(TURN_SECONDS, cut_off)
+    timer = threading.Timer(STORM_SECONDS if trial.storm else TURN_SECONDS, cut_off)
     timer.start()
     try:
         measured = measure_round(server, trial, tls)

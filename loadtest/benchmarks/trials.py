@@ -2,7 +2,17 @@
 
 from dataclasses import dataclass
 
-from bucketwheel.loadtest.benchmarks.contenders import FLOOR, INLINE, PARADIGMS, SERVERS, Contender
+from bucketwheel.loadtest.benchmarks.contenders import (
+    COROUTINES,
+    FLOOR,
+    GEVENT,
+    INLINE,
+    PARADIGMS,
+    POOL,
+    SERVERS,
+    SHARED_COMMIT,
+    Contender,
+)
 
 WITH_FLOOR = (*SERVERS, FLOOR)
 NEVER_BLOCKING_A_LOOP = tuple(each for each in SERVERS if each is not INLINE)
@@ -18,6 +28,7 @@ class Trial:
     python_framer: bool = False
     tls: bool = False
     reconnect: bool = False
+    storm: bool = False  # The connections all arrive at once, beside an established one.
     seconds: float = 0.4  # For how long a round sends new lines.
 
 
@@ -29,10 +40,17 @@ TRIALS = {
         Trial("One hog", 100, handler="hog", seconds=0.75),
         Trial("Python framer", 1000, (*PARADIGMS, INLINE), python_framer=True),
     ),
+    "waiting": (
+        # Long, because the time that the pool takes to grow is part of the first round.
+        Trial("Waiting", 1000, (*PARADIGMS, GEVENT, COROUTINES), handler="wait", seconds=1.5),
+        Trial("Awaiting", 1000, (*PARADIGMS, COROUTINES), handler="awaited"),
+        Trial("Storing", 1000, (*PARADIGMS, SHARED_COMMIT), handler="store"),
+    ),
     "tls": (
         Trial("TLS echo", 100, tls=True),
         Trial("New TLS connections", 16, tls=True, reconnect=True),
     ),
+    "handshakes": (Trial("3,000 handshakes", 3000, (POOL, INLINE), tls=True, storm=True),),
     # Short, because each closed connection keeps one of the system's ports for a while.
     "reconnects": (Trial("New connections", 16, WITH_FLOOR, reconnect=True, seconds=0.2),),
     "connections": (
