@@ -1,7 +1,7 @@
 from libc.stdint cimport int64_t, uint64_t
 
 from bucketwheel.fastcore.links cimport Link
-from bucketwheel.fastcore.native cimport Atomic, Mutex
+from bucketwheel.fastcore.native cimport Atomic
 from bucketwheel.fastcore.waking cimport Sleepers
 
 
@@ -11,8 +11,9 @@ cdef struct Entry:
 
 
 cdef struct Bucket:
-    Mutex mutex
+    Atomic is_locked  # Guards the rest.
     Link entries
+    void* spare  # A BucketTable's emptied Block, kept for the next insert; or NULL.
 
 
 # Two 64-byte lines, since processors fetch them in pairs.

@@ -1,6 +1,6 @@
 """The bucket table's plainest rival: a native linked queue behind one lock, for any thread.
 
-Like the table, it allocates a node for each item, and gives the GIL up only to wait.
+It allocates a node for each item. Like the table, it gives the GIL up only to wait.
 """
 
 from cpython.ref cimport Py_DECREF, Py_INCREF

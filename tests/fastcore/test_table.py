@@ -4,9 +4,11 @@ import collections
 import gc
 import itertools
 import queue
+import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 from hypothesis import given
@@ -75,6 +77,85 @@ def test_a_fetch_that_timed_out_takes_no_ticket():
     assert table.fetch_index == 0
     table.insert("meter")
     assert table.fetch(timeout=0.005) == "meter"
+
+
+@given(
+    buckets=st.sampled_from([1, 3, 64]),
+    first_ticket=st.just(0) | st.integers(TICKETS - 300, TICKETS - 1),
+    steps=st.lists(st.integers(-300, 300), max_size=20),
+)
+def test_batches_match_a_deque(buckets, first_ticket, steps):
+    table, model = BucketTable(buckets=buckets, first_ticket=first_ticket), collections.deque()
+    for count in steps:
+        if count >= 0:
+            model.extend(ids := [object() for _ in range(count)])
+            table.insert_many(ids if count % 2 else iter(ids))
+        elif model:
+            expected = [model.popleft() for _ in range(min(-count, len(model)))]
+            assert table.fetch_many(-count) == expected
+        else:
+            with pytest.raises(queue.Empty):
+                table.fetch_many(-count, timeout=0)
+        assert len(table) == len(model)
+    assert drain(table, 0) == list(model)
+    assert table.fetch_index == table.insertion_index
+
+
+def test_a_batch_is_added_whole_or_not_at_all():
+    table = BucketTable()
+    with pytest.raises(ZeroDivisionError):
+        table.insert_many(1 / each for each in (1, 0))
+    with pytest.raises(TypeError, match="not the one id 'meter'"):
+        table.insert_many("meter")
+    table.insert_many(range(5000))
+    table.close()
+    with pytest.raises(RuntimeError, match="closed"):
+        table.insert_many([1, 2])
+    assert table.fetch_many(sys.maxsize) == list(range(5000))
+    with pytest.raises(queue.Empty):
+        table.fetch_many(1)
+
+
+def test_a_bad_argument_takes_no_id():
+    table = BucketTable()
+    table.insert("meter")
+    with pytest.raises(ValueError, match="most"):
+        table.fetch_many(0)
+    with pytest.raises(ValueError, match="time-out"):
+        table.fetch_many(1, -1)
+    with pytest.raises(ValueError, match="time-out"):
+        table.fetch(-1)
+    assert len(table) == 1
+
+
+@pytest.mark.parametrize("buckets", [1, 3, 64])
+def test_batches_of_many_threads_stay_whole_and_in_order(buckets):
+    table, size, total = BucketTable(buckets=buckets), 100, 30_000
+
+    def consume(most):
+        batches = []
+        with pytest.raises(queue.Empty):
+            while True:
+                batches.append(table.fetch_many(most))
+        return batches
+
+    with ThreadPoolExecutor(6) as pool:
+        consuming = [pool.submit(consume, most) for most in (1, 7, 250)]
+        list(pool.map(table.insert_many, (range(n, n + size) for n in range(0, total, size))))
+        table.close()
+        batches = [batch for each in consuming for batch in each.result()]
+    assert sorted(itertools.chain(*batches)) == list(range(total))
+    for batch in batches:
+        assert all(b == a + 1 or b % size == 0 for a, b in itertools.pairwise(batch))
+
+
+def test_one_batch_wakes_as_many_sleepers_as_it_has_ids():
+    table = BucketTable()
+    with ThreadPoolExecutor(8) as pool, closing(table):
+        for _ in range(20):
+            fetches = [pool.submit(table.fetch_many, 1) for _ in range(8)]
+            table.insert_many(range(8))
+            assert sorted(fetch.result(PATIENCE) for fetch in fetches) == [[n] for n in range(8)]
 
 
 def drain(table, timeout=None):
@@ -204,10 +285,11 @@ def test_the_table_holds_an_id_only_while_it_is_inside():
         alive.add(id_ := Id())
         return id_
 
-    for _ in range(5):
-        table.insert(new_id())
-    assert len(alive) == 5
+    table.insert(new_id())
+    table.insert_many([new_id() for _ in range(6)])
+    assert len(alive) == 7
     table.fetch()
+    table.fetch_many(2)
     assert len(alive) == 4
     table.close()
     with pytest.raises(RuntimeError):
