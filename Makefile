@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 NATIVE := $(wildcard fastcore/*.pyx fastcore/*.pxd fastcore/*.h loadtest/*.pyx loadtest/*.pxd loadtest/*.h)
 NATIVE += $(wildcard fastcore/framers/*.pyx fastcore/framers/*.pxd loadtest/benchmarks/*.pyx)
-NATIVE += $(wildcard server/*/*.pyx server/*/*.pxd)
+NATIVE += $(wildcard server/*/*.pyx server/*/*.pxd paradigms/*/*.pyx paradigms/*/*.pxd)
 
 .PHONY: run locust cluster-demo build test test-slow test-free-threaded test-install sanitize test-poll lint clean soak
 
@@ -167,7 +167,7 @@ docs-serve: build $(VENV)/.extra-docs
 	PATH="$(abspath $(BIN)):$$PATH" mkdocs serve
 
 clean:
-	rm -rf $(VENV) build dist fastcore/*.so fastcore/*/*.so server/*/*.so loadtest/*.so loadtest/*/*.so .src/*.egg-info
+	rm -rf $(VENV) build dist fastcore/*.so fastcore/*/*.so paradigms/*/*.so server/*/*.so loadtest/*.so loadtest/*/*.so .src/*.egg-info
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

@@ -7,6 +7,7 @@ from Cython.Build import cythonize
 from setuptools import Extension, setup
 
 FASTCORE = Path(".src/bucketwheel/fastcore")
+PARADIGMS = Path(".src/bucketwheel/paradigms")
 SERVER = Path(".src/bucketwheel/server")
 LOADTEST = Path(".src/bucketwheel/loadtest")
 JOBS = os.cpu_count() or 1
@@ -21,7 +22,7 @@ extensions = [
         depends=[str(header) for header in {*FASTCORE.glob("*.h"), *folder.glob("*.h")}],
         extra_compile_args=["-O2", "-std=gnu11", *DEBUG_INFO],
     )
-    for folder in (FASTCORE, SERVER, LOADTEST)
+    for folder in (FASTCORE, PARADIGMS, SERVER, LOADTEST)
     for source in sorted(folder.rglob("*.pyx"))
 ]
 

@@ -1,3 +1,5 @@
+from cpython.pythread cimport PyThread_type_lock
+
 from bucketwheel.fastcore.turn cimport TurnOptions, Runner, Turn
 
 
@@ -6,7 +8,7 @@ cdef class Schedule:
     cdef object new_ready_set
     cdef bint one_call, watches_growth
 
-    cdef object lock  # A Python lock, since strategies run under it. Guards all that follows.
+    cdef PyThread_type_lock lock  # Not a Mutex, since strategies run under it. Guards the rest.
     cdef object ready
     cdef object waiting_logins
     cdef bint login_is_next, closed
@@ -14,6 +16,6 @@ cdef class Schedule:
 
     cdef Turn take(self, void* issuer, TurnOptions options)
     cdef Turn choose(self, object ready, object inbox)
-    cdef int add(self, object ready, Turn turn, double time) except -1
-    cdef Turn pick(self, object ready, double time)
+    cdef int add(self, object ready, Turn turn, object time) except -1
+    cdef Turn pick(self, object ready, object time)
     cdef int close(self) except -1

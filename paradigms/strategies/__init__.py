@@ -9,7 +9,7 @@ from bucketwheel.paradigms.strategies.fair import Fair
 from bucketwheel.paradigms.strategies.min_cost import MinCost
 from bucketwheel.paradigms.strategies.min_latency import MinLatency
 from bucketwheel.paradigms.strategies.priority import Priority
-from bucketwheel.paradigms.strategies.ranking import RankedStrategy
+from bucketwheel.paradigms.strategies.ranked import RankedStrategy
 from bucketwheel.paradigms.strategies.round_robin import RoundRobin
 
 STRATEGIES: dict[str, type[Strategy]] = {

@@ -1,7 +1,7 @@
 """Biggest queue: the device with the most frames in its mailbox."""
 
 from bucketwheel.paradigms.strategies.base import Waiting
-from bucketwheel.paradigms.strategies.ranking import RankedStrategy
+from bucketwheel.paradigms.strategies.ranked import RankedStrategy
 
 
 class BiggestQueue(RankedStrategy):

@@ -3,7 +3,7 @@
 import math
 
 from bucketwheel.paradigms.strategies.base import Waiting
-from bucketwheel.paradigms.strategies.ranking import RankedStrategy
+from bucketwheel.paradigms.strategies.ranked import RankedStrategy
 
 
 class Deadline(RankedStrategy):

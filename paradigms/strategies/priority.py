@@ -1,7 +1,7 @@
 """Priority: the highest device.priority, plus --ageing for each second that it has waited."""
 
 from bucketwheel.paradigms.strategies.base import Waiting
-from bucketwheel.paradigms.strategies.ranking import RankedStrategy
+from bucketwheel.paradigms.strategies.ranked import RankedStrategy
 
 
 class Priority(RankedStrategy):

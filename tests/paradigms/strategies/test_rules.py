@@ -262,5 +262,23 @@ def test_a_ranking_does_not_grow_with_items_that_were_moved_or_removed():
         ranking.put("moved", -number)
         ranking.put(number, number)
         ranking.remove(number)
-    assert len(ranking._heap) <= 2
+    assert len(ranking) == 1
     assert ranking.pop() == "moved"
+
+
+@pytest.mark.parametrize("rank_of", [float, lambda n: 2**53 + n - 5, lambda n: (n % 3, str(n))])
+def test_a_ranking_matches_a_stable_sort(rank_of):
+    choose, ranking, model = random.Random(1), Ranking(), {}
+    for _ in range(3000):
+        item, action = choose.randrange(60), choose.random()
+        if action < 0.6:
+            model.pop(item, None)
+            model[item] = rank_of(choose.randrange(10))
+            ranking.put(item, model[item])
+        elif action < 0.8 and item in model:
+            del model[item]
+            ranking.remove(item)
+        elif model:
+            del model[first := min(model, key=model.get)]
+            assert ranking.pop() == first
+        assert len(ranking) == len(model)
