@@ -1,55 +1,62 @@
 """app.lock and app.semaphore. `with` blocks its thread, and `async with` does not.
 
-In a cluster they go through its node. Anywhere else, the first use starts a node that is alone with
-a store in memory, so they mean the same there, and cost nothing until then.
+In a cluster they go through its node, and anywhere else through `LoneLocks`.
 """
 
 import asyncio
-import atexit
 import threading
 from collections.abc import Iterator
-from concurrent.futures import Future
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Protocol
 
-from bucketwheel.server.app_loop import awaited, is_on_app_loop
+from bucketwheel.server.app_loop import is_on_app_loop
+from bucketwheel.server.lone_locks import LoneLocks
 
 if TYPE_CHECKING:
-    from bucketwheel.server.cluster.lock_queues import LockQueues, LockWaiter
     from bucketwheel.server.cluster.node import Node
 
 MAX_NAME_LENGTH = 1024
 
 
+class LockGrant(Protocol):
+    token: int
+
+
+class LockBackend(Protocol):
+    """Acquiring raises TimeoutError or ConnectionError, and releasing raises LockLost."""
+
+    def acquire(self, name: str, permits: int, timeout: float | None) -> LockGrant: ...
+    async def acquire_async(self, name: str, permits: int, timeout: float | None) -> LockGrant: ...
+    def release(self, grant: Any, /) -> None: ...
+    async def release_async(self, grant: Any, /) -> None: ...
+
+
 class LockProvider:
-    """Connects one server's locks to its node, or to a lone node that starts on first use."""
+    """One server's locks. A node's queues start on first use."""
 
     def __init__(self, node: "Node | None", folder: Path | None) -> None:
         self.is_in_cluster = node is not None
         self._node = node
-        self._folder = folder
-        self._queues: LockQueues | None = None
+        self._lone = LoneLocks(folder)
+        self._queues: LockBackend | None = None
         self._starting = threading.Lock()
-        self._lone_node = ExitStack()
 
     def close(self) -> None:
-        with self._starting:
-            self._lone_node.close()
+        self._lone.close()
 
-    @property
-    def queues(self) -> "LockQueues":
+    def backend(self) -> LockBackend:
+        if self._node is None:
+            return self._lone
         with self._starting:
             if self._queues is None:
-                from bucketwheel.server.cluster.lock_queues import LockQueues, lone_node
+                from bucketwheel.server.cluster.lock_queues import LockQueues
 
-                node = self._node or self._lone_node.enter_context(lone_node(self._folder))
-                self._queues = LockQueues(node)
+                self._queues = LockQueues(self._node)
             return self._queues
 
 
 _without_a_server = LockProvider(None, None)  # For a test that calls a handler directly.
-atexit.register(_without_a_server.close)
 
 
 class Locks:
@@ -59,7 +66,7 @@ class Locks:
         self._providers: list[LockProvider] = []
         self._between_servers = _without_a_server
         # By name, and by the thread or task that holds it.
-        self._held: dict[tuple[str, object], tuple[LockQueues, LockWaiter]] = {}
+        self._held: dict[tuple[str, object], tuple[LockBackend, LockGrant]] = {}
 
     @contextmanager
     def served_by(self, provider: LockProvider) -> Iterator[None]:
@@ -74,36 +81,30 @@ class Locks:
     def acquire(self, name: str, permits: int, timeout: float | None) -> int:
         if is_on_app_loop():
             raise RuntimeError("`with app.lock(...)` would block the app's loop: use `async with`")
-        queues = self._queues_for(name, threading.get_ident())
-        return self._hold(
-            name, threading.get_ident(), queues, queues.acquire(name, permits, timeout).result()
-        )
+        backend = self._backend_for(name, thread := threading.get_ident())
+        grant = backend.acquire(name, permits, timeout)
+        self._held[name, thread] = backend, grant
+        return grant.token
 
     async def acquire_async(self, name: str, permits: int, timeout: float | None) -> int:
-        queues = self._queues_for(name, task := asyncio.current_task())
-        acquiring = queues.acquire(name, permits, timeout)
-        try:
-            return self._hold(name, task, queues, await awaited(acquiring))
-        except (
-            asyncio.CancelledError
-        ):  # The request stays in the queue, and gives way when granted.
-            acquiring.add_done_callback(lambda it: it.exception() or queues.release(it.result()))
-            raise
+        backend = self._backend_for(name, task := asyncio.current_task())
+        grant = await backend.acquire_async(name, permits, timeout)
+        self._held[name, task] = backend, grant
+        return grant.token
 
-    def release(self, name: str, holder: object) -> Future[None]:
-        """The Future raises LockLost."""
-        queues, waiter = self._held.pop((name, holder))
-        return queues.release(waiter)
+    def release(self, name: str) -> None:
+        backend, grant = self._held.pop((name, threading.get_ident()))
+        backend.release(grant)
 
-    def _queues_for(self, name: str, holder: object) -> "LockQueues":
+    async def release_async(self, name: str) -> None:
+        backend, grant = self._held.pop((name, asyncio.current_task()))
+        await backend.release_async(grant)
+
+    def _backend_for(self, name: str, holder: object) -> LockBackend:
         if (name, holder) in self._held:
             who = "thread" if isinstance(holder, int) else "task"
             raise RuntimeError(f"this {who} already holds {name!r}, and would wait for itself")
-        return next(iter(self._providers), self._between_servers).queues
-
-    def _hold(self, name: str, holder: object, queues: "LockQueues", waiter: "LockWaiter") -> int:
-        self._held[name, holder] = queues, waiter
-        return waiter.token
+        return next(iter(self._providers), self._between_servers).backend()
 
 
 class Lock:
@@ -116,7 +117,7 @@ class Lock:
             )
         if type(permits) is not int or permits < 1:
             raise ValueError(f"permits must be a whole number from 1, not {permits!r:.80}")
-        if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
+        if timeout is not None and not (isinstance(timeout, (int, float)) and timeout >= 0):
             raise ValueError(f"timeout must be 0 or more seconds, or None, not {timeout!r:.80}")
         self._locks = locks
         self._name = name
@@ -127,10 +128,10 @@ class Lock:
         return self._locks.acquire(self._name, self._permits, self._timeout)
 
     def __exit__(self, *exception: object) -> None:
-        self._locks.release(self._name, threading.get_ident()).result()
+        self._locks.release(self._name)
 
     async def __aenter__(self) -> int:
         return await self._locks.acquire_async(self._name, self._permits, self._timeout)
 
     async def __aexit__(self, *exception: object) -> None:
-        await awaited(self._locks.release(self._name, asyncio.current_task()))
+        await self._locks.release_async(self._name)

@@ -34,6 +34,7 @@ PRAGMA synchronous = FULL;  -- A commit has reached the disk when it returns,
 PRAGMA fullfsync = ON;  -- on macOS too.
 PRAGMA journal_size_limit = {64 * 2**20};  -- The log shrinks back after a burst.
 """
+REVISIONS_FILE = "revisions.db"
 NUMBERS_SCHEMA = "CREATE TABLE used (id INTEGER PRIMARY KEY, up_to INTEGER NOT NULL);"
 NUMBERS_VERSION = 1
 DATABASES = (
@@ -43,7 +44,7 @@ DATABASES = (
     "forward.db",
     "jobs.db",
     "readings.db",
-    "revisions.db",
+    REVISIONS_FILE,
 )
 SQLITE_SUFFIXES = ("", "-wal", "-shm", "-journal")
 LOCK_SUFFIX = "-lock"

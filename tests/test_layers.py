@@ -29,13 +29,13 @@ def loaded(device, frame):
 """
 
 
-def test_a_lone_server_loads_the_cluster_only_for_a_lock(tmp_path):
+def test_a_lone_server_never_loads_the_cluster(tmp_path):
     (tmp_path / "app.py").write_text(APP)
     with serving("app.py", cwd=tmp_path) as server, closing(Peer(server.port)) as peer:
         before, after = (set(peer.ask(frame).decode().split()) for frame in (b"look", b"lock"))
     assert {"admin", "jobs"} <= before
     assert not before & {"cluster", "cluster_wiring", "supervisor"}
-    assert after - before == {"cluster"}
+    assert after == before
 
 
 def test_a_class_name_means_one_thing():

@@ -3,33 +3,24 @@
 Each waiter adds a key, and holds the lock once few enough older keys are left. So it is first come,
 first served, the key's revision is a fencing token, and a node that dies takes its keys with it.
 Those of a lease in its grace period keep their places in the queue until that is over.
-Any thread may call acquire() and release(). The rest runs on the node's loop.
+Any thread may acquire and release. The rest runs on the node's loop.
 """
 
 import asyncio
 import itertools
 from collections import ChainMap, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from concurrent.futures import Future
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from weakref import WeakValueDictionary
 
+from bucketwheel.server.app_loop import awaited
 from bucketwheel.server.cluster.lease import LeaseObserver, lease_of
 from bucketwheel.server.cluster.node import Node
-from bucketwheel.server.cluster.records import Member
-from bucketwheel.server.cluster.store import (
-    Entry,
-    Put,
-    StoreError,
-    Transaction,
-    memory,
-)
+from bucketwheel.server.cluster.store import Entry, Put, StoreError, Transaction
 from bucketwheel.server.errors import LockLost
 
-LONE_LEASE_SECONDS = 10**8  # Nobody could take over, so a pause should not end it.
 RETRY_SECONDS = 0.1
 ASK_SECONDS = 2.0  # For the store to answer, however short the time-out.
 RELEASE_SECONDS = 1.0  # Then the handler goes on, and the key is deleted when it can be.
@@ -46,15 +37,6 @@ class LockWaiter:
     has_news: asyncio.Event = field(default_factory=asyncio.Event)
 
 
-@contextmanager
-def lone_node(folder: Path | None) -> Iterator[Node]:
-    """For a server that is in no cluster."""
-    me = Member(name="alone", server="alone", lease_seconds=LONE_LEASE_SECONDS)
-    node = Node(me, partial(memory.connect, folder))
-    with node.joined():
-        yield node
-
-
 class LockQueues(LeaseObserver):
     def __init__(self, node: Node) -> None:
         self._node = node
@@ -65,12 +47,30 @@ class LockQueues(LeaseObserver):
         self._joining: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         node.calls.call(self._listen)
 
-    def acquire(self, name: str, permits: int, timeout: float | None) -> Future[LockWaiter]:
+    def acquire(self, name: str, permits: int, timeout: float | None) -> LockWaiter:
+        return self._acquiring(name, permits, timeout).result()
+
+    async def acquire_async(self, name: str, permits: int, timeout: float | None) -> LockWaiter:
+        acquiring = self._acquiring(name, permits, timeout)
+        try:
+            return await awaited(acquiring)
+        except asyncio.CancelledError:
+            # The request stays in the queue, and gives way when granted.
+            acquiring.add_done_callback(lambda it: it.exception() or self._releasing(it.result()))
+            raise
+
+    def release(self, waiter: LockWaiter) -> None:
+        self._releasing(waiter).result()
+
+    async def release_async(self, waiter: LockWaiter) -> None:
+        await awaited(self._releasing(waiter))
+
+    def _acquiring(self, name: str, permits: int, timeout: float | None) -> Future[LockWaiter]:
         """The Future raises TimeoutError or ConnectionError."""
         stopped = ConnectionError(f"cannot take the lock {name!r}: the server has stopped")
         return self._node.calls.submit(partial(self._acquire, name, permits, timeout), stopped)
 
-    def release(self, waiter: LockWaiter) -> Future[None]:
+    def _releasing(self, waiter: LockWaiter) -> Future[None]:
         """The Future raises LockLost, unless it has surely been held all the time."""
         return self._node.calls.submit(partial(self._release, waiter), _lost(waiter))
 

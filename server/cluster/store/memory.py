@@ -27,9 +27,8 @@ from bucketwheel.server.cluster.store import (
 )
 from bucketwheel.server.errors import StartupError
 from bucketwheel.server.logs import log
-from bucketwheel.server.storage import reserve_numbers
+from bucketwheel.server.storage import REVISIONS_FILE, reserve_numbers
 
-REVISIONS_FILE = "revisions.db"
 REVISIONS_AT_ONCE = 1_000_000
 RETRY_SECONDS = 1.0  # After a failed write, which may have blocked the loop for seconds.
 MAX_UNREAD_CHANGES = 100_000  # A watcher that is further behind gets a snapshot instead.

@@ -9,9 +9,8 @@ from contextlib import ExitStack
 
 import pytest
 
-from bucketwheel.server import App, LockLost
+from bucketwheel.server import App, LockLost, lone_locks
 from bucketwheel.server.cluster import lock_queues
-from bucketwheel.server.cluster.store import memory
 from support.apps import echo_app
 from support.waiting import PATIENCE, eventually, stays
 
@@ -40,6 +39,8 @@ def take(app, name="door", permits=1, **options):
 
 def queue_length(app):
     queues, _ = next(iter(app.locks._held.values()))
+    if isinstance(queues, lone_locks.LoneLocks):
+        return sum(each.holders + len(each.waiters) for each in list(queues._queues.values()))
     return len(queues._node.locks.rows)
 
 
@@ -181,12 +182,54 @@ def test_the_lifespan_may_lock_and_tokens_rise_though_the_clock_goes_back(
         yield
 
     serve(app, data_dir=tmp_path).close()
-    monkeypatch.setattr(memory, "time", type("Clock", (), {"time_ns": lambda: 10**9}))
+    monkeypatch.setattr(lone_locks, "time", type("Clock", (), {"time_ns": lambda: 10**9}))
     serve(app, data_dir=tmp_path).close()
     assert time.time() < tokens[0] < tokens[1]
 
 
-def test_a_server_whose_app_takes_no_lock_starts_no_node(serve):
-    before = set(threading.enumerate())
-    assert serve(echo_app()).connect().ask(b"1") == b"1"
-    assert "bucketwheel-node" not in {each.name for each in set(threading.enumerate()) - before}
+def test_tokens_rise_past_those_that_were_reserved(serve, tmp_path, monkeypatch):
+    monkeypatch.setattr(lone_locks, "TOKENS_AT_ONCE", 2)
+    monkeypatch.setattr(lone_locks, "time", type("Clock", (), {"time_ns": lambda: 10**9}))
+    serve(app := echo_app(), data_dir=tmp_path)
+    tokens = [take(app) for _ in range(5)]
+    assert tokens == sorted(set(tokens))
+
+
+def test_a_stop_tells_a_lone_servers_holders_and_waiters(serve):
+    server = serve(app := echo_app())
+    with ThreadPoolExecutor() as threads, pytest.raises(LockLost, match="'door'"), app.lock("door"):
+        waiter = threads.submit(take, app)
+        eventually(lambda: queue_length(app) == 2)
+        server.close()
+        assert isinstance(waiter.exception(PATIENCE), ConnectionError)
+
+
+def test_a_waiter_that_gives_up_lets_in_those_behind_it(apps, threads):
+    async def wait_and_give_up():
+        async def enter():
+            async with apps[1].lock("door"):
+                pass
+
+        task = asyncio.create_task(enter())
+        await asyncio.to_thread(eventually, lambda: queue_length(apps[0]) == 2)
+        behind = threads.submit(take, apps[1], permits=2)
+        await asyncio.to_thread(eventually, lambda: queue_length(apps[0]) == 3)
+        assert not behind.done()  # There is a permit for it, but it may not overtake.
+        task.cancel()
+        await asyncio.wait([task])
+        return behind
+
+    with apps[0].semaphore("door", 2):
+        behind = asyncio.run(wait_and_give_up())
+    assert behind.result(PATIENCE)
+    assert take(apps[0])
+
+
+def test_a_task_times_out_as_a_thread_does(apps):
+    async def enter():
+        async with apps[1].lock("door", timeout=0) as token:
+            return token
+
+    with apps[0].lock("door"), pytest.raises(TimeoutError, match="did not get the lock 'door'"):
+        asyncio.run(enter())
+    assert take(apps[0])
