@@ -380,6 +380,11 @@ class Server:
     async def _run(self, listeners: list[BoundListener], filters: Filters) -> bool:
         runtime = self._runtime
         self.wiring.prepare_start()
+        pollers = [
+            Poller(poll, partial(self._is_of_app, app), self._pool)
+            for app in self._apps
+            for poll in app.polls
+        ]
         runtime.engine = Engine(
             runtime.settings,
             runtime.executor_config,
@@ -389,7 +394,7 @@ class Server:
             runtime.crash,
             ownership=self.wiring.ownership(),
             accept_policy=self.wiring.accept_policy(),
-            observers=[self._scheduler, *runtime.known.observers],
+            observers=[self._scheduler, *runtime.known.observers, *pollers],
             app_loop=self._app_loop,
             events=runtime.events,
             other_nodes=self.wiring.other_nodes(),
@@ -406,16 +411,14 @@ class Server:
                     await admin_api.enter_async_context(
                         self.wiring.health_api(self._health_sockets)
                     )
-                    await self._run_engine(filters)
+                    await self._run_engine(filters, pollers)
                 return await self._drain()
 
-    async def _run_engine(self, filters: Filters) -> None:
+    async def _run_engine(self, filters: Filters, pollers: list[Poller]) -> None:
         self._engine.start()
-        with ExitStack() as pollers:
-            for app in self._apps:
-                for poll in app.polls:
-                    poller = Poller(poll, partial(self._devices_of, app), self._pool)
-                    pollers.enter_context(poller.running())
+        with ExitStack() as polling:
+            for poller in pollers:
+                polling.enter_context(poller.running())
             if self._failure is not None:  # In a callback, during the start.
                 return
             self.wiring.announce("running")
@@ -428,9 +431,8 @@ class Server:
                 self._rate_limit.tick()
                 filters.tick()
 
-    def _devices_of(self, app: App) -> list[Device]:
-        devices = self._engine.registry.devices()
-        return devices if len(self._apps) == 1 else [x for x in devices if x._current._app is app]
+    def _is_of_app(self, app: App, device: Device) -> bool:
+        return len(self._apps) == 1 or device._current._app is app
 
     async def _drain(self) -> bool:
         """Returns whether nothing was abandoned."""

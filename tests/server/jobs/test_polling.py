@@ -1,19 +1,44 @@
 import math
 import threading
 from collections import Counter
-from types import SimpleNamespace
+from typing import NamedTuple
 
 import pytest
 
 from bucketwheel.server import App, StartupError
-from bucketwheel.server.jobs.polling import plan
+from bucketwheel.server.jobs.polling import Timetable
 from support.apps import app_with_login, echo
 from support.waiting import eventually
 
 
+class Device(NamedTuple):
+    id: str
+
+
+def timetable_of(period, count):
+    timetable = Timetable(period)
+    for number in range(count):
+        timetable.add(Device(f"meter-{number}"))
+    return timetable
+
+
+@pytest.mark.parametrize(("period", "slots"), [(0.25, 1), (2.5, 3), (60, 60)])
+def test_a_device_keeps_its_moment_when_it_comes_back(period, slots):
+    def moments(first):
+        return [due for slot in range(first, first + slots) for due, _ in timetable.plan(slot)]
+
+    timetable = timetable_of(period, 1)
+    [before] = moments(7)
+    timetable.discard(Device("meter-0"))
+    assert not moments(7)
+    for _ in range(2):
+        timetable.add(Device("meter-0"))
+    assert moments(7 + slots) == [pytest.approx(before + period)]
+
+
 def test_each_device_is_due_once_a_period_and_the_fleet_is_spread_over_it():
-    devices = [SimpleNamespace(id=f"meter-{number}") for number in range(1000)]
-    seconds = [plan(devices, 10, 1234.5 + second, 1235.5 + second) for second in range(20)]
+    timetable = timetable_of(10, 1000)
+    seconds = [timetable.plan(1234 + second) for second in range(20)]
     assert all(65 < len(runs) < 135 and runs == sorted(runs) for runs in seconds)
     ids = [device.id for runs in seconds for _, device in runs]
     assert ids[:1000] == ids[1000:]
