@@ -82,7 +82,9 @@ def readings(
     """
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # End quietly under `| head`, as cat does.
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8" if csv else None, errors="backslashreplace")
+        sys.stdout.reconfigure(
+            encoding="utf-8" if csv else None, errors="backslashreplace", write_through=False
+        )
     lines = json_lines if json else csv_lines if csv else geojson_lines if geojson else text_lines
     has_found = False
 
@@ -110,8 +112,9 @@ def readings(
             given.pop("store", None)
         search, where = _open(given, selection, follow)
         with closing(search):
+            write = sys.stdout.write  # Quicker than print().
             for line in lines(found(search, count)):
-                print(line)
+                write(f"{line}\n")
     if not has_found and count != 0:
         whose = "" if glob is None else f" from {printable(glob)}"
         ending = "yet" if selection == Selection(glob) else "match"
@@ -121,7 +124,7 @@ def readings(
 def _open(given: Mapping[str, Any], selection: Selection, follow: bool) -> tuple[Search, object]:
     if (url := given.get("store")) is None:
         folder = readings_folder(given)
-        return SqliteSearch(folder / DATABASE_FILE, selection), folder
+        return SqliteSearch(folder / DATABASE_FILE, selection, shares_gil=False), folder
     require_psycopg("--store")
     from bucketwheel.server.readings.postgres_search import PostgresSearch
 

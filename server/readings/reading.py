@@ -1,11 +1,10 @@
 """One reading, as an app puts it and as a store gives it back. No I/O."""
 
-import base64
+from binascii import b2a_base64
 from time import time as time_now
 from typing import Any
 
 from msgspec import Struct, field
-from msgspec.structs import asdict
 
 
 class Reading(Struct, gc=False):
@@ -31,11 +30,23 @@ class Reading(Struct, gc=False):
 
 def as_json(reading: Reading) -> dict[str, Any]:
     """Every field. A payload that is not text is null, and its bytes are in payload_base64."""
-    first = dict.fromkeys(["id", "device", "received_at", "payload"])  # Fixes the keys' order.
-    fields: dict[str, Any] = first | asdict(reading)
-    if isinstance(payload := stored_payload(reading.payload), str):
-        return fields | {"payload": payload}
-    return fields | {"payload": None, "payload_base64": base64.b64encode(payload).decode()}
+    payload = stored_payload(reading.payload)
+    fields: dict[str, Any] = {
+        "id": reading.id,
+        "device": reading.device,
+        "received_at": reading.received_at,
+        "payload": payload,
+        "protocol": reading.protocol,
+        "kind": reading.kind,
+        "time": reading.time,
+        "latitude": reading.latitude,
+        "longitude": reading.longitude,
+        "data": reading.data,
+    }
+    if not isinstance(payload, str):
+        fields["payload"] = None
+        fields["payload_base64"] = b2a_base64(payload, newline=False).decode()
+    return fields
 
 
 def stored_payload(payload: bytes | str) -> bytes | str:

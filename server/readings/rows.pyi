@@ -1,4 +1,5 @@
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 from bucketwheel.server.readings.reading import Reading
 
@@ -7,4 +8,7 @@ COLUMNS: tuple[str, ...]
 
 def prepared(record: object) -> object: ...
 def sqlite_values(readings: Iterable[Reading]) -> tuple[list[object], int]: ...
+def sqlite_readings(
+    rows: Iterable[Sequence[object]], most_bytes: int, path: Path
+) -> list[Reading]: ...
 def copy_data(readings: Iterable[Reading], source: str | None = None) -> bytes: ...

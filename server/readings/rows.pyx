@@ -1,4 +1,4 @@
-"""Check readings, and lay a batch of them out as either store takes it. No I/O.
+"""Check readings, lay a batch of them out as either store takes it, and read one back. No I/O.
 
 A reading is checked, and its data encoded, as it is put. Its objects are then still in the cache,
 and the store is busy with the batch before. So between two commits there is little left to do.
@@ -19,6 +19,7 @@ from libc.string cimport memchr, memcpy, strstr
 from bucketwheel.fastcore.buffer cimport Buffer, buffer_append, buffer_clear, buffer_extend
 
 from bucketwheel.fastcore.errors import BadRecord
+from bucketwheel.server.errors import StartupError
 from bucketwheel.server.readings import nesting, reading as readings_module
 
 # The years 2 to 9998, which a datetime can hold in any time zone.
@@ -168,6 +169,39 @@ cdef inline object stored_payload(object payload):
     if isinstance(payload, bytes) and memchr(<char*>payload, 0, len(payload)) != NULL:
         return payload  # Nearly every binary frame ends here, with no call.
     return readings_module.stored_payload(payload)
+
+
+def sqlite_readings(rows, Py_ssize_t most_bytes, path):
+    """Readings from rows of their fields in order, up to the one that reaches that size.
+
+    A number may be text, and `data` is JSON. Raises StartupError.
+    """
+    cdef list readings = []
+    cdef Py_ssize_t size = 0
+    for device, payload, protocol, kind, time, latitude, longitude, data, received_at, id in rows:
+        try:
+            readings.append(Reading(
+                checked_text("device", device, False),
+                payload,
+                checked_text("protocol", protocol, True),
+                checked_text("kind", kind, True),
+                as_float(time),
+                as_float(latitude),
+                as_float(longitude),
+                None if data is None else nesting.decoded_data(checked_text("data", data, False)),
+                as_float(received_at),
+                id,
+            ))
+        except (ValueError, BadRecord) as error:  # Only another program can have written it.
+            raise StartupError(f"Reading {id} in {path} is malformed: {error}.") from None
+        size += len(payload) + (0 if data is None else len(data))
+        if size >= most_bytes:
+            break
+    return readings
+
+
+cdef inline object as_float(object value):
+    return value if value is None or type(value) is float else float(value)
 
 
 def copy_data(readings, source=None):

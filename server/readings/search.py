@@ -2,6 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
+from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from fnmatch import translate
@@ -73,9 +74,9 @@ class Search(ABC):
 class SqliteSearch(Search):
     """It takes format 1 too, by scanning it."""
 
-    def __init__(self, path: Path, selection: Selection) -> None:
+    def __init__(self, path: Path, selection: Selection, *, shares_gil: bool = True) -> None:
         super().__init__(selection)
-        self._reader = SqliteReader(path)
+        self._reader = SqliteReader(path, shares_gil=shares_gil)
         self._reader.define("matches_glob", selection.matches_glob)
         self._device_test = "1" if selection.devices is None else "device = :devices"
         self._values: dict[str, object] = {
@@ -104,12 +105,25 @@ class SqliteSearch(Search):
 
     def _between(self, after: int, up_to: int) -> Iterator[Reading]:
         for segment in self._segments(after):
-            ids = self._ids(segment, self._tests(), after, up_to)
-            for start in range(0, len(ids), PAGE_ROWS):
-                wanted = ids[start : start + PAGE_ROWS]
-                while wanted and (page := self._reader.page(_among(wanted), PAGE_ROWS)):
-                    yield from page
-                    wanted = [id for id in wanted if id > (page[-1].id or 0)]
+            if self._selection.devices is None:
+                yield from self._scan(max(after, segment.first_id - 1), min(up_to, segment.last_id))
+            else:
+                yield from self._fetch(self._ids(segment, self._tests(), after, up_to))
+
+    def _scan(self, after: int, up_to: int) -> Iterator[Reading]:
+        while after < up_to:
+            where = " AND ".join([f"id > {after} AND id <= {up_to}", *self._tests()])
+            if not (page := self._reader.page(where, PAGE_ROWS, self._values)):
+                return
+            after = page[-1].id or 0
+            yield from page
+
+    def _fetch(self, ids: list[int]) -> Iterator[Reading]:
+        for start in range(0, len(ids), PAGE_ROWS):
+            wanted = ids[start : start + PAGE_ROWS]
+            while wanted and (page := self._reader.page(_among(wanted), PAGE_ROWS)):
+                yield from page
+                wanted = wanted[bisect_right(wanted, page[-1].id or 0) :]
 
     def _segments(self, after: int) -> list[IdSegment]:
         return segments(self._reader, after, self._selection.since, self._selection.until)

@@ -8,9 +8,10 @@ file that was copied or restored gives the ids that it adds from then on a new o
 import os
 import secrets
 import sqlite3
+import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +20,9 @@ import msgspec
 from bucketwheel.fastcore.errors import BadRecord
 from bucketwheel.server.errors import StartupError
 from bucketwheel.server.readings.inserts import Statement, Values, inserts, releases
-from bucketwheel.server.readings.nesting import decoded_data
 from bucketwheel.server.readings.preallocation import Preallocation
 from bucketwheel.server.readings.reading import Reading
-from bucketwheel.server.readings.rows import COLUMNS, sqlite_values
+from bucketwheel.server.readings.rows import COLUMNS, sqlite_readings, sqlite_values
 from bucketwheel.server.storage import (
     DatabaseFiles,
     checked_version,
@@ -85,11 +85,11 @@ PAGE = """
 SELECT json_group_array(json_array(
     id, device, typeof(payload) = 'blob',
     CASE typeof(payload) WHEN 'blob' THEN hex(payload) ELSE CAST(payload AS TEXT) END,
-    printf('%!.18e', received_at), protocol, kind,
+    protocol, kind,
     iif(time NOTNULL, printf('%!.18e', time), NULL),
     iif(latitude NOTNULL, printf('%!.18e', latitude), NULL),
     iif(longitude NOTNULL, printf('%!.18e', longitude), NULL),
-    data
+    data, printf('%!.18e', received_at)
 )) FROM (
     SELECT * FROM {table} WHERE {where} AND id <= coalesce((
         SELECT id FROM (
@@ -99,6 +99,12 @@ SELECT json_group_array(json_array(
         ) WHERE size >= {size} LIMIT 1
     ), {largest_id}) ORDER BY id LIMIT {most}
 )
+"""
+# For a process with no busy thread, where fetching row by row is several times quicker.
+PLAIN_PAGE = """
+SELECT device, iif(typeof(payload) = 'blob', payload, CAST(payload AS TEXT)),
+    protocol, kind, time, latitude, longitude, data, received_at, id
+FROM {table} WHERE {where} ORDER BY id LIMIT {most}
 """
 OPTIONAL_COLUMNS = ("protocol", "kind", "time", "latitude", "longitude", "data")
 AS_FORMAT_2 = f"(SELECT *, {', '.join(f'NULL AS {x}' for x in OPTIONAL_COLUMNS)} FROM readings)"
@@ -240,8 +246,10 @@ class SqliteReader:
     thread at a time may use it. Each method raises StartupError if the file cannot be read.
     """
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, shares_gil: bool = True) -> None:
+        """`shares_gil`: other threads of this process may be busy, as a server's are."""
         self.path = path
+        self._shares_gil = shares_gil
         with explained(path):
             if not path.exists():
                 raise StartupError(
@@ -293,33 +301,23 @@ class SqliteReader:
         """The next readings, oldest first: up to `most`, and little more than PAGE_BYTES."""
         return self.page(f"id > {id:d}", most)
 
-    def page(self, where: str, most: int) -> list[Reading]:
+    def page(self, where: str, most: int, values: Values = ()) -> list[Reading]:
         if not (version := self.version):
             return []
         table = "readings" if version >= 2 else AS_FORMAT_2
+        if not self._shares_gil:
+            query = PLAIN_PAGE.format(table=table, where=where, most=most)
+            with explained(self.path), closing(self._database.execute(query, values)) as rows:
+                return sqlite_readings(rows, PAGE_BYTES, self.path)
         query = PAGE.format(
             table=table, where=where, most=most, size=PAGE_BYTES, largest_id=LARGEST_ID
         )
-        [(rows,)] = self.rows(query)
-        return [self._reading(*row) for row in sorted(msgspec.json.decode(rows))]
-
-    def _reading(self, id: int, device: str, is_blob: bool, payload: str, *others: Any) -> Reading:
-        received_at, protocol, kind, time, latitude, longitude, data = others
-        try:
-            return Reading(
-                device,
-                bytes.fromhex(payload) if is_blob else payload,
-                protocol,
-                kind,
-                None if time is None else float(time),
-                None if latitude is None else float(latitude),
-                None if longitude is None else float(longitude),
-                decoded_data(data),
-                float(received_at),
-                id,
-            )
-        except ValueError as error:  # Only another program can have written it.
-            raise StartupError(f"Reading {id} in {self.path} is malformed: {error}.") from None
+        [(text,)] = self.rows(query, values)
+        in_order = (
+            (device, bytes.fromhex(payload) if is_blob else payload, *others, id)
+            for id, device, is_blob, payload, *others in sorted(msgspec.json.decode(text))
+        )
+        return sqlite_readings(in_order, sys.maxsize, self.path)
 
     def define(self, name: str, function: Callable[[str], bool]) -> None:
         """Let queries call it."""

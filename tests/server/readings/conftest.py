@@ -17,10 +17,10 @@ def small_segments(monkeypatch):
     monkeypatch.setattr(segments, "SEGMENT_IDS", 16)
 
 
-@pytest.fixture(params=["sqlite", "postgresql"])
+@pytest.fixture(params=["sqlite", "sqlite, row by row", "postgresql"])
 def either(request, tmp_path, small_segments, monkeypatch):
     """Each kind of store, with the same few functions."""
-    if request.param == "sqlite":
+    if request.param != "postgresql":
         path = tmp_path / "readings.db"
         with opened(path) as store:
             upkeep = SqliteUpkeep(store, keep=None)
@@ -28,7 +28,9 @@ def either(request, tmp_path, small_segments, monkeypatch):
                 write=store.write,
                 index=lambda: list(upkeep.one_round()),
                 delete_before=upkeep.delete_before,
-                search=lambda selection: SqliteSearch(path, selection),
+                search=lambda selection: SqliteSearch(
+                    path, selection, shares_gil=request.param == "sqlite"
+                ),
                 settings={"data_dir": tmp_path},
             )
         return

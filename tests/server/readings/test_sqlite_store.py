@@ -149,10 +149,11 @@ def test_a_closed_store_refuses_and_does_not_open_again(path, store):
         store.write(lines("m", b"late"))
 
 
-def test_a_reader_holds_one_page_and_no_transaction(monkeypatch, path, store):
+@pytest.mark.parametrize("shares_gil", [True, False])
+def test_a_reader_holds_one_page_and_no_transaction(monkeypatch, path, store, shares_gil):
     monkeypatch.setattr(sqlite_store, "PAGE_BYTES", 2)
     store.write(lines("m", b"a", b"b", b"c", b"d", b"e"))
-    with closing(SqliteSearch(path, Selection())) as search:
+    with closing(SqliteSearch(path, Selection(), shares_gil=shares_gil)) as search:
         unread = search.unread()
         assert next(unread).payload == "a"
         execute(path, "UPDATE readings SET payload = upper(payload)")
