@@ -10,11 +10,22 @@ from typing import Literal, get_args
 import cyclopts
 
 from bucketwheel.clients.descriptors import allow_connections
-from bucketwheel.loadtest.benchmarks import ingest, page, postgres, protocols, results, tables
+from bucketwheel.loadtest.benchmarks import (
+    dumps,
+    ingest,
+    locks,
+    page,
+    picks,
+    polls,
+    postgres,
+    protocols,
+    results,
+    tables,
+)
 from bucketwheel.loadtest.benchmarks.contenders import ALSO_WITHOUT_GIL, SERVERS
 from bucketwheel.loadtest.benchmarks.footprint import measure_footprint
 from bucketwheel.loadtest.benchmarks.machine import describe_free_threaded, describe_machine
-from bucketwheel.loadtest.benchmarks.queues import measure_queues
+from bucketwheel.loadtest.benchmarks.queues import measure_queues, measure_without_gil
 from bucketwheel.loadtest.benchmarks.rounds import Pace, run_trial
 from bucketwheel.loadtest.benchmarks.syslog import measure_syslog
 from bucketwheel.loadtest.benchmarks.trials import TRIALS
@@ -23,6 +34,10 @@ from bucketwheel.loadtest.launch import LaunchError
 # In the order of running. The longest is last, so that only it loses rounds to the deadline.
 Name = Literal[
     "table",
+    "strategies",
+    "polls",
+    "locks",
+    "dumps",
     "memory",
     "handlers",
     "tls",
@@ -49,7 +64,8 @@ def bench(*sections: Name, quick: bool = False, free_threaded: str | None = None
     quick
         Only check that it works: one short round, written to build/bench/ instead.
     free_threaded
-        A free-threaded Python with Bucketwheel installed, for more rows of the computing handler.
+        A free-threaded Python with Bucketwheel installed, for more rows of `table` and of the
+        computing handler.
     """
     deadline = time.monotonic() + BUDGET_SECONDS
     pace = Pace(1, 0.25, deadline) if quick else Pace(ROUNDS, 1, deadline)
@@ -90,6 +106,17 @@ def _measure(
         print(tables.footprints(section.footprints), flush=True)
     elif name == "table":
         section.columns = measure_queues(pace)
+        if free_threaded:
+            for title, column in measure_without_gil(free_threaded, pace).items():
+                section.columns[title] |= column
+    elif name == "strategies":
+        section.columns = picks.measure_picks(pace)
+    elif name == "polls":
+        section.columns = {polls.TITLE: polls.measure_polls(pace)}
+    elif name == "locks":
+        section.columns = {locks.TITLE: locks.measure_locks(pace)}
+    elif name == "dumps":
+        section.columns = dumps.measure_dumps(pace)
     elif name == "ingest":
         section.columns = {each.title: ingest.measure_ingest(each, pace) for each in ingest.TRIALS}
     elif name == "protocols":
@@ -106,7 +133,7 @@ def _measure(
         print(f"  {trial.title}: done in {time.monotonic() - start:.0f} s", flush=True)
     if section.columns:
         print(tables.grid("A second", section.columns, tables.rate))
-        if name in ("ingest", "protocols"):
+        if name in ("ingest", "protocols", "strategies", "polls", "locks"):
             print(tables.grid("CPU for each, µs", section.columns, tables.cpu))
         print(tables.faults(section.columns), flush=True)
     return section

@@ -1,6 +1,7 @@
 """Find where a peer beats thread-pool, or another queue beats the bucket table."""
 
 from collections.abc import Iterator, Mapping
+from itertools import product
 
 from bucketwheel.loadtest.benchmarks import ingest, queues
 from bucketwheel.loadtest.benchmarks.contenders import NO_GIL, PEERS, POOL
@@ -70,8 +71,10 @@ def _in_footprint(footprints: Mapping[str, Footprint]) -> Iterator[str]:
 
 
 def _of_the_table(columns: Mapping[str, Column]) -> Iterator[str]:
-    for rival in queues.QUEUES:
-        ratios = [each[rival].median() / each[queues.TABLE].median() for each in columns.values()]
+    for name, suffix in product(queues.QUEUES, ("", NO_GIL)):
+        rival, ours = name + suffix, queues.TABLE + suffix
+        measured = [each for each in columns.values() if ours in each and each[ours].median()]
+        ratios = [each[rival].median() / each[ours].median() for each in measured]
         if wins := sum(ratio > 1 for ratio in ratios):
             yield (
                 f"**The table alone**: {rival} is faster in {wins} of {len(ratios)} cases, "

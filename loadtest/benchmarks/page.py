@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from bucketwheel.loadtest.benchmarks import charts, ingest, protocols, queues, tables
+from bucketwheel.loadtest.benchmarks import charts, ingest, picks, polls, protocols, queues, tables
 from bucketwheel.loadtest.benchmarks.losses import losses
 from bucketwheel.loadtest.benchmarks.results import Column, Results, Section
 
@@ -68,6 +68,15 @@ def _parts(name: str, section: Section, folder: Path) -> Iterator[str]:
                 if title.startswith(pattern)
             }
             yield tables.grid(f"{pattern}, ids a second", columns, tables.rate)
+    elif name == "strategies":
+        for title, column in section.columns.items():
+            yield tables.picks(title, column, picks.BASELINE)
+    elif name == "polls":
+        yield tables.polls(section.columns[polls.TITLE])
+    elif name == "locks":
+        yield tables.grid("CPU for each use, µs", section.columns, tables.cpu)
+    elif name == "dumps":
+        yield tables.grid("Readings a second", section.columns, tables.rate)
     elif name == "ingest":
         unit, columns = "Records a second", section.columns
         yield chart(unit, _rates(columns))

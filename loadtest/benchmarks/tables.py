@@ -58,6 +58,24 @@ def costs(column: Column, baseline: str) -> str:
     return _table(heads, rows)
 
 
+def picks(corner: str, column: Column, baseline: str) -> str:
+    rows = [
+        [label, rate(cell), _ratio(cell, column[baseline], "rate"), cpu(cell)]
+        for label, cell in column.items()
+        if cell.rounds and column[baseline].rounds
+    ]
+    heads = [corner, "Replies a second", f"Times {baseline}'s", "Server's CPU for each, µs"]
+    return _table(heads, rows)
+
+
+def polls(column: Column) -> str:
+    rows = [
+        [label, rate(cell), figure(cell.median() * cell.median("cpu_per_reply") * 1e3), cpu(cell)]
+        for label, cell in column.items()
+    ]
+    return _table(["Period", "Polls a second", "CPU, ms a second", "CPU for each, µs"], rows)
+
+
 def labels(columns: Mapping[str, Column]) -> list[str]:
     return list(dict.fromkeys(label for column in columns.values() for label in column))
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from bucketwheel.loadtest.benchmarks import page, results, rounds
+from bucketwheel.loadtest.benchmarks import locks, page, queues, results, rounds, tables
 from bucketwheel.loadtest.benchmarks.contenders import FLOOR, INLINE, POOL
 from bucketwheel.loadtest.benchmarks.losses import losses
 from bucketwheel.loadtest.benchmarks.results import Cell, Round, Section
@@ -76,3 +76,18 @@ def test_only_peers_that_beat_the_pool_are_losses():
         "**Echo**: uvloop inline is 2.00 times as fast; "
         "gevent is 1.05 times as fast (the rounds overlap)."
     ]
+
+
+def test_the_sections_without_sockets_reach_the_page(tmp_path, monkeypatch):
+    monkeypatch.setattr(queues, "THREAD_COUNTS", (2,))
+    monkeypatch.setattr(page.charts, "draw", lambda *chart: None)
+    pace = rounds.Pace(rounds=1, scale=0.01, deadline=0)
+    found = {
+        "table": Section("", queues.measure_queues(pace, (2,))),
+        "locks": Section("", {locks.TITLE: locks.measure_locks(pace)}),
+    }
+    page.rewrite(copy := Path(shutil.copy(PAGE, tmp_path)), found)
+    text = copy.read_text()
+    assert f"| {queues.IN_BATCHES} | " in text
+    assert "| CPU for each use, µs | A free lock |" in text
+    assert not any(tables.faults(each.columns) for each in found.values())
