@@ -44,10 +44,6 @@ class Outcome:
         end = sorted(time for each in self.senders for time in each.answered_at)[count - 1]
         return [sum(time <= end for time in each.answered_at) for each in self.senders]
 
-    def thousands_a_second(self) -> float:
-        seconds = max(each.answered_at[-1] for each in self.senders)
-        return sum(each.frames for each in self.senders) / seconds / 1000
-
 
 @dataclass(frozen=True)
 class Load:
@@ -55,7 +51,6 @@ class Load:
     stages: list[Stage]  # One stage alone is a message hook.
     senders: Callable[[], list[Sender]]
     figure: Callable[[Outcome], float]
-    rounds: int = 1
 
 
 def mixed_deadlines() -> list[Sender]:
@@ -118,20 +113,6 @@ LOADS = [
         ],
         lambda outcome: outcome.peak_bytes / 1024,
     ),
-    Load(
-        "Echo, 100 devices with 1 frame in flight: thousand replies a second",
-        [Stage(lambda device, frame: frame)],
-        lambda: [Sender(100, window=1) for _ in range(100)],
-        Outcome.thousands_a_second,
-        rounds=3,
-    ),
-    Load(
-        "Echo, 100 devices with 16 in flight: thousand replies a second",
-        [Stage(lambda device, frame: frame)],
-        lambda: [Sender(320, window=16) for _ in range(100)],
-        Outcome.thousands_a_second,
-        rounds=3,
-    ),
 ]
 
 
@@ -181,8 +162,7 @@ def main() -> None:
     print("| Load and figure |", " | ".join(f"`{name}`" for name in STRATEGIES), "|")
     print("|---|" + "--:|" * len(STRATEGIES))
     for load in LOADS:
-        rounds = [[measure(orders, load, name) for name in STRATEGIES] for _ in range(load.rounds)]
-        figures = [median(each) for each in zip(*rounds, strict=True)]
+        figures = [measure(orders, load, name) for name in STRATEGIES]
         print(f"| {load.title} |", " | ".join(f"{each:,.0f}" for each in figures), "|", flush=True)
     orders.send(None)
     server.join()
