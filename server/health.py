@@ -12,7 +12,7 @@ import shutil
 import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from enum import StrEnum
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,7 @@ from bucketwheel.server.logs import log
 
 STALL_SECONDS = 10.0
 LEAST_FREE_BYTES = 2**20  # Below this, a single commit may not fit.
+DISK_PERIOD_SECONDS = 1.0
 HOOK_PERIOD_SECONDS = 1.0
 HOOK_TIMEOUT_SECONDS = 5.0
 JOIN_SECONDS = 1.0
@@ -54,13 +55,11 @@ class HealthMonitor:
         self._frames, self._logins, self._queue = _Progress(), _Progress(), _Progress()
         self._sinks: dict[str, _SinkWatch] = {}
         self._found: list[str] = []  # By the last tick, which replaces the list.
+        self._is_disk_full = False
 
     def faults(self) -> list[str]:
         faults = self._found + [fault for hook in self._hooks if (fault := hook.fault)]
-        with suppress(OSError):  # If the folder has gone, the store says so.
-            if self.data_dir and _is_full(self.data_dir):
-                faults.append(Cause.DISK_FULL.value)
-        return faults
+        return [*faults, Cause.DISK_FULL.value] if self._is_disk_full else faults
 
     @contextmanager
     def calling_hooks(self, app_loop: AppLoop) -> Iterator[None]:
@@ -68,7 +67,26 @@ class HealthMonitor:
         with ExitStack() as running:
             for hook in self._hooks:
                 running.enter_context(hook.running(app_loop))
+            if self.data_dir:
+                running.enter_context(self._watching_disk(self.data_dir))
             yield
+
+    @contextmanager
+    def _watching_disk(self, folder: Path) -> Iterator[None]:
+        """On a thread, since a network file system can take any time to answer."""
+
+        def watch() -> None:
+            while not is_stopping.wait(DISK_PERIOD_SECONDS):
+                self._is_disk_full = _is_full(folder)
+
+        is_stopping, self._is_disk_full = threading.Event(), _is_full(folder)
+        thread = NamedThread("disk", watch)
+        thread.start()
+        try:
+            yield
+        finally:
+            is_stopping.set()
+            thread.join(JOIN_SECONDS)
 
     def tick(self, engine: Engine) -> None:
         now = time.monotonic()
@@ -104,7 +122,10 @@ class HealthMonitor:
 
 
 def _is_full(folder: Path) -> bool:
-    disk = shutil.disk_usage(folder)
+    try:
+        disk = shutil.disk_usage(folder)
+    except OSError:  # If the folder has gone, the store says so.
+        return False
     return disk.total > 0 and disk.free < LEAST_FREE_BYTES  # Some file systems report no size.
 
 

@@ -392,3 +392,19 @@ def test_under_processes_a_reload_does_not_show_and_the_drain_does(tmp_path):
             eventually(lambda: get(url, "/readyz") == (503, "draining\n"))
             (tmp_path / "go").touch()
         assert server.wait() == 0
+
+
+def test_a_probe_does_not_wait_for_the_disk(serve, gate, tmp_path, monkeypatch):
+    monkeypatch.setattr(health, "DISK_PERIOD_SECONDS", 0.005)
+    harness = serve(echo_app(), data_dir=tmp_path)
+    expect_ready(harness)
+
+    def slow_and_full(folder):
+        gate.wait()
+        return True
+
+    monkeypatch.setattr(health, "_is_full", slow_and_full)
+    gate.expect()
+    assert get(harness.server.health_url, "/readyz") == READY
+    gate.open()
+    expect_not_ready(harness, "disk-full")
