@@ -5,7 +5,7 @@ standard library, which escapes all but ASCII: so lone surrogates survive, and i
 """
 
 import json
-from collections.abc import AsyncIterable, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any
@@ -178,8 +178,20 @@ class JobRoutes:
             web.post(JOB + "/{action:stop|resume|cancel|restart}", self.steer),
         ]
 
-    async def all(self, _: web.Request) -> web.Response:
-        return await self._answer(self._jobs.all)
+    async def all(self, request: web.Request) -> web.StreamResponse:
+        def page(after: int) -> Awaitable[list[Any]]:
+            return on_a_thread(lambda: self._jobs._after(after), self._loop_calls)
+
+        async def pages(jobs: list[Any]) -> AsyncIterator[list[Any]]:
+            while jobs:
+                yield jobs
+                jobs = await page(jobs[-1]["id"])
+
+        try:
+            first = await page(0)
+        except JobError as error:
+            return _refusal(error)
+        return await _write_array(request, pages(first))
 
     async def submit(self, request: web.Request) -> web.Response:
         body = await request.clone(client_max_size=MAX_SUBMISSION_BYTES).read()
@@ -215,5 +227,9 @@ class JobRoutes:
         try:
             text = await on_a_thread(lambda: json.dumps(function()), self._loop_calls)
         except JobError as error:
-            return web.json_response({"error": str(error)}, status=STATUSES[type(error)])
+            return _refusal(error)
         return web.json_response(text=text)
+
+
+def _refusal(error: JobError) -> web.Response:
+    return web.json_response({"error": str(error)}, status=STATUSES[type(error)])

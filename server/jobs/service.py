@@ -127,11 +127,13 @@ class Jobs:
     def all(self) -> list[Json]:
         """Oldest first."""
         jobs: list[Json] = []
-        while some := self._scheduler.request(
-            messages.Listing(after=jobs[-1]["id"] if jobs else 0)
-        ):
+        while some := self._after(jobs[-1]["id"] if jobs else 0):
             jobs += some
         return jobs
+
+    def _after(self, id: int) -> list[Json]:
+        """For the admin API: the next page of all(), which is empty after the last."""
+        return list(self._scheduler.request(messages.Listing(after=id)) or ())
 
     def get(self, id: int) -> Json:
         return dict(self._scheduler.request(messages.Get(_checked(id))))
@@ -304,10 +306,10 @@ def choose_devices(
         wanted.append(f"is in the group {group!r}")
         hint = did_you_mean(group, set(groups.values()))
     if not chosen:
-        known = known if pattern is None else list_devices(None)
+        # With a pattern, the others were not read, and counting them would read them all.
+        among = f", of the {len(known):,} that are known" if pattern is None else ""
         raise BadJob(
-            f"No device {' and '.join(wanted)}, of the {len(known):,} that are known.{hint} "
-            "`bucketwheel devices` lists them."
+            f"No device {' and '.join(wanted)}{among}.{hint} `bucketwheel devices` lists them."
         )
     return sorted(chosen)
 

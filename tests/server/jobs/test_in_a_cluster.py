@@ -142,6 +142,8 @@ def test_devices_are_chosen_and_visited_over_the_whole_cluster(add):
     with pytest.raises(WrongState, match="succeeded"):
         c.jobs.cancel(1)
     with pytest.raises(BadJob, match="of the 4 that are known"):
+        c.jobs.submit("visit", group="pumps")
+    with pytest.raises(BadJob, match=r"No device matches 'pump-\*'\."):
         c.jobs.submit("visit", devices="pump-*")
 
 
