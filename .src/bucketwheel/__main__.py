@@ -1,7 +1,6 @@
 """The bucketwheel command. Each subcommand's code is imported only when it is chosen."""
 
 import sys
-from importlib.metadata import version
 from typing import Literal
 
 from cyclopts import App, CycloptsError
@@ -28,11 +27,17 @@ COMMANDS = [
 ]
 
 
+def installed_version() -> str:
+    from importlib.metadata import version  # Slow to import, and few commands need it.
+
+    return version("bucketwheel")
+
+
 def command_line() -> App:
     app = App(
         name="bucketwheel",
         help="A TCP server for fleets of devices.",
-        version=lambda: version("bucketwheel"),
+        version=installed_version,
     )
     for path, summary, arguments in COMMANDS:
         example = f"Example: `bucketwheel {path.partition(':')[2]} {arguments}`"

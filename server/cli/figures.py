@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Container, Iterable, Mapping, Sequence
+from itertools import repeat
 from typing import Any
 
 from rich.cells import cell_len
@@ -58,14 +59,20 @@ def print_table(
     headings: Sequence[str], rows: Iterable[Sequence[str]], numbers: Container[str]
 ) -> None:
     """Laid out here, since a rich table would take minutes over 100,000 rows."""
-    lines = [headings, *([printable(cell) for cell in row] for row in rows)]
-    widths = [min(max(map(cell_len, each)), WIDEST_COLUMN) for each in zip(*lines, strict=True)]
-    for line in lines:
-        cells = []
-        for heading, width, text in zip(headings, widths, line, strict=True):
-            padding = " " * (width - cell_len(text))
-            cells.append(padding + text if heading in numbers else text + padding)
-        print("  ".join(cells).rstrip())
+    columns = [
+        _aligned(cells, to_right=cells[0] in numbers) for cells in zip(headings, *rows, strict=True)
+    ]
+    for line in zip(*columns, strict=True):
+        print("  ".join(line).rstrip())
+
+
+def _aligned(cells: Sequence[str], *, to_right: bool) -> list[str]:
+    pad = str.rjust if to_right else str.ljust
+    if (whole := "".join(cells)).isascii() and whole.isprintable():  # Each character is one cell.
+        return list(map(pad, cells, repeat(min(max(map(len, cells)), WIDEST_COLUMN))))
+    cells = list(map(printable, cells))
+    width = min(max(map(cell_len, cells)), WIDEST_COLUMN)
+    return [pad(text, width + len(text) - cell_len(text)) for text in cells]
 
 
 def local_time(seconds: float) -> str:

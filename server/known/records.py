@@ -26,7 +26,14 @@ class DeviceRecord(Struct, array_like=True, gc=False):
     last_error_at: float | None = None
 
     def history(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in HISTORY}
+        return {
+            "first_seen": self.first_seen,
+            "last_seen": self.last_seen,
+            "last_close": self.last_close,
+            "last_close_at": self.last_close_at,
+            "last_error": self.last_error,
+            "last_error_at": self.last_error_at,
+        }
 
 
 HISTORY = ("first_seen", "last_seen", "last_close", "last_close_at", "last_error", "last_error_at")
