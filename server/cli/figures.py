@@ -1,7 +1,7 @@
 """Numbers and tables as people like to read them."""
 
 import time
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from itertools import repeat
 from typing import Any
 
@@ -66,13 +66,13 @@ def print_table(
         print("  ".join(line).rstrip())
 
 
-def _aligned(cells: Sequence[str], *, to_right: bool) -> list[str]:
+def _aligned(cells: Sequence[str], *, to_right: bool) -> Iterator[str]:
     pad = str.rjust if to_right else str.ljust
     if (whole := "".join(cells)).isascii() and whole.isprintable():  # Each character is one cell.
-        return list(map(pad, cells, repeat(min(max(map(len, cells)), WIDEST_COLUMN))))
+        return map(pad, cells, repeat(min(max(map(len, cells)), WIDEST_COLUMN)))
     cells = list(map(printable, cells))
     width = min(max(map(cell_len, cells)), WIDEST_COLUMN)
-    return [pad(text, width + len(text) - cell_len(text)) for text in cells]
+    return (pad(text, width + len(text) - cell_len(text)) for text in cells)
 
 
 def local_time(seconds: float) -> str:
