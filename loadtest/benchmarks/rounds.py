@@ -14,8 +14,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import trustme
-
 from bucketwheel.clients.descriptors import allow_connections
 from bucketwheel.loadtest.benchmarks.echoes import measure_round
 from bucketwheel.loadtest.benchmarks.results import Cell, Column
@@ -127,6 +125,8 @@ def goes_quiet(server: Launched) -> bool:
 
 def _issue_certificate(pem: Path) -> ssl.SSLContext:
     """Write a server's key and certificate, and return a client's context that trusts them."""
+    import trustme  # Here, since the free-threaded Python that uses `Pace` does not have it.
+
     authority = trustme.CA(key_type=trustme.KeyType.ECDSA)
     authority.issue_cert("localhost").private_key_and_cert_chain_pem.write_to_path(str(pem))
     return ssl.create_default_context(cadata=authority.cert_pem.bytes().decode())
