@@ -150,6 +150,13 @@ class AdminClient:
         query = {"seconds": seconds, "limit": limit}
         return list(self.request("GET", "/busiest", query, takes=seconds))
 
+    def trace(self, *, seconds: float = 2.0) -> Json:
+        """Record for that long, and return what `bucketwheel trace --json` prints."""
+        takes = min(max(0, seconds), LONGEST_WAIT_SECONDS) + LISTING_SECONDS
+        trace = dict(self.request("GET", "/trace", {"seconds": seconds}, takes=takes))
+        trace["turns"].sort(key=lambda turn: turn["started_at"])
+        return trace
+
     def events(self) -> Generator[Json, None, None]:
         """Each device that comes online or goes offline from now on, and any report of a gap.
 

@@ -48,6 +48,7 @@ cdef class Hub:
     cdef Atomic frames, discarded_bytes, dropped_replies, paused_connections, deadline_misses
     cdef Histogram waiting_time, handler_time
 
+    cdef object trace_turn  # See trace.pyx. Set before any thread starts.
     cdef object tap_wants, tap_describe  # Set before any thread starts.
     cdef Mutex tap_mutex  # Guards the next two. No other lock is taken under it.
     cdef Buffer recorded

@@ -8,6 +8,7 @@ from bucketwheel.fastcore.waking cimport Sleepers
 cdef struct Entry:
     Link link  # Its member is the id.
     uint64_t ticket
+    int64_t inserted_at  # 0 unless a trace was recording.
 
 
 cdef struct Bucket:
@@ -30,6 +31,7 @@ cdef class Table:
     cdef PaddedBucket* buckets
     cdef uint64_t bucket_count
     cdef Sleepers sleepers
+    cdef Atomic is_traced  # See trace.pyx.
     cdef Atomic end  # The insertion index at close(), closed bit included; 0 until then.
     # Both indexes count in twos, so a ticket is index >> 1 and wraps around without touching the
     # lowest bit, which in the insertion index means closed.

@@ -59,6 +59,7 @@ cdef class Table:
         if index & CLOSED:
             return False
         entry.ticket = index >> 1
+        entry.inserted_at = now() if load(&self.is_traced) else 0
         cdef Bucket* bucket = &self.buckets[entry.ticket % self.bucket_count].bucket
         lock(&bucket.mutex)
         link_last(&bucket.entries, &entry.link)

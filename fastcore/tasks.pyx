@@ -17,8 +17,10 @@ from cpython.ref cimport Py_DECREF
 
 from bucketwheel.fastcore.frame cimport Chain, chain_of, new_call
 from bucketwheel.fastcore.histogram cimport observe
-from bucketwheel.fastcore.native cimport Atomic, exchange, load, now, store
+from bucketwheel.fastcore.native cimport Atomic, exchange, load, now, peek, store
 from bucketwheel.fastcore.turn cimport BEGUN, Request, Turn, running_turn, set_running_turn
+
+from bucketwheel.fastcore.errors import Retry
 
 
 cdef extern from "Python.h":
@@ -126,6 +128,7 @@ cdef class AsyncTurn(Turn):
                        Request request) except -1:
         self.runner, self.mailbox, self.device = turn.runner, turn.mailbox, turn.device
         self.handler, self.outbound, self.phase = turn.handler, turn.outbound, BEGUN
+        self.ticket = turn.ticket
         self.started_at = self.call_started_at = turn.call_started_at
         self.writes, turn.writes = turn.writes, None
         self.awaited, self.frames, self.steps, self.request = awaited, frames, steps, request
@@ -181,6 +184,9 @@ cdef class AsyncTurn(Turn):
             error = raised
         finally:
             set_running_turn(NULL)
+        if peek(&self.runner.hub.table.is_traced):
+            self.call_started_at = now()
+            self.runner.hub.trace_turn(self, 0 if isinstance(error, Retry) else self.frames.length)
         self.queue.remove(self)
         if not load(&self.queue.is_closed):
             self.finish(result, error)

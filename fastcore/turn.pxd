@@ -1,5 +1,5 @@
 cimport cython
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint64_t
 
 from bucketwheel.fastcore.outbound cimport Outbound
 from bucketwheel.fastcore.frame cimport Chain, Frame
@@ -87,6 +87,11 @@ cdef class Turn:
     cdef bint holds_mailbox, owes_flush
     cdef int64_t oldest_arrival, started_at, call_started_at
     cdef unsigned long thread_id
+    # For trace.pyx. The first two are copies, since the id may be inserted again during the turn.
+    cdef uint64_t ticket
+    cdef int64_t inserted_at
+    cdef uint64_t thread_number
+    cdef bint was_traced  # Guarded by the tracer's lock.
     cdef Run waits, handlings
 
     cdef bint begin(self) except -1
@@ -120,3 +125,13 @@ cdef class Turn:
 cdef Turn running_turn()
 cdef void set_running_turn(void* turn) noexcept
 cdef tuple one_result_each(object results, Py_ssize_t count)
+
+
+cdef extern from "Python.h":
+    void* PyThreadState_Get()
+    uint64_t PyThreadState_GetID(void* state)
+
+
+cdef inline uint64_t this_threads_number() noexcept:
+    """Unlike a thread's ident, it is never given to a later thread."""
+    return PyThreadState_GetID(PyThreadState_Get())

@@ -99,6 +99,7 @@ cdef class Runner:
         turn.device = turn.mailbox.device
         turn.outbound = <Outbound>oldest.outbound
         turn.oldest_arrival = oldest.arrived_at
+        turn.ticket, turn.inserted_at = entry.ticket, entry.inserted_at
         turn.holds_mailbox = True
         link_init(&turn.link, <void*>turn)
         lock(&self.mutex)
@@ -358,6 +359,7 @@ cdef class Turn:
         if phase == ISSUED:
             self.phase = BEGUN
             self.thread_id = PyThread_get_thread_ident()
+            self.thread_number = this_threads_number()
             self.started_at = self.call_started_at = time
             link_remove(&self.link)
             link_last(&self.runner.running, &self.link)
@@ -374,6 +376,8 @@ cdef class Turn:
         this_threads_turn = NULL
         cdef Hub hub = self.runner.hub
         self.count(frames)
+        if peek(&hub.table.is_traced):
+            hub.trace_turn(self, frames)
         hub.waking.turn_ended(
             self.call_started_at - self.started_at, calls, self.options.hands_over
         )

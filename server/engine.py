@@ -11,6 +11,7 @@ from bucketwheel.fastcore.reader import Reader
 from bucketwheel.fastcore.stages import Pipeline, Step
 from bucketwheel.fastcore.tasks import TaskQueue
 from bucketwheel.fastcore.timeouts import Timeouts
+from bucketwheel.fastcore.trace import Tracer
 from bucketwheel.fastcore.turn import Handler, Runner, Turn
 from bucketwheel.fastcore.watchdog import Watchdog
 from bucketwheel.paradigms.os_threads import NamedThread
@@ -82,6 +83,8 @@ class Engine:
             device_backlog=settings.device_backlog,
             drain_timeout=settings.drain_timeout,
         )
+        self.tracer = Tracer(self._hub)
+        self.table = self._hub.table
         self._timeouts = Timeouts(
             self._hub,
             login_timeout=settings.login_timeout or None,
@@ -271,6 +274,10 @@ class Engine:
     def running_turns(self) -> list[Turn]:
         return self._runner.running_turns()
 
+    def unfinished_turns(self) -> list[Turn]:
+        """Those on a worker, and the calls of async hooks."""
+        return [*self._runner.running_turns(), *self._tasks.running_turns()]
+
     def workload(self) -> Workload:
         counters = self._hub.counters()
         return Workload(
@@ -346,7 +353,7 @@ class Engine:
         """Name what is left undone. False if the only wait was for peers to finish closing."""
         connections = [*self.registry.connections(), *self._acceptor.waiting]
         undone = {each: each._outbound.pending for each in connections if each._outbound.has_work}
-        running = [*self._runner.running_turns(), *self._tasks.running_turns()]
+        running = self.unfinished_turns()
         if not (undone or running or self._hub.counters()["table_depth"]):
             return False
         self._counts.add("discarded_frames", sum(undone.values()))

@@ -12,18 +12,13 @@ import time
 import traceback
 from collections import Counter
 
+from bucketwheel.clients.text import printable as printable
+
 log = logging.getLogger("bucketwheel")
 
 LINES_PER_KIND = 10
 WINDOW_SECONDS = 10.0
 SUMMARY = "%d more messages like this were not logged: %s"
-
-
-def printable(text: str) -> str:
-    """Spell out, as Python escapes, whatever could move the cursor or start a new line."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def printable_traceback(error: BaseException) -> str:

@@ -82,12 +82,14 @@ class Wiring:
         from bucketwheel.server.admin.known import KnownRoutes
         from bucketwheel.server.admin.routes import JobRoutes, Routes
         from bucketwheel.server.admin.tap import TapRoutes
+        from bucketwheel.server.admin.trace import TraceRoutes
 
         backend = self._admin_backend()
         table = Routes(backend).table() + JobRoutes(jobs, self._runtime.loop_calls).table()
         table += EventRoutes(self._runtime, self._event_source()).table()
         table += KnownRoutes(backend).table()
         table += TapRoutes(self._tap_source()).table()
+        table += TraceRoutes(backend).table()
         table += FailedRoutes(self._runtime, backend).table()
         return serving(admin_listeners, table, backend.is_relieved)
 

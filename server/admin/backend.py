@@ -14,6 +14,7 @@ from bucketwheel.fastcore.hub import BUCKET_BOUNDS
 from bucketwheel.server.admin import devices, metrics
 from bucketwheel.server.admin.job_metrics import job_metrics
 from bucketwheel.server.admin.status import NodeInfo, status_of, why_not_ready
+from bucketwheel.server.admin.trace_parts import MOST_TURNS, Part, record_part
 from bucketwheel.server.devices.registry import Registry
 from bucketwheel.server.errors import RequestError
 from bucketwheel.server.known.records import DeviceQuery
@@ -95,6 +96,11 @@ class AdminBackend:
     async def busiest(self, seconds: float, limit: int) -> list[Json]:
         node_name = self._node_info.name if self._node_info else None
         return await devices.busiest(self._registry, seconds, limit, node_name)
+
+    async def trace(self, ends_at: int) -> tuple[Mapping[str | None, Part], Json]:
+        """Each process's part by its node's name, and what to say of any that is missing."""
+        node_name = self._node_info.name if self._node_info else None
+        return {node_name: await record_part(self._runtime, ends_at, MOST_TURNS)}, {}
 
     async def disconnect(self, id: str) -> Json:
         if (device := self._registry.find(id)) is None:

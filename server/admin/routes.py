@@ -73,8 +73,8 @@ class Routes:
         return await _json(self._backend.find(_id_in(request)))
 
     async def busiest(self, request: web.Request) -> web.Response:
-        seconds = _number(request, "seconds", default=1, most=LONGEST_WATCH_SECONDS)
-        limit = int(_number(request, "limit", default=10, most=MOST_BUSIEST))
+        seconds = number_in(request, "seconds", default=1, most=LONGEST_WATCH_SECONDS)
+        limit = int(number_in(request, "limit", default=10, most=MOST_BUSIEST))
         # A worker's devices cannot move until it has left, so its stop does not wait for this.
         with dispensable(request) if self._backend.is_relieved else nullcontext():
             return await _json(self._backend.busiest(seconds, limit))
@@ -138,7 +138,7 @@ async def _write_array(
     return response
 
 
-def _number(request: web.Request, name: str, *, default: float, most: float) -> float:
+def number_in(request: web.Request, name: str, *, default: float, most: float) -> float:
     with suppress(ValueError):
         if 0 < (number := float(request.query.get(name, default))) <= most:
             return number

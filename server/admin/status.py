@@ -71,6 +71,9 @@ def status_of(runtime: Runtime, node: NodeInfo | None) -> dict[str, Any]:
         "ageing": settings.ageing,
         "max_wait": settings.max_wait,
         **statistics,
+        "buckets": settings.buckets,
+        "fetch_index": engine.table.fetch_index,  # Read first, so it is never ahead of the other.
+        "insertion_index": engine.table.insertion_index,
         **runtime.known.counts,
         "threads_busy": len(running),
         "utilisation": min(len(running) / threads, 1.0),

@@ -6,26 +6,12 @@ from typing import Any
 
 from rich.cells import cell_len
 
-from bucketwheel.server.logs import printable
+from bucketwheel.clients.text import counted as counted
+from bucketwheel.clients.text import duration as duration
+from bucketwheel.clients.text import printable
 
 PERCENTILE_LABELS = {"p50": "p50", "p90": "p90", "p99": "p99", "p999": "p99.9"}
 WIDEST_COLUMN = 48  # A longer cell is shown whole, and shifts only its own row.
-
-
-def duration(seconds: float | None) -> str:
-    if seconds is None:
-        return "-"
-    for unit, scale in ("us", 1e6), ("ms", 1e3):
-        if seconds * scale < 999.5:
-            return f"{round(seconds * scale, 2):.3g} {unit}"
-    if seconds < 60:
-        return f"{seconds:.1f} s"
-    minutes, seconds = divmod(int(seconds), 60)
-    hours, minutes = divmod(minutes, 60)
-    days, hours = divmod(hours, 24)
-    if days:
-        return f"{days}d {hours}h"
-    return f"{hours}h {minutes:02}m" if hours else f"{minutes}m {seconds:02}s"
 
 
 def size(count: float) -> str:
@@ -37,10 +23,6 @@ def size(count: float) -> str:
 
 def rate(per_second: float) -> str:
     return f"{per_second:.1f}" if 0 < per_second < 10 else f"{per_second:,.0f}"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def threads(status: Mapping[str, Any]) -> str:

@@ -20,6 +20,7 @@ from bucketwheel.server.admin import metrics
 from bucketwheel.server.admin.backend import IsRelieved
 from bucketwheel.server.admin.job_metrics import job_metrics
 from bucketwheel.server.admin.status import HEALTHY, MOST_STUCK, percentiles
+from bucketwheel.server.admin.trace_parts import Part
 from bucketwheel.server.cluster.admin_backend import ClusterBackend, whole
 from bucketwheel.server.cluster.admin_handlers import (
     BUSIEST,
@@ -46,6 +47,7 @@ from bucketwheel.server.runtime import Runtime
 from bucketwheel.server.settings import CHANGEABLE
 from bucketwheel.server.supervisor import admin
 from bucketwheel.server.supervisor.shared_settings import SharedSettings
+from bucketwheel.server.supervisor.trace import WorkerTraces
 
 HEALTH_SECONDS = 1.0  # A health check does not wait long.
 FAULTS_SECONDS = 0.5  # Within the second that probes allow by default.
@@ -63,9 +65,11 @@ class WorkerBackend(ClusterBackend):
         peers: Peers,
         handlers: AdminHandlers,
         shared_settings: SharedSettings,
+        traces: WorkerTraces,
     ) -> None:
         super().__init__(runtime, peers, handlers)
         self._shared_settings = shared_settings
+        self._traces = traces
 
     @property
     def is_relieved(self) -> IsRelieved:
@@ -96,6 +100,12 @@ class WorkerBackend(ClusterBackend):
     async def busiest(self, seconds: float, limit: int) -> list[Json]:
         answers, failures = await self._ask_workers(BUSIEST, (seconds, limit), seconds)
         return whole(admin.busiest(itertools.chain(*answers.values()), limit), failures)
+
+    async def trace(self, ends_at: int) -> tuple[Mapping[str | None, Part], Json]:
+        parts, failures = await self._on_node(lambda: self._traces.gather(ends_at))
+        if not parts:
+            raise RequestError(f"No worker answered: {causes(failures)}.", 503)
+        return parts, {"missing": missing(failures)} if failures else {}
 
     async def skip_suspects(self) -> int:
         answers, failures = await self._ask_workers(SKIP, None)
@@ -169,6 +179,7 @@ def status(figures: Mapping[str, NodeStatistics]) -> Json:
         "pid": os.getppid(),
         "uptime_seconds": max(worker["uptime_seconds"] for worker in each),
         "total_threads": limit,
+        "buckets": newest.get("buckets"),  # Of each worker's table.
         "utilisation": min(total["threads_busy"] / limit, 1.0),
         "closes": dict(sum((Counter(worker["closes"]) for worker in each), Counter[str]())),
         **{name: percentiles(merged[name], BUCKET_BOUNDS) for name in TIMES},

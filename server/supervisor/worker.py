@@ -56,6 +56,7 @@ from bucketwheel.server.supervisor.messages import (
     WorkerConfig,
 )
 from bucketwheel.server.supervisor.shared_settings import SharedSettings
+from bucketwheel.server.supervisor.trace import WorkerTraces
 
 FIRST_BYTES_SECONDS = 0.5  # For a connection that was accepted just before a worker retires.
 
@@ -120,9 +121,12 @@ class WorkerWiring(ClusterWiring):
         ]
         supervisor = f"{self.peers.me.machine} {os.getppid()} {sockets}"
         self._shared_settings = SharedSettings(self._runtime, self.peers, supervisor)
+        self._traces = WorkerTraces(self._runtime, self.peers)
 
     def _admin_backend(self) -> AdminBackend:
-        return WorkerBackend(self._runtime, self.peers, self._handlers, self._shared_settings)
+        return WorkerBackend(
+            self._runtime, self.peers, self._handlers, self._shared_settings, self._traces
+        )
 
 
 class Worker:
