@@ -39,6 +39,8 @@ NODE_TESTS += tests/server/supervisor/test_login_order.py
 LISTENER_TESTS := $(addprefix tests/server/listeners/test_,udp.py several_apps.py auto.py)
 # Where the reader and the workers record for a tap, and the loop takes their records.
 LISTENER_TESTS += tests/server/listeners/test_tap.py
+# The same for a trace.
+LISTENER_TESTS += tests/server/admin/test_trace.py
 
 .PHONY: sanitize-threads sanitize-address
 sanitize: sanitize-threads sanitize-address
@@ -50,7 +52,7 @@ sanitize-threads: build $(VENV)/.extra-test
 	PYTHONPATH=$(CURDIR)/build/tsan/lib LD_PRELOAD=$$($(CC) -print-file-name=libtsan.so) \
 		TSAN_OPTIONS="halt_on_error=1 $(TSAN_OPTIONS)" \
 		$(BIN)/pytest -q -s tests/fastcore tests/contract $(NODE_TESTS) $(LISTENER_TESTS) \
-		-k "test_table or cluster or listeners or thread-pool or (thread-per-object and tcp)" $(ARGS)
+		-k "test_table or test_trace or cluster or listeners or thread-pool or (thread-per-object and tcp)" $(ARGS)
 
 # Python's own allocator would hide a freed object from the sanitizer.
 sanitize-address: build $(VENV)/.extra-test
@@ -59,7 +61,7 @@ sanitize-address: build $(VENV)/.extra-test
 		PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0 STORM_SECONDS=$${STORM_SECONDS:-2} \
 		$(BIN)/pytest -q -s $(addprefix tests/contract/test_,storm.py stuck_device.py churn.py sinks.py) \
 		tests/server/protocols/test_fuzz.py $(LISTENER_TESTS) \
-		-k "thread-pool or tcp or test_fuzz or listeners" $(ARGS)
+		-k "thread-pool or tcp or test_fuzz or test_trace or listeners" $(ARGS)
 
 # The reader as it is built where there is no epoll.
 test-poll: build $(VENV)/.extra-test

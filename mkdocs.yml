@@ -92,6 +92,7 @@ nav:
       - operating.md
       - known-devices.md
       - tap.md
+      - trace.md
       - admin-api.md
       - limits.md
       - logs.md

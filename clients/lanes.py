@@ -9,7 +9,6 @@ mark, and past `most_lanes` threads share a lane. A note in the picture says whe
 import math
 import textwrap
 import zlib
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from html import escape
@@ -28,6 +27,8 @@ from bucketwheel.clients.traces import (
 )
 
 MOST_MARKS = 2000  # Roughly, in all the lanes together. Each takes about 200 bytes.
+MOST_SHARED_LANES = 16
+LONG_TURN_SHARE = 0.02  # Of the trace's length.
 NARROWEST_MARK = 2.0  # This and the sizes below are in pixels.
 NARROWEST_PICTURE = 280
 LANE_HEIGHT = 26
@@ -45,9 +46,9 @@ def colour_of(device: str | None) -> str:
     """The same in every picture. Grey stands for a connection that has no device yet."""
     if device is None:
         return GREY
-    # Multiplied by 2**32 over the golden ratio, so that ids that differ by a digit land far apart.
-    mixed = zlib.crc32(device.encode(errors="surrogatepass")) * 2654435769 % 2**32
-    return f"hsl({mixed * 360 >> 32},{(62, 82)[mixed >> 8 & 1]}%,{(62, 70, 78)[mixed % 3]}%)"
+    # Ids that differ only in their last character are the golden angle apart for each step in it.
+    stem, last = zlib.crc32(device[:-1].encode(errors="surrogatepass")), ord(device[-1:] or " ")
+    return f"hsl({(stem + last * 137.5) % 360:.0f},70%,{(64, 71, 78)[(stem // 360 + last) % 3]}%)"
 
 
 def draw_lanes(trace: Trace, *, width: int = 960, most_lanes: int = 32) -> str:
@@ -55,7 +56,7 @@ def draw_lanes(trace: Trace, *, width: int = 960, most_lanes: int = 32) -> str:
     if width < NARROWEST_PICTURE or most_lanes < 1:
         raise ValueError(f"width must be at least {NARROWEST_PICTURE}, and most_lanes at least 1")
     threads = by_thread(trace)
-    lanes = _lanes(threads, most_lanes)
+    lanes = _lanes(threads, most_lanes, trace["ended_at"] - trace["started_at"])
     longest_label = min(max((len(label) for label, _ in lanes), default=0), width // 28)
     axis = _Axis(trace, left=longest_label * CHARACTER_WIDTH + 12, right=width - 10)
     bottom = AXIS_HEIGHT + max(len(lanes), 1) * LANE_HEIGHT
@@ -82,11 +83,11 @@ def draw_lanes(trace: Trace, *, width: int = 960, most_lanes: int = 32) -> str:
         notes.append(f"{len(threads):,} threads share {counted(len(lanes), 'lane')}.")
     if is_merged:
         notes.append(
-            "Turns too close to tell apart share a mark. It has the colour of the device that ran "
-            "longest, and its height is the share of the time that was spent in turns."
+            "Turns too close to tell apart share a mark. It has the colour of the longest, "
+            "and its height is the share of the time that was spent in turns."
         )
     if lanes:
-        shapes.append(_draw_key(bottom + LINE_HEIGHT))
+        shapes.append(_draw_key(bottom + LINE_HEIGHT, trace, width))
         bottom += LINE_HEIGHT + 2
     else:
         shapes.append(f'<text x="{axis.left + 8:.0f}" y="{bottom - 9}">No turn ran.</text>')
@@ -147,14 +148,18 @@ class _Mark:
     busy: float = 0  # The width that its turns cover.
 
 
-def _lanes(threads: dict[str, list[Turn]], most: int) -> list[tuple[str, list[Turn]]]:
-    """With too many threads, those with the longest turns keep their own lanes."""
+def _lanes(
+    threads: dict[str, list[Turn]], most: int, seconds: float
+) -> list[tuple[str, list[Turn]]]:
+    """With too many threads, some keep their own lanes: those with a turn that stands out."""
     if len(threads) <= most:
         return list(threads.items())
     longest = {name: max(map(ran, turns)) for name, turns in threads.items()}
-    alone = set(sorted(longest, key=longest.__getitem__, reverse=True)[: most // 4])
+    slowest = sorted(longest, key=longest.__getitem__, reverse=True)[: most // 2]
+    alone = {name for name in slowest if longest[name] > seconds * LONG_TURN_SHARE}
     lanes = [(name, turns) for name, turns in threads.items() if name in alone]
-    rest, shared = [name for name in threads if name not in alone], most - len(alone)
+    rest = [name for name in threads if name not in alone]
+    shared = min(most - len(alone), MOST_SHARED_LANES)
     for lane in range(shared):
         names = rest[len(rest) * lane // shared : len(rest) * (lane + 1) // shared]
         label = names[0] if len(names) == 1 else f"{len(names):,} threads"
@@ -180,32 +185,29 @@ def _marks(turns: Sequence[Turn], axis: _Axis, cell: float) -> list[_Mark]:
 
 def _draw_mark(mark: _Mark, trace: Trace) -> str:
     width, height = max(mark.right - mark.left, NARROWEST_MARK), float(BOX_HEIGHT)
+    longest = max(mark.turns, key=ran)
     if len(mark.turns) == 1:
-        (turn,) = mark.turns
-        device, label, tooltip = turn["device"], device_of(turn), _describe(turn, trace)
+        label, tooltip = device_of(longest), _describe(longest, trace)
+        detail = f", {_work(longest, trace)}" if is_unfinished(longest, trace) else ""
     else:
-        seconds: Counter[str | None] = Counter()
-        for turn in mark.turns:
-            seconds[turn["device"]] += ran(turn)  # type: ignore[assignment]
-        device = max(seconds, key=seconds.__getitem__)
+        devices = {turn["device"] for turn in mark.turns}
         label = counted(len(mark.turns), "turn")
-        most = _text(device_of({"device": device}), LONGEST_TOOLTIP_ID)
-        tooltip = (
-            f"{label} of {counted(len(seconds), 'device')}, most time in {most}\n"
-            f"longest {duration(max(map(ran, mark.turns)))}, "
-            f"longest wait {duration(max(map(waited, mark.turns)))}"
+        tooltip = f"{label} of {counted(len(devices), 'device')}\nlongest: " + _describe(
+            longest, trace
         )
+        detail = f", longest {device_of(longest)}: {_work(longest, trace)}"
         height = max(BOX_HEIGHT * mark.busy / width, 4)
     if width > 8:
         width -= 1  # So that two turns of one device do not look like one.
+    colour = colour_of(longest["device"])
     shape = (
         f'<rect x="{mark.left:.1f}" y="{BOX_HEIGHT + 1 - height:.0f}" width="{width:.1f}" '
-        f'height="{height:.0f}" fill="{colour_of(device)}"><title>{tooltip}</title></rect>'
+        f'height="{height:.0f}" fill="{colour}"><title>{tooltip}</title></rect>'
     )
     room = int((width - 4) / CHARACTER_WIDTH)
     if room >= min(len(label), 8) and height > BOX_HEIGHT - 2:
-        if len(mark.turns) == 1 and is_unfinished(mark.turns[0], trace) and room > len(label) + 30:
-            label += f", still running after {duration(ran(mark.turns[0]))}"
+        if room >= len(label + detail):
+            label += detail
         shape += (
             f'<text x="{mark.left + 3:.1f}" y="13.5" fill="{INK}" pointer-events="none">'
             f"{_text(label, room)}</text>"
@@ -215,13 +217,16 @@ def _draw_mark(mark: _Mark, trace: Trace) -> str:
 
 def _describe(turn: Turn, trace: Trace) -> str:
     who = f"{_text(device_of(turn), LONGEST_TOOLTIP_ID)} on {_text(turn['thread'])}"
+    wait = f"\nwaited {duration(waited(turn))} in bucket {turn['bucket']:d}"
+    return f"{who}\n{_work(turn, trace)}{'' if is_async(turn) else wait}"
+
+
+def _work(turn: Turn, trace: Trace) -> str:
     if is_unfinished(turn, trace):
-        work = f"still running after {duration(ran(turn))}"
-    else:
-        work = f"{counted(turn['frames'], 'frame')} in {duration(ran(turn))}"
-    if is_async(turn):
-        return f"{who}\n{work}"
-    return f"{who}\n{work}\nwaited {duration(waited(turn))} in bucket {turn['bucket']:d}"
+        return f"still running after {duration(ran(turn))}"
+    if not turn["frames"]:  # A hook other than the message hook, or an early stage.
+        return f"ran for {duration(ran(turn))}"
+    return f"{counted(turn['frames'], 'frame')} in {duration(ran(turn))}"
 
 
 def _draw_waits(turns: Sequence[Turn], axis: _Axis, cell: float) -> str:
@@ -241,14 +246,20 @@ def _wait_lines(path: str) -> str:
     return f'<path d="{path}" fill="none" stroke="currentColor" opacity=".7"/>' if path else ""
 
 
-def _draw_key(y: int) -> str:
-    return (
+def _draw_key(y: int, trace: Trace, width: int) -> str:
+    key = (
         f'<rect x="4" y="{y - 9}" width="8" height="10" fill="hsl(210,82%,70%)"/>'
         f'<rect x="12" y="{y - 9}" width="8" height="10" fill="hsl(35,82%,70%)"/>'
         f'<text x="26" y="{y}" opacity=".75">turn, by device</text>'
         + _wait_lines(f"M140 {y - 2.5}h16v-3")
         + f'<text x="162" y="{y}" opacity=".75">wait in the table</text>'
     )
+    if width >= 400 and any(turn["device"] is None for turn in trace["turns"]):
+        key += (
+            f'<rect x="292" y="{y - 9}" width="8" height="10" fill="{GREY}"/>'
+            f'<text x="306" y="{y}" opacity=".75">login</text>'
+        )
+    return key
 
 
 def _text(text: str, most: int = 200) -> str:

@@ -9,7 +9,7 @@ from bucketwheel.clients.traces import Trace, ran, summary
 
 WIDTH = 1120
 MOST_LANES = 64
-CLOSE_UP_TURNS = 60
+CLOSE_UP_TURNS = 40
 LEAST_ZOOM = 4  # A close-up that enlarges less than this is left out.
 
 STYLE = """

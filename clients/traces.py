@@ -1,5 +1,6 @@
 """Reading a trace, as `AdminClient.trace()` returns it: its figures, and what it leaves out."""
 
+import heapq
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -61,9 +62,9 @@ def summary(trace: Trace) -> Iterator[tuple[str, str]]:
         yield "Turn time", _spread([ran(turn) for turn in on_workers])
     if calls := [ran(turn) for turn in turns if is_async(turn)]:
         yield "Async calls", f"{len(calls):,}: {_spread(calls)}"
-    for turn in sorted(turns, key=ran, reverse=True)[:3]:
+    for label, turn in zip(("Longest", "", ""), heapq.nlargest(3, turns, key=ran), strict=False):
         still = ", and still running" if is_unfinished(turn, trace) else ""
-        yield "Longest", f"{device_of(turn)} on {turn['thread']}: {duration(ran(turn))}{still}"
+        yield label, f"{device_of(turn)} on {turn['thread']}: {duration(ran(turn))}{still}"
 
 
 def omissions(trace: Trace) -> Iterator[str]:

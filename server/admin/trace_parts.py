@@ -34,8 +34,7 @@ async def record_part(runtime: Runtime, ends_at: int, most: int) -> Part:
     engine, paradigm_before = runtime.running_engine, runtime.paradigm_name
     recording = Recording(engine.tracer, ends_at, most)
     try:
-        while (left := ends_at - now_ns()) > 0:  # uvloop's timers can be a millisecond early.
-            await asyncio.sleep(max(left / 1e9, 0.001))
+        await _sleep_until(ends_at)
     finally:
         recording.close(engine.unfinished_turns())
     header = PartHeader(
@@ -43,3 +42,8 @@ async def record_part(runtime: Runtime, ends_at: int, most: int) -> Part:
     )
     starts = range(0, len(recording), PAGE_ROWS)
     return Part(header, (recording.rows(start, start + PAGE_ROWS) for start in starts))
+
+
+async def _sleep_until(time: int) -> None:
+    while (left := time - now_ns()) > 0:  # uvloop's timers can be a millisecond early.
+        await asyncio.sleep(max(left / 1e9, 0.001))

@@ -21,6 +21,7 @@ from bucketwheel.server.devices.connection import sent_commands
 from bucketwheel.server.errors import RequestError
 from support.admin import AWKWARD_IDS, app_of_any_id, fetch
 from support.apps import app_with_login, echo, echo_app
+from support.traces import tracing, with_frames
 from support.waiting import PATIENCE, eventually, stays
 
 
@@ -305,3 +306,12 @@ def test_a_page_of_devices_has_the_keys_that_older_nodes_send():
         {"sightings": [[{}, True, True, False]], "next": 2}, admin_handlers.DevicePage
     )
     assert page == admin_handlers.DevicePage([admin_handlers.DeviceInfo({}, True, True, False)], 2)
+
+
+def test_a_nodes_trace_has_its_own_turns_under_its_name(start):
+    a, b = start(app_of_any_id)
+    with tracing(a.admin, a) as [trace]:
+        logged_in(a, "here")
+        logged_in(b, "there")
+    (turn,) = with_frames(trace)
+    assert (turn["device"], turn["thread"].partition("/")[0]) == ("here", "a")

@@ -5,6 +5,7 @@ import itertools
 import re
 import signal
 import threading
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -13,6 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from bucketwheel.clients.admin import AdminClient, HungUp, Refused
 from bucketwheel.loadtest.plan.observing import between
+from bucketwheel.server.admin import trace_parts
 from bucketwheel.server.admin.listeners import open_admin_listeners
 from bucketwheel.server.admin.status import percentiles
 from bucketwheel.server.cli.dashboard import Sample, Trends
@@ -28,9 +30,11 @@ from bucketwheel.server.supervisor.accept_balancer import (
     WorkerSlot,
     new_balancer_file,
 )
+from bucketwheel.server.supervisor.trace import PAGE
 from support.admin import fetch
 from support.apps import echo_app
 from support.process import serving
+from support.traces import tracing
 from support.waiting import PATIENCE, Gate, eventually
 from support.workers import device, supervised
 
@@ -288,3 +292,26 @@ def test_a_reload_fails_no_request_and_keeps_what_was_set(tmp_path):
             assert {each["threads"] for each in figures["workers"]} == {7}
         assert not before & {each["pid"] for each in admin.status()["workers"]}
         assert server.stop() == 0
+
+
+def test_a_trace_covers_every_worker_and_names_one_that_fails(family, monkeypatch):
+    monkeypatch.setattr(trace_parts, "PAGE_ROWS", 1)
+    first, second = family.add(), family.add(has_listeners=False)
+    with tracing(family.admin, first, second) as [trace]:
+        for worker in first, second, second:
+            assert worker.peer.ask(b"x") == b"x"
+    frames = Counter()
+    for turn in trace["turns"]:
+        frames[turn["thread"].rpartition("/")[0]] += turn["frames"]
+    assert frames == {"s/1": 1, "s/2": 2} and "missing" not in trace
+    status = family.admin.status()
+    assert status["buckets"] == status["workers"][0]["buckets"]
+    assert status["fetch_index"] == sum(each["fetch_index"] for each in status["workers"])
+
+    async def fail(_):
+        raise RequestError("it is broken", 500)
+
+    second.server.wiring.peers.answer(PAGE, fail)
+    assert family.admin.trace(seconds=0.001)["missing"] == [
+        {"node": "s/2", "error": "it is broken"}
+    ]
