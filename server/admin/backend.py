@@ -14,7 +14,7 @@ from bucketwheel.fastcore.hub import BUCKET_BOUNDS
 from bucketwheel.server.admin import devices, metrics
 from bucketwheel.server.admin.job_metrics import job_metrics
 from bucketwheel.server.admin.status import NodeInfo, status_of, why_not_ready
-from bucketwheel.server.admin.trace_parts import MOST_TURNS, Part, record_part
+from bucketwheel.server.admin.trace_parts import MOST_TURNS, TracePart, record_part
 from bucketwheel.server.devices.registry import Registry
 from bucketwheel.server.errors import RequestError
 from bucketwheel.server.known.records import DeviceQuery
@@ -97,7 +97,7 @@ class AdminBackend:
         node_name = self._node_info.name if self._node_info else None
         return await devices.busiest(self._registry, seconds, limit, node_name)
 
-    async def trace(self, ends_at: int) -> tuple[Mapping[str | None, Part], Json]:
+    async def trace(self, ends_at: int) -> tuple[Mapping[str | None, TracePart], Json]:
         """Each process's part by its node's name, and what to say of any that is missing."""
         node_name = self._node_info.name if self._node_info else None
         return {node_name: await record_part(self._runtime, ends_at, MOST_TURNS)}, {}

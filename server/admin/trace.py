@@ -14,7 +14,7 @@ from bucketwheel.fastcore.clock import now_ns
 from bucketwheel.server.admin.backend import AdminBackend
 from bucketwheel.server.admin.http import dispensable
 from bucketwheel.server.admin.routes import LONGEST_WATCH_SECONDS, number_in
-from bucketwheel.server.admin.trace_parts import Part, PartHeader, Row
+from bucketwheel.server.admin.trace_parts import PartHeader, Row, TracePart
 from bucketwheel.server.errors import RequestError
 
 MOST_TRACES = 8  # Being recorded or written at once. Each holds its turns in memory.
@@ -60,7 +60,7 @@ def _merged(headers: Sequence[PartHeader], epoch: int) -> Json:
 
 
 async def _write(
-    request: web.Request, head: Json, parts: Mapping[str | None, Part], epoch: int
+    request: web.Request, head: Json, parts: Mapping[str | None, TracePart], epoch: int
 ) -> web.StreamResponse:
     response = web.StreamResponse(headers={"Content-Type": "application/json"})
     with suppress(ConnectionError):  # The client has left.

@@ -24,12 +24,12 @@ class PartHeader(Struct):
     complete_until: int | None
 
 
-class Part(Struct):
+class TracePart(Struct):
     header: PartHeader
     pages: Iterator[list[Row]]
 
 
-async def record_part(runtime: Runtime, ends_at: int, most: int) -> Part:
+async def record_part(runtime: Runtime, ends_at: int, most: int) -> TracePart:
     """Record this process's turns until that time. Any loop may await it."""
     engine, paradigm_before = runtime.running_engine, runtime.paradigm_name
     recording = Recording(engine.tracer, ends_at, most)
@@ -41,7 +41,7 @@ async def record_part(runtime: Runtime, ends_at: int, most: int) -> Part:
         paradigm_before, runtime.paradigm_name, recording.dropped, recording.complete_until
     )
     starts = range(0, len(recording), PAGE_ROWS)
-    return Part(header, (recording.rows(start, start + PAGE_ROWS) for start in starts))
+    return TracePart(header, (recording.rows(start, start + PAGE_ROWS) for start in starts))
 
 
 async def _sleep_until(time: int) -> None:

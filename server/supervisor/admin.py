@@ -20,7 +20,7 @@ from bucketwheel.server.admin import metrics
 from bucketwheel.server.admin.backend import IsRelieved
 from bucketwheel.server.admin.job_metrics import job_metrics
 from bucketwheel.server.admin.status import HEALTHY, MOST_STUCK, percentiles
-from bucketwheel.server.admin.trace_parts import Part
+from bucketwheel.server.admin.trace_parts import TracePart
 from bucketwheel.server.cluster.admin_backend import ClusterBackend, whole
 from bucketwheel.server.cluster.admin_handlers import (
     BUSIEST,
@@ -101,7 +101,7 @@ class WorkerBackend(ClusterBackend):
         answers, failures = await self._ask_workers(BUSIEST, (seconds, limit), seconds)
         return whole(admin.busiest(itertools.chain(*answers.values()), limit), failures)
 
-    async def trace(self, ends_at: int) -> tuple[Mapping[str | None, Part], Json]:
+    async def trace(self, ends_at: int) -> tuple[Mapping[str | None, TracePart], Json]:
         parts, failures = await self._on_node(lambda: self._traces.gather(ends_at))
         if not parts:
             raise RequestError(f"No worker answered: {causes(failures)}.", 503)

@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Iterator
 
 from bucketwheel.fastcore.clock import now_ns
-from bucketwheel.server.admin.trace_parts import MOST_TURNS, Part, PartHeader, Row, record_part
+from bucketwheel.server.admin.trace_parts import MOST_TURNS, PartHeader, Row, TracePart, record_part
 from bucketwheel.server.cluster.records import Member
 from bucketwheel.server.cluster.rpc.calls import Call, CallError
 from bucketwheel.server.cluster.rpc.peers import CALL_SECONDS, Failures, Peers
@@ -33,13 +33,13 @@ class WorkerTraces:
         peers.answer(RECORD, self._record)
         peers.answer(PAGE, self._page)
 
-    async def gather(self, ends_at: int) -> tuple[dict[str | None, Part], Failures]:
+    async def gather(self, ends_at: int) -> tuple[dict[str | None, TracePart], Failures]:
         workers = sorted(self._peers.workers(), key=lambda member: member.name)
         request = ends_at, MOST_TURNS // len(workers)
         timeout = max(ends_at - now_ns(), 0) / 1e9 + CALL_SECONDS
         failures: dict[Member, CallError] = {}
 
-        async def fetch(worker: Member) -> Part | None:
+        async def fetch(worker: Member) -> TracePart | None:
             try:
                 number, header = await self._peers.call(worker, RECORD, request, timeout)
                 pages = []
@@ -48,7 +48,7 @@ class WorkerTraces:
             except CallError as error:
                 failures[worker] = error
                 return None
-            return Part(header, iter(pages)) if header else None
+            return TracePart(header, iter(pages)) if header else None
 
         parts = zip(workers, await asyncio.gather(*map(fetch, workers)), strict=True)
         return {worker.name: part for worker, part in parts if part}, failures
