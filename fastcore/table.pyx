@@ -148,6 +148,7 @@ cdef class Table:
         if index & CLOSED:
             return False
         entry.ticket = index >> 1
+        entry.inserted_at = now() if load(&self.is_traced) else 0
         cdef Bucket* bucket = lock_bucket(self, index, True)
         link_last(&bucket.entries, &entry.link)
         unlock_bucket(bucket, True)
