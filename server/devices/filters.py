@@ -26,8 +26,8 @@ class StreamFilter:
     Only the reader calls it, so it has no lock. It never raises: it logs the cause and sets
     `failure`, and the reader closes the connection.
 
-    While it `is_busy`, a handshake thread has the TLS stream, and the connection is held. The reader
-    then calls incoming() with no bytes, for the result.
+    While it `is_busy`, a handshake thread has the TLS stream, and the connection is held. The
+    reader then calls incoming() with no bytes, for the result.
     """
 
     def __init__(
