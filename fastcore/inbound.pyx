@@ -218,7 +218,7 @@ cdef class Inbound:
                 self.hub.reader_wakeups.notify(&self.outbound.reader_call)
 
     cdef void resume_filter(self) noexcept nogil:
-        self.read_at = self.clock  # The peer was waiting for us, so a drain must not call it silent.
+        self.read_at = self.clock  # The peer was waiting for us, so it has not been silent.
         with gil:
             self.unfilter(b"", 0)
         self.needs_input = not self.input.size
