@@ -21,6 +21,7 @@ TIMEOUT_SECONDS = 10.0
 ELECTION_SECONDS = 30.0  # A cluster may hold a request about a job while it finds a new leader.
 LONGEST_WAIT_SECONDS = 3600  # For a device's answer.
 LISTING_SECONDS = 60  # A node hears from all the others before it writes anything.
+LONGEST_PAGE, LARGEST_OFFSET = 1000, 10_000  # Of devices. The server sorts that many at a time.
 QUIET_SECONDS = 20  # A stream with nothing to say sends an empty line more often than this.
 CONNECTIONS: dict[str, type[http.client.HTTPConnection]] = {
     "http": http.client.HTTPConnection,
@@ -106,6 +107,10 @@ class AdminClient:
         """What `bucketwheel status --json` prints."""
         return dict(self.request("GET", "/status"))
 
+    def capabilities(self) -> Json:
+        """This client's `access`, and the server's `paradigms`, `strategies` and `silent_after`."""
+        return dict(self.request("GET", "/capabilities"))
+
     def histograms(self) -> Json:
         """The counts of waiting times and handler times, with their buckets' bounds."""
         return dict(self.request("GET", "/histograms"))
@@ -128,6 +133,31 @@ class AdminClient:
         given = {"match": match, "state": state, "silent_for": silent_for}
         query = {name: value for name, value in given.items() if value is not None}
         return list(self.request("GET", "/devices", query, takes=LISTING_SECONDS))
+
+    def devices_page(
+        self,
+        match: str | None = None,
+        *,
+        state: Literal["online", "offline"] | None = None,
+        silent_for: float | None = None,
+        sort: str = "id",
+        offset: int = 0,
+        limit: int = 50,
+    ) -> Json:
+        """Some of those `devices`, and their `total`. A sort of "-frames" is highest first."""
+        given = {"match": match, "state": state, "silent_for": silent_for}
+        query: Json = {name: value for name, value in given.items() if value is not None}
+        query |= {"sort": sort, "offset": offset, "limit": limit}
+        return dict(self.request("GET", "/devices/page", query, takes=LISTING_SECONDS))
+
+    def readings(self, id: str, *, last: int = 100) -> list[Json]:
+        """A device's latest, oldest first, as `bucketwheel readings --json` prints them."""
+        query = {"id": id, "last": last}
+        return list(self.request("GET", "/readings", query, takes=LISTING_SECONDS))
+
+    def readings_csv(self, id: str) -> Generator[bytes, None, None]:
+        """All of a device's, in pieces. A refusal is raised before this returns."""
+        return self._stream("/readings.csv", {"id": id}, LISTING_SECONDS)
 
     def refused(self) -> list[Json]:
         """The logins that were turned away lately, oldest first."""
@@ -156,20 +186,17 @@ class AdminClient:
         It has subscribed when it returns, and ends when the server stops. close() it to leave.
         """
 
-        def stream() -> Generator[Json, None, None]:
-            with self._explaining(), closing(self._place.connect(self._timeout)) as connection:
-                connection.sock.settimeout(self._timeout + QUIET_SECONDS)
-                connection.request("GET", f"{self._place.prefix}/events", headers=self._headers)
-                response = connection.getresponse()
-                if response.status != http.client.OK:
-                    raise self._refusal(json.loads(response.read()), response.status)
+        def parsed() -> Generator[Json, None, None]:
+            with closing(self._stream("/events", None, QUIET_SECONDS)) as pieces:
                 yield {}
                 rest = b""
-                while data := response.read1():  # readline() would hide a broken stream.
+                for data in pieces:
                     *lines, rest = (rest + data).split(b"\n")
-                    yield from map(json.loads, filter(None, lines))
+                    with self._explaining():
+                        events = list(map(json.loads, filter(None, lines)))
+                    yield from events
 
-        events = stream()
+        events = parsed()
         next(events)
         return events
 
@@ -205,6 +232,10 @@ class AdminClient:
         """The options are the flags of `bucketwheel job submit`, such as devices and dry_run."""
         body = {"name": name, "parameters": parameters, **options}
         return dict(self.request("POST", "/jobs", body=body, takes=None))
+
+    def job_templates(self) -> list[Json]:
+        """What can be submitted, each with its `parameters`."""
+        return list(self.request("GET", "/jobs/templates"))
 
     def jobs(self) -> list[Json]:
         """Every job, oldest first."""
@@ -243,10 +274,10 @@ class AdminClient:
         return TapEvents(self.request, devices, peer)
 
     def failed_frames(
-        self, *, device: str | None = None, ids: Sequence[int] = ()
+        self, *, device: str | None = None, ids: Sequence[int] = (), after: int = 0
     ) -> Iterator[Json]:
-        """Oldest first: all, or those of a device, or those with these ids."""
-        query: Json = {"ids": list(ids), "after": 0} | (
+        """Oldest first, from above the id `after`: all, a device's, or those with these ids."""
+        query: Json = {"ids": list(ids), "after": after} | (
             {} if device is None else {"device": device}
         )
         while query["after"] is not None:
@@ -287,19 +318,38 @@ class AdminClient:
         takes: float | None = 0,
     ) -> Any:
         """`takes` is added to the time-out for the answer. None waits as long as it takes."""
-        target = self._place.prefix + path
-        if query:
-            target += "?" + urlencode(query, doseq=True, errors="surrogatepass")
         headers = self._headers | {"Content-Type": "application/json"}
         with self._explaining(), closing(self._place.connect(self._timeout)) as connection:
             connection.sock.settimeout(None if takes is None else self._timeout + takes)
             text = None if body is None else json.dumps(body).encode()
-            connection.request(method, target, text, headers)
+            connection.request(method, self._target(path, query), text, headers)
             response = connection.getresponse()
             answer = json.loads(response.read())
         if response.status == http.client.OK:
             return answer
         raise self._refusal(answer, response.status)
+
+    def _stream(self, path: str, query: Json | None, takes: float) -> Generator[bytes, None, None]:
+        """The body of a GET, as it comes. The server has accepted it when this returns."""
+
+        def stream() -> Generator[bytes, None, None]:
+            with self._explaining(), closing(self._place.connect(self._timeout)) as connection:
+                connection.sock.settimeout(self._timeout + takes)
+                connection.request("GET", self._target(path, query), headers=self._headers)
+                response = connection.getresponse()
+                if response.status != http.client.OK:
+                    raise self._refusal(json.loads(response.read()), response.status)
+                yield b""
+                while data := response.read1():  # readline() would hide a broken stream.
+                    yield data
+
+        pieces = stream()
+        next(pieces)
+        return pieces
+
+    def _target(self, path: str, query: Json | None) -> str:
+        ending = "?" + urlencode(query, doseq=True, errors="surrogatepass") if query else ""
+        return self._place.prefix + path + ending
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:

@@ -5,6 +5,7 @@ Any thread may read it. The coroutines run on the server's loop.
 
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from bucketwheel.paradigms import names
@@ -30,6 +31,7 @@ class Runtime:
         self.address = ""  # Where devices connect, once the first port is bound.
         self.engine: Engine | None = None  # Until the app's lifespan has begun.
         self.forwarding: Forwarding | None = None
+        self.readings_folder: Path | None = None
         self.events = EventLog()  # Of this process's devices.
         self.health = HealthMonitor(apps, settings.data_dir)
         self.known = KnownDevices(apps, settings)

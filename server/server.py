@@ -49,7 +49,7 @@ from bucketwheel.server.locks import LockProvider
 from bucketwheel.server.log_queue import flush_logs, queued_server_log
 from bucketwheel.server.logs import RateLimit, log
 from bucketwheel.server.net.listeners import format_address, is_loopback, listen
-from bucketwheel.server.readings.service import start_readings
+from bucketwheel.server.readings.service import start_readings, store_folder
 from bucketwheel.server.runtime import Runtime
 from bucketwheel.server.settings import AllSettings, ChangeableSettings, Settings
 from bucketwheel.server.sinks.failed import FailedFrames
@@ -348,9 +348,12 @@ class Server:
         self._sinks = SinkWriters(self._app_loop, resources)
         for sink in dict.fromkeys(sink for app in self._apps for sink in app.sinks):
             self._sinks.start_own(sink)
+        readings = [app.readings for app in self._apps]
         self._runtime.forwarding = start_readings(
-            [app.readings for app in self._apps], settings, self._sinks, self._app_loop, resources
+            readings, settings, self._sinks, self._app_loop, resources
         )
+        if (folder := store_folder(readings, settings)) is not None:
+            self._runtime.readings_folder = folder.absolute()  # The app may change the current one.
         if settings.data_dir is not None:
             self._failed = FailedFrames(settings.data_dir, settings.max_failed)
             resources.callback(self._failed.close)

@@ -76,16 +76,20 @@ class Wiring:
         if not admin_listeners:
             return nullcontext()
         # Only now, since aiohttp is slow to import.
+        from bucketwheel.server.admin.capabilities import CapabilityRoutes
         from bucketwheel.server.admin.events import EventRoutes
         from bucketwheel.server.admin.failed import FailedRoutes
         from bucketwheel.server.admin.http import serving
         from bucketwheel.server.admin.known import KnownRoutes
+        from bucketwheel.server.admin.readings import ReadingRoutes
         from bucketwheel.server.admin.routes import JobRoutes, Routes
         from bucketwheel.server.admin.tap import TapRoutes
 
         backend = self._admin_backend()
         table = Routes(backend).table() + JobRoutes(jobs, self._runtime.loop_calls).table()
         table += EventRoutes(self._runtime, self._event_source()).table()
+        table += CapabilityRoutes(self._runtime).table()
+        table += ReadingRoutes(backend, self._runtime.loop_calls).table()
         table += KnownRoutes(backend).table()
         table += TapRoutes(self._tap_source()).table()
         table += FailedRoutes(self._runtime, backend).table()

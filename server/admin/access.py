@@ -9,6 +9,7 @@ The Unix socket asks for no token, since its mode admits only the folder's owner
 
 import hmac
 from collections.abc import Mapping
+from contextvars import ContextVar
 
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
@@ -20,6 +21,14 @@ from bucketwheel.clients.admin_files import (
     TOKEN_FILES,
 )
 from bucketwheel.server.logs import log
+
+# Set in the task of each request to the port.
+_admitted_by = ContextVar("admitted_by", default=TOKEN_FILE)
+
+
+def current_access() -> str:
+    """That of the request in progress: read, command or admin."""
+    return _admitted_by.get().removesuffix(".token")
 
 
 def token_needed(method: str, path: str) -> str:
@@ -50,6 +59,7 @@ def token_guard(tokens: Mapping[str, str]) -> Middleware:
         resource = request.match_info.route.resource
         needed = token_needed(request.method, resource.canonical if resource else request.path)
         if TOKEN_FILES.index(borne) >= TOKEN_FILES.index(needed):
+            _admitted_by.set(borne)
             return await handler(request)
         log.warning("admin API: refused %s, which had %s, not %s", request.remote, borne, needed)
         message = (

@@ -19,6 +19,7 @@ from bucketwheel.server.errors import RequestError
 from bucketwheel.server.known.records import DeviceQuery
 from bucketwheel.server.logs import log
 from bucketwheel.server.loop_calls import on_a_thread
+from bucketwheel.server.readings.pages import ReadingsPage, ReadingsQuery, read_page
 from bucketwheel.server.runtime import Runtime
 
 T = TypeVar("T")
@@ -78,6 +79,17 @@ class AdminBackend:
         for record in await self._blocking(lambda: known.find([id])):
             return devices.describe_record(record)
         raise devices.unknown(id)
+
+    async def readings(
+        self, query: ReadingsQuery, places: Mapping[str, int] | None = None
+    ) -> tuple[dict[str, ReadingsPage], Json | None]:
+        """A page from each store, by its name, and an error that names any that is missing.
+
+        With `places`, only the stores that it names are read, each after its place.
+        """
+        query = msgspec.structs.replace(query, after=places[""] if places else 0)
+        store, folder = self._runtime.settings.store, self._runtime.readings_folder
+        return {"": await self._blocking(lambda: read_page(store, folder, query))}, None
 
     async def refused(self) -> list[Json]:
         refusals = await self._blocking(self._runtime.known.refusals)

@@ -8,7 +8,7 @@ import asyncio
 import heapq
 import math
 import time
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterable, AsyncIterator, Container, Iterable
 from functools import partial
 from itertools import islice
 from operator import itemgetter
@@ -24,7 +24,7 @@ from bucketwheel.server.devices import commands
 from bucketwheel.server.devices.device import Device
 from bucketwheel.server.devices.registry import Registry
 from bucketwheel.server.errors import RequestError
-from bucketwheel.server.known.records import DeviceQuery, DeviceRecord
+from bucketwheel.server.known.records import DeviceQuery, DeviceRecord, sorted_devices
 from bucketwheel.server.logs import log
 from bucketwheel.server.loop_calls import on_a_thread
 from bucketwheel.server.net.listeners import format_address
@@ -84,10 +84,11 @@ def describe_record(record: DeviceRecord, node: str | None = None) -> Json:
     }
 
 
-def parse_query(query_string: str) -> DeviceQuery:
-    """That of GET /devices. Raises RequestError."""
+def parse_query(query_string: str, others: Container[str] = ()) -> DeviceQuery:
+    """That of GET /devices, which may also have the `others`. Raises RequestError."""
     try:
-        given = dict(parse_qsl(query_string, errors="surrogatepass"))
+        pairs = parse_qsl(query_string, errors="surrogatepass")
+        given = {name: value for name, value in pairs if name not in others}
         query = DeviceQuery()
         if "silent_for" in given:
             if not 0 <= (seconds := float(given.pop("silent_for"))) < math.inf:
@@ -130,6 +131,20 @@ async def matching(
     async for rows in slices:
         if chosen := list(filter(query.matches, rows)):
             yield chosen
+
+
+async def first_in_order(
+    slices: AsyncIterable[list[Json]], count: int, field: str, *, descending: bool
+) -> tuple[list[Json], int]:
+    """Also returns how many there were in all. It holds about twice `count` at most."""
+    kept: list[Json] = []
+    total = 0
+    async for rows in slices:
+        total += len(rows)
+        kept += rows
+        if len(kept) > 2 * count:
+            kept = sorted_devices(kept, field, descending=descending)[:count]
+    return sorted_devices(kept, field, descending=descending)[:count], total
 
 
 def oldest_first(refusals: Iterable[Json]) -> list[Json]:

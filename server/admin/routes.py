@@ -14,14 +14,16 @@ from urllib.parse import parse_qs
 import msgspec
 from aiohttp import web
 
+from bucketwheel.clients.admin import LARGEST_OFFSET, LONGEST_PAGE
 from bucketwheel.server.admin import metrics
 from bucketwheel.server.admin.backend import AdminBackend, PartialAnswer
-from bucketwheel.server.admin.devices import parse_query
+from bucketwheel.server.admin.devices import first_in_order, parse_query
 from bucketwheel.server.admin.health_routes import readiness
 from bucketwheel.server.admin.http import dispensable
 from bucketwheel.server.errors import SettingError
 from bucketwheel.server.jobs.model import STATUSES, BadJob, JobError, State
 from bucketwheel.server.jobs.service import Jobs
+from bucketwheel.server.known.records import SORT_FIELDS
 from bucketwheel.server.loop_calls import LoopCalls, on_a_thread
 from bucketwheel.server.settings import DECLARATIONS
 
@@ -42,6 +44,7 @@ class Routes:
             web.get("/histograms", self.histograms),
             web.get("/cluster", self.cluster),
             web.get("/devices", self.devices, allow_head=False),
+            web.get("/devices/page", self.devices_page),
             web.get("/device", self.device),
             web.get("/busiest", self.busiest),
             web.post("/disconnect", self.disconnect),
@@ -68,6 +71,21 @@ class Routes:
     async def devices(self, request: web.Request) -> web.StreamResponse:
         query = parse_query(request.rel_url.raw_query_string)
         return await _write_array(request, *await self._backend.devices(query))
+
+    async def devices_page(self, request: web.Request) -> web.Response:
+        query = parse_query(request.rel_url.raw_query_string, ("sort", "offset", "limit"))
+        offset = _whole_number(request, "offset", default=0, least=0, most=LARGEST_OFFSET)
+        limit = _whole_number(request, "limit", default=50, least=1, most=LONGEST_PAGE)
+        sort = request.query.get("sort", "id")
+        if (field := sort.removeprefix("-")) not in SORT_FIELDS:
+            text = f"sort must be one of {', '.join(SORT_FIELDS)}, after a - for highest first."
+            raise web.HTTPBadRequest(text=text)
+        slices, error = await self._backend.devices(query)
+        rows, total = await first_in_order(slices, offset + limit, field, descending=field != sort)
+        page = {"devices": rows[offset:], "total": total}
+        if error:
+            return web.json_response(error | {"partial": page}, status=503)
+        return web.json_response(page)
 
     async def device(self, request: web.Request) -> web.Response:
         return await _json(self._backend.find(_id_in(request)))
@@ -145,6 +163,13 @@ def _number(request: web.Request, name: str, *, default: float, most: float) -> 
     raise web.HTTPBadRequest(text=f"{name} must be a number above 0 and at most {most}.")
 
 
+def _whole_number(request: web.Request, name: str, *, default: int, least: int, most: int) -> int:
+    with suppress(ValueError):
+        if least <= (number := int(request.query.get(name, default))) <= most:
+            return number
+    raise web.HTTPBadRequest(text=f"{name} must be a whole number from {least} to {most}.")
+
+
 JOB = r"/jobs/{id:\d{1,30}}"
 
 
@@ -173,6 +198,7 @@ class JobRoutes:
         return [
             web.get("/jobs", self.all),
             web.post("/jobs", self.submit),
+            web.get("/jobs/templates", self.templates),
             web.get(JOB, self.get),
             web.get(JOB + "/partitions", self.partitions),
             web.post(JOB + "/{action:stop|resume|cancel|restart}", self.steer),
@@ -180,6 +206,9 @@ class JobRoutes:
 
     async def all(self, _: web.Request) -> web.Response:
         return await self._answer(self._jobs.all)
+
+    async def templates(self, _: web.Request) -> web.Response:
+        return await self._answer(self._jobs.templates)
 
     async def submit(self, request: web.Request) -> web.Response:
         body = await request.clone(client_max_size=MAX_SUBMISSION_BYTES).read()

@@ -4,16 +4,15 @@ import csv as csvlib
 import json as jsonlib
 import sys
 import time
-from operator import itemgetter
 from typing import Any, Literal
 
 from bucketwheel.clients.admin import LONGEST_WAIT_SECONDS, AdminClient, Json, Partial, Refused
 from bucketwheel.clients.flag_types import Switch, Time
 from bucketwheel.server.cli.figures import counted, duration, local_time, print_table
-from bucketwheel.server.cli.reading_formats import csv_cell, iso_time
 from bucketwheel.server.cli.remote import NEARBY, Target, reaching
-from bucketwheel.server.known.records import DeviceQuery
+from bucketwheel.server.known.records import DeviceQuery, sorted_devices
 from bucketwheel.server.logs import printable
+from bucketwheel.server.readings.formats import csv_cell, iso_time
 
 WAIT_SECONDS = 10.0
 
@@ -96,7 +95,7 @@ def devices(
             wanted = DeviceQuery(glob).matches_id
             found = [each for each in found if wanted(each["id"] or "")]
         else:
-            _sort(found, sort or "id")
+            found = sorted_devices(found, (sort or "id").replace("-", "_"))
         if json:
             print(jsonlib.dumps(found))
         elif isinstance(found, dict):
@@ -150,14 +149,6 @@ def disconnect(id: str, /, *, target: Target = NEARBY) -> None:
         if others := answer["other_devices"]:
             closing += f", shared with {counted(others, 'other device')}"
         print(f"Disconnecting {printable(id)}: {closing}.")
-
-
-def _sort(found: list[Json], key: SortKey) -> None:
-    """Those that lack the field come last, and ties go by id."""
-    field = key.replace("-", "_")
-    found.sort(key=itemgetter("id"))
-    if field != "id":
-        found.sort(key=lambda each: (each.get(field) is None, each.get(field)))
 
 
 def _print_devices(found: list[Json], is_filtered: bool) -> None:

@@ -16,7 +16,6 @@ from cyclopts import Parameter
 from bucketwheel.clients.flag_types import Switch
 from bucketwheel.clients.tokens import device_token, read_secret
 from bucketwheel.clients.units import MINUTES_OR_MONTHS, SECONDS_IN_AGE, quantity
-from bucketwheel.server.cli.reading_formats import csv_lines, geojson_lines, json_lines, text_lines
 from bucketwheel.server.cli.sources import (
     given_settings,
     load_settings,
@@ -28,6 +27,7 @@ from bucketwheel.server.collector.admission import ID_RULE, is_device_id
 from bucketwheel.server.errors import StartupError, without_password
 from bucketwheel.server.extras import require_psycopg
 from bucketwheel.server.logs import printable
+from bucketwheel.server.readings.formats import csv_lines, geojson_lines, json_lines, text_lines
 from bucketwheel.server.readings.reading import Reading
 from bucketwheel.server.readings.rows import TIMES
 from bucketwheel.server.readings.search import Search, Selection, SqliteSearch

@@ -9,7 +9,7 @@ import asyncio
 import itertools
 import time
 from collections import Counter
-from collections.abc import AsyncIterable, Callable, Coroutine, Iterable, Sequence
+from collections.abc import AsyncIterable, Callable, Coroutine, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -36,6 +36,7 @@ from bucketwheel.server.cluster.admin_known import (
     absent_servers,
     refused_logins,
 )
+from bucketwheel.server.cluster.admin_readings import pages_of_servers
 from bucketwheel.server.cluster.node import LEADER
 from bucketwheel.server.cluster.records import ClaimRecord, Member, decode_member, decode_record
 from bucketwheel.server.cluster.rpc.calls import Call, CallError, NoAnswer, NotDelivered
@@ -61,6 +62,7 @@ from bucketwheel.server.known.records import DeviceQuery, merged_history
 from bucketwheel.server.known.service import still_connected
 from bucketwheel.server.logs import log
 from bucketwheel.server.loop_calls import cross
+from bucketwheel.server.readings.pages import ReadingsPage, ReadingsQuery
 from bucketwheel.server.runtime import Runtime
 
 T = TypeVar("T")
@@ -87,6 +89,15 @@ class ClusterBackend(AdminBackend):
 
     async def find(self, id: str) -> Json:
         return whole(*await self._on_node(lambda: admin_backend.find(self._peers, id)))
+
+    async def readings(
+        self, query: ReadingsQuery, places: Mapping[str, int] | None = None
+    ) -> tuple[dict[str, ReadingsPage], Json | None]:
+        if self._runtime.settings.store is not None:  # The nodes share it.
+            return await super().readings(query, places)
+        pages, failures = await self._on_node(lambda: pages_of_servers(self._peers, query, places))
+        failures = _with_doubt(self._peers, failures)
+        return pages, _shortfall(failures) if failures else None
 
     async def refused(self) -> list[Json]:
         refusals, failures = await self._on_node(lambda: refused_logins(self._peers))

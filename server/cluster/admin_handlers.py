@@ -13,6 +13,7 @@ from bucketwheel.fastcore import Raw
 from bucketwheel.server.admin import devices, metrics
 from bucketwheel.server.admin.status import state_of, status_of, why_not_ready
 from bucketwheel.server.cluster.admin_known import KnownHandlers
+from bucketwheel.server.cluster.admin_readings import answer_readings
 from bucketwheel.server.cluster.rpc.calls import Call
 from bucketwheel.server.cluster.rpc.peers import Peers
 from bucketwheel.server.devices.device import Device
@@ -93,6 +94,7 @@ class AdminHandlers:
         peers.answer(COMMAND, self._command)
         peers.answer(SEND, self._send)
         KnownHandlers(runtime, peers)
+        answer_readings(runtime, peers)
 
     @property
     def _engine(self) -> Engine | None:

@@ -124,6 +124,10 @@ class Jobs:
                 return self._submit(job, partitions(), abort_after) | unknown
         raise Unavailable("Nothing was submitted, since the leader kept changing. Try again.")
 
+    def templates(self) -> list[Json]:
+        """What can be submitted: each template's name, docstring and parameters."""
+        return [each.describe() for each in self._catalogue.templates.values()]
+
     def all(self) -> list[Json]:
         """Oldest first."""
         jobs: list[Json] = []

@@ -4,8 +4,9 @@ import inspect
 import math
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from types import SimpleNamespace
-from typing import Any, NamedTuple, get_args, get_type_hints
+from enum import Enum
+from types import NoneType, SimpleNamespace, UnionType
+from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_origin, get_type_hints
 
 import msgspec
 
@@ -25,6 +26,8 @@ JobDone = Callable[[Values], object]
 MAX_KEY_LENGTH = 1024
 MAX_PARAMETER_BYTES = 64 * 1024  # For one partition.
 EXPECTED = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+JSON_TYPES = {int: "integer", float: "number", bool: "boolean"}
+JSON_TYPES |= {list: "array", tuple: "array", set: "array", frozenset: "array", dict: "object"}
 
 
 class Parameters:
@@ -42,6 +45,7 @@ class Parameters:
                 raise StartupError(f"A job's parameters are given by name, so not {name}'s {each}.")
         self.names = [each.name for each in listed]
         self.required = [each.name for each in listed if each.default is each.empty]
+        self._defaults = {x.name: x.default for x in listed if x.default is not x.empty}
         written = {
             each.name: each.annotation for each in listed if each.annotation is not each.empty
         }
@@ -59,6 +63,18 @@ class Parameters:
             name: _converted(name, given[name], self.types.get(name, str))
             for name in self.names
             if name in given
+        }
+
+    def describe(self, name: str) -> Values:
+        """For a form. The default is only for people to read."""
+        kind, choices = _json_type(self.types.get(name, str))
+        default = self._defaults.get(name)
+        return {
+            "name": name,
+            "type": kind,
+            "choices": choices,
+            "required": name in self.required,
+            "default": None if name in self.required else reprlib.repr(default),
         }
 
     def require(self, values: Values, who: str) -> None:
@@ -83,6 +99,19 @@ class Template:
         self._own = Parameters(function, after_device=self.is_per_device)
         self._split = partitions
         self._of_split = None if partitions is None else Parameters(partitions)
+
+    def describe(self) -> Values:
+        first = self._of_split or self._own
+        parameters = [first.describe(name) for name in first.names]
+        # Under partitions=, each partition may supply these itself.
+        others = [name for name in self._own.names if name not in (*first.names, "key")]
+        parameters += [self._own.describe(name) | {"required": False} for name in others]
+        return {
+            "name": self.name,
+            "description": inspect.getdoc(self.function),
+            "per_device": self.is_per_device,
+            "parameters": parameters,
+        }
 
     def arguments(self, given: Mapping[str, object]) -> Values:
         """What every partition gets of the submitted parameters. Raises BadJob."""
@@ -141,6 +170,18 @@ class Template:
         return values
 
 
+def _json_type(kind: Any) -> tuple[str, list[object] | None]:
+    """The JSON type to submit a value as, and its choices if it has a fixed set."""
+    origin, arguments = get_origin(kind), [each for each in get_args(kind) if each is not NoneType]
+    if origin is Annotated or (origin in (Union, UnionType) and len(arguments) == 1):
+        return _json_type(arguments[0])
+    if isinstance(kind, type) and issubclass(kind, Enum):
+        origin, arguments = Literal, [each.value for each in kind]
+    if origin is Literal and arguments and all(isinstance(x, str | int) for x in arguments):
+        return JSON_TYPES.get(type(arguments[0]), "string"), arguments
+    return JSON_TYPES.get(origin or kind, "string"), None
+
+
 def _converted(name: str, value: object, kind: Any) -> object:
     try:
         if isinstance(value, str) and bytes in (kind, *get_args(kind)):
@@ -167,6 +208,18 @@ class PerAppTemplate(Template):
         self.name, self.combine, self.is_per_device = first.name, first.combine, True
         self.idempotent = all(each.idempotent for each in templates.values())
         self.function = self._run
+
+    def describe(self) -> Values:
+        """With every app's parameters. One is required only if all the apps require it."""
+        each_app = [each.describe() for each in self._templates.values()]
+        same: dict[str, list[Values]] = {}
+        for parameter in (parameter for app in each_app for parameter in app["parameters"]):
+            same.setdefault(parameter["name"], []).append(parameter)
+        parameters = [
+            each[0] | {"required": sum(x["required"] for x in each) == len(each_app)}
+            for each in same.values()
+        ]
+        return each_app[0] | {"parameters": parameters}
 
     def arguments(self, given: Mapping[str, object]) -> Values:
         errors = []

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from fnmatch import translate
 from functools import lru_cache
 from math import inf
+from operator import itemgetter
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -81,6 +82,19 @@ class DeviceQuery(Struct, frozen=True, forbid_unknown_fields=True):
         if self.seen_before is not None and (row.get("last_seen") or inf) > self.seen_before:
             return False
         return self.matches_id(row["id"])
+
+
+SORT_FIELDS = ("id", "last_seen", "first_seen", "app", "group", "frames")
+
+
+def sorted_devices(
+    rows: list[dict[str, Any]], field: str, *, descending: bool = False
+) -> list[dict[str, Any]]:
+    """Those that lack the field come last, and ties go by id."""
+    rows = sorted(rows, key=itemgetter("id"))
+    having = [each for each in rows if each.get(field) is not None]
+    having.sort(key=itemgetter(field), reverse=descending)
+    return having + [each for each in rows if each.get(field) is None]
 
 
 @lru_cache(64)

@@ -85,7 +85,7 @@ class PostgresSearch(Search):
         )
         return int(found[0][0]) - 1 if found else after
 
-    def _between(self, after: int, up_to: int) -> Iterator[Reading]:
+    def _between(self, after: int, up_to: int) -> Iterator[tuple[int, Reading]]:
         where = self._where(after, up_to)
         order = "device, seq" if self._is_exact else "seq"
         while where and (
@@ -99,9 +99,9 @@ class PostgresSearch(Search):
             )
         ):
             after = page[-1][0]
-            for _, device, payload, *others, data, received_at, id in page:
+            for seq, device, payload, *others, data, received_at, id in page:
                 others += decoded_data(data), received_at, id
-                yield Reading(device, stored_payload(payload), *others)
+                yield seq, Reading(device, stored_payload(payload), *others)
 
     def _where(self, after: int, up_to: int) -> str | None:
         """None if nothing can match.

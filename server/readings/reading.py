@@ -38,6 +38,14 @@ def as_json(reading: Reading) -> dict[str, Any]:
     return fields | {"payload": None, "payload_base64": base64.b64encode(payload).decode()}
 
 
+def from_json(fields: dict[str, Any]) -> Reading:
+    """The reverse of as_json()."""
+    fields = dict(fields)
+    if (encoded := fields.pop("payload_base64", None)) is not None:
+        fields["payload"] = base64.b64decode(encoded)
+    return Reading(**fields)
+
+
 def stored_payload(payload: bytes | str) -> bytes | str:
     """Text if it is UTF-8 without NUL, so that SQLite's own tools show all of it. Else bytes."""
     if isinstance(payload, str):

@@ -25,10 +25,13 @@ class Selection:
     until: float | None = None  # and this one is excluded.
     kind: str | None = None
     needs_position: bool = False
+    is_one_id: bool = False  # Then `devices` is never a glob.
 
     @cached_property
     def prefix(self) -> str:
         """What every id that matches begins with."""
+        if self.is_one_id:
+            return self.devices or ""
         return re.split(r"[*?[]", self.devices or "")[0]
 
     @cached_property
@@ -54,7 +57,12 @@ class Search(ABC):
         if after < newest and last != 0:
             if last is not None:
                 after = self._place_before_last(last, after, newest)
-            yield from self._between(after, newest)
+            yield from (reading for _, reading in self._between(after, newest))
+
+    def after(self, place: int) -> Iterator[tuple[int, Reading]]:
+        """Yield the later matches, each with its place, from which a new search can go on."""
+        if place < (newest := self._newest_place()):
+            yield from self._between(place, newest)
 
     @abstractmethod
     def close(self) -> None: ...
@@ -67,7 +75,7 @@ class Search(ABC):
         """That which has `count` matches behind it, or `after` if there are fewer."""
 
     @abstractmethod
-    def _between(self, after: int, up_to: int) -> Iterator[Reading]: ...
+    def _between(self, after: int, up_to: int) -> Iterator[tuple[int, Reading]]: ...
 
 
 class SqliteSearch(Search):
@@ -102,13 +110,13 @@ class SqliteSearch(Search):
             count -= len(ids)
         return after
 
-    def _between(self, after: int, up_to: int) -> Iterator[Reading]:
+    def _between(self, after: int, up_to: int) -> Iterator[tuple[int, Reading]]:
         for segment in self._segments(after):
             ids = self._ids(segment, self._tests(), after, up_to)
             for start in range(0, len(ids), PAGE_ROWS):
                 wanted = ids[start : start + PAGE_ROWS]
                 while wanted and (page := self._reader.page(_among(wanted), PAGE_ROWS)):
-                    yield from page
+                    yield from ((reading.id or 0, reading) for reading in page)
                     wanted = [id for id in wanted if id > (page[-1].id or 0)]
 
     def _segments(self, after: int) -> list[IdSegment]:

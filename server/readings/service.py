@@ -60,7 +60,8 @@ def start_readings(
 
     Returns the forwarding, if there is a target. The caller runs it.
     """
-    folder, is_required = _folder(of_apps, settings), any(each.is_required for each in of_apps)
+    folder = store_folder(of_apps, settings)
+    is_required = any(each.is_required for each in of_apps)
     if folder is not None and not settings.forward:
         forget_targets(folder)
     if settings.store is not None:
@@ -100,7 +101,7 @@ def start_readings(
     return forwarding
 
 
-def _folder(of_apps: Sequence[Sink[Reading]], settings: Settings) -> Path | None:
+def store_folder(of_apps: Sequence[Sink[Reading]], settings: Settings) -> Path | None:
     """A server has one store."""
     folders = [each.folder for each in of_apps if isinstance(each, FolderReadings)]
     if settings.data_dir is not None and len(folders) < len(of_apps):

@@ -8,8 +8,8 @@ from contextlib import closing
 import pytest
 
 from bucketwheel.server import Reading, StartupError
-from bucketwheel.server.cli.reading_formats import csv_lines
 from bucketwheel.server.cli.readings import moment
+from bucketwheel.server.readings.formats import csv_lines
 from bucketwheel.server.urls import ServiceUrl
 from support.process import COMMAND, environment, run, running
 from support.readings import lines, opened

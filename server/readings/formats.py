@@ -1,4 +1,4 @@
-"""How `bucketwheel readings` prints. Whatever a device sent stays text, wherever it is opened."""
+"""Readings as text, JSON and CSV. Whatever a device sent stays text, wherever it is opened."""
 
 import csv
 import io
