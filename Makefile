@@ -6,10 +6,13 @@ NATIVE := $(wildcard fastcore/*.pyx fastcore/*.pxd fastcore/*.h loadtest/*.pyx l
 NATIVE += $(wildcard fastcore/framers/*.pyx fastcore/framers/*.pxd loadtest/benchmarks/*.pyx)
 NATIVE += $(wildcard server/*/*.pyx server/*/*.pxd)
 
-.PHONY: run locust cluster-demo build test test-slow test-free-threaded test-install sanitize test-poll lint clean soak
+.PHONY: run demo locust cluster-demo build test test-slow test-free-threaded test-install sanitize test-poll lint clean soak
 
 run: build
 	@exec $(BIN)/bucketwheel serve $(ARGS)
+
+demo: build $(VENV)/.extra-console
+	@exec $(BIN)/python examples/console_demo.py $(ARGS)
 
 locust: build $(VENV)/.extra-locust
 	@exec $(BIN)/bucketwheel locust $(ARGS)
@@ -128,6 +131,8 @@ test-free-threaded: $(FREE_THREADED)
 test test-slow lint bench: $(VENV)/.extra-bench $(VENV)/.extra-charts
 # Not part of the extra `test`, which 3.14t must be able to install: psycopg has no wheel for it.
 test test-slow lint: $(VENV)/.extra-postgres $(VENV)/.extra-mqtt $(VENV)/.extra-kafka
+# Nor are these. `make test` needs them too, to collect the tests that it then leaves out.
+test test-slow lint: $(VENV)/.extra-console $(VENV)/.extra-browser
 
 bench: build
 	$(BIN)/python -m bucketwheel.loadtest.benchmarks $(ARGS)

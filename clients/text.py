@@ -1,5 +1,9 @@
 """Text, times and counts as they are shown to people."""
 
+import time
+from collections.abc import Mapping
+from typing import Any
+
 
 def printable(text: str) -> str:
     """Spell out, as Python escapes, whatever could move the cursor or start a new line."""
@@ -26,3 +30,23 @@ def duration(seconds: float | None) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def size(count: float) -> str:
+    for unit, scale in ("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10):
+        if count >= scale:
+            return f"{count / scale:.1f} {unit}"
+    return f"{count:.0f} B"
+
+
+def rate(per_second: float) -> str:
+    return f"{per_second:.1f}" if 0 < per_second < 10 else f"{per_second:,.0f}"
+
+
+def threads(status: Mapping[str, Any]) -> str:
+    text = "{threads_busy:,} busy, {threads_alive:,} alive, limit {threads:,}".format_map(status)
+    return f"{text} in each worker" if "workers" in status else text
+
+
+def local_time(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))

@@ -14,6 +14,7 @@ COMMANDS = [
     ("server.cli.status:status", "Show how a running server is doing.", "--json"),
     ("server.cli.top:top", "Watch a running server.", "--interval 500ms"),
     ("server.cli.trace:trace", "Record which thread runs each device's turns.", "--seconds 2 --html trace.html"),
+    ("server.cli.console:console", "Serve a web page that watches and steers a server.", "--port 8080"),
     ("server.cli.status:cluster", "List the nodes of a cluster.", "--etcd http://127.0.0.1:2379"),
     ("server.cli.devices:devices", "List a running server's devices.", "'meter-*' --silent-for 2h"),
     ("server.cli.devices:forget", "Remove a device from the known devices.", "meter-1"),

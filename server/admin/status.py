@@ -3,12 +3,12 @@
 import os
 import shutil
 import time
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Protocol
 
+from bucketwheel.clients.trends import percentiles
 from bucketwheel.fastcore.hub import BUCKET_BOUNDS
 from bucketwheel.server.executor import describe
 from bucketwheel.server.runtime import Runtime
@@ -20,9 +20,6 @@ STUCK_SECONDS = 1.0  # Sooner than the log speaks, since someone is looking.
 
 
 MOST_STUCK = 20
-
-
-SHARES = {"p50": 0.5, "p90": 0.9, "p99": 0.99, "p999": 0.999}
 
 
 STAGE_FIGURES = ("name", "calls", "items", "passed", "waiting", "seconds", "cost", "selectivity")
@@ -117,17 +114,3 @@ def _store_figures(folder: Path | None) -> dict[str, Any] | None:
             name = path.name.removesuffix("-wal")
             sizes[name] = sizes.get(name, 0) + path.stat().st_size
     return {"disk_bytes": disk.total, "free_bytes": disk.free, "files": sizes}
-
-
-def percentiles(counts: Sequence[int], bounds: Sequence[float]) -> dict[str, float | None]:
-    """Each is None if nothing was counted. `bounds` are the buckets' upper ends."""
-    return {name: _percentile(counts, bounds, share) for name, share in SHARES.items()}
-
-
-def _percentile(counts: Sequence[int], bounds: Sequence[float], share: float) -> float | None:
-    rank, lower = share * sum(counts), 0.0
-    for count, upper in zip(counts, bounds, strict=True):
-        if count and rank <= count:
-            return lower + (upper - lower) * rank / count  # As if spread evenly in the bucket.
-        rank, lower = rank - count, upper
-    return None

@@ -1,33 +1,19 @@
 """Numbers and tables as people like to read them."""
 
-import time
 from collections.abc import Container, Iterable, Mapping, Sequence
-from typing import Any
 
 from rich.cells import cell_len
 
 from bucketwheel.clients.text import counted as counted
 from bucketwheel.clients.text import duration as duration
+from bucketwheel.clients.text import local_time as local_time
 from bucketwheel.clients.text import printable
+from bucketwheel.clients.text import rate as rate
+from bucketwheel.clients.text import size as size
+from bucketwheel.clients.text import threads as threads
 
 PERCENTILE_LABELS = {"p50": "p50", "p90": "p90", "p99": "p99", "p999": "p99.9"}
 WIDEST_COLUMN = 48  # A longer cell is shown whole, and shifts only its own row.
-
-
-def size(count: float) -> str:
-    for unit, scale in ("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10):
-        if count >= scale:
-            return f"{count / scale:.1f} {unit}"
-    return f"{count:.0f} B"
-
-
-def rate(per_second: float) -> str:
-    return f"{per_second:.1f}" if 0 < per_second < 10 else f"{per_second:,.0f}"
-
-
-def threads(status: Mapping[str, Any]) -> str:
-    text = "{threads_busy:,} busy, {threads_alive:,} alive, limit {threads:,}".format_map(status)
-    return f"{text} in each worker" if "workers" in status else text
 
 
 def spread(percentiles: Mapping[str, float | None]) -> str:
@@ -48,7 +34,3 @@ def print_table(
             padding = " " * (width - cell_len(text))
             cells.append(padding + text if heading in numbers else text + padding)
         print("  ".join(cells).rstrip())
-
-
-def local_time(seconds: float) -> str:
-    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))

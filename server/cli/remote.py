@@ -46,7 +46,7 @@ def reaching(target: Target) -> Iterator[AdminClient]:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        yield _client(target)
+        yield client_of(target)
         sys.stdout.flush()
     except NoServer as error:
         fix = "Start one with `bucketwheel serve`, or give --data-dir or --admin URL."
@@ -84,7 +84,7 @@ def _given(target: Target) -> Mapping[str, Any]:
     return given_settings({k: text for k, text in flags.items() if text is not None}, target.config)
 
 
-def _client(target: Target) -> AdminClient:
+def client_of(target: Target) -> AdminClient:
     given = _given(target)
     if target.admin is None:
         return AdminClient(server_folder(given))

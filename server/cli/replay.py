@@ -17,9 +17,9 @@ from cyclopts import Parameter
 from bucketwheel.clients.capture import CapturedEvent, CaptureError, ConnectionKey, read_capture
 from bucketwheel.clients.flag_types import Count, Switch, Time
 from bucketwheel.clients.replay import Difference, Player
+from bucketwheel.clients.tap_text import dump
 from bucketwheel.clients.tokens import device_token, read_secret
 from bucketwheel.server.cli.figures import counted
-from bucketwheel.server.cli.tap import dump
 from bucketwheel.server.logs import printable
 
 DIFFERED, TROUBLE = 1, 2  # As diff has them.

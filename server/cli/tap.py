@@ -15,12 +15,9 @@ from bucketwheel.clients.admin import AdminError, Refused
 from bucketwheel.clients.capture import CaptureError, CaptureWriter
 from bucketwheel.clients.flag_types import Switch
 from bucketwheel.clients.tap import POLL_SECONDS, Event, TapEvents
-from bucketwheel.server.cli.figures import counted
+from bucketwheel.clients.tap_text import event_lines
 from bucketwheel.server.cli.remote import NEARBY, Target, reaching
 from bucketwheel.server.logs import printable
-
-ROW_BYTES = 16
-AS_TEXT = bytes(byte if 0x20 <= byte < 0x7F else ord(".") for byte in range(256))
 
 
 def tap(
@@ -60,19 +57,10 @@ def tap(
                 if capture:
                     capture.write(batch)
                 for event in batch:
-                    print(jsonlib.dumps(event) if json else "\n".join(_lines(event)))
+                    print(jsonlib.dumps(event) if json else "\n".join(event_lines(event)))
                 sys.stdout.flush()
         except CaptureError as error:
             raise AdminError(str(error)) from None
-
-
-def dump(data: bytes, masked: int = 0) -> Iterator[str]:
-    """Rows of hex and text. Only printable ASCII stands for itself."""
-    shown = len(data) - masked
-    for start in range(0, len(data), ROW_BYTES):
-        row = data[start : start + ROW_BYTES]
-        cells = (f"{byte:02x}" if at < shown else "**" for at, byte in enumerate(row, start))
-        yield f"    {start:04x}  {' '.join(cells):47}  {row.translate(AS_TEXT).decode()}"
 
 
 def _batches(events: TapEvents, stops: list[int]) -> Iterator[list[Event]]:
@@ -99,34 +87,3 @@ def _end(events: TapEvents) -> None:
 
 def _say(text: str) -> None:
     print(printable(text), file=sys.stderr, flush=True)
-
-
-def _lines(event: Event) -> Iterator[str]:
-    seconds, milliseconds = divmod(int(event["time"] * 1000), 1000)
-    when = f"{time.strftime('%H:%M:%S', time.localtime(seconds))}.{milliseconds:03}"
-    who = [event.get(name) for name in ("node", "peer", "device")]
-    yield printable("  ".join(filter(None, [when, *who, _summary(event)])))
-    if "hex" in event:
-        yield from dump(bytes.fromhex(event["hex"]), event["masked"])
-
-
-def _summary(event: Event) -> str:
-    match event["kind"]:
-        case "open":
-            verb = "was already connected" if event["was_open"] else "connected"
-            return f"{verb} to {event['app']} on {event['port']}/{event['transport']}"
-        case "in" | "out" as direction:
-            masked = f", {event['masked']:,} masked" if event["masked"] else ""
-            arrow = "->" if direction == "in" else "<-"
-            return f"{arrow} {direction}, {counted(len(event['hex']) // 2, 'byte')}{masked}"
-        case "waiting":
-            return f"an unfinished frame of {counted(event['count'], 'byte')} is waiting"
-        case "reading":
-            return f"reading {jsonlib.dumps(event['reading'], ensure_ascii=False)}"
-        case "close":
-            return f"closed ({event['reason']})"
-        case "dropped":
-            return f"DROPPED {counted(event['count'], 'event')}, so as not to slow the server"
-        case "gap":
-            return f"events may be missing: {event['reason']}"
-    return str(event["kind"])  # From a newer server.

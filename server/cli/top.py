@@ -22,7 +22,8 @@ from rich.text import Text
 
 from bucketwheel.clients.admin import AdminClient, HungUp, Partial
 from bucketwheel.clients.flag_types import Time
-from bucketwheel.server.cli.dashboard import Sample, Trends, draw
+from bucketwheel.clients.trends import Sample, Trends
+from bucketwheel.server.cli.dashboard import draw
 from bucketwheel.server.cli.remote import NEARBY, Target, reaching
 from bucketwheel.server.errors import SettingError
 

@@ -1,5 +1,6 @@
 """One device's readings from this server's store, a bounded page at a time. It blocks."""
 
+import re
 from collections import deque
 from contextlib import closing
 from pathlib import Path
@@ -29,9 +30,8 @@ class ReadingsPage(Struct):
 
 def read_page(store: ServiceUrl | None, folder: Path | None, query: ReadingsQuery) -> ReadingsPage:
     """Raises RequestError."""
-    try:
-        query.device.encode()
-    except UnicodeEncodeError:  # No store takes a reading of such an id.
+    # No store takes an id with a lone surrogate, and PostgreSQL takes none with a NUL.
+    if re.search(r"[\ud800-\udfff]", query.device) or (store and "\0" in query.device):
         return ReadingsPage([])
     try:
         if (search := _open(store, folder, Selection(query.device, is_one_id=True))) is None:

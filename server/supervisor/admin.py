@@ -15,11 +15,12 @@ from operator import itemgetter
 from typing import Any, TypeVar
 
 from bucketwheel.clients.admin import Json
+from bucketwheel.clients.trends import percentiles
 from bucketwheel.fastcore.hub import BUCKET_BOUNDS
 from bucketwheel.server.admin import metrics
 from bucketwheel.server.admin.backend import IsRelieved
 from bucketwheel.server.admin.job_metrics import job_metrics
-from bucketwheel.server.admin.status import HEALTHY, MOST_STUCK, percentiles
+from bucketwheel.server.admin.status import HEALTHY, MOST_STUCK
 from bucketwheel.server.admin.trace_parts import Part
 from bucketwheel.server.cluster.admin_backend import ClusterBackend, whole
 from bucketwheel.server.cluster.admin_handlers import (

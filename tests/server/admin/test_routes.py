@@ -10,9 +10,9 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from bucketwheel.clients.admin import Refused
+from bucketwheel.clients.trends import percentiles
 from bucketwheel.server import App, Reply
 from bucketwheel.server.admin import devices
-from bucketwheel.server.admin.status import percentiles
 from support.admin import AWKWARD_IDS, app_of_any_id, fetch
 from support.apps import echo, echo_app, note_disconnects, note_errors
 from support.peer import numbered

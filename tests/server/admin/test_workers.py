@@ -12,10 +12,9 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from bucketwheel.clients.admin import AdminClient, HungUp, Refused
+from bucketwheel.clients.trends import Sample, Trends, percentiles
 from bucketwheel.loadtest.plan.observing import between
 from bucketwheel.server.admin.listeners import open_admin_listeners
-from bucketwheel.server.admin.status import percentiles
-from bucketwheel.server.cli.dashboard import Sample, Trends
 from bucketwheel.server.cli.remote import Target
 from bucketwheel.server.cli.status import set as set_command
 from bucketwheel.server.cli.status import status

@@ -8,7 +8,8 @@ from rich.cells import cell_len
 from rich.console import Console
 
 from bucketwheel.clients.admin import AdminClient
-from bucketwheel.server.cli.dashboard import Sample, Trends, draw, sparkline
+from bucketwheel.clients.trends import Sample, Trends
+from bucketwheel.server.cli.dashboard import draw, sparkline
 from bucketwheel.server.cli.figures import duration
 from support.admin import AWKWARD_IDS
 from support.apps import echo_app

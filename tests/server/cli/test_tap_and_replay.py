@@ -10,10 +10,10 @@ import pytest
 
 from bucketwheel.clients.admin import AdminClient
 from bucketwheel.clients.capture import CaptureError, CaptureWriter
+from bucketwheel.clients.tap_text import event_lines
 from bucketwheel.clients.tokens import device_token, read_secret
 from bucketwheel.server import App, Listener
 from bucketwheel.server.cli.replay import replay
-from bucketwheel.server.cli.tap import _lines
 from bucketwheel.server.collector import collector
 from support.apps import app_with_login, echo
 from support.peer import Peer
@@ -139,7 +139,7 @@ def test_only_a_capture_is_replaced_and_its_mode_is_not_kept(tmp_path):
 def test_a_device_s_text_stays_text():
     reading = {"data": {"text": "\x9b2J\u202e"}}
     event = {"kind": "reading", "time": 0, "device": "a\x1b[2J\n", "reading": reading}
-    assert all(line.isprintable() for line in _lines(event))
+    assert all(line.isprintable() for line in event_lines(event))
 
 
 @pytest.mark.slow
