@@ -90,6 +90,7 @@ nav:
       - containers.md
       - health.md
       - operating.md
+      - console.md
       - known-devices.md
       - tap.md
       - admin-api.md

@@ -7,9 +7,10 @@ import socket
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
+import nicegui
 import uvicorn
 from fastapi import FastAPI
-from nicegui import background_tasks, ui
+from nicegui import ui
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -20,7 +21,7 @@ from bucketwheel.clients.console.failed import FailedFrames
 from bucketwheel.clients.console.guard import Guard
 from bucketwheel.clients.console.job import JobScreen
 from bucketwheel.clients.console.jobs import JobsScreen
-from bucketwheel.clients.console.monitor import Monitor
+from bucketwheel.clients.console.monitor import SAMPLE_SECONDS, Monitor
 from bucketwheel.clients.console.overview import Overview
 from bucketwheel.clients.console.scheduler import Scheduler
 from bucketwheel.clients.console.tracing import Tracing
@@ -44,7 +45,7 @@ def serve(
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         await monitor.sample()
-        background_tasks.create(monitor.keep_sampling(), name="sampling")
+        nicegui.app.timer(SAMPLE_SECONDS, monitor.sample, immediate=False)
         announce(guard.address)
         yield
 

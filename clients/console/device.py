@@ -32,7 +32,7 @@ from bucketwheel.clients.console.widgets import (
 from bucketwheel.clients.text import local_time, printable
 
 CHARTED_READINGS = 500
-LISTED_READINGS = 12
+LISTED_READINGS = 10
 CSV_PATH = "/readings.csv"
 NO_READINGS = "No readings are stored for it. An app stores them with app.readings.put()."
 NO_NUMBERS = "Nothing to chart yet. Numbers in a reading's data, and key=value pairs, appear here."
@@ -61,16 +61,17 @@ class DeviceScreen:
                     pass
             for each in self._field, self._chart, self._track_card:
                 each.set_visibility(False)
-            with card("Last readings"):
-                Poll(monitor, self._fetch_readings, self._show_readings)
-                self._table = Table(["Received", "Kind", "Reading"], prose={"Reading"})
-                self._csv = ui.link("Download all as CSV", device_address(id, CSV_PATH))
-                self._csv.set_visibility(False)
             with box("grid"):
                 with card("Send a command"):
                     DeviceCommand(monitor, id)
                 with card("Bytes"):
                     DeviceBytes(monitor, id)
+            with card("Last readings"):
+                Poll(monitor, self._fetch_readings, self._show_readings)
+                self._table = Table(["Received", "Kind", "Reading"], prose={"Reading"})
+                self._table.classes("stacked")
+                self._csv = ui.link("Download all as CSV", device_address(id, CSV_PATH))
+                self._csv.set_visibility(False)
 
     def _show_state(self, device: Json) -> None:
         def event(name: str) -> str:

@@ -81,6 +81,7 @@ class Devices:
         with screen(monitor, "/devices"), card():
             silent_after = monitor.capabilities.get("silent_after", 3600)
             self._lay_out_filters({"silent": _in_largest_unit(silent_after)} | given)
+            self._count = Note()
             self._poll = Poll(monitor, self._fetch, self._show, seconds=3)
             with box("list") as self._known:
                 self._devices = Table(
@@ -109,7 +110,6 @@ class Devices:
                 self._previous = button("Previous").on_click(lambda: self._go(-PAGE_ROWS))
                 self._next = button("Next").on_click(lambda: self._go(PAGE_ROWS))
                 button("Refresh").on_click(self._poll.refresh)
-                self._count = Note()
         self._previous.disable()
         self._next.disable()
         self._arrange()

@@ -3,7 +3,6 @@
 All tabs share it. It runs on the console's loop, and each call to the server blocks a thread.
 """
 
-import asyncio
 import time
 from collections import deque
 from collections.abc import Callable
@@ -52,11 +51,6 @@ class Monitor:
         return await to_thread.run_sync(
             lambda: function(self._client or self._connect()), abandon_on_cancel=True
         )
-
-    async def keep_sampling(self) -> None:
-        while True:
-            await asyncio.sleep(SAMPLE_SECONDS)
-            await self.sample()
 
     async def sample(self) -> None:
         point: Point = {}

@@ -1,15 +1,15 @@
 """Ask the server for a screen's data, again and again, for as long as that screen is open.
 
-A slow answer is followed by a long rest, which bounds what a screen costs the server however large
+Slow answers are followed by a long rest, which bounds what a screen costs the server however large
 the fleet is.
 """
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Generic, TypeVar
 
-from nicegui import ui
+from nicegui import background_tasks, ui
 
 from bucketwheel.clients.admin import AdminClient, AdminError, Partial, Refused
 from bucketwheel.clients.console.monitor import Monitor
@@ -17,9 +17,16 @@ from bucketwheel.clients.console.widgets import Note
 
 T = TypeVar("T")
 
-REST = 30  # Times as long as the answer took.
+# Times as long as the quicker of the last two answers took, so that one hiccup stalls no screen.
+REST = 30
 LONGEST_REST_SECONDS = 120.0
 TICK_SECONDS = 0.25
+
+
+def repeat(seconds: float, function: Callable[[], Awaitable[None]]) -> None:
+    """A timer waits for the browser to connect, so a first call is made while the page loads."""
+    background_tasks.create(function(), name="first poll", context=ui.context.slot)
+    ui.timer(seconds, function)
 
 
 class Poll(Generic[T]):
@@ -39,10 +46,11 @@ class Poll(Generic[T]):
         self._show = show
         self._seconds = seconds
         self._due_at = 0.0
+        self._took = 0.0
         self._requests = 0
         self._asking = asyncio.Lock()
         self._note = Note("problem")
-        ui.timer(TICK_SECONDS, self._tick)
+        repeat(TICK_SECONDS, self._tick)
 
     async def refresh(self) -> None:
         """Ask now. Of the calls that wait for an answer under way, only the last asks again."""
@@ -60,7 +68,8 @@ class Poll(Generic[T]):
                 self._note.say(str(error) if isinstance(error, Refused) else None)
                 self._due_at = time.monotonic() + rest
                 return
-            rest = max(rest, min((time.monotonic() - started) * REST, LONGEST_REST_SECONDS))
+            before, self._took = self._took, time.monotonic() - started
+            rest = max(rest, min(before * REST, self._took * REST, LONGEST_REST_SECONDS))
             self._due_at = time.monotonic() + rest
             if request == self._requests and not self._note.is_deleted:
                 self._note.say(problem)

@@ -9,6 +9,7 @@ from bucketwheel.clients.admin import AdminError, Changes, Json, Refused
 from bucketwheel.clients.console import charts
 from bucketwheel.clients.console.layout import Actions, screen, with_status
 from bucketwheel.clients.console.monitor import Monitor
+from bucketwheel.clients.console.polling import repeat
 from bucketwheel.clients.console.ring import draw_ring
 from bucketwheel.clients.console.tracing import Tracing
 from bucketwheel.clients.console.widgets import FIELD, Facts, Note, box, button, card
@@ -51,7 +52,7 @@ class Scheduler:
                     self._lanes = ui.html(sanitize=False)  # draw_lanes() escapes a device's text.
                     ui.element("q-resize-observer").on("resize", lambda e: self._fit(e.args))
             with_status(monitor, self._show)
-            ui.timer(LOOK_SECONDS, self._follow_traces)
+            repeat(LOOK_SECONDS, self._follow_traces)
 
     def _lay_out_settings(self) -> None:
         with box("controls"):

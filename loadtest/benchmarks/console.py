@@ -13,17 +13,19 @@ import re
 import signal
 import statistics
 import subprocess
+import sys
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
+from multiprocessing import get_context
+from multiprocessing.synchronize import Event
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from threading import Event
 
 import cyclopts
 from playwright.sync_api import Browser
 
+from bucketwheel.clients import BlockingClient, Login
 from bucketwheel.clients.admin import AdminClient
 from bucketwheel.clients.descriptors import allow_connections
 from bucketwheel.loadtest.benchmarks.browser import chromium
@@ -78,29 +80,35 @@ def console_of(folder: Path) -> Iterator[tuple[subprocess.Popen[bytes], str]]:
         yield process, re.findall(r"http://\S+", log.read_text())[0]
 
 
-@contextmanager
-def reporting(server: Launched, devices: int, rate: float | None) -> Iterator[None]:
-    """The devices are connected, and report on a thread, until the block ends."""
+def report(port: int, devices: int, rate: float | None, has_joined: Event, is_done: Event) -> None:
     login, frames = b"HELLO meter-{device}", [b"t=21.5 v=230"]
     load = Load(devices=devices, login=login, frames=frames, expect=b"OK", rate=rate)
-    is_done = Event()
-    with closing(new_generator(server.port, load)) as generator, ThreadPoolExecutor(1) as pool:
-
-        def report() -> None:
-            generator.start()
-            while not is_done.is_set():
-                generator.run(STEP_SECONDS)
-            generator.finish(PATIENCE_SECONDS)
-
+    with closing(new_generator(port, load)) as generator:
         generator.join(PATIENCE_SECONDS)
-        reports = pool.submit(report)
-        try:
-            yield
-        finally:
-            is_done.set()
-            reports.result()
+        has_joined.set()
+        generator.start()
+        while not is_done.is_set():
+            generator.run(STEP_SECONDS)
+        generator.finish(PATIENCE_SECONDS)
         if errors := generator.errors():
-            raise SystemExit(f"The load had errors: {errors}")
+            sys.exit(f"The load had errors: {errors}")
+
+
+@contextmanager
+def reporting(server: Launched, devices: int, rate: float | None) -> Iterator[None]:
+    """In a process of its own, so that the load and the browser's driver share no GIL."""
+    context = get_context("spawn")
+    has_joined, is_done = context.Event(), context.Event()
+    process = context.Process(target=report, args=(server.port, devices, rate, has_joined, is_done))
+    process.start()
+    try:
+        server.wait_for(lambda: has_joined.is_set() or not process.is_alive(), 2 * PATIENCE_SECONDS)
+        yield
+    finally:
+        is_done.set()
+        process.join()
+    if process.exitcode:
+        sys.exit("The load failed, so those figures do not count.")
 
 
 @contextmanager
@@ -129,7 +137,7 @@ def measure(server: Launched, admin: AdminClient, seconds: float) -> tuple[float
     return frames / (after["uptime_seconds"] - before["uptime_seconds"]), cpu / frames
 
 
-def main(*, devices: int = 10_000, known: int = 0, rounds: int = 5, seconds: float = 10) -> None:
+def main(*, devices: int = 10_000, known: int = 0, rounds: int = 3, seconds: float = 10) -> None:
     """Time each screen, and compare the server's rate with it open and with no console.
 
     Parameters
@@ -151,9 +159,11 @@ def main(*, devices: int = 10_000, known: int = 0, rounds: int = 5, seconds: flo
         console, address = stack.enter_context(console_of(folder))
         browser, admin = stack.enter_context(chromium()), AdminClient(folder)
 
+        with BlockingClient("127.0.0.1", server.port, login=Login.hello("meter-1")) as client:
+            client.pipeline([b"t=21.5 v=230"] * 1000)  # So that its screen has a full chart.
+
         print(f"Seconds to open, with {devices:,} devices connected and {known:,} more known:")
         with reporting(server, devices, devices / REPORT_SECONDS):
-            server.wait_for(lambda: bool(admin.readings("meter-1")), 20 * REPORT_SECONDS)
             for name in SCREENS:
                 times = []
                 for _ in range(3):

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from bucketwheel.clients.admin import AdminClient, AdminError, NoServer
+from bucketwheel.clients.admin import AdminClient, AdminError, NoServer, Refused
 from bucketwheel.server.cli.remote import NEARBY, Target, client_of, reaching
 from bucketwheel.server.errors import SettingError, StartupError
 from bucketwheel.server.extras import require
@@ -56,6 +56,10 @@ def console(
             server.capabilities()  # A wrong token or address ends the command now.
         except NoServer as error:
             print(f"{printable(str(error))} The console waits for one.", file=sys.stderr)
+        except Refused as error:
+            if error.status != 404:
+                raise
+            raise AdminError("That server is too old for the console. Upgrade it.") from None
 
         from bucketwheel.clients.console.app import serve
 
