@@ -13,7 +13,7 @@ INK, RULE = "#7d8793", "rgba(125, 135, 147, 0.22)"
 
 NUMBER = "v => v == null ? '-' : v.toLocaleString('en', {maximumSignificantDigits: 7})"
 RATE = "v => v == null ? '-' : v.toLocaleString('en', {maximumFractionDigits: v < 10 ? 2 : 0})"
-SHARE = "v => v == null ? '-' : Math.round(v * 100) + '%'"
+SHARE = "v => v == null ? '-' : +(v * 100).toFixed(1) + '%'"
 TIME = """v => v == null ? '-' : v == 0 ? '0' : v < 1e-3 ? +(v * 1e6).toPrecision(3) + ' us'
     : v < 1 ? +(v * 1e3).toPrecision(3) + ' ms' : +v.toPrecision(3) + ' s'"""
 LATENCY = {
@@ -33,6 +33,9 @@ class Chart(ui.echart):
             {
                 "animation": False,
                 "color": COLOURS,
+                "title": {"show": False, "text": "Nothing to show yet"}
+                | {"left": "center", "top": "middle"}
+                | {"textStyle": {"color": INK, "fontSize": 13, "fontWeight": "normal"}},
                 "grid": {"left": 58, "right": 14, "top": 32, "bottom": 24},
                 "legend": {"show": len(names) > 1, "top": 0, "left": 0, "icon": "roundRect"}
                 | {"itemWidth": 10, "itemHeight": 4, "itemGap": 8}
@@ -53,6 +56,8 @@ class Chart(ui.echart):
         for series, points in zip(self.options["series"], lines, strict=True):
             # Tuples, since NiceGUI would wrap each list to watch it for changes.
             series["data"] = tuple((round(when * 1000), value) for when, value in points)
+        values = (value for series in self.options["series"] for _, value in series["data"])
+        self.options["title"]["show"] = all(value is None for value in values)
 
 
 def history_card(

@@ -20,6 +20,7 @@ from bucketwheel.clients.console.polling import Poll
 from bucketwheel.clients.console.track import Track
 from bucketwheel.clients.console.widgets import (
     FIELD,
+    LOADING,
     Facts,
     Note,
     Table,
@@ -56,7 +57,7 @@ class DeviceScreen:
                 with card("Chart"):
                     self._field = ui.select([], label="Field", on_change=self._draw).props(FIELD)
                     self._chart = charts.Chart(["Value"], charts.NUMBER, from_zero=False)
-                    self._no_numbers = Note("empty", "Loading…")
+                    self._no_numbers = Note("empty", LOADING)
                 with card("Track") as self._track_card:
                     pass
             for each in self._field, self._chart, self._track_card:

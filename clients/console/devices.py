@@ -82,7 +82,7 @@ class Devices:
             silent_after = monitor.capabilities.get("silent_after", 3600)
             self._lay_out_filters({"silent": _in_largest_unit(silent_after)} | given)
             self._count = Note()
-            self._poll = Poll(monitor, self._fetch, self._show, seconds=3)
+            self._poll = Poll(monitor, self._fetch, self._show, seconds=5)
             with box("list") as self._known:
                 self._devices = Table(
                     [
@@ -188,9 +188,9 @@ class Devices:
         has_more = first + len(rows) < total
         self._previous.set_enabled(first > 0)
         self._next.set_enabled(has_more and first < LARGEST_OFFSET)
-        count = f"{first + 1:,} to {first + len(rows):,} of {total:,}" if rows else "None"
+        count = f"{first + 1:,} to {first + len(rows):,} of {total:,}"
         advice = " Search or sort to see the rest." if has_more and first >= LARGEST_OFFSET else ""
-        self._count.say(f"{count}, at {time.strftime('%H:%M:%S')}.{advice}")
+        self._count.say(f"{count}, at {time.strftime('%H:%M:%S')}.{advice}" if rows else None)
 
 
 def _row(device: Json) -> tuple[str, ...]:

@@ -7,7 +7,7 @@ from nicegui import ui
 from bucketwheel.clients.admin import Json
 from bucketwheel.clients.console.layout import Actions
 from bucketwheel.clients.console.monitor import Monitor
-from bucketwheel.clients.console.widgets import FIELD, Confirmation, Note, box, button
+from bucketwheel.clients.console.widgets import FIELD, LOADING, Confirmation, Note, box, button
 from bucketwheel.clients.text import counted, printable
 
 TYPES = {
@@ -38,7 +38,7 @@ class JobForm:
     def __init__(self, monitor: Monitor) -> None:
         self._templates: dict[str, Json] | None = None
         self._fields: dict[str, ui.input | ui.select] = {}
-        self._nothing = Note("empty", "Loading…")
+        self._nothing = Note("empty", LOADING)
         with box("list") as self._form:
             with box("controls"):
                 self._name = ui.select([], label="Template", on_change=self._lay_out).props(FIELD)

@@ -8,7 +8,7 @@ from bucketwheel.clients.console.layout import screen, with_status
 from bucketwheel.clients.console.monitor import Monitor
 from bucketwheel.clients.console.polling import Poll
 from bucketwheel.clients.console.problems import Problem, problems
-from bucketwheel.clients.console.widgets import Facts, Note, Table, box, card, shortened
+from bucketwheel.clients.console.widgets import LOADING, Facts, Note, Table, box, card, shortened
 from bucketwheel.clients.text import duration, rate, size
 
 CHARTS = [
@@ -112,7 +112,7 @@ class Overview:
             figures = (rate(its[0]), f"{its[1]:.0%}") if its else ("-", "-")
             name = node["name"] + (" (leader)" if node["leader"] else "")
             rows.append((name, node["state"], online, *figures))
-        self._members.show(rows, "Loading…")
+        self._members.show(rows, LOADING)
         if len({node["server"] for node in self._nodes}) > 1:
             self._scope.say(
                 f"The figures on this screen are those of {status['node']}. "

@@ -12,9 +12,9 @@ from bucketwheel.clients.console.monitor import Monitor
 from bucketwheel.clients.console.polling import repeat
 from bucketwheel.clients.console.ring import draw_ring
 from bucketwheel.clients.console.tracing import Tracing
-from bucketwheel.clients.console.widgets import FIELD, Facts, Note, box, button, card
+from bucketwheel.clients.console.widgets import FIELD, LOADING, Facts, Note, box, button, card
 from bucketwheel.clients.lanes import NARROWEST_PICTURE, draw_lanes
-from bucketwheel.clients.text import printable, threads
+from bucketwheel.clients.text import threads
 from bucketwheel.clients.traces import is_async, summary
 
 MOST_LANES = 16
@@ -46,7 +46,7 @@ class Scheduler:
             with card("Threads"):
                 with box("controls"):
                     self._is_live = ui.switch("Live", value=True)
-                    self._caption = Note(text="Recording…")
+                    self._caption = Note(text=LOADING)
                 self._problem = Note("problem")
                 with box("lanes"):
                     self._lanes = ui.html(sanitize=False)  # draw_lanes() escapes a device's text.
@@ -152,4 +152,5 @@ class Scheduler:
 
         picture, lines = await to_thread.run_sync(draw)
         self._lanes.set_content(picture)
-        self._caption.say(printable(f"{lines['Trace']}. Turns: {lines['Turns']}."))
+        turns = f" Turns: {lines['Turns']}." if trace["turns"] else ""
+        self._caption.say(f"{lines['Trace']}.{turns}")

@@ -12,6 +12,7 @@ from bucketwheel.clients.text import duration, printable
 
 LONGEST_CELL = 400  # Characters.
 FIELD = "dense outlined"
+LOADING = "Waiting for the server…"
 LINK_CELL = """
 <q-td :props="props">
   <a v-if="props.row.href" :href="props.row.href">{{ props.value }}</a>
@@ -117,7 +118,7 @@ class Table(ui.table):
         if "State" in headings:
             self.add_slot(f"body-cell-c{headings.index('State')}", STATE_CELL)
         self._width = len(headings)
-        self._empty = Note("empty", "Loading…")
+        self._empty = Note("empty", LOADING)
         self.set_visibility(False)
 
     def show(self, rows: Iterable[Sequence[Any]], if_empty: str = "") -> None:

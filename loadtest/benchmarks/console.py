@@ -45,6 +45,7 @@ from bucketwheel.server.known.store import DATABASE_FILE, DeviceStore
 PATIENCE_SECONDS = 60
 REPORT_SECONDS = 10
 STEP_SECONDS = 0.1
+SETTLE_SECONDS = 2  # For the browser to finish loading a page.
 # Each screen's address, and something that is on it once the server's data is.
 SCREENS = {
     "Overview": ("/", ".chart canvas"),
@@ -187,6 +188,7 @@ def main(*, devices: int = 10_000, known: int = 0, rounds: int = 3, seconds: flo
             alone = [without_console()]
             for name in COSTLY * rounds:
                 with opened(browser, address, name):
+                    time.sleep(SETTLE_SECONDS)
                     rate, cpu = measure(server, admin, seconds)
                 alone.append(without_console())
                 usual_rate, usual_cpu = map(statistics.fmean, zip(*alone[-2:], strict=True))
