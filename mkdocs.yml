@@ -93,6 +93,7 @@ nav:
       - console.md
       - known-devices.md
       - tap.md
+      - trace.md
       - admin-api.md
       - limits.md
       - logs.md

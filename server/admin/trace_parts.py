@@ -24,22 +24,26 @@ class PartHeader(Struct):
     complete_until: int | None
 
 
-class Part(Struct):
+class TracePart(Struct):
     header: PartHeader
     pages: Iterator[list[Row]]
 
 
-async def record_part(runtime: Runtime, ends_at: int, most: int) -> Part:
+async def record_part(runtime: Runtime, ends_at: int, most: int) -> TracePart:
     """Record this process's turns until that time. Any loop may await it."""
     engine, paradigm_before = runtime.running_engine, runtime.paradigm_name
     recording = Recording(engine.tracer, ends_at, most)
     try:
-        while (left := ends_at - now_ns()) > 0:  # uvloop's timers can be a millisecond early.
-            await asyncio.sleep(max(left / 1e9, 0.001))
+        await _sleep_until(ends_at)
     finally:
         recording.close(engine.unfinished_turns())
     header = PartHeader(
         paradigm_before, runtime.paradigm_name, recording.dropped, recording.complete_until
     )
     starts = range(0, len(recording), PAGE_ROWS)
-    return Part(header, (recording.rows(start, start + PAGE_ROWS) for start in starts))
+    return TracePart(header, (recording.rows(start, start + PAGE_ROWS) for start in starts))
+
+
+async def _sleep_until(time: int) -> None:
+    while (left := time - now_ns()) > 0:  # uvloop's timers can be a millisecond early.
+        await asyncio.sleep(max(left / 1e9, 0.001))
