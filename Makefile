@@ -133,8 +133,8 @@ test-free-threaded: $(FREE_THREADED)
 test test-slow lint bench: $(VENV)/.extra-bench $(VENV)/.extra-charts
 # Not part of the extra `test`, which 3.14t must be able to install: psycopg has no wheel for it.
 test test-slow lint: $(VENV)/.extra-postgres $(VENV)/.extra-mqtt $(VENV)/.extra-kafka
-# Nor are these. `make test` needs them too, to collect the tests that it then leaves out.
-test test-slow lint: $(VENV)/.extra-console $(VENV)/.extra-browser
+test test-slow lint: $(VENV)/.extra-console
+test-slow lint: $(VENV)/.extra-browser
 
 bench: build
 	$(BIN)/python -m bucketwheel.loadtest.benchmarks $(ARGS)

@@ -19,6 +19,7 @@ app.message(lambda device, frame: frame.upper())
 package = Path(bucketwheel.fastcore.__file__).parents[1]
 assert package.is_relative_to(sys.prefix), f"{package} is not the installed copy"
 assert (package / "py.typed").exists() and (package / "fastcore/framers/lines.pyi").exists()
+assert (package / "clients/console/console.css").exists()
 
 with tempfile.TemporaryDirectory() as folder:
     Path(folder, "server.py").write_text(SERVER_PY)

@@ -11,6 +11,7 @@ from bucketwheel.clients.admin import LARGEST_OFFSET, AdminClient, Json
 from bucketwheel.clients.console.layout import query, screen, set_query
 from bucketwheel.clients.console.monitor import Monitor
 from bucketwheel.clients.console.polling import Poll
+from bucketwheel.clients.console.search import search_glob
 from bucketwheel.clients.console.widgets import (
     FIELD,
     Note,
@@ -25,7 +26,6 @@ from bucketwheel.clients.text import local_time
 from bucketwheel.clients.units import SECONDS_IN, quantity
 
 PAGE_ROWS = 50
-LONGEST_SEARCH = 256
 SHOWN = {
     "all": "All",
     "online": "Online",
@@ -45,19 +45,6 @@ ORDERS = {
     "group": "Group",
 }
 NO_DEVICES = "The server knows no devices yet. To see some, run: bucketwheel simulate --seconds 5m"
-
-
-def search_glob(text: str) -> str | None:
-    """For the ids that contain the text, in any letter case. Only * is a wildcard."""
-
-    def part(character: str) -> str:
-        cases = {each for each in (character.lower(), character.upper()) if len(each) == 1}
-        if character.isalpha() or character in "?[":
-            return f"[{''.join(sorted({character, *cases}))}]"
-        return character
-
-    text = text.strip()[:LONGEST_SEARCH]
-    return f"*{''.join(map(part, text))}*" if text else None
 
 
 def _seconds(text: str) -> float | None:

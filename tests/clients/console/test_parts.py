@@ -13,6 +13,7 @@ from bucketwheel.clients.console import monitor
 from bucketwheel.clients.console.fields import series_of
 from bucketwheel.clients.console.guard import tiles_source
 from bucketwheel.clients.console.ring import draw_ring
+from bucketwheel.clients.console.search import search_glob
 from bucketwheel.server import Reading
 from bucketwheel.server.cli.console import console
 from bucketwheel.server.cli.remote import Target
@@ -47,7 +48,6 @@ def test_numbers_are_found_in_data_and_charted_by_the_devices_time():
     assert series_of(map(as_json, readings)) == {"value": [(10, 2), (20, 1)]}
 
 
-@pytest.mark.slow  # It imports NiceGUI.
 @pytest.mark.parametrize(
     ("typed", "found"),
     [
@@ -59,8 +59,6 @@ def test_numbers_are_found_in_data_and_charted_by_the_devices_time():
     ],
 )
 def test_a_search_is_for_part_of_an_id_in_any_case(typed, found):
-    from bucketwheel.clients.console.devices import search_glob
-
     ids = ["meter-1", "a-Meter[2]", "why?", "S"]
     assert [id for id in ids if fnmatchcase(id, search_glob(typed))] == found
 
