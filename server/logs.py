@@ -12,7 +12,7 @@ import time
 import traceback
 from collections import Counter
 
-from bucketwheel.clients.text import printable as printable
+from bucketwheel.clients.text import printable
 
 log = logging.getLogger("bucketwheel")
 

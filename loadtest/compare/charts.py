@@ -8,9 +8,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, NullFormatter
 
+from bucketwheel.clients.text import duration
 from bucketwheel.loadtest.compare.results import Contender, Trial
 from bucketwheel.loadtest.load import BUSY_SHARE
-from bucketwheel.server.cli.figures import duration
 
 # From Okabe and Ito's palette, which stays distinct to the colour-blind.
 COLOURS = {

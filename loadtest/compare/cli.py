@@ -23,6 +23,7 @@ from bucketwheel.clients.descriptors import allow_connections
 from bucketwheel.clients.errors import quote
 from bucketwheel.clients.flag_types import Count, Switch, Time
 from bucketwheel.clients.protocols import DEVICES, ProtocolName
+from bucketwheel.clients.text import counted, printable
 from bucketwheel.loadtest.compare.drivers import Driver, Locust, Native, OneWay
 from bucketwheel.loadtest.compare.frames import after_login, fitted, parse, read
 from bucketwheel.loadtest.compare.recommendation import judge
@@ -33,10 +34,8 @@ from bucketwheel.loadtest.compare.stage import BuiltIn
 from bucketwheel.loadtest.launch import LaunchError
 from bucketwheel.loadtest.load import DEVICE, Load, for_device
 from bucketwheel.server.app import App
-from bucketwheel.server.cli.figures import counted
 from bucketwheel.server.errors import StartupError
 from bucketwheel.server.extras import MissingExtra, require
-from bucketwheel.server.logs import printable
 from bucketwheel.server.process.loading import load_app
 
 COLLECTOR_LOGIN, COLLECTOR_FRAME = b"HELLO device-{device}", b"temperature=21.5"

@@ -3,11 +3,10 @@
 from collections.abc import Callable, Iterable
 from html import escape
 
+from bucketwheel.clients.text import counted, duration, printable, rate, size
 from bucketwheel.loadtest.compare import charts
 from bucketwheel.loadtest.compare.report import COLUMNS, LEGEND, Report
 from bucketwheel.loadtest.compare.results import Trial
-from bucketwheel.server.cli.figures import counted, duration, rate, size
-from bucketwheel.server.logs import printable
 
 STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; color: #1c2128; background: white;

@@ -14,13 +14,13 @@ from dataclasses import replace
 
 from bucketwheel.clients.admin import AdminClient, AdminError
 from bucketwheel.clients.errors import quote
+from bucketwheel.clients.text import counted
 from bucketwheel.fastcore import FixedSize, Framer, FrameStream
 from bucketwheel.loadtest.compare.frames import cut, is_frames, on_the_wire
 from bucketwheel.loadtest.compare.results import CannotCompare
 from bucketwheel.loadtest.compare.stage import hook_errors, last_words
 from bucketwheel.loadtest.launch import Launched
 from bucketwheel.loadtest.load import Load, for_device
-from bucketwheel.server.cli.figures import counted
 
 FRAMES = 10
 MAX_REPLY_BYTES = 256 * 2**20

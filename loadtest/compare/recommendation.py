@@ -9,9 +9,9 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from bucketwheel.clients.text import counted, duration
 from bucketwheel.loadtest.compare.results import Contender
 from bucketwheel.loadtest.load import BUSY_SHARE
-from bucketwheel.server.cli.figures import counted, duration
 
 DEFAULT = "thread-pool"
 RATE_MARGIN = 1.05

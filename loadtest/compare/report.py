@@ -7,10 +7,9 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from bucketwheel.clients.text import duration, printable, rate, size
 from bucketwheel.loadtest.compare.recommendation import Recommendation, is_generator_bound
 from bucketwheel.loadtest.compare.results import Contender
-from bucketwheel.server.cli.figures import duration, rate, size
-from bucketwheel.server.logs import printable
 
 COLUMNS = (
     "Paradigm",

@@ -6,6 +6,7 @@ other work falls on all of them and shows as spread.
 
 from collections.abc import Callable
 
+from bucketwheel.clients.text import counted, rate
 from bucketwheel.loadtest.compare.drivers import Driver
 from bucketwheel.loadtest.compare.preflight import AppFailed, preflight
 from bucketwheel.loadtest.compare.recommendation import DEFAULT
@@ -13,7 +14,6 @@ from bucketwheel.loadtest.compare.results import Contender
 from bucketwheel.loadtest.compare.stage import Served, serving
 from bucketwheel.loadtest.load import Load
 from bucketwheel.paradigms.names import PARADIGMS
-from bucketwheel.server.cli.figures import counted, rate
 
 IN_ORDER = sorted(PARADIGMS, key=lambda name: name != DEFAULT)
 

@@ -7,6 +7,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
+from bucketwheel.clients.text import printable
 from bucketwheel.server.backup import back_up
 from bucketwheel.server.cli.sources import (
     given_settings,
@@ -14,7 +15,6 @@ from bucketwheel.server.cli.sources import (
     setting_flags,
     short_errors,
 )
-from bucketwheel.server.logs import printable
 from bucketwheel.server.storage import LOCK_FILE
 
 

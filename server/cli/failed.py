@@ -12,7 +12,8 @@ from cyclopts import App, Parameter
 
 from bucketwheel.clients.admin import Json, NoServer
 from bucketwheel.clients.flag_types import Switch
-from bucketwheel.server.cli.figures import counted, local_time, print_table
+from bucketwheel.clients.text import counted, local_time
+from bucketwheel.server.cli.figures import print_table
 from bucketwheel.server.cli.remote import NEARBY, Target, folder_of, reaching
 from bucketwheel.server.logs import excerpt
 from bucketwheel.server.sinks.failed import FailedStore, FrameFilter

@@ -17,7 +17,8 @@ from typing import Annotated, Any
 from cyclopts import App, Parameter
 
 from bucketwheel.clients.flag_types import Switch
-from bucketwheel.server.cli.figures import counted, duration, print_table
+from bucketwheel.clients.text import counted, duration, printable
+from bucketwheel.server.cli.figures import print_table
 from bucketwheel.server.cli.readings import moment
 from bucketwheel.server.cli.sources import (
     given_settings,
@@ -26,7 +27,6 @@ from bucketwheel.server.cli.sources import (
     short_errors,
 )
 from bucketwheel.server.errors import StartupError
-from bucketwheel.server.logs import printable
 from bucketwheel.server.readings.forwarding.positions import DATABASE_FILE, SavedTarget
 from bucketwheel.server.readings.forwarding.state import ForwardingState
 from bucketwheel.server.setting_kinds import TARGETS, parse_target

@@ -21,9 +21,9 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from bucketwheel.clients.admin import AdminClient, AdminError, Json
 from bucketwheel.clients.flag_types import Switch
-from bucketwheel.server.cli.figures import local_time, print_table
+from bucketwheel.clients.text import local_time, printable
+from bucketwheel.server.cli.figures import print_table
 from bucketwheel.server.cli.remote import NEARBY, Target, assignments, reaching
-from bucketwheel.server.logs import printable
 
 SUBMISSION = "submit command text=REBOOT --devices 'meter-*' --wait"
 FORM = "Give KEY=VALUE, and quote a glob or a value that has spaces."

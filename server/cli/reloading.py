@@ -15,10 +15,10 @@ from pathlib import Path
 
 from watchfiles import Change, PythonFilter, watch
 
+from bucketwheel.clients.text import printable
 from bucketwheel.server.cli.sources import given_settings
 from bucketwheel.server.errors import StartupError
 from bucketwheel.server.forks import end_with_parent, on_stop_signals
-from bucketwheel.server.logs import printable
 from bucketwheel.server.process.loading import is_built_in, source_folder
 from bucketwheel.server.process.log_formats import notice
 from bucketwheel.server.settings import Settings

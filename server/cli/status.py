@@ -10,11 +10,11 @@ from cyclopts import Parameter
 
 from bucketwheel.clients.admin import Json
 from bucketwheel.clients.flag_types import Switch
-from bucketwheel.server.cli.figures import counted, duration, print_table, size, spread, threads
+from bucketwheel.clients.text import counted, duration, printable, size, threads
+from bucketwheel.server.cli.figures import print_table, spread
 from bucketwheel.server.cli.remote import NEARBY, Target, assignments, reaching
 from bucketwheel.server.cli.sources import load_settings, setting_flags, short_errors
 from bucketwheel.server.errors import SettingError, StartupError
-from bucketwheel.server.logs import printable
 from bucketwheel.server.settings import CHANGEABLE, DECLARATIONS, Settings
 
 WORKER_COUNTS = {

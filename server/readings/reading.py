@@ -1,6 +1,6 @@
 """One reading, as an app puts it and as a store gives it back. No I/O."""
 
-from binascii import b2a_base64
+from binascii import a2b_base64, b2a_base64
 from time import time as time_now
 from typing import Any
 
@@ -47,6 +47,14 @@ def as_json(reading: Reading) -> dict[str, Any]:
         fields["payload"] = None
         fields["payload_base64"] = b2a_base64(payload, newline=False).decode()
     return fields
+
+
+def from_json(fields: dict[str, Any]) -> Reading:
+    """The reverse of as_json()."""
+    fields = dict(fields)
+    if (encoded := fields.pop("payload_base64", None)) is not None:
+        fields["payload"] = a2b_base64(encoded)
+    return Reading(**fields)
 
 
 def stored_payload(payload: bytes | str) -> bytes | str:

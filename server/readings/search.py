@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from fnmatch import translate
 from functools import cache, cached_property
+from operator import itemgetter
 from pathlib import Path
 
 from bucketwheel.server.readings.reading import Reading
@@ -26,10 +27,13 @@ class Selection:
     until: float | None = None  # and this one is excluded.
     kind: str | None = None
     needs_position: bool = False
+    is_one_id: bool = False  # Then `devices` is never a glob.
 
     @cached_property
     def prefix(self) -> str:
         """What every id that matches begins with."""
+        if self.is_one_id:
+            return self.devices or ""
         return re.split(r"[*?[]", self.devices or "")[0]
 
     @cached_property
@@ -55,7 +59,12 @@ class Search(ABC):
         if after < newest and last != 0:
             if last is not None:
                 after = self._place_before_last(last, after, newest)
-            yield from self._between(after, newest)
+            yield from map(itemgetter(1), self._between(after, newest))
+
+    def after(self, place: int) -> Iterator[tuple[int, Reading]]:
+        """Yield the later matches, each with its place, from which a new search can go on."""
+        if place < (newest := self._newest_place()):
+            yield from self._between(place, newest)
 
     @abstractmethod
     def close(self) -> None: ...
@@ -68,7 +77,7 @@ class Search(ABC):
         """That which has `count` matches behind it, or `after` if there are fewer."""
 
     @abstractmethod
-    def _between(self, after: int, up_to: int) -> Iterator[Reading]: ...
+    def _between(self, after: int, up_to: int) -> Iterator[tuple[int, Reading]]: ...
 
 
 class SqliteSearch(Search):
@@ -103,12 +112,13 @@ class SqliteSearch(Search):
             count -= len(ids)
         return after
 
-    def _between(self, after: int, up_to: int) -> Iterator[Reading]:
+    def _between(self, after: int, up_to: int) -> Iterator[tuple[int, Reading]]:
         for segment in self._segments(after):
             if self._selection.devices is None:
-                yield from self._scan(max(after, segment.first_id - 1), min(up_to, segment.last_id))
+                found = self._scan(max(after, segment.first_id - 1), min(up_to, segment.last_id))
             else:
-                yield from self._fetch(self._ids(segment, self._tests(), after, up_to))
+                found = self._fetch(self._ids(segment, self._tests(), after, up_to))
+            yield from ((reading.id or 0, reading) for reading in found)
 
     def _scan(self, after: int, up_to: int) -> Iterator[Reading]:
         while after < up_to:

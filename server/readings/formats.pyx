@@ -1,4 +1,4 @@
-"""How `bucketwheel readings` prints. Whatever a device sent stays text, wherever it is opened."""
+"""Readings as text, JSON and CSV. Whatever a device sent stays text, wherever it is opened."""
 
 import re
 from datetime import UTC, datetime
@@ -13,7 +13,7 @@ from libc.stdint cimport int64_t
 
 from bucketwheel.fastcore.buffer cimport Buffer, buffer_clear, buffer_extend
 
-from bucketwheel.server.logs import printable
+from bucketwheel.clients.text import printable
 from bucketwheel.server.readings.reading import as_json
 
 CSV_COLUMNS = "id,device,received_at,protocol,kind,time,latitude,longitude,data,payload,payload_hex"

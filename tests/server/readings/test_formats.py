@@ -8,7 +8,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from bucketwheel.server import Reading
-from bucketwheel.server.cli.reading_formats import csv_cell, csv_lines, iso_time, json_lines
+from bucketwheel.server.readings.formats import csv_cell, csv_lines, iso_time, json_lines
 from bucketwheel.server.readings.reading import as_json
 from bucketwheel.server.readings.rows import TIMES
 
