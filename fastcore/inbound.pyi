@@ -13,8 +13,7 @@ class _StreamFilter(Protocol):
     ended: bool
     is_busy: bool
     failure: str | None
-    @property
-    def withheld(self) -> int: ...
+    withheld: int
     @property
     def undecided(self) -> bytes: ...
     def incoming(self, data: bytes) -> bytes: ...

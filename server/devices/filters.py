@@ -12,7 +12,8 @@ from bucketwheel.server.logs import log
 from bucketwheel.server.net import signatures
 from bucketwheel.server.net.handshakes import Handshakes
 from bucketwheel.server.net.proxy import ProxyError, parse_header
-from bucketwheel.server.net.tls import Certificates, TlsStream, describe
+from bucketwheel.server.net.tls import Certificates, describe
+from bucketwheel.server.net.tls_stream import TlsStream
 from bucketwheel.server.settings import Settings
 
 SHOWN_BYTES = 8  # Of an unknown protocol. Few, since a login may hold a password.
@@ -45,6 +46,7 @@ class StreamFilter:
         self.ready = False
         self.ended = False
         self.is_busy = False
+        self.withheld = 0  # Bytes that have come in, and cannot be passed on until more follow.
         self.failure: str | None = None
         self._connection = connection
         self._listener = listener
@@ -60,16 +62,37 @@ class StreamFilter:
         self._unsent = b""  # Sent before the handshake was done.
 
     @property
-    def withheld(self) -> int:
-        """How many bytes have come in that cannot be passed on until more follow."""
-        return len(self._undecided) + (len(self._tls.unfinished) if self._tls else 0)
-
-    @property
     def undecided(self) -> bytes:
         return self._undecided
 
     def incoming(self, data: bytes) -> bytes:
         """Return the device's own bytes. Those before a fault still count."""
+        if not (self.ready and self._tls):
+            plain = self._set_up(data)
+            self.withheld = len(self._undecided) + (self._tls.unfinished if self._tls else 0)
+            return plain
+        texts: list[bytes] = []
+        try:
+            self._tls.decrypt(data, texts)
+        except Exception as error:
+            self._fail(error)
+        self.ended, self.withheld = self._tls.ended, self._tls.unfinished
+        return b"".join(texts)
+
+    def outgoing(self, data: bytes, last: bool) -> bytes:
+        """Return the bytes for the wire. Called only if it encrypts."""
+        self._unsent += data
+        if self.is_busy or self._tls is None:
+            return b""
+        if self.ready and not self.failure:
+            data, self._unsent = self._unsent, b""
+            try:
+                return self._tls.encrypt(data, last)
+            except Exception as error:
+                self._fail(error)
+        return self._tls.take_output()
+
+    def _set_up(self, data: bytes) -> bytes:
         self.is_busy = False
         try:
             data = self._strip_header(data)
@@ -101,19 +124,6 @@ class StreamFilter:
         self._connection.certificate = self._tls.certificate if self._tls else None
         self._on_ready(self._connection, app)
         return plain
-
-    def outgoing(self, data: bytes, last: bool) -> bytes:
-        """Return the bytes for the wire. Called only if it encrypts."""
-        self._unsent += data
-        if self.is_busy or self._tls is None:
-            return b""
-        if self.ready and not self.failure:
-            data, self._unsent = self._unsent, b""
-            try:
-                return self._tls.encrypt(data, last)
-            except Exception as error:
-                self._fail(error)
-        return self._tls.take_output()
 
     def _run_handshake_step(self, data: bytes) -> None:
         self._decrypt(data)

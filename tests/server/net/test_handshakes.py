@@ -6,8 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from bucketwheel.server import Listener
+from bucketwheel.server.devices import filters
 from bucketwheel.server.net import handshakes
-from bucketwheel.server.net.tls import TlsStream
+from bucketwheel.server.net.tls_stream import TlsStream
 from support.apps import echo_app
 from support.waiting import PATIENCE, eventually, settled
 
@@ -21,13 +22,12 @@ def server_settings(tls_settings):
 def hold_handshakes(gate, monkeypatch):
     """Once it is called, each new handshake waits at the gate, on the one thread that runs them."""
     monkeypatch.setattr(handshakes, "MOST_THREADS", 1)
-    make = TlsStream.__init__
 
-    def held(*arguments):
+    def held(context):
         gate.wait()
-        make(*arguments)
+        return TlsStream(context)
 
-    yield lambda: monkeypatch.setattr(TlsStream, "__init__", held)
+    yield lambda: monkeypatch.setattr(filters, "TlsStream", held)
     gate.open()
 
 
