@@ -53,7 +53,7 @@ PAGE = Path("docs/performance.md")
 QUICK_PAGE = Path("build/bench/performance.md")
 ROUNDS = 5
 WRONG = {"wrong", "surplus", "not stored"}  # The errors that fail the command.
-BUDGET_SECONDS = 660  # Leaves a minute for the one round that the last load always gets.
+BUDGET_SECONDS = 1740  # Leaves a minute for the one round that the last load always gets.
 
 
 def bench(*sections: Name, quick: bool = False, free_threaded: str | None = None) -> None:
@@ -62,7 +62,7 @@ def bench(*sections: Name, quick: bool = False, free_threaded: str | None = None
     Parameters
     ----------
     sections
-        The sections to measure. With none, all of them, in under 12 minutes.
+        The sections to measure. With none, all of them, in under 30 minutes.
     quick
         Only check that it works: one short round, written to build/bench/ instead.
     free_threaded
