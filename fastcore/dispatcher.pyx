@@ -77,10 +77,10 @@ cdef class Turns:
         return self.waking.threads_to_start()
 
     def progress(self):
-        """Calls ended, their seconds, frames handled without an error, and turns that wait."""
+        """Calls ended by duration, their seconds, good and failed frames, and turns that wait."""
         calls, seconds = self.hub.histograms()["handler_time"]
-        frames = peek(&self.hub.frames) - peek(&self.hub.failed_frames)
-        return sum(calls), seconds, frames, self.table.waiting()
+        failed = peek(&self.hub.failed_frames)
+        return calls, seconds, peek(&self.hub.frames) - failed, failed, self.table.waiting()
 
     def resume(self, Schedule schedule):
         """Hand out turns, as the schedule picks them or with None in the table's own order."""

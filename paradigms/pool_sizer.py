@@ -1,18 +1,22 @@
 """How many threads a pool should have, found by trying. It has no clock and starts no thread.
 
 A trial measures the rate, changes the limit, and measures again. More threads stay if they raise
-the rate, and fewer stay if they do not lower it. Frames that fail are left out of the rate, so a
-database that is down draws no more threads.
+the rate, and fewer stay if they do not lower it. Frames that fail are left out of the rate, and
+while they take most of the time it is zero. So a database that is down draws no more threads.
 """
 
 from collections.abc import Generator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TypeVar
+
+from bucketwheel.fastcore.hub import BUCKET_BOUNDS
 
 # A trial's change, as a share of the limit. It grows while the rate keeps up with the threads.
 FIRST_STEP, LARGEST_STEP = 0.25, 3.0
 KEEPS_UP = 0.6  # The share of the added threads that must show in the rate.
 NOISE = 0.1  # A rate may differ by this much with no change.
+MOSTLY_FAILING = 0.5  # Of the time in calls.
 
 # Threads that start together finish in waves, so a measurement spans several calls of each.
 MEASURED_CALLS = 3
@@ -33,11 +37,27 @@ Steps = Generator[None, None, T]  # Each yield waits for the next sample.
 @dataclass(frozen=True)
 class Sample:
     time: float
-    calls: int  # This and the next two are totals, of the calls that have ended.
+    # The next four are totals, of the calls that have ended.
+    durations: tuple[int, ...]  # How many calls fell in each of BUCKET_BOUNDS.
     call_seconds: float
     frames: int  # Without those that failed.
+    failed: int
     waiting: int  # Turns that have no thread.
     threads: int
+
+    @cached_property
+    def calls(self) -> int:
+        return sum(self.durations)
+
+    def is_mostly_failing(self, since: "Sample") -> bool:
+        """Which calls failed is not recorded, so they are taken to be the slowest."""
+        failed, seconds = self.failed - since.failed, 0.0
+        buckets = list(zip(BUCKET_BOUNDS, since.durations, self.durations, strict=True))
+        for bound, before, after in reversed(buckets):
+            if count := min(failed, after - before):
+                failed -= count
+                seconds += count * bound
+        return seconds > MOSTLY_FAILING * (self.call_seconds - since.call_seconds)
 
 
 class PoolSizer:
@@ -145,6 +165,8 @@ class PoolSizer:
         yield from self._wait_for(self.limit, 0)
         start = self._now
         yield from self._wait_for(MEASURED_CALLS * self.limit, SHORTEST_MEASUREMENT_SECONDS)
+        if self._now.is_mostly_failing(since=start):
+            return 0  # Or heartbeats, which queue behind the failing calls, would draw threads.
         return (self._now.frames - start.frames) / (self._now.time - start.time)
 
     def _wait_for(self, calls: int, seconds: float) -> Steps[None]:

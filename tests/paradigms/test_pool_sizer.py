@@ -2,9 +2,11 @@
 
 import heapq
 import math
+from bisect import bisect_left
 
 import pytest
 
+from bucketwheel.fastcore.hub import BUCKET_BOUNDS
 from bucketwheel.paradigms import pool_sizer
 from bucketwheel.paradigms.pool_sizer import PoolSizer, Sample
 from support.apps import echo_app
@@ -16,12 +18,14 @@ class Pool:
 
     def __init__(self, devices, seconds, connections=math.inf):
         self.seconds, self.connections = seconds, connections
-        self.fails = False
+        self.fails_every = math.inf  # One call in so many.
+        self.heartbeats = 0  # For each call. They take no time, and never fail.
         self.hanging = 0  # So many of the next calls never return.
         self.limits = []
         self._waiting, self._hung = devices, 0
         self._queued, self._running = [], []  # For a connection, and with one.
-        self._time = self._calls = self._call_seconds = self.frames = 0
+        self._time = self._calls = self._call_seconds = self.frames = self._failed = 0
+        self._durations = [0] * len(BUCKET_BOUNDS)
         self._sizer = PoolSizer(64, 1024, 64, self._sample())
 
     @property
@@ -39,7 +43,11 @@ class Pool:
                 self._time, began = heapq.heappop(self._running)
                 self._calls += 1
                 self._call_seconds += self._time - began
-                self.frames += not self.fails
+                self._durations[bisect_left(BUCKET_BOUNDS, self._time - began)] += 1
+                self._durations[0] += self.heartbeats
+                has_failed = self._calls % self.fails_every == 0
+                self._failed += has_failed
+                self.frames += self.heartbeats + (not has_failed)
                 self._waiting += 1
                 self._start_calls()
             self._time = sample_at
@@ -62,9 +70,8 @@ class Pool:
             heapq.heappush(self._running, (self._time + self.seconds, self._queued.pop(0)))
 
     def _sample(self):
-        return Sample(
-            self._time, self._calls, self._call_seconds, self.frames, self._waiting, self._busy
-        )
+        totals = tuple(self._durations), self._call_seconds, self.frames, self._failed
+        return Sample(self._time, *totals, self._waiting, self._busy)
 
 
 @pytest.mark.parametrize("seconds", [0.02, 2])
@@ -105,11 +112,19 @@ def test_it_shrinks_when_the_threads_no_longer_help():
     assert min(pool.limits) == 64
 
 
-def test_calls_that_fail_draw_no_threads():
-    pool = Pool(1000, 1)
-    pool.fails = True
-    pool.run(60)
+@pytest.mark.parametrize(("seconds", "heartbeats"), [(1, 0), (0.2, 1), (0.2, 50)])
+def test_calls_that_fail_draw_no_threads(seconds, heartbeats):
+    pool = Pool(1000, seconds)
+    pool.fails_every, pool.heartbeats = 1, heartbeats
+    pool.run(20 * seconds)
     assert max(pool.limits) <= 72
+
+
+def test_a_few_failures_do_not_keep_it_small():
+    pool = Pool(600, 0.02)
+    pool.fails_every = 10
+    pool.run(1)
+    assert max(pool.limits) == 600
 
 
 def test_when_every_call_hangs_it_adds_eight_once():
