@@ -104,7 +104,7 @@ class Runtime:
             "now %s with %s, on up to %d threads",
             self.paradigm_name,
             self.strategy_name,
-            config.threads,
+            config.most_threads,
         )
 
     def _refuse_if_stopping(self) -> None:

@@ -27,7 +27,11 @@ def rate(per_second: float) -> str:
 
 
 def threads(status: Mapping[str, Any]) -> str:
-    text = "{threads_busy:,} busy, {threads_alive:,} alive, limit {threads:,}".format_map(status)
+    limits = [each["threads"] for each in status.get("workers", [status])]  # Each sizes itself.
+    text = "{threads_busy:,} busy, {threads_alive:,} alive".format_map(status)
+    text += f", limit {min(limits):,}"
+    if max(limits) > min(limits):
+        text += f" to {max(limits):,}"
     return f"{text} in each worker" if "workers" in status else text
 
 

@@ -237,7 +237,7 @@ def set(
         except KeyboardInterrupt:
             print("The server goes on with the change. See `bucketwheel status`.", file=sys.stderr)
             raise
-        threads = counted(now["threads"], "thread")
+        threads = counted(now["most_threads"], "thread")
         text = f"Now {now['paradigm']} with {now['strategy']}, on up to {threads}"
         if workers := now.get("workers"):
             text += f" in each of {counted(len(workers), 'worker')}"

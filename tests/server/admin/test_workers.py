@@ -14,6 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from bucketwheel.clients.admin import AdminClient, HungUp, Refused
 from bucketwheel.loadtest.plan.observing import between
+from bucketwheel.paradigms import ThreadPool
 from bucketwheel.server.admin import trace_parts
 from bucketwheel.server.admin.listeners import open_admin_listeners
 from bucketwheel.server.admin.status import percentiles
@@ -175,6 +176,17 @@ def test_a_worker_that_does_not_answer_is_named(family, monkeypatch, capsys):
     status(target=family.target)
     top(interval=0.1, target=family.target)
     assert capsys.readouterr().out.lower().count("partial: node s/2 is broken") == 2
+
+
+def test_commands_show_the_limits_of_pools_that_size_themselves(new_family, capsys, monkeypatch):
+    monkeypatch.setattr(ThreadPool, "_resize", lambda self: None)
+    family = new_family()
+    grown, _ = family.add(), family.add()
+    set_command("threads=default", target=family.target)
+    assert "on up to 1,024 threads in each of 2 workers." in capsys.readouterr().out
+    grown.server._engine._executor.paradigm.threads.move_limit(600)
+    status(target=family.target)
+    assert "limit 64 to 600 in each worker" in capsys.readouterr().out
 
 
 def test_set_reaches_every_worker_and_later_ones_but_no_later_supervisor(new_family, capsys):
