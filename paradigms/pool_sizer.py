@@ -35,7 +35,7 @@ Steps = Generator[None, None, T]  # Each yield waits for the next sample.
 
 
 @dataclass(frozen=True)
-class Sample:
+class PoolSample:
     time: float
     # The next four are totals, of the calls that have ended.
     durations: tuple[int, ...]  # How many calls fell in each of BUCKET_BOUNDS.
@@ -49,7 +49,7 @@ class Sample:
     def calls(self) -> int:
         return sum(self.durations)
 
-    def is_mostly_failing(self, since: "Sample") -> bool:
+    def is_mostly_failing(self, since: "PoolSample") -> bool:
         """Which calls failed is not recorded, so they are taken to be the slowest."""
         failed, seconds = self.failed - since.failed, 0.0
         buckets = list(zip(BUCKET_BOUNDS, since.durations, self.durations, strict=True))
@@ -61,7 +61,7 @@ class Sample:
 
 
 class PoolSizer:
-    def __init__(self, least: int, most: int, limit: int, first: Sample) -> None:
+    def __init__(self, least: int, most: int, limit: int, first: PoolSample) -> None:
         self.least, self.most, self.limit = least, most, limit
         self._now = self._last_call = first
         self._progress_at = first.time  # When a call last ended, or no turn had to wait.
@@ -75,7 +75,7 @@ class PoolSizer:
         is_busy = self._now.time - self._last_call.time < STALL_SECONDS
         return BUSY_SAMPLE_SECONDS if is_busy else QUIET_SAMPLE_SECONDS
 
-    def update(self, sample: Sample) -> int:
+    def update(self, sample: PoolSample) -> int:
         """Return the limit. Call this every sample_seconds while the pool is full or has grown."""
         previous, self._now = self._now, sample
         without_idle = max(sample.threads + SPARE_THREADS, self.least)  # Idle workers have ended.

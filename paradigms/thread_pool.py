@@ -7,7 +7,7 @@ The pool grows while turns wait behind blocked handlers, and shrinks when worker
 import time
 
 from bucketwheel.paradigms.base import Paradigm
-from bucketwheel.paradigms.pool_sizer import PoolSizer, Sample
+from bucketwheel.paradigms.pool_sizer import PoolSample, PoolSizer
 
 
 class ThreadPool(Paradigm):
@@ -18,6 +18,12 @@ class ThreadPool(Paradigm):
     overlaps = True
     idle_seconds = 10.0
     _sizer: PoolSizer | None = None
+
+    def __init_subclass__(cls) -> None:
+        """A subclass that names its own limit is held to it, unless it gives most_threads too."""
+        super().__init_subclass__()
+        if "default_threads" in vars(cls) and "most_threads" not in vars(cls):
+            cls.most_threads = 0
 
     def run(self) -> None:
         threads = self.threads
@@ -34,7 +40,7 @@ class ThreadPool(Paradigm):
         self.turns.dismiss(threads.alive - before)
         if threads.least == threads.most or (threads.room and before == threads.least):
             return None
-        sample = Sample(time.monotonic(), *self.turns.progress(), threads.alive)
+        sample = PoolSample(time.monotonic(), *self.turns.progress(), threads.alive)
         if not sizer or (sizer.least, sizer.most) != (threads.least, threads.most):
             sizer = self._sizer = PoolSizer(threads.least, threads.most, before, sample)
         if (limit := sizer.update(sample)) != before:

@@ -7,8 +7,8 @@ from bisect import bisect_left
 import pytest
 
 from bucketwheel.fastcore.hub import BUCKET_BOUNDS
-from bucketwheel.paradigms import pool_sizer
-from bucketwheel.paradigms.pool_sizer import PoolSizer, Sample
+from bucketwheel.paradigms import ThreadPool, pool_sizer
+from bucketwheel.paradigms.pool_sizer import PoolSample, PoolSizer
 from support.apps import echo_app
 from support.waiting import eventually, settled
 
@@ -71,7 +71,7 @@ class Pool:
 
     def _sample(self):
         totals = tuple(self._durations), self._call_seconds, self.frames, self._failed
-        return Sample(self._time, *totals, self._waiting, self._busy)
+        return PoolSample(self._time, *totals, self._waiting, self._busy)
 
 
 @pytest.mark.parametrize("seconds", [0.02, 2])
@@ -169,6 +169,27 @@ def test_threads_is_a_hard_limit_and_can_be_raised_while_handlers_hang(serve, ga
     gate.expect(80)
     assert settled(lambda: gate.arrivals) == server.server.threads == 80
     gate.open()
+
+
+class SmallPool(ThreadPool):
+    default_threads = 3
+
+
+class GrowingPool(SmallPool):
+    default_threads, most_threads = 4, 9
+
+
+class PlainPool(ThreadPool):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("name", "limits"), [("SmallPool", (3, 3)), ("GrowingPool", (4, 9)), ("PlainPool", (64, 1024))]
+)
+def test_a_subclass_keeps_the_limit_that_it_names(serve, name, limits):
+    server = serve(echo_app(), paradigm=f"{__name__}:{name}")
+    threads = server.server._engine._executor.paradigm.threads
+    assert (threads.least, threads.most) == limits
 
 
 def test_workers_above_a_lowered_limit_end(serve, gate, monkeypatch):
