@@ -77,10 +77,14 @@ cdef class Turns:
         return self.waking.threads_to_start()
 
     def progress(self):
-        """Calls ended by duration, their seconds, good and failed frames, and turns that wait."""
-        calls, seconds = self.hub.histograms()["handler_time"]
-        failed = peek(&self.hub.failed_frames)
-        return calls, seconds, peek(&self.hub.frames) - failed, failed, self.table.waiting()
+        """Calls ended, their seconds, those in failures, good frames, and turns that wait."""
+        cdef Hub hub = self.hub
+        calls, seconds = hub.histograms()["handler_time"]
+        return (
+            sum(calls) + peek(&hub.retries), seconds + peek(&hub.retried_time) / 1e9,
+            (peek(&hub.failed_time) + peek(&hub.retried_time)) / 1e9,
+            peek(&hub.frames) - peek(&hub.failed_frames), self.table.waiting()
+        )
 
     def resume(self, Schedule schedule):
         """Hand out turns, as the schedule picks them or with None in the table's own order."""

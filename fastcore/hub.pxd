@@ -46,7 +46,8 @@ cdef class Hub:
 
     cdef PaddedAtomic buffered  # Bytes of input, waiting frames and unsent replies.
     cdef Atomic frames, discarded_bytes, dropped_replies, paused_connections, deadline_misses
-    cdef Atomic failed_frames  # Those of `frames` whose handler raised.
+    cdef Atomic failed_frames, failed_time  # The part of `frames` and `handler_time` that raised.
+    cdef Atomic retries, retried_time  # Calls that raised Retry, which are in neither.
     cdef Histogram waiting_time, handler_time
 
     cdef object trace_turn  # See trace.pyx. Set before any thread starts.

@@ -210,6 +210,7 @@ cdef class StagedTurn(Turn):
         except BaseException as error:
             self.writes = None
             if isinstance(error, Retry):
+                self.is_retried = True
                 return self.retry(stage, items, error.after)
             failure, results = error, (None,) * len(items)
         if self.writes is not None:

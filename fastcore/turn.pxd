@@ -81,6 +81,7 @@ cdef class Turn:
     cdef Write writes  # What the present call has put, or None.
     cdef Turn heir  # An AsyncTurn that gets the mailbox when this ends, or None.
     cdef bint defers_failures  # No error hook may run now, so a frame that fails is put back.
+    cdef bint has_failed, is_retried  # What the present call has raised, if anything.
     cdef Phase phase
     cdef Link link
     cdef Atomic is_at_desk  # Or is about to be given to one.
@@ -96,6 +97,7 @@ cdef class Turn:
 
     cdef bint begin(self) except -1
     cdef void end(self, Py_ssize_t frames, Py_ssize_t calls) noexcept
+    cdef void count_failure(self, int64_t length) noexcept
     cdef void count(self, Py_ssize_t frames) noexcept
     cdef Py_ssize_t call(self) except -2
     cdef bint may_run(self, Frame* frame) except -1

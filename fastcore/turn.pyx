@@ -341,6 +341,8 @@ cdef class Turn:
                             time - self.call_started_at)
                     frames += finished
                     calls += 1
+                if self.has_failed or self.is_retried:
+                    self.count_failure(time - self.call_started_at)
                 self.call_started_at = time
                 if (finished < 0 or self.options.one_call or not self.holds_mailbox
                         or max(frames, calls) >= TURN_FRAMES or time - self.started_at > TURN_TIME
@@ -391,6 +393,12 @@ cdef class Turn:
         lock(&self.runner.mutex)
         link_remove(&self.link)
         unlock(&self.runner.mutex)
+
+    cdef void count_failure(self, int64_t length) noexcept:
+        tally(&self.runner.hub.retried_time if self.is_retried else &self.runner.hub.failed_time,
+              length)
+        tally(&self.runner.hub.retries, self.is_retried)
+        self.has_failed = self.is_retried = False
 
     cdef void count(self, Py_ssize_t frames) noexcept:
         end_run(&self.runner.hub.waiting_time, &self.waits)
@@ -506,6 +514,7 @@ cdef class Turn:
         else:
             self.writes = None
             if isinstance(error, Retry):
+                self.is_retried = True
                 self.suspend(error.after, frames, None, None)
                 return -1
 
@@ -559,7 +568,9 @@ cdef class Turn:
     cdef int fail(self, Frame* frame, object error) except -1:
         cdef bint had_failed = frame.has_failed and frame.kind == REFUSED
         frame.is_message |= frame.kind == MESSAGE
-        tally(&self.runner.hub.failed_frames, frame.kind == MESSAGE)
+        if frame.kind == MESSAGE:
+            self.has_failed = True
+            tally(&self.runner.hub.failed_frames, 1)
         take_payload(self.mailbox, frame, True)  # Whatever a write of its own may have left.
         if not self.defers_failures:
             return self.call_hook(self.runner.on_failure, frame, error, had_failed)

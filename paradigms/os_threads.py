@@ -66,6 +66,9 @@ class LightThread(NamedThread):
         _running[self._ident] = self
         try:
             _run_with_hooks(self.run)
+        except BaseException as error:
+            arguments = type(error), error, error.__traceback__, self
+            threading.excepthook(threading.ExceptHookArgs(arguments))
         finally:
             _running.pop(self._ident, None)
             self._has_ended = True

@@ -7,10 +7,7 @@ while they take most of the time it is zero. So a database that is down draws no
 
 from collections.abc import Generator
 from dataclasses import dataclass
-from functools import cached_property
 from typing import TypeVar
-
-from bucketwheel.fastcore.hub import BUCKET_BOUNDS
 
 # A trial's change, as a share of the limit. It grows while the rate keeps up with the threads.
 FIRST_STEP, LARGEST_STEP = 0.25, 3.0
@@ -38,26 +35,12 @@ Steps = Generator[None, None, T]  # Each yield waits for the next sample.
 class PoolSample:
     time: float
     # The next four are totals, of the calls that have ended.
-    durations: tuple[int, ...]  # How many calls fell in each of BUCKET_BOUNDS.
+    calls: int
     call_seconds: float
+    failed_seconds: float  # In calls that raised.
     frames: int  # Without those that failed.
-    failed: int
     waiting: int  # Turns that have no thread.
     threads: int
-
-    @cached_property
-    def calls(self) -> int:
-        return sum(self.durations)
-
-    def is_mostly_failing(self, since: "PoolSample") -> bool:
-        """Which calls failed is not recorded, so they are taken to be the slowest."""
-        failed, seconds = self.failed - since.failed, 0.0
-        buckets = list(zip(BUCKET_BOUNDS, since.durations, self.durations, strict=True))
-        for bound, before, after in reversed(buckets):
-            if count := min(failed, after - before):
-                failed -= count
-                seconds += count * bound
-        return seconds > MOSTLY_FAILING * (self.call_seconds - since.call_seconds)
 
 
 class PoolSizer:
@@ -165,7 +148,8 @@ class PoolSizer:
         yield from self._wait_for(self.limit, 0)
         start = self._now
         yield from self._wait_for(MEASURED_CALLS * self.limit, SHORTEST_MEASUREMENT_SECONDS)
-        if self._now.is_mostly_failing(since=start):
+        in_calls = self._now.call_seconds - start.call_seconds
+        if self._now.failed_seconds - start.failed_seconds > MOSTLY_FAILING * in_calls:
             return 0  # Or heartbeats, which queue behind the failing calls, would draw threads.
         return (self._now.frames - start.frames) / (self._now.time - start.time)
 

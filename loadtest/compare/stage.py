@@ -58,7 +58,7 @@ def observe(server: Launched, devices: int, run: Callable[[], Result]) -> Trial:
         return Trial(
             replies_per_second=0, errors={"crashed": 1}, first_error=last_words(server, 1) or None
         )
-    usage, limit = server.usage, before["threads"]
+    usage, limit = server.usage, before["most_threads"]
     trial = Trial(
         replies_per_second=result.rate,
         seconds=result.seconds,

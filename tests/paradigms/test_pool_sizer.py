@@ -2,13 +2,12 @@
 
 import heapq
 import math
-from bisect import bisect_left
 
 import pytest
 
-from bucketwheel.fastcore.hub import BUCKET_BOUNDS
 from bucketwheel.paradigms import ThreadPool, pool_sizer
 from bucketwheel.paradigms.pool_sizer import PoolSample, PoolSizer
+from bucketwheel.server import App, Retry
 from support.apps import echo_app
 from support.waiting import eventually, settled
 
@@ -25,7 +24,7 @@ class Pool:
         self._waiting, self._hung = devices, 0
         self._queued, self._running = [], []  # For a connection, and with one.
         self._time = self._calls = self._call_seconds = self.frames = self._failed = 0
-        self._durations = [0] * len(BUCKET_BOUNDS)
+        self._beats = 0
         self._sizer = PoolSizer(64, 1024, 64, self._sample())
 
     @property
@@ -43,10 +42,9 @@ class Pool:
                 self._time, began = heapq.heappop(self._running)
                 self._calls += 1
                 self._call_seconds += self._time - began
-                self._durations[bisect_left(BUCKET_BOUNDS, self._time - began)] += 1
-                self._durations[0] += self.heartbeats
+                self._beats += self.heartbeats
                 has_failed = self._calls % self.fails_every == 0
-                self._failed += has_failed
+                self._failed += has_failed * (self._time - began)
                 self.frames += self.heartbeats + (not has_failed)
                 self._waiting += 1
                 self._start_calls()
@@ -70,7 +68,7 @@ class Pool:
             heapq.heappush(self._running, (self._time + self.seconds, self._queued.pop(0)))
 
     def _sample(self):
-        totals = tuple(self._durations), self._call_seconds, self.frames, self._failed
+        totals = self._calls + self._beats, self._call_seconds, self._failed, self.frames
         return PoolSample(self._time, *totals, self._waiting, self._busy)
 
 
@@ -169,6 +167,27 @@ def test_threads_is_a_hard_limit_and_can_be_raised_while_handlers_hang(serve, ga
     gate.expect(80)
     assert settled(lambda: gate.arrivals) == server.server.threads == 80
     gate.open()
+
+
+@pytest.mark.parametrize("error", [ConnectionError(), Retry(after=0.001)])
+def test_a_call_that_raises_counts_as_a_call_and_as_failed_time(serve, error):
+    app, errors = App(), [error]
+    app.error(lambda *_: b"ERR")
+
+    @app.message
+    def once_failing(device, frame):
+        if errors:
+            raise errors.pop()
+        return frame
+
+    server = serve(app)
+    progress = server.server._engine._executor.paradigm.turns.progress
+    is_retried = isinstance(error, Retry)
+    assert server.connect().ask(b"hello") == (b"hello" if is_retried else b"ERR")
+    server.expect(frames=1)
+    calls, seconds, failed_seconds, frames, _ = progress()
+    assert (calls, frames) == ((2, 1) if is_retried else (1, 0))
+    assert 0 < failed_seconds < seconds if is_retried else 0 < failed_seconds == seconds
 
 
 class SmallPool(ThreadPool):
