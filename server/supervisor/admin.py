@@ -180,6 +180,7 @@ def status(figures: Mapping[str, NodeStatistics]) -> Json:
         "pid": os.getppid(),
         "uptime_seconds": max(worker["uptime_seconds"] for worker in each),
         "total_threads": limit,
+        "most_threads": newest.get("most_threads", newest["threads"]),  # Of each, as `threads` is.
         "buckets": newest.get("buckets"),  # Of each worker's table.
         "utilisation": min(total["threads_busy"] / limit, 1.0),
         "closes": dict(sum((Counter(worker["closes"]) for worker in each), Counter[str]())),

@@ -113,6 +113,7 @@ def test_figures_add_up_and_leave_out_other_servers(cluster, family, capsys):
     eventually(lambda: family.admin.status()["handler_calls"] == 7)
     figures, histograms = family.admin.status(), family.admin.histograms()
     assert [figures[name] for name in ("frames", "threads", "total_threads")] == [7, 4, 8]
+    assert figures["most_threads"] == 4
     assert [(each["node"], each["frames"]) for each in figures["workers"]] == [
         ("s/1", 3),
         ("s/2", 4),
