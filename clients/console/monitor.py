@@ -29,6 +29,7 @@ class Monitor:
         self._connect = connect
         self._client: AdminClient | None = None
         self.trends: Trends | None = None  # Until the server has answered once.
+        self.asked_at = 0.0  # On the monotonic clock. The status is no older than this.
         self.capabilities: Json = {}
         self.error: str | None = None  # Why the server is out of reach now.
         self.history: deque[tuple[float, Point]] = deque()  # An empty point is a gap.
@@ -54,6 +55,7 @@ class Monitor:
 
     async def sample(self) -> None:
         point: Point = {}
+        asked_at = time.monotonic()
         try:
             if self._client is None:
                 client = await self.call(lambda client: client)
@@ -67,7 +69,7 @@ class Monitor:
                 self.trends = Trends(sample)
             elif self.trends.add(sample):
                 point = _point(self.trends)
-            self.error = None
+            self.error, self.asked_at = None, asked_at
         now = time.time()
         self.history.append((now, point))
         while self.history[0][0] < now - HISTORY_SECONDS:

@@ -1,5 +1,6 @@
 """The Scheduler screen: the bucket table, the threads' lanes, and the settings that shape them."""
 
+import time
 from collections import Counter
 
 from anyio import to_thread
@@ -29,6 +30,7 @@ class Scheduler:
         self._trace: Json | None = None
         self._width = 960
         self._in_force: Json = {}
+        self._changed_at = 0.0
         with screen(monitor, "/scheduler"):
             with card():
                 self._lay_out_settings()
@@ -58,14 +60,16 @@ class Scheduler:
         with box("controls"):
             self._paradigm = ui.select([], label="Paradigm").props(FIELD)
             self._strategy = ui.select([], label="Strategy").props(FIELD)
-            self._threads = ui.input("Threads").props(f"{FIELD} inputmode=numeric").classes("short")
+            self._threads = ui.input("Threads").classes("short")
+            self._threads.props(f"{FIELD} inputmode=numeric stack-label")
             self._threads.on("keydown.enter", self._apply)
             apply = button("Apply", is_main=True).on_click(self._apply)
         self._actions = Actions(self._monitor, "admin")
         self._actions.govern(self._paradigm, self._strategy, self._threads, apply)
 
     def _show(self, status: Json) -> None:
-        self._show_settings(status)
+        if self._monitor.asked_at >= self._changed_at:  # An older one has the old settings.
+            self._show_settings(status)
         workers = {each["node"]: each for each in status.get("workers", ())}
         if list(workers) != self._worker.options:
             kept = (
@@ -95,7 +99,11 @@ class Scheduler:
 
     def _show_settings(self, status: Json) -> None:
         """A field is set only when its setting changes, so that it keeps what is being typed."""
-        in_force = {name: str(status[name]) for name in ("paradigm", "strategy", "threads")}
+        in_force = {name: status[name] for name in ("paradigm", "strategy")}
+        # A pool that sizes itself moves its limit, which is then no setting.
+        most = status["most_threads"]
+        in_force["threads"] = "" if status["threads"] < most else str(most)
+        self._threads.props["placeholder"] = "Default" if in_force["threads"] else f"Up to {most:,}"
         changed = {name for name in in_force if in_force[name] != self._in_force.get(name)}
         self._in_force = in_force
         lists = (
@@ -121,9 +129,9 @@ class Scheduler:
         if not changes:
             self._actions.refuse("These settings are in force already.")
         elif status := await self._actions.run(lambda admin: admin.change(**changes), "Switching…"):
-            self._in_force = {}
+            self._in_force, self._changed_at = {}, time.monotonic()
             self._show_settings(status)
-            text = "Now {paradigm} with {strategy}, on up to {threads:,} threads."
+            text = "Now {paradigm} with {strategy}, on up to {most_threads:,} threads."
             self._actions.outcome.say(text.format_map(status))
 
     async def _fit(self, size: Json) -> None:

@@ -204,6 +204,22 @@ def test_the_scheduler_follows_the_table_and_switches_the_paradigm(page, start):
     assert server.admin.status()["paradigm"] == "thread-per-request"
 
 
+def test_a_pool_sizes_itself_until_threads_are_typed(page, start):
+    admin = start().admin
+    page.visit("/scheduler")
+    field = page.get_by_role("textbox", name="Threads")
+    expect(field).to_have_attribute("placeholder", "Up to 1,024")
+    expect(field).to_have_value("")
+    choose(page, "Strategy", "fair")
+    press(page, "Apply")
+    expect(page.get_by_text("Now thread-pool with fair, on up to 1,024 threads.")).to_be_visible()
+    for typed, most in ("64", 64), ("", 1024):
+        field.fill(typed)
+        press(page, "Apply")
+        expect(page.get_by_text(f"on up to {most:,} threads.")).to_be_visible()
+        assert admin.status()["most_threads"] == most
+
+
 def test_devices_are_searched_sorted_paged_and_filtered(page, start):
     server = start()
     page.visit("/devices")
