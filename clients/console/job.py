@@ -53,7 +53,7 @@ class JobScreen:
                     each.set_visibility(False)
                 self._actions = Actions(monitor, "command")
                 self._actions.govern(*self._buttons.values())
-            with card("Partitions"):
+            with card("Partitions") as self._partitions:
                 with box("controls"):
                     states = ["all", "waiting", "running", "succeeded", *UNSUCCESSFUL]
                     self._state = ui.select(states, label="Show", value="all").props(FIELD)
@@ -61,10 +61,12 @@ class JobScreen:
                 self._listing = Poll(monitor, self._fetch_partitions, self._show_partitions)
                 self._state.on_value_change(self._listing.refresh)
                 self._table = Table(["Key", "State", "Outcome"], prose={"Key", "Outcome"})
+            self._partitions.set_visibility(False)  # There may be no such job.
             self._confirmation = Confirmation()
 
     def _show(self, job: Json) -> None:
         self._job, state = job, job["state"]
+        self._partitions.set_visibility(True)
         outcome = job["error"] or job["result"]
         self._facts.show(
             {

@@ -81,7 +81,7 @@ class JobForm:
             self._fields = {each["name"]: _control(each) for each in template["parameters"]}
 
     async def _submit(self) -> None:
-        if (template := self._template) is None:
+        if (template := self._template) is None or self._confirmation.value:
             return
         try:
             parameters = self._typed_parameters(template)
@@ -96,21 +96,33 @@ class JobForm:
             self._actions.refuse("Choose devices: give an id, a glob such as meter-*, or a group.")
             return
         name = template["name"]
-        plan = await self._actions.run(
-            lambda admin: admin.submit_job(name, parameters, dry_run=True, **options), "Counting…"
-        )
-        if plan is None:
-            return
-        reach = counted(plan["total"], "device" if template["per_device"] else "partition")
-        first = ", ".join(map(str, plan["first_keys"]))
-        more = plan["total"] - len(plan["first_keys"])
-        detail = f"{first} and {more:,} more" if more else first
-        if not await self._confirmation.ask(f"Run {name} on {reach}?", detail, "Submit"):
-            return
+        confirmed = None
+        # It counts again after a yes, since devices may have joined while the question was open.
+        while True:
+            plan = await self._actions.run(
+                lambda admin: admin.submit_job(name, parameters, dry_run=True, **options),
+                "Counting…",
+            )
+            if plan is None:
+                return
+            if plan["total"] == confirmed:
+                break
+            if not await self._confirm(template, plan, has_changed=confirmed is not None):
+                return
+            confirmed = plan["total"]
         if job := await self._actions.run(
             lambda admin: admin.submit_job(name, parameters, **options), "Submitting…"
         ):
             ui.navigate.to(f"/jobs/{job['id']:d}")
+
+    async def _confirm(self, template: Json, plan: Json, *, has_changed: bool) -> bool:
+        reach = counted(plan["total"], "device" if template["per_device"] else "partition")
+        news = "The count has changed. " if has_changed else ""
+        question = f"{news}Run {template['name']} on {reach}?"
+        first = ", ".join(map(str, plan["first_keys"]))
+        more = plan["total"] - len(plan["first_keys"])
+        detail = f"{first} and {more:,} more" if more else first
+        return await self._confirmation.ask(question, detail, "Submit")
 
     def _typed_parameters(self, template: Json) -> Json:
         """An empty field is left out. The server converts text, and says if it cannot."""

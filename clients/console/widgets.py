@@ -145,6 +145,9 @@ class Confirmation(ui.dialog):
                 self._yes = button("", is_main=True).on_click(lambda: self.submit(True))
 
     async def ask(self, question: str, detail: str, yes: str) -> bool:
+        """False if it is open already, lest one yes answer both clicks of a double click."""
+        if self.value:
+            return False
         self._question.set_text(printable(question))
         self._detail.say(detail)
         self._yes.set_text(yes)

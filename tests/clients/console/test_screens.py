@@ -342,6 +342,29 @@ def test_a_job_is_confirmed_followed_stopped_and_restarted(page, start):
     expect(page.get_by_role("row", name="1: tune")).to_contain_text("2 succeeded")
 
 
+def test_a_job_is_submitted_once_and_only_for_the_count_confirmed(page, start):
+    server = start()
+    log_in(server, "m-1")
+    page.visit("/jobs")
+    page.get_by_label("seconds", exact=True).fill("60")
+    page.get_by_label("Devices", exact=True).fill("m-*")
+    press(page, "Review and submit")
+    expect(page.get_by_role("dialog")).to_contain_text("Run tune on 1 device?")
+    # Over a slow link, a double click's second half arrives after the dialog has opened.
+    page.locator("button", has_text="Review and submit").dispatch_event("click")
+    log_in(server, "m-2")
+    press(page, "Submit")
+    expect(page.get_by_role("dialog")).to_contain_text("The count has changed. Run tune on 2")
+    assert server.admin.jobs() == []
+    press(page, "Submit")
+    expect(fact(page, "Progress")).to_have_text("2 running")
+    assert len(server.admin.jobs()) == 1
+
+    page.visit("/jobs/2")
+    expect(page.get_by_role("alert")).to_contain_text("There is no job 2")
+    expect(card(page, "Partitions")).to_be_hidden()
+
+
 def test_failed_frames_are_read_retried_and_dropped(page, start):
     server = start()
     frames = [b"bad one " + MARKUP.encode(), b"bad two", b"bad three", b"bad four"]
