@@ -27,6 +27,8 @@ from bucketwheel.clients.console.scheduler import Scheduler
 from bucketwheel.clients.console.tracing import Tracing
 
 STOP_SECONDS = 2
+# NiceGUI allows 2 s. A busy browser or a slow tunnel would reload the page, and lose what is typed.
+PONG_SECONDS = 30
 ICON = (
     '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 32 32"><circle cx="16" cy="16" r="11" '
     'fill="none" stroke="#2f81d6" stroke-width="8" stroke-dasharray="6.6 2.04"/></svg>'
@@ -44,6 +46,7 @@ def serve(
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        nicegui.core.sio.eio.ping_timeout = PONG_SECONDS
         await monitor.sample()
         nicegui.app.timer(SAMPLE_SECONDS, monitor.sample, immediate=False)
         announce(guard.address)

@@ -412,6 +412,12 @@ def ask(process, path, method="GET", **headers):
         return response
 
 
+def test_a_page_may_stall_without_being_dropped(shared):
+    token = shared.console.address.partition("?")[2]
+    opening = ask(shared.console, f"/_nicegui_ws/socket.io/?EIO=4&transport=polling&{token}")
+    assert '"pingTimeout":30000' in opening.text
+
+
 def test_only_the_tokens_bearer_gets_in_and_only_from_here(shared):
     process = shared.console
     with_token, port = process.address.removeprefix(process.origin), process.origin.split(":")[2]
