@@ -12,7 +12,10 @@ from bucketwheel.clients.console.widgets import FIELD, Note, Table, box, button
 
 WAIT_SECONDS = 10.0
 KEPT_COMMANDS = 10
-HINT = "Unless you say how the answer starts, it is the next frame, which may be a reading."
+HINT = (
+    "Unless you say how the answer starts, it is the next frame, which may be a reading. "
+    "The bytes go as typed. To have a tracker's protocol encode them, run the job named command."
+)
 
 
 class DeviceCommand:
