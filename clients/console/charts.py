@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from nicegui import ui
 
+from bucketwheel.clients.console.fields import has_lone_point
 from bucketwheel.clients.console.monitor import Monitor
 from bucketwheel.clients.console.widgets import card
 
@@ -28,7 +29,8 @@ class Chart(ui.echart):
     def __init__(self, names: Sequence[str], unit: str, *, from_zero: bool = True) -> None:
         """`unit` is JavaScript that formats a value."""
         labels = {"color": INK, "hideOverlap": True}
-        line = {"type": "line", "showSymbol": not from_zero, "symbolSize": 3}
+        line = {"type": "line", "symbolSize": 3}
+        self._marks_all = not from_zero
         super().__init__(
             {
                 "animation": False,
@@ -56,6 +58,7 @@ class Chart(ui.echart):
         for series, points in zip(self.options["series"], lines, strict=True):
             # Tuples, since NiceGUI would wrap each list to watch it for changes.
             series["data"] = tuple((round(when * 1000), value) for when, value in points)
+            series["showSymbol"] = self._marks_all or has_lone_point(series["data"])
         values = (value for series in self.options["series"] for _, value in series["data"])
         self.options["title"]["show"] = all(value is None for value in values)
 

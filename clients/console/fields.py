@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import groupby
 
 from bucketwheel.clients.admin import Json
 
@@ -30,6 +31,12 @@ def series_of(readings: Iterable[Json]) -> dict[str, Points]:
 
 def time_of(reading: Json) -> float:
     return float(reading["received_at"] if reading["time"] is None else reading["time"])
+
+
+def has_lone_point(points: Iterable[tuple[int, float | None]]) -> bool:
+    """No line reaches one between two gaps, as each latency is when devices seldom report."""
+    runs = groupby(points, key=lambda point: point[1] is not None)
+    return any(has_values and len(list(run)) == 1 for has_values, run in runs)
 
 
 def _numbers(reading: Json) -> Iterator[tuple[str, float]]:

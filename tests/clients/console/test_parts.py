@@ -10,7 +10,7 @@ import pytest
 
 from bucketwheel.clients.admin import AdminClient
 from bucketwheel.clients.console import monitor
-from bucketwheel.clients.console.fields import series_of
+from bucketwheel.clients.console.fields import has_lone_point, series_of
 from bucketwheel.clients.console.guard import tiles_source
 from bucketwheel.clients.console.ring import draw_ring
 from bucketwheel.clients.console.search import search_glob
@@ -69,6 +69,13 @@ def test_the_ring_marks_the_buckets_between_its_indexes():
     assert kinds[:4] == ["holding", "used", "idle", "holding"]
     assert re.findall(r"rotate\((\d+)", ring) == ["315", "135"]
     assert len(draw_ring(2**16, 0, 10**6, Counter())) < 20_000
+
+
+def test_a_chart_marks_points_that_no_line_reaches():
+    for values in [None, 1, None], [0], [1, 2, None, 3]:
+        assert has_lone_point(enumerate(values))
+    for values in [], [None], [1, 2, None, 3, 4]:
+        assert not has_lone_point(enumerate(values))
 
 
 def test_tiles_allow_only_their_own_host():
