@@ -204,6 +204,22 @@ def test_the_scheduler_follows_the_table_and_switches_the_paradigm(page, start):
     assert server.admin.status()["paradigm"] == "thread-per-request"
 
 
+def test_a_pool_sizes_itself_until_threads_are_typed(page, start):
+    admin = start().admin
+    page.visit("/scheduler")
+    field = page.get_by_role("textbox", name="Threads")
+    expect(field).to_have_attribute("placeholder", "Up to 1,024")
+    expect(field).to_have_value("")
+    choose(page, "Strategy", "fair")
+    press(page, "Apply")
+    expect(page.get_by_text("Now thread-pool with fair, on up to 1,024 threads.")).to_be_visible()
+    for typed, most in ("64", 64), ("", 1024):
+        field.fill(typed)
+        press(page, "Apply")
+        expect(page.get_by_text(f"on up to {most:,} threads.")).to_be_visible()
+        assert admin.status()["most_threads"] == most
+
+
 def test_devices_are_searched_sorted_paged_and_filtered(page, start):
     server = start()
     page.visit("/devices")
@@ -326,6 +342,29 @@ def test_a_job_is_confirmed_followed_stopped_and_restarted(page, start):
     expect(page.get_by_role("row", name="1: tune")).to_contain_text("2 succeeded")
 
 
+def test_a_job_is_submitted_once_and_only_for_the_count_confirmed(page, start):
+    server = start()
+    log_in(server, "m-1")
+    page.visit("/jobs")
+    page.get_by_label("seconds", exact=True).fill("60")
+    page.get_by_label("Devices", exact=True).fill("m-*")
+    press(page, "Review and submit")
+    expect(page.get_by_role("dialog")).to_contain_text("Run tune on 1 device?")
+    # Over a slow link, a double click's second half arrives after the dialog has opened.
+    page.locator("button", has_text="Review and submit").dispatch_event("click")
+    log_in(server, "m-2")
+    press(page, "Submit")
+    expect(page.get_by_role("dialog")).to_contain_text("The count has changed. Run tune on 2")
+    assert server.admin.jobs() == []
+    press(page, "Submit")
+    expect(fact(page, "Progress")).to_have_text("2 running")
+    assert len(server.admin.jobs()) == 1
+
+    page.visit("/jobs/2")
+    expect(page.get_by_role("alert")).to_contain_text("There is no job 2")
+    expect(card(page, "Partitions")).to_be_hidden()
+
+
 def test_failed_frames_are_read_retried_and_dropped(page, start):
     server = start()
     frames = [b"bad one " + MARKUP.encode(), b"bad two", b"bad three", b"bad four"]
@@ -371,6 +410,12 @@ def ask(process, path, method="GET", **headers):
         response = connection.getresponse()
         response.text = "" if response.status == 101 else response.read().decode(errors="replace")
         return response
+
+
+def test_a_page_may_stall_without_being_dropped(shared):
+    token = shared.console.address.partition("?")[2]
+    opening = ask(shared.console, f"/_nicegui_ws/socket.io/?EIO=4&transport=polling&{token}")
+    assert '"pingTimeout":30000' in opening.text
 
 
 def test_only_the_tokens_bearer_gets_in_and_only_from_here(shared):
