@@ -44,6 +44,7 @@ cdef class Runner:
     cdef Mutex mutex  # Guards what follows, and each turn's phase and link.
     cdef void* issuer  # Who may issue turns now, or NULL.
     cdef Link issued, running  # Turns.
+    cdef Py_ssize_t running_count
     cdef Py_ssize_t login_turns, max_login_turns  # Turns of login mailboxes.
     cdef Link waiting_logins  # Mailboxes that wait for one of those to end.
 
@@ -52,7 +53,7 @@ cdef class Runner:
     cdef void revoke_at_desks(self, void* connection) noexcept
     cdef bint acquire_login_slot(self, Mailbox login_mailbox) noexcept
     cdef void release_login_slot(self) noexcept
-    cdef bint is_busy(self) noexcept nogil
+    cdef Py_ssize_t count_running(self) noexcept nogil
 
 
 @cython.final

@@ -163,11 +163,11 @@ cdef class Runner:
             self.login_turns -= 1
         unlock(&self.mutex)
 
-    cdef bint is_busy(self) noexcept nogil:
+    cdef Py_ssize_t count_running(self) noexcept nogil:
         lock(&self.mutex)
-        cdef bint busy = is_linked(&self.running)
+        cdef Py_ssize_t count = self.running_count
         unlock(&self.mutex)
-        return busy
+        return count
 
     def has_waiting_turns(self):
         """Whether any turn has been fetched and has not begun, as at a busy thread's desk."""
@@ -365,6 +365,7 @@ cdef class Turn:
             self.started_at = self.call_started_at = time
             link_remove(&self.link)
             link_last(&self.runner.running, &self.link)
+            self.runner.running_count += 1
         unlock(&self.runner.mutex)
         if phase == BEGUN:
             raise RuntimeError("this turn has already been run")
@@ -392,7 +393,9 @@ cdef class Turn:
             self.runner.release_login_slot()
         lock(&self.runner.mutex)
         link_remove(&self.link)
+        self.runner.running_count -= 1
         unlock(&self.runner.mutex)
+        hub.waking.switch_interval.apply()
 
     cdef void count_failure(self, int64_t length) noexcept:
         tally(&self.runner.hub.retried_time if self.is_retried else &self.runner.hub.failed_time,

@@ -20,13 +20,17 @@ from bucketwheel.fastcore.native cimport (
 )
 
 cdef int64_t QUICK_CALL = 100 * MICROSECOND
+# With many turns waiting, calls longer than this gain from a second core for reading and sending.
+cdef int64_t QUICK_CALL_UNDER_LOAD = 20 * MICROSECOND
 cdef int64_t QUICK_STREAK = 8
 cdef int64_t WAKE_BATCH = 128
 cdef int64_t OWNERS_AHEAD = 2  # Waking an owner takes longer than a quick turn.
-cdef int64_t STARTS_AHEAD = 3  # So that one thread's start overlaps the turns of others.
+cdef int64_t STARTS_AHEAD = 1  # So that one thread's start overlaps the turns of others.
 cdef int64_t LONG_QUEUE = 16
 cdef int64_t WORTH_SHARING = 4
 cdef int64_t GIL_WAS_FREE = 500 * MICROSECOND
+cdef int64_t TICK = MILLISECOND
+cdef int64_t COMPUTING_TICK = 300 * MICROSECOND  # Replies then leave in time to catch the next switch.
 cdef int64_t COMPUTING_MEMORY = 15 * MILLISECOND  # A few of Python's thread switches.
 
 
@@ -37,6 +41,7 @@ cdef class WakePolicy:
         self.workers = table.sleepers
         self.watchdog = Sleepers()
         self.standby = Sleepers()
+        self.switch_interval = SwitchInterval()
         self.has_gil = getattr(sys, "_is_gil_enabled", lambda: True)()
 
     # When ids enter the table
@@ -66,8 +71,13 @@ cdef class WakePolicy:
 
     cdef void turn_ended(self, int64_t length, Py_ssize_t calls, bint hands_over) noexcept nogil:
         # Giving up the GIL after each turn is slow too, if a computing handler takes it.
-        self.note_pace(length < QUICK_CALL * max(calls, 1)
+        self.note_pace(self.is_quick(length, max(calls, 1))
                        and not (hands_over and peek(&self.computing)))
+
+    cdef bint is_quick(self, int64_t length, Py_ssize_t calls) noexcept nogil:
+        return length < QUICK_CALL_UNDER_LOAD * calls or (
+            length < QUICK_CALL * calls and (not self.has_gil or self.table.waiting() <= LONG_QUEUE)
+        )
 
     cdef void note_pace(self, bint is_quick) noexcept nogil:
         cdef int64_t streak = peek(&self.quick_turns)
@@ -116,23 +126,30 @@ cdef class WakePolicy:
 
     # For the watchdog, around each of its sleeps
 
-    cdef void begin_tick(self) noexcept nogil:
+    cdef int64_t begin_tick(self) noexcept nogil:
+        """Returns how long to sleep."""
+        self.tick_length = COMPUTING_TICK if peek(&self.computing) else TICK
         self.turns_at_tick = peek(&self.turns_begun)
         self.were_waiting = self.table.waiting() or load(&self.workers.on_their_way)
+        return self.tick_length
 
     cdef bint is_stalled(self) noexcept nogil:
         """Whether ids have waited for the whole tick, and no turn has begun."""
         return self.were_waiting and self.turns_at_tick == peek(&self.turns_begun)
 
-    cdef void end_tick(self, bint is_stalled, bint is_turn_running) noexcept nogil:
+    cdef void end_tick(self, bint is_stalled, Py_ssize_t running) noexcept nogil:
         cdef int64_t time = now()
         if is_stalled:
             if self.has_gil:
-                self.note_stall(time, is_turn_running)
+                self.note_stall(time, running > 0)
             self.note_pace(False)
         else:
             self.cpu_at_stall = 0
         poke(&self.computing, time < self.computing_until)
+        if self.has_gil:
+            if peek(&self.computing):  # Then every turn that waits may get a thread at once.
+                running += self.table.waiting() + peek(&self.workers.on_their_way)
+            self.switch_interval.choose(peek(&self.computing), running)
         if self.table.lacks_workers():
             self.standby.wake_one()
 
@@ -140,11 +157,11 @@ cdef class WakePolicy:
         # Turns also stall when the machine is busy with other processes, and then a batch of woken
         # threads would make it worse. Only a handler that computes uses the processor meanwhile.
         cdef int64_t cpu = cpu_time()
-        if self.cpu_at_stall and cpu - self.cpu_at_stall > MILLISECOND // 2 and is_turn_running:
+        if self.cpu_at_stall and cpu - self.cpu_at_stall > self.tick_length // 2 and is_turn_running:
             self.computing_until = time + COMPUTING_MEMORY
             poke(&self.computing, True)
         if not self.cpu_at_stall and peek(&self.computing):
-            # Python asks for the GIL only for a thread that has waited 5 ms for the same holder.
+            # Python asks for the GIL only for a thread that has waited an interval for one holder.
             # Those that were already waiting can take twice that, so add a fresh one.
             self.workers.wake_up_to(load(&self.workers.on_their_way) + 1)
         self.cpu_at_stall = cpu

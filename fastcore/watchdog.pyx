@@ -1,4 +1,4 @@
-"""The thread that makes up for slow handlers, every millisecond, without ever taking the GIL.
+"""The thread that makes up for slow handlers, every millisecond or sooner, without ever taking the GIL.
 
 - It sends the replies that turns have left to it, such as those ahead of a slow handler.
 - If the worker that was reading has not come back to it, it wakes the reader's own thread.
@@ -12,13 +12,12 @@ from posix.unistd cimport usleep
 
 from bucketwheel.fastcore.outbound cimport flush_deferred
 from bucketwheel.fastcore.hub cimport Hub
-from bucketwheel.fastcore.native cimport NEVER, Atomic, load, peek, store
+from bucketwheel.fastcore.native cimport MICROSECOND, NEVER, Atomic, load, peek, store
 from bucketwheel.fastcore.reader cimport Reader
 from bucketwheel.fastcore.turn cimport Runner
 from bucketwheel.fastcore.wake_policy cimport WakePolicy
 from bucketwheel.fastcore.waking cimport Sleeper
 
-cdef int TICK_MICROSECONDS = 1000
 cdef int IDLE_TICKS = 5
 
 
@@ -53,17 +52,15 @@ cdef class Watchdog:
 
     cdef void tick(self) noexcept nogil:
         cdef int64_t rounds = peek(&self.reader.rounds)
-        self.waking.begin_tick()
-        usleep(TICK_MICROSECONDS)
+        usleep(self.waking.begin_tick() // MICROSECOND)
         flush_deferred(self.hub)
         if rounds == peek(&self.reader.rounds) and not load(&self.reader.in_use):
             self.reader.resting.wake_one()
-        cdef bint is_stalled = self.waking.is_stalled()
-        self.waking.end_tick(is_stalled, is_stalled and self.runner.is_busy())
+        self.waking.end_tick(self.waking.is_stalled(), self.runner.count_running())
 
     cdef void sleep(self) noexcept nogil:
         cdef Sleeper* sleeper = self.waking.watchdog.join(NULL)
-        cdef bint needed = (self.hub.table.waiting() or self.runner.is_busy()
+        cdef bint needed = (self.hub.table.waiting() or self.runner.count_running()
                             or not load(&self.reader.in_use) or peek(&self.waking.computing)
                             or load(&self.stopping))
         flush_deferred(self.hub)  # Any that come after this will wake us.

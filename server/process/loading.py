@@ -18,6 +18,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from bucketwheel.fastcore.switch_interval import allow_tuning
 from bucketwheel.paradigms.names import did_you_mean, nearest
 from bucketwheel.server import protocols
 from bucketwheel.server.app import App
@@ -40,6 +41,7 @@ def served_app(target: str | None, settings: Settings) -> App | list[Listener]:
     # Thousands of calls can be under way, and at Python's 700 each of their objects is scanned
     # again and again. Before the import, so that the app may choose otherwise.
     gc.set_threshold(YOUNG_OBJECTS, *gc.get_threshold()[1:])
+    allow_tuning()
     sys.path.insert(0, os.getcwd())  # For the user's app or paradigm.
     assert settings.data_dir is not None
     if settings.listen:

@@ -179,7 +179,6 @@ def status(figures: Mapping[str, NodeStatistics]) -> Json:
         "not_ready": why_not_ready([worker.get("not_ready", []) for worker in each]),
         "pid": os.getppid(),
         "uptime_seconds": max(worker["uptime_seconds"] for worker in each),
-        "most_threads": newest.get("most_threads", newest["threads"]),
         "total_threads": limit,
         "most_threads": newest.get("most_threads", newest["threads"]),  # Of each, as `threads` is.
         "buckets": newest.get("buckets"),  # Of each worker's table.
