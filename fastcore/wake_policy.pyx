@@ -30,7 +30,7 @@ cdef int64_t LONG_QUEUE = 16
 cdef int64_t WORTH_SHARING = 4
 cdef int64_t GIL_WAS_FREE = 500 * MICROSECOND
 cdef int64_t TICK = MILLISECOND
-cdef int64_t COMPUTING_TICK = 300 * MICROSECOND  # Replies then leave in time to catch the next switch.
+cdef int64_t COMPUTING_TICK = 300 * MICROSECOND  # So that replies catch the next switch.
 cdef int64_t COMPUTING_MEMORY = 15 * MILLISECOND  # A few of Python's thread switches.
 
 
@@ -157,7 +157,7 @@ cdef class WakePolicy:
         # Turns also stall when the machine is busy with other processes, and then a batch of woken
         # threads would make it worse. Only a handler that computes uses the processor meanwhile.
         cdef int64_t cpu = cpu_time()
-        if self.cpu_at_stall and cpu - self.cpu_at_stall > self.tick_length // 2 and is_turn_running:
+        if is_turn_running and 0 < self.cpu_at_stall < cpu - self.tick_length // 2:
             self.computing_until = time + COMPUTING_MEMORY
             poke(&self.computing, True)
         if not self.cpu_at_stall and peek(&self.computing):

@@ -1,4 +1,4 @@
-"""The thread that makes up for slow handlers, every millisecond or sooner, without ever taking the GIL.
+"""The thread that makes up for slow handlers, at least every millisecond, without the GIL.
 
 - It sends the replies that turns have left to it, such as those ahead of a slow handler.
 - If the worker that was reading has not come back to it, it wakes the reader's own thread.
