@@ -25,7 +25,6 @@ cdef int64_t QUICK_CALL_UNDER_LOAD = 20 * MICROSECOND
 cdef int64_t QUICK_STREAK = 8
 cdef int64_t WAKE_BATCH = 128
 cdef int64_t OWNERS_AHEAD = 2  # Waking an owner takes longer than a quick turn.
-cdef int64_t STARTS_AHEAD = 1  # So that one thread's start overlaps the turns of others.
 cdef int64_t LONG_QUEUE = 16
 cdef int64_t WORTH_SHARING = 4
 cdef int64_t GIL_WAS_FREE = 500 * MICROSECOND
@@ -109,7 +108,7 @@ cdef class WakePolicy:
 
     cdef int64_t threads_to_start(self) noexcept nogil:
         """Beside a computing handler, starting them one by one would take 5 ms each."""
-        return 1 + min(self.table.waiting(), WAKE_BATCH if peek(&self.computing) else STARTS_AHEAD)
+        return 1 + (min(self.table.waiting(), WAKE_BATCH) if peek(&self.computing) else 0)
 
     cdef bint needs_thread(self, int64_t woken_at, int64_t turns_then, object threads) except -1:
         """Whether one more worker would help. The caller has just waited for the GIL.

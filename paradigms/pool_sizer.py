@@ -61,12 +61,16 @@ class PoolSizer:
     def update(self, sample: PoolSample) -> int:
         """Return the limit. Call this every sample_seconds while the pool is full or has grown."""
         previous, self._now = self._now, sample
+        is_stalled = self._is_stalled()
         without_idle = max(sample.threads + SPARE_THREADS, self.least)  # Idle workers have ended.
-        if without_idle < self.limit or sample.time - previous.time > LONGEST_GAP_SECONDS:
+        # A pool that keeps up at its smallest has nothing to learn, and its next load may differ.
+        keeps_up = self.limit == self.least and not sample.waiting
+        is_late = sample.time - previous.time > LONGEST_GAP_SECONDS
+        if keeps_up or is_late or without_idle < self.limit:
             self.limit = min(self.limit, without_idle)
             self._needed = min(self._needed, self.limit)
             self._start_again()
-        elif self._is_stalled():
+        elif is_stalled:
             # If the last threads that were added finished nothing, more would only hang too.
             if sample.frames > self._frames_at_stall:
                 self._frames_at_stall = sample.frames
@@ -100,7 +104,6 @@ class PoolSizer:
         rest, may_shrink_at = SHORTEST_REST_SECONDS, 0.0
         while True:
             while not (self._is_full or self.limit > self.least):
-                rest = SHORTEST_REST_SECONDS
                 yield
             if (yield from self._try_more()):
                 rest = SHORTEST_REST_SECONDS

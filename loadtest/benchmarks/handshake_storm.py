@@ -27,27 +27,28 @@ def measure_storm(port: int, newcomers: int) -> Round:
         ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool,
     ):
         storm = pool.submit(_connect_all, port, newcomers)
-        worst, wrong = 0.0, 0
+        waits, wrong = {}, 0  # By when each began.
         while not storm.done():
-            start = time.perf_counter()
+            start = time.monotonic()
             device.sendall(LINE)
             wrong += device.recv(100) != LINE
-            worst = max(worst, time.perf_counter() - start)
+            waits[start] = time.monotonic() - start
             time.sleep(PAUSE_SECONDS)
-    seconds, answered = storm.result()
+    began, ended, answered = storm.result()
+    worst = max(wait for start, wait in waits.items() if began <= start + wait and start <= ended)
     errors = {"wrong": wrong, "unanswered": newcomers - answered}
     return Round(
-        rate=round(answered / seconds),
+        rate=round(answered / (ended - began)),
         p99=round(worst, 7),
         errors={kind: count for kind, count in errors.items() if count},
     )
 
 
-def _connect_all(port: int, count: int) -> tuple[float, int]:
-    """Returns how long they took, and how many got their echo."""
+def _connect_all(port: int, count: int) -> tuple[float, float, int]:
+    """Returns when the first connected and the last was answered, and how many got their echo."""
     context = _context()
     clients = [TlsClient(context) for _ in range(count)]  # Each makes its hello now.
-    answered, start = 0, time.perf_counter()
+    answered, start = 0, time.monotonic()
     with ExitStack() as sockets, selectors.DefaultSelector() as selector:
         for client in clients:
             each = sockets.enter_context(socket.create_connection(("127.0.0.1", port)))
@@ -63,7 +64,7 @@ def _connect_all(port: int, count: int) -> tuple[float, int]:
                     selector.unregister(each)
                 else:
                     each.sendall(client.outgoing())
-        return time.perf_counter() - start, answered
+        return start, time.monotonic(), answered
 
 
 def _context() -> ssl.SSLContext:

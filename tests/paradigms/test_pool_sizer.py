@@ -31,6 +31,9 @@ class Pool:
     def limit(self):
         return self._sizer.limit
 
+    def add_devices(self, count):
+        self._waiting += count
+
     def run(self, seconds):
         """Returns the frames a second."""
         end, frames = self._time + seconds, self.frames
@@ -57,7 +60,7 @@ class Pool:
         return len(self._queued) + len(self._running) + self._hung
 
     def _start_calls(self):
-        while self._waiting and self._busy < self.limit:
+        while self._waiting > 0 and self._busy < self.limit:
             self._waiting -= 1
             if self.hanging:
                 self.hanging -= 1
@@ -69,7 +72,7 @@ class Pool:
 
     def _sample(self):
         totals = self._calls + self._beats, self._call_seconds, self._failed, self.frames
-        return PoolSample(self._time, *totals, self._waiting, self._busy)
+        return PoolSample(self._time, *totals, max(self._waiting, 0), self._busy)
 
 
 @pytest.mark.parametrize("seconds", [0.02, 2])
@@ -78,6 +81,16 @@ def test_it_grows_to_a_thread_for_each_waiting_device(seconds):
     pool.run(40 * seconds)
     assert max(pool.limits) == 600
     assert pool.run(100 * seconds) > 0.95 * 600 / seconds
+
+
+def test_a_burst_that_ends_during_a_trial_does_not_put_off_the_next():
+    pool = Pool(100, 0.02)
+    pool.run(0.05)
+    pool.add_devices(-50)
+    pool.run(0.2)
+    pool.add_devices(550)
+    pool.run(0.6)
+    assert max(pool.limits) == 600
 
 
 def test_it_stops_at_the_most():
