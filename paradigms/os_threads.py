@@ -6,7 +6,8 @@ Every use of the private names of `threading` is in this module.
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from bucketwheel.fastcore.thread_name import name_thread
 from bucketwheel.fastcore.thread_start import start_thread
@@ -73,6 +74,20 @@ class LightThread(NamedThread):
             _running.pop(self._ident, None)
             self._has_ended = True
             self._alive.release()
+
+
+@contextmanager
+def running_thread(
+    role: str, work: Callable[[], object], is_stopping: threading.Event, join_seconds: float
+) -> Iterator[None]:
+    """Run work() during the block. At its end, set the event and wait for work() to return."""
+    thread = NamedThread(role, work)
+    thread.start()
+    try:
+        yield
+    finally:
+        is_stopping.set()
+        thread.join(join_seconds)
 
 
 def run_on_bare_thread(os_name: bytes, work: Callable[[], object]) -> None:

@@ -111,11 +111,13 @@ class PoolSizer:
             rested_at = self._now.time + rest
             while self._now.time < rested_at:
                 yield
-            began = self._now.time
-            has_shrunk = began >= may_shrink_at and (yield from self._try_fewer())
-            if began >= may_shrink_at and not has_shrunk:
+            rest = min(2 * rest, LONGEST_REST_SECONDS)
+            if (began := self._now.time) < may_shrink_at:
+                continue
+            if (yield from self._try_fewer()):
+                rest = SHORTEST_REST_SECONDS
+            else:
                 may_shrink_at = began + (self._now.time - began) / SHRINKING_SHARE
-            rest = SHORTEST_REST_SECONDS if has_shrunk else min(2 * rest, LONGEST_REST_SECONDS)
 
     def _try_more(self) -> Steps[bool]:
         before, step = self.limit, FIRST_STEP

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from bucketwheel.fastcore.turn import Turn
-from bucketwheel.paradigms.os_threads import NamedThread
+from bucketwheel.paradigms.os_threads import NamedThread, running_thread
 from bucketwheel.server.app_loop import AppLoop
 from bucketwheel.server.devices.handlers import Handlers
 from bucketwheel.server.engine import Engine
@@ -80,13 +80,8 @@ class HealthMonitor:
                 self._is_disk_full = _is_full(folder)
 
         is_stopping, self._is_disk_full = threading.Event(), _is_full(folder)
-        thread = NamedThread("disk", watch)
-        thread.start()
-        try:
+        with running_thread("disk", watch, is_stopping, JOIN_SECONDS):
             yield
-        finally:
-            is_stopping.set()
-            thread.join(JOIN_SECONDS)
 
     def tick(self, engine: Engine) -> None:
         now = time.monotonic()

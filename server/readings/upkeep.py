@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 
-from bucketwheel.paradigms.os_threads import NamedThread
+from bucketwheel.paradigms.os_threads import running_thread
 from bucketwheel.server.errors import summary
 from bucketwheel.server.forks import withhold
 from bucketwheel.server.logs import log
@@ -49,13 +49,8 @@ def running(one_round: Callable[[], Steps]) -> Iterator[None]:
                     log.error("the upkeep of readings failed, and is tried again: %s", last_failure)
             is_stopping.wait(ROUND_SECONDS)
 
-    thread = NamedThread("upkeep", run)
-    thread.start()
-    try:
+    with running_thread("upkeep", run, is_stopping, JOIN_SECONDS):
         yield
-    finally:
-        is_stopping.set()
-        thread.join(JOIN_SECONDS)
 
 
 class Expiry:
