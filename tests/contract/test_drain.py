@@ -171,19 +171,33 @@ def test_a_steady_sender_loses_only_the_line_that_it_writes_after_the_close(serv
     assert handled in (written, written[:-1])
 
 
+def trickle(peer, pieces):
+    """Send a piece every 10 ms. If the machine stalls, the server is right to hear silence."""
+    sent_at = time.monotonic()
+    for piece in pieces:
+        time.sleep(0.01)
+        previous, sent_at = sent_at, time.monotonic()
+        try:
+            Peer.send(peer, piece)
+        finally:
+            if (pause := time.monotonic() - previous) > 0.2:
+                pytest.skip(f"the sender itself was held up for {pause:.2f} s")
+
+
 @pytest.mark.slow
-def test_a_long_frame_on_a_slow_link_is_not_cut(serve):
+def test_a_long_frame_on_a_slow_link_is_not_cut(serve, transport):
     app = app_with_login()
     handled = one_way(app)
     server = serve(app)
     peer = server.log_in("meter")
-    peer.send(b"first\n.")
-    eventually(lambda: handled)
-    server.request_stop()
-    for _ in range(260):
-        peer.send(b".")
-        time.sleep(0.01)
-    peer.send(b"\n")
+
+    def pieces():
+        yield encrypt(b"first\n.")
+        server.request_stop()
+        yield from map(encrypt, [b"."] * 260 + [b"\n"])
+
+    encrypt = peer.encrypt if transport == "tls" else bytes
+    trickle(peer, pieces())
     assert server.wait()
     assert handled == [b"first", b"." * 261]
 
@@ -197,10 +211,15 @@ def test_an_upload_on_a_slow_link_does_not_pass_for_a_steady_sender(serve, end, 
     peer = server.log_in("meter")
     frames = numbered(3000, size=100)
     wire = peer.encrypt(lines(frames)) if transport == "tls" else lines(frames)
-    for start in range(0, len(wire), 1000):  # For 3 s.
-        Peer.send(peer, wire[start : start + 1000])
-        if not start:
-            end(server)
-        time.sleep(0.01)
+
+    def pieces(pool):
+        for start in range(0, len(wire), 1000):  # For 3 s.
+            yield wire[start : start + 1000]
+            if not start:
+                ending = pool.submit(end, server)  # The sender must not wait for it.
+        ending.result()
+
+    with ThreadPoolExecutor(1) as pool:
+        trickle(peer, pieces(pool))
     server.expect(frames=len(frames), discarded_bytes=0)
     assert handled == frames

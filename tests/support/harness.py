@@ -1,12 +1,13 @@
 """A server running in the test's own process, with the peers that the test connects to it."""
 
+import socket
 import threading
 import time
 
 from bucketwheel.server import Server
 from support.certificates import client_context
 from support.peer import DatagramPeer, Peer, TlsPeer
-from support.waiting import PATIENCE
+from support.waiting import GLANCE, PATIENCE
 
 PARADIGMS = ["thread-pool", "thread-per-connection", "thread-per-object", "thread-per-request"]
 
@@ -54,10 +55,11 @@ class Harness:
         return peer
 
     def refuses_connections(self):
+        """The kernel drops a SYN that meets the listener's close, and resends it only after 1 s."""
         try:
-            self.connect().close()
-        except ConnectionError:
-            return True
+            socket.create_connection(("127.0.0.1", self._port), GLANCE).close()
+        except OSError as error:
+            return isinstance(error, ConnectionError)
         return False
 
     def statistics(self):
