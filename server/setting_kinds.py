@@ -114,13 +114,18 @@ def _seconds(value: object, units: Units = SECONDS_IN) -> float:
     return float(seconds)
 
 
+class _ParsedLifetime(float):
+    """Seconds that were given with their unit, unlike `keep = 400.0` in a config file."""
+
+
 def _lifetime(value: object) -> float:
+    if isinstance(value, _ParsedLifetime):
+        return value
     # 0 may be meant as "no limit", "400" as days and "6m" as months. Each would delete nearly all.
     units = {unit: seconds for unit, seconds in SECONDS_IN_AGE.items() if unit != "m"}
-    has_unit = isinstance(value, float) or _text(value)[-1].isalpha()  # A float is a parsed value.
-    if (seconds := _seconds(value, units)) < 1 or not has_unit:
+    if not _text(value)[-1].isalpha() or (seconds := _seconds(value, units)) < 1:
         raise ValueError(value)
-    return seconds
+    return _ParsedLifetime(seconds)
 
 
 def _text(value: object) -> str:

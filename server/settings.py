@@ -384,7 +384,7 @@ class AllSettings(ChangeableSettings, total=False):
     data_dir: Path | str | None
     store: ServiceUrl | str | None
     forward: Sequence[ServiceUrl | str] | None
-    keep: float | str | None
+    keep: str | None
     admin_port: int | str | None
     admin_host: str
     health_port: int | str | None

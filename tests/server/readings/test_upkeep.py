@@ -22,7 +22,7 @@ def ids(path):
     return [id for (id,) in execute(path, "SELECT id FROM readings")]
 
 
-@pytest.mark.parametrize("typed", ["400", 400, "0d", "1ms", "11000d"])
+@pytest.mark.parametrize("typed", ["400", 400, 400.0, "0d", "1ms", "11000d"])
 def test_keep_is_refused_where_it_could_be_a_slip(typed):
     with pytest.raises(SettingError, match="with its unit, such as 400d"):
         Settings(keep=typed)
