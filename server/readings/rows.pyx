@@ -90,7 +90,9 @@ cdef bytes checked_json(object data):
     cdef bytes json
     try:
         json = encode(data)
-    except (TypeError, ValueError, OverflowError, RecursionError, msgspec.EncodeError) as error:
+        if not is_plain(data):  # msgspec copies a Raw unchecked, and no query could read it.
+            msgspec.json.decode(json)
+    except (TypeError, ValueError, OverflowError, RecursionError, msgspec.MsgspecError) as error:
         raise BadRecord(f"data is not JSON: {error}") from None
     cdef Py_ssize_t size = len(json)
     if count(json, size, b"{") + count(json, size, b"[") > MOST_DEPTH:
@@ -99,6 +101,22 @@ cdef bytes checked_json(object data):
     if strstr(json, b"null") != NULL:  # msgspec writes that for NaN and the infinities too.
         check_finite(msgspec.to_builtins(data))
     return json
+
+
+cdef bint is_plain(object value) except -1:
+    """Whether it is made of JSON's own types alone, and so holds no msgspec.Raw."""
+    cdef type kind = type(value)
+    if kind is dict:
+        for each in (<dict>value).values():
+            if not is_plain(each):
+                return False
+    elif kind is list:
+        for each in <list>value:
+            if not is_plain(each):
+                return False
+    else:
+        return kind is int or kind is float or kind is str or kind is bool or value is None
+    return True
 
 
 cdef object wrong_type(str name, object value, str wanted):

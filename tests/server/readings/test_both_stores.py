@@ -8,6 +8,7 @@ from contextlib import closing
 from fnmatch import fnmatchcase
 
 import pytest
+from msgspec import Raw
 from msgspec.structs import replace
 
 from bucketwheel.server import BadRecord, Reading
@@ -51,6 +52,7 @@ def test_what_cannot_be_stored_is_a_bad_record_and_fails_its_whole_batch(either)
         "received_at": [None, -math.inf],
         "data": [[1], {"a": object()}, {"a": [math.nan]}, {"a": "\ud800"}, {(): 1}, endless],
     }
+    bad["data"] += [{"a": [Raw(text)]} for text in (b"{", b"", b'"\xff"', b"1e999", b"1\0")]
     good = Reading("m", b"good", time=1, latitude=1, longitude=1, data={"a": None})
     records = [replace(good, **{name: value}) for name, values in bad.items() for value in values]
     for record in [("m", b"a tuple"), *records]:
@@ -58,6 +60,11 @@ def test_what_cannot_be_stored_is_a_bad_record_and_fails_its_whole_batch(either)
             either.write([good, record, good])
     either.write([good])
     assert payloads(either.find()) == ["good"]
+
+
+def test_data_may_hold_json_that_is_already_encoded(either):
+    either.write([Reading("m", "", data={"a": Raw(b'{"b": [1, null]}'), "c": (2,)})])
+    assert [each.data for each in either.find()] == [{"a": {"b": [1, None]}, "c": [2]}]
 
 
 def nested(depth):
