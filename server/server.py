@@ -142,6 +142,11 @@ class Server:
         return engine.thread_limit if engine else self._runtime.executor_config.threads
 
     @property
+    def most_threads(self) -> int:
+        """The highest that `threads` can become, which is more if the pool sizes itself."""
+        return self._runtime.executor_config.most_threads
+
+    @property
     def settings(self) -> Settings:
         """Those in force, which change() replaces."""
         return self._runtime.settings

@@ -57,6 +57,7 @@ class Listening(NamedTuple):
     admin_url: str | None
     paradigm_name: str
     threads: int
+    most_threads: int
     health_url: str | None = None
 
 
@@ -178,6 +179,7 @@ def _start_alone(start: _Start) -> Server:
             server.admin_url,
             server.paradigm_name,
             server.threads,
+            server.most_threads,
             server.health_url,
         )
     )
@@ -208,7 +210,14 @@ def _supervise(start: _Start) -> bool:
         async def run() -> bool:
             return await Supervisor(start.app, start.settings, resources).run(
                 lambda ready: start.banner(
-                    Listening(addresses, admin_url, ready.paradigm_name, ready.threads, health_url)
+                    Listening(
+                        addresses,
+                        admin_url,
+                        ready.paradigm_name,
+                        ready.threads,
+                        ready.most_threads,
+                        health_url,
+                    )
                 )
             )
 
@@ -231,8 +240,7 @@ def banner(app: str | None, settings: Settings, server: Listening, chose_port: b
         bound = zip(settings.listen, server.addresses, strict=True)
         places = [f"{Endpoint(*address, x.transport)} for {x.app}" for x, address in bound]
         served = "them" if len(places) > 1 else "it"
-    is_sized = settings.threads is None and server.paradigm_name == "thread-pool"
-    more = ", or more if they help" if is_sized else ""
+    more = ", or more if they help" if server.most_threads > server.threads else ""
     lines = [
         *(f"Bucketwheel is listening on {place}" for place in places),
         f"It runs {served} under {server.paradigm_name}, "

@@ -41,6 +41,7 @@ class Order(bytes, Enum):
 class Ready(Struct, tag=True):
     paradigm_name: str
     threads: int
+    most_threads: int
 
 
 class Failed(Struct, tag=True):

@@ -160,7 +160,7 @@ class Worker:
             self._fail(error)
         self._has_started = True
         self._report(self._heartbeat(server))
-        self._report(Ready(server.paradigm_name, server.threads))
+        self._report(Ready(server.paradigm_name, server.threads, server.most_threads))
         NamedThread("heartbeat", self._send_heartbeats, server).start()
         ending.after(server)
 
