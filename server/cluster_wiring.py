@@ -22,6 +22,7 @@ from bucketwheel.server.devices.event_log import EventSource
 from bucketwheel.server.jobs.pool import Pool
 from bucketwheel.server.jobs.scheduler_client import SchedulerClient
 from bucketwheel.server.jobs.templates import TemplateCatalogue
+from bucketwheel.server.known.service import IsElsewhere
 from bucketwheel.server.ownership import Ownership
 from bucketwheel.server.runtime import Runtime
 from bucketwheel.server.wiring import Wiring
@@ -62,6 +63,13 @@ class ClusterWiring(Wiring):
         resources.callback(publisher.wait_for_last_fetch)
         resources.callback(self._notes.wait_until_sent)
         self._scheduler_client.join(self.peers)
+
+    def is_elsewhere(self) -> IsElsewhere | None:
+        def is_held_elsewhere(id: str) -> bool:
+            holder = self.node.holder_of(id)
+            return holder is not None and not self.node.is_sibling(holder)
+
+        return is_held_elsewhere if self._runtime.settings.etcd else None
 
     def ownership(self) -> Ownership:
         return ClusterOwnership(self.node, self._runtime)

@@ -306,7 +306,7 @@ class Server:
                 self._begin_lifespan(app, resources)
             is_drained = False
             with self._failing_safely(), ExitStack() as serving:
-                serving.enter_context(self._runtime.known.recording())
+                serving.enter_context(self._runtime.known.recording(self.wiring.is_elsewhere()))
                 if forwarding := self._runtime.forwarding:  # A function may need the lifespan.
                     serving.enter_context(forwarding.running(lambda: self.is_hurried))
                 serving.enter_context(self._runtime.health.calling_hooks(self._app_loop))

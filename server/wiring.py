@@ -18,6 +18,7 @@ from bucketwheel.server.jobs.pool import Pool
 from bucketwheel.server.jobs.scheduler_client import SchedulerClient
 from bucketwheel.server.jobs.service import Jobs
 from bucketwheel.server.jobs.templates import TemplateCatalogue
+from bucketwheel.server.known.service import IsElsewhere
 from bucketwheel.server.ownership import Ownership
 from bucketwheel.server.runtime import Runtime
 
@@ -57,6 +58,10 @@ class Wiring:
 
     def join_cluster(self, resources: ExitStack) -> None:
         """Called once the port is bound, and before the app's lifespan begins."""
+
+    def is_elsewhere(self) -> IsElsewhere | None:
+        """None where no other server can have a device."""
+        return None
 
     def prepare_start(self) -> None:
         """The last chance to change the settings before the engine is built."""

@@ -48,8 +48,6 @@ class KnownHandlers:
         peers.answer(HISTORY_OF, lambda id: self._run(partial(self._history_of, id)))
         peers.answer(REFUSED, lambda _: self._run(known.refusals))
         peers.answer(FORGET, lambda id: self._run(partial(self._forget, id)))
-        if runtime.settings.etcd:
-            known.is_elsewhere = self._is_elsewhere
 
     def _run(self, function: Callable[[], T]) -> Awaitable[T]:
         return on_a_thread(function, self._node.calls)
@@ -64,10 +62,6 @@ class KnownHandlers:
         if was_known := self._known.forget(id, engine.registry if engine else None):
             log.info("admin API: forgot %r", id)
         return was_known
-
-    def _is_elsewhere(self, id: str) -> bool:
-        holder = self._node.holder_of(id)
-        return holder is not None and not self._node.is_sibling(holder)
 
 
 class ClusterDevices:

@@ -15,7 +15,6 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from fnmatch import translate
 from ipaddress import ip_address, ip_network
 from typing import Any
 
@@ -29,6 +28,7 @@ from bucketwheel.server.devices.handlers import Handlers
 from bucketwheel.server.devices.listener import BoundListener
 from bucketwheel.server.devices.masking import is_stray_secret, public_size
 from bucketwheel.server.errors import RequestError
+from bucketwheel.server.globs import id_matcher
 from bucketwheel.server.logs import log
 from bucketwheel.server.net.listeners import format_address, unmapped
 from bucketwheel.server.readings.reading import Reading
@@ -57,7 +57,7 @@ class Selector:
     def __init__(self, devices: str | None, peer: str | None) -> None:
         """Raises RequestError."""
         self.devices = devices
-        self._match = re.compile(translate(devices or "*")).match
+        self._matches = id_matcher(devices or None)
         self._port = None
         if peer and (address := re.fullmatch(r"(?:\[(.+)\]|([^:]+)):(\d{1,5})", peer)):
             peer, self._port = address[1] or address[2], int(address[3])
@@ -77,7 +77,7 @@ class Selector:
         )
 
     def takes_device(self, id: str) -> bool:
-        return id == self.devices or self._match(id) is not None
+        return self._matches(id)
 
     def is_mentioned_in(self, data: bytes) -> bool:
         """As a word or, as trackers send their numbers, in binary-coded decimal."""

@@ -1,15 +1,13 @@
 """What is remembered of a device, and how a listing chooses among devices. No I/O."""
 
-import re
 import time
-from collections.abc import Callable
-from fnmatch import translate
-from functools import lru_cache
 from math import inf
 from operator import itemgetter
 from typing import Any, Literal
 
 from msgspec import Struct
+
+from bucketwheel.server.globs import id_matcher, literal_prefix
 
 
 class DeviceRecord(Struct, array_like=True, gc=False):
@@ -77,10 +75,10 @@ class DeviceQuery(Struct, frozen=True, forbid_unknown_fields=True):
 
     @property
     def is_one_id(self) -> bool:
-        return self.match is not None and not set(self.match) & set("*?[")
+        return self.match is not None and literal_prefix(self.match) == self.match
 
     def matches_id(self, id: str) -> bool:
-        return self.match is None or id == self.match or bool(_matcher(self.match)(id))
+        return self.match is None or id_matcher(self.match)(id)
 
     def matches(self, row: dict[str, Any]) -> bool:
         """`row` is a device as the admin API shows it."""
@@ -102,8 +100,3 @@ def sorted_devices(
     having = [each for each in rows if each.get(field) is not None]
     having.sort(key=itemgetter(field), reverse=descending)
     return having + [each for each in rows if each.get(field) is None]
-
-
-@lru_cache(64)
-def _matcher(glob: str) -> Callable[[str], object]:
-    return re.compile(translate(glob)).match

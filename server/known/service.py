@@ -38,12 +38,13 @@ COUNT_REST = 200
 SEEDING_WAIT_SECONDS = 3.0  # Less than a node waits for another's answer.
 JOIN_SECONDS = 5.0
 
+# Whether another server holds the device with this id, which then is not silent for having moved.
+IsElsewhere = Callable[[str], bool]
+
 
 class KnownDevices:
     def __init__(self, apps: Sequence[Handlers], settings: Settings) -> None:
         self.counts = {"known_devices": 0, "silent_devices": 0}  # Replaced whole.
-        # Under --etcd, a device that has moved to another node is not silent for that.
-        self.is_elsewhere: Callable[[str], bool] | None = None
         self._settings = settings
         self._apps = list(dict.fromkeys(app.name for app in apps if app.has_lasting_ids))
         self._folder = settings.data_dir and settings.data_dir.absolute()
@@ -93,11 +94,11 @@ class KnownDevices:
                 self._store.close()
 
     @contextmanager
-    def recording(self) -> Iterator[None]:
+    def recording(self, is_elsewhere: IsElsewhere | None) -> Iterator[None]:
         if not self.is_stored:
             yield
             return
-        threads = [NamedThread("known-devices", self._keep_writing)]
+        threads = [NamedThread("known-devices", self._keep_writing, is_elsewhere)]
         if self._needs_seeding:
             threads.append(NamedThread("known-seeding", self._seed))
         for thread in threads:
@@ -209,9 +210,9 @@ class KnownDevices:
 
     # Writing
 
-    def _keep_writing(self) -> None:
+    def _keep_writing(self, is_elsewhere: IsElsewhere | None) -> None:
         sweep = _Paced(lambda: self._write(None), SWEEP_REST)
-        count = _Paced(self._count, COUNT_REST)
+        count = _Paced(lambda: self._count(is_elsewhere), COUNT_REST)
         while not self._stopping.wait(WRITE_SECONDS):
             self._write(())
             sweep.run_if_due()
@@ -241,7 +242,7 @@ class KnownDevices:
             self._tracker.add_unwritten(spoken)
             log.error("the known devices were not saved: %s", error)
 
-    def _count(self) -> None:
+    def _count(self, is_elsewhere: IsElsewhere | None) -> None:
         most, silent = self._settings.max_known_devices, 0
         query = DeviceQuery.silent_for(self._settings.silent_after)
         if not self._is_seeded.is_set():
@@ -257,10 +258,10 @@ class KnownDevices:
                         dropped,
                         most,
                     )
-                if self.is_elsewhere is None:
+                if is_elsewhere is None:
                     silent = store.count(query.seen_before)
                 else:
-                    silent = sum(not self.is_elsewhere(each.id) for each in self.records(query))
+                    silent = sum(not is_elsewhere(each.id) for each in self.records(query))
                 self.counts = {"known_devices": store.count(), "silent_devices": silent}
         except RequestError as error:
             log.error("the known devices were not counted: %s", error)

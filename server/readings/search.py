@@ -1,15 +1,14 @@
 """Which readings a user asks for, and how to find them in readings.db. It only reads."""
 
-import re
 from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from fnmatch import translate
 from functools import cache, cached_property
 from operator import itemgetter
 from pathlib import Path
 
+from bucketwheel.server.globs import id_matcher, literal_prefix
 from bucketwheel.server.readings.reading import Reading
 from bucketwheel.server.readings.segments import IdSegment, segments
 from bucketwheel.server.readings.sqlite_store import SqliteReader
@@ -34,12 +33,11 @@ class Selection:
         """What every id that matches begins with."""
         if self.is_one_id:
             return self.devices or ""
-        return re.split(r"[*?[]", self.devices or "")[0]
+        return literal_prefix(self.devices or "")
 
     @cached_property
     def matches_glob(self) -> Callable[[str], bool]:
-        match = re.compile(translate(self.devices or "*")).match
-        return cache(lambda id: id == self.devices or match(id) is not None)
+        return cache(id_matcher(self.devices or None))
 
 
 class Search(ABC):
