@@ -85,9 +85,10 @@ class Wiring:
         from bucketwheel.server.admin.events import EventRoutes
         from bucketwheel.server.admin.failed import FailedRoutes
         from bucketwheel.server.admin.http import serving
+        from bucketwheel.server.admin.job_routes import JobRoutes
         from bucketwheel.server.admin.known import KnownRoutes
         from bucketwheel.server.admin.readings import ReadingRoutes
-        from bucketwheel.server.admin.routes import JobRoutes, Routes
+        from bucketwheel.server.admin.routes import Routes
         from bucketwheel.server.admin.tap import TapRoutes
         from bucketwheel.server.admin.trace import TraceRoutes
 

@@ -3,7 +3,10 @@
 from aiohttp import web
 
 from bucketwheel.server.admin.backend import AdminBackend
-from bucketwheel.server.admin.routes import _id_in, _json
+from bucketwheel.server.admin.exchange import (
+    id_in,
+    json_answer,
+)
 
 
 class KnownRoutes:
@@ -14,9 +17,9 @@ class KnownRoutes:
         return [web.get("/refused", self.refused), web.post("/forget", self.forget)]
 
     async def refused(self, _: web.Request) -> web.Response:
-        return await _json(self._backend.refused())
+        return await json_answer(self._backend.refused())
 
     async def forget(self, request: web.Request) -> web.Response:
         if node := request.query.get("node"):
-            return await _json(self._backend.forget_node(node))
-        return await _json(self._backend.forget(_id_in(request)))
+            return await json_answer(self._backend.forget_node(node))
+        return await json_answer(self._backend.forget(id_in(request)))

@@ -11,8 +11,11 @@ from aiohttp import web
 
 from bucketwheel.clients.admin import Json
 from bucketwheel.server.admin.backend import AdminBackend
+from bucketwheel.server.admin.exchange import (
+    id_in,
+    whole_number_in,
+)
 from bucketwheel.server.admin.http import dispensable
-from bucketwheel.server.admin.routes import _id_in, _whole_number
 from bucketwheel.server.errors import RequestError
 from bucketwheel.server.logs import log
 from bucketwheel.server.loop_calls import LoopCalls, on_a_thread
@@ -34,8 +37,8 @@ class ReadingRoutes:
         ]
 
     async def last(self, request: web.Request) -> web.Response:
-        count = _whole_number(request, "last", default=100, least=1, most=PAGE_ROWS)
-        pages, error = await self._backend.readings(ReadingsQuery(_id_in(request), count))
+        count = whole_number_in(request, "last", default=100, least=1, most=PAGE_ROWS)
+        pages, error = await self._backend.readings(ReadingsQuery(id_in(request), count))
 
         def answer() -> str:
             found = [each for page in pages.values() for each in page.readings]
@@ -48,7 +51,7 @@ class ReadingRoutes:
 
     async def csv(self, request: web.Request) -> web.StreamResponse:
         """A failure part of the way breaks the connection, so no file passes for whole."""
-        id = _id_in(request)
+        id = id_in(request)
         first_pages = await self._pages(id)
         response = web.StreamResponse(headers={"Content-Type": "text/csv; charset=utf-8"})
         with suppress(ConnectionError), dispensable(request):

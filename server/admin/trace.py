@@ -1,10 +1,8 @@
 """The admin API's route for traces. It writes a page of turns at a time, and pauses in between."""
 
 import asyncio
-import json
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Mapping, Sequence
 
 from aiohttp import web
 
@@ -12,8 +10,12 @@ from bucketwheel.clients.admin import Json
 from bucketwheel.clients.traces import ASYNC_HOOKS
 from bucketwheel.fastcore.clock import now_ns
 from bucketwheel.server.admin.backend import AdminBackend
+from bucketwheel.server.admin.exchange import (
+    LONGEST_WATCH_SECONDS,
+    number_in,
+    write_array,
+)
 from bucketwheel.server.admin.http import dispensable
-from bucketwheel.server.admin.routes import LONGEST_WATCH_SECONDS, number_in
 from bucketwheel.server.admin.trace_parts import PartHeader, Row, TracePart
 from bucketwheel.server.errors import RequestError
 
@@ -43,7 +45,7 @@ class TraceRoutes:
                 parts, absent = await self._backend.trace(ends_at)
             window = {"started_at": _unix(starts_at, epoch), "ended_at": _unix(ends_at, epoch)}
             head = window | _merged([part.header for part in parts.values()], epoch) | absent
-            return await _write(request, head, parts, epoch)
+            return await write_array(request, _turns(parts, epoch), within=(head, "turns"))
         finally:
             self._under_way -= 1
 
@@ -59,22 +61,11 @@ def _merged(headers: Sequence[PartHeader], epoch: int) -> Json:
     return head
 
 
-async def _write(
-    request: web.Request, head: Json, parts: Mapping[str | None, TracePart], epoch: int
-) -> web.StreamResponse:
-    response = web.StreamResponse(headers={"Content-Type": "application/json"})
-    with suppress(ConnectionError):  # The client has left.
-        await response.prepare(request)
-        await response.write(f'{json.dumps(head)[:-1]}, "turns": ['.encode())
-        separator = ""
-        for node, part in parts.items():
-            for page in part.pages:
-                turns = [_turn(row, f"{node}/" if node else "", epoch) for row in page]
-                await response.write(f"{separator}{json.dumps(turns)[1:-1]}".encode())
-                separator = ", "
-                await asyncio.sleep(0)  # A write waits only for a reader that is behind.
-        await response.write(b"]}")
-    return response
+async def _turns(parts: Mapping[str | None, TracePart], epoch: int) -> AsyncIterator[list[Json]]:
+    for node, part in parts.items():
+        for page in part.pages:
+            yield [_turn(row, f"{node}/" if node else "", epoch) for row in page]
+            await asyncio.sleep(0)  # A write waits only for a reader that is behind.
 
 
 def _turn(row: Row, prefix: str, epoch: int) -> Json:
