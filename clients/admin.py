@@ -244,9 +244,10 @@ class AdminClient:
         """What can be submitted, each with its `parameters`."""
         return list(self.request("GET", "/jobs/templates"))
 
-    def jobs(self) -> list[Json]:
-        """Every job, oldest first."""
-        return list(self.request("GET", "/jobs", takes=ELECTION_SECONDS))
+    def jobs(self, last: int | None = None) -> list[Json]:
+        """Every job, or from the `last` newest on. The oldest is first."""
+        query = {} if last is None else {"last": last}
+        return list(self.request("GET", "/jobs", query, takes=ELECTION_SECONDS))
 
     def job(self, id: int) -> Json:
         """Without its partitions."""

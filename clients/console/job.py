@@ -38,7 +38,7 @@ class JobScreen:
     def __init__(self, monitor: Monitor, id: int) -> None:
         self._id = id
         self._job: Json = {}
-        self._of_devices: set[str] = set()  # The templates whose partitions are devices.
+        self._of_devices: set[str] | None = None  # Templates whose partitions are devices.
         self._segments: dict[str, ui.element] = {}
         with screen(monitor, "/jobs", f"Job {id}"):
             with card():
@@ -94,7 +94,7 @@ class JobScreen:
         return sum(self._job["counts"][each] for each in UNSUCCESSFUL)
 
     def _fetch_partitions(self, admin: AdminClient) -> list[Json]:
-        if not self._of_devices:
+        if self._of_devices is None:
             self._of_devices = {x["name"] for x in admin.job_templates() if x["per_device"]}
         state = None if self._state.value == "all" else self._state.value
         return list(islice(admin.partitions(self._id, state), LISTED_PARTITIONS + 1))
@@ -108,7 +108,8 @@ class JobScreen:
         key, outcome = str(partition["key"]), partition["error"] or partition["result"]
         if "behind" in partition:
             outcome = f"behind job {partition['behind']}"
-        address = device_address(key) if self._job.get("name") in self._of_devices else None
+        is_device = self._job.get("name") in (self._of_devices or ())
+        address = device_address(key) if is_device else None
         return key, partition["state"], "-" if outcome is None else as_text(outcome), address
 
     async def _steer(self, action: str) -> None:

@@ -20,7 +20,7 @@ class JobsScreen:
                 form = JobForm(monitor)
                 Poll(monitor, AdminClient.job_templates, form.show, seconds=10)
             with card("Latest jobs"):
-                Poll(monitor, AdminClient.jobs, self._show, seconds=1)
+                Poll(monitor, lambda admin: admin.jobs(LISTED_JOBS + 1), self._show, seconds=1)
                 self._table = Table(
                     ["Job", "State", "Progress", "Parameters", "Submitted"],
                     prose={"Progress", "Parameters"},
@@ -30,8 +30,8 @@ class JobsScreen:
 
     def _show(self, jobs: list[Json]) -> None:
         self._table.show(map(_row, reversed(jobs[-LISTED_JOBS:])), "No job has been submitted.")
-        more = len(jobs) - LISTED_JOBS
-        self._more.say(f"`bucketwheel job list` has {more:,} older ones." if more > 0 else None)
+        has_more = len(jobs) > LISTED_JOBS
+        self._more.say("`bucketwheel job list` has the older ones." if has_more else None)
 
 
 def progress(job: Json) -> str:

@@ -8,9 +8,8 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
-from bucketwheel.server.admin.exchange import (
-    write_array,
-)
+from bucketwheel.clients.admin import LONGEST_PAGE
+from bucketwheel.server.admin.exchange import whole_number_in, write_array
 from bucketwheel.server.jobs.model import STATUSES, BadJob, JobError, State
 from bucketwheel.server.jobs.service import Jobs
 from bucketwheel.server.loop_calls import LoopCalls, on_a_thread
@@ -51,16 +50,19 @@ class JobRoutes:
         ]
 
     async def all(self, request: web.Request) -> web.StreamResponse:
-        def page(after: int) -> Awaitable[list[Any]]:
-            return on_a_thread(lambda: self._jobs._after(after), self._loop_calls)
+        def page(after: int, last: int | None = None) -> Awaitable[list[Any]]:
+            return on_a_thread(lambda: self._jobs._after(after, last), self._loop_calls)
 
         async def pages(jobs: list[Any]) -> AsyncIterator[list[Any]]:
             while jobs:
                 yield jobs
                 jobs = await page(jobs[-1]["id"])
 
+        last = None
+        if "last" in request.query:
+            last = whole_number_in(request, "last", default=1, least=1, most=LONGEST_PAGE)
         try:
-            first = await page(0)
+            first = await page(0, last)
         except JobError as error:
             return _refusal(error)
         return await write_array(request, pages(first))

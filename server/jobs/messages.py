@@ -157,6 +157,7 @@ class Steer(_Request):
 
 class Listing(_Request):
     after: int
+    last: int | None = None  # Leave out all but so many of the newest.
 
 
 class Get(_Request):

@@ -455,8 +455,8 @@ class RequestHandler:
                 if id not in job.requests:
                     self._steer(job, action, id)
                 return job.describe()
-            case messages.Listing(after):
-                return [job.describe() for job in self._store.jobs(after)]
+            case messages.Listing(after, last):
+                return [job.describe() for job in self._store.jobs(after, last)]
             case messages.Get(number):
                 return self._job(number).describe()
             case messages.Origin(number):

@@ -135,9 +135,9 @@ class Jobs:
             jobs += some
         return jobs
 
-    def _after(self, id: int) -> list[Json]:
+    def _after(self, id: int, last: int | None = None) -> list[Json]:
         """For the admin API: the next page of all(), which is empty after the last."""
-        return list(self._scheduler.request(messages.Listing(after=id)) or ())
+        return list(self._scheduler.request(messages.Listing(id, last)) or ())
 
     def get(self, id: int) -> Json:
         return dict(self._scheduler.request(messages.Get(_checked(id))))

@@ -231,8 +231,11 @@ class Store:
 
     # Reading, which sees only what has been flushed
 
-    def jobs(self, after: int) -> list[Job]:
-        """The next page."""
+    def jobs(self, after: int, last: int | None = None) -> list[Job]:
+        """The next page. With `last`, it begins no earlier than so many from the end."""
+        if last is not None:
+            query = "SELECT id FROM jobs WHERE state != ? ORDER BY id DESC LIMIT 1 OFFSET ?"
+            after = max([after, *self._column(query, JobState.DRAFT, last)])
         jobs = self._jobs_where("id > ?", after, most=JOBS_A_PAGE)
         return next(batches(jobs, lambda job: len(job.result), PAGE_BYTES), [])
 

@@ -145,6 +145,14 @@ def test_any_id_can_be_a_key(harness):
     eventually(lambda: column(admin.partitions(id, "succeeded"), "key") == ["lone\udc80"])
 
 
+def test_a_listing_can_be_of_the_newest_jobs_alone(harness, monkeypatch):
+    monkeypatch.setattr("bucketwheel.server.jobs.store.JOBS_A_PAGE", 2)
+    admin = AdminClient(harness.server.settings.data_dir)
+    ids = [admin.submit_job("shout", ids=["absent"])["id"] for _ in range(5)]
+    for last in 1, 3, 5, 6:
+        assert column(admin.jobs(last), "id") == ids[-last:]
+
+
 def test_a_long_list_of_ids_is_accepted(harness):
     admin = AdminClient(harness.server.settings.data_dir)
     id = admin.submit_job("shout", ids=[f"{n:01000}" for n in range(1500)], expires=0)["id"]
@@ -157,6 +165,7 @@ def test_a_long_list_of_ids_is_accepted(harness):
         ("POST", "/jobs", [], 400),
         ("POST", "/jobs", {"name": "total", "colour": 1}, 400),
         ("POST", "/jobs", {"name": "total", "parameters": {"count": "\udc80"}}, 400),
+        ("GET", "/jobs?last=0", None, 400),
         ("GET", "/jobs/1/partitions?state=odd", None, 400),
         ("GET", f"/jobs/{10**25}", None, 404),
         ("POST", "/jobs/7/stop", None, 404),
