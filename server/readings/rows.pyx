@@ -90,16 +90,19 @@ cdef bytes checked_json(object data):
     cdef bytes json
     try:
         json = encode(data)
-        if not is_plain(data):  # msgspec copies a Raw unchecked, and no query could read it.
-            msgspec.json.decode(json)
-    except (TypeError, ValueError, OverflowError, RecursionError, msgspec.MsgspecError) as error:
+    except (TypeError, ValueError, OverflowError, RecursionError, msgspec.EncodeError) as error:
         raise BadRecord(f"data is not JSON: {error}") from None
     cdef Py_ssize_t size = len(json)
     if count(json, size, b"{") + count(json, size, b"[") > MOST_DEPTH:
         if nesting.is_too_deep(json.decode(errors="replace")):
             raise BadRecord(f"data is nested more than {MOST_DEPTH} deep")
+    if not is_plain(data):
+        try:
+            msgspec.json.decode(json)  # A msgspec.Raw was copied unchecked.
+        except (ValueError, msgspec.DecodeError) as error:
+            raise BadRecord(f"data is not JSON: {error}") from None
     if strstr(json, b"null") != NULL:  # msgspec writes that for NaN and the infinities too.
-        check_finite(msgspec.to_builtins(data))
+        check_finite(msgspec.to_builtins(data, enc_hook=bytes))
     return json
 
 

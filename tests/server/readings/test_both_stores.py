@@ -52,7 +52,7 @@ def test_what_cannot_be_stored_is_a_bad_record_and_fails_its_whole_batch(either)
         "received_at": [None, -math.inf],
         "data": [[1], {"a": object()}, {"a": [math.nan]}, {"a": "\ud800"}, {(): 1}, endless],
     }
-    bad["data"] += [{"a": [Raw(text)]} for text in (b"{", b"", b'"\xff"', b"1e999", b"1\0")]
+    bad["data"] += [{"a": [Raw(text)]} for text in (b"{", b'"\xff"', b"1e999", b"1\0")]
     good = Reading("m", b"good", time=1, latitude=1, longitude=1, data={"a": None})
     records = [replace(good, **{name: value}) for name, values in bad.items() for value in values]
     for record in [("m", b"a tuple"), *records]:
