@@ -23,6 +23,9 @@ SHRINKING_SHARE = 0.1  # Of the time. Trying fewer threads costs rate if they we
 
 STALL_SECONDS = 0.25
 SPARE_THREADS = 8
+# Spare threads may answer a few heartbeats before they hang too. So each stall doubles the wait for
+# the next ones, unless so long has passed since the last stall, or so many frames have.
+RECOVERED_SECONDS, RECOVERED_FRAMES = 10.0, 1000
 
 BUSY_SAMPLE_SECONDS, QUIET_SAMPLE_SECONDS = 0.003, 0.05
 LONGEST_GAP_SECONDS = 1.0  # Between the samples of one trial.
@@ -50,6 +53,8 @@ class PoolSizer:
         self._progress_at = first.time  # When a call last ended, or no turn had to wait.
         self._stall_seconds = STALL_SECONDS
         self._frames_at_stall = -1
+        self._stalled_at = self._may_add_spares_at = first.time
+        self._wait_for_spares = STALL_SECONDS
         self._needed = least  # A stall has shown that fewer would all be stuck.
         self._trials = self._try_for_ever()
 
@@ -71,14 +76,24 @@ class PoolSizer:
             self._needed = min(self._needed, self.limit)
             self._start_again()
         elif is_stalled:
-            # If the last threads that were added finished nothing, more would only hang too.
-            if sample.frames > self._frames_at_stall:
-                self._frames_at_stall = sample.frames
-                self._needed = self.limit = min(self.limit + SPARE_THREADS, self.most)
-                self._start_again()
+            self._add_spares()
         else:
             next(self._trials)
         return self.limit
+
+    def _add_spares(self) -> None:
+        now = self._now
+        frames = now.frames - self._frames_at_stall
+        if now.time - self._stalled_at > RECOVERED_SECONDS or frames > RECOVERED_FRAMES:
+            self._may_add_spares_at, self._wait_for_spares = now.time, STALL_SECONDS
+        self._stalled_at = now.time
+        # If the last threads that were added finished nothing, more would only hang too.
+        if frames > 0 and now.time >= self._may_add_spares_at:
+            self._frames_at_stall = now.frames
+            self._wait_for_spares *= 2
+            self._may_add_spares_at = now.time + self._wait_for_spares
+            self._needed = self.limit = min(self.limit + SPARE_THREADS, self.most)
+            self._start_again()
 
     def _start_again(self) -> None:
         self._progress_at, self._trials = self._now.time, self._try_for_ever()

@@ -18,7 +18,7 @@ class Pool:
     def __init__(self, devices, seconds, connections=math.inf):
         self.seconds, self.connections = seconds, connections
         self.fails_every = math.inf  # One call in so many.
-        self.heartbeats = 0  # For each call. They take no time, and never fail.
+        self.heartbeats = 0  # Before each call. They take no time, and never fail.
         self.hanging = 0  # So many of the next calls never return.
         self.limits = []
         self._waiting, self._hung = devices, 0
@@ -45,10 +45,9 @@ class Pool:
                 self._time, began = heapq.heappop(self._running)
                 self._calls += 1
                 self._call_seconds += self._time - began
-                self._beats += self.heartbeats
                 has_failed = self._calls % self.fails_every == 0
                 self._failed += has_failed * (self._time - began)
-                self.frames += self.heartbeats + (not has_failed)
+                self.frames += not has_failed
                 self._waiting += 1
                 self._start_calls()
             self._time = sample_at
@@ -62,6 +61,8 @@ class Pool:
     def _start_calls(self):
         while self._waiting > 0 and self._busy < self.limit:
             self._waiting -= 1
+            self._beats += self.heartbeats
+            self.frames += self.heartbeats
             if self.hanging:
                 self.hanging -= 1
                 self._hung += 1
@@ -143,6 +144,24 @@ def test_when_every_call_hangs_it_adds_eight_once():
     pool.hanging = 1000
     pool.run(60)
     assert max(pool.limits) == pool.limit == 72
+
+
+@pytest.mark.parametrize("timeout", [5, 30, math.inf])
+def test_heartbeats_between_calls_that_hang_draw_few_threads(timeout):
+    pool = Pool(1000, timeout)
+    pool.fails_every = pool.heartbeats = 1
+    pool.run(600)
+    assert max(pool.limits) <= 160
+
+
+@pytest.mark.parametrize(("seconds", "calm"), [(0.1, 12), (0.001, 1)], ids=["long", "busy"])
+def test_a_stall_after_a_recovery_gets_its_threads_at_once(seconds, calm):
+    pool = Pool(200, seconds, 4)
+    pool.hanging = 56
+    for _ in range(8):
+        pool.hanging += 8
+        pool.run(60 * seconds + 0.5)
+        assert pool.run(calm) > 0.9 * 4 / seconds
 
 
 def test_hung_calls_do_not_stall_the_rest_and_its_threads_stay():
