@@ -11,6 +11,7 @@ from bucketwheel.clients.flag_types import Switch, Time
 from bucketwheel.clients.text import counted, duration, local_time, printable
 from bucketwheel.server.cli.figures import print_table
 from bucketwheel.server.cli.remote import NEARBY, Target, reaching
+from bucketwheel.server.globs import literal_prefix
 from bucketwheel.server.known.records import DeviceQuery, sorted_devices
 from bucketwheel.server.readings.formats import csv_cell, iso_time
 
@@ -81,7 +82,7 @@ def devices(
             try:
                 return server.device(glob)
             except Refused as error:
-                if isinstance(error, Partial) or not set(glob) & set("*?["):
+                if isinstance(error, Partial) or literal_prefix(glob) == glob:
                     raise
         state: Literal["online", "offline"] = "online" if online else "offline"
         return server.devices(
