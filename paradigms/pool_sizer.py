@@ -92,7 +92,8 @@ class PoolSizer:
             self._frames_at_stall = now.frames
             self._wait_for_spares *= 2
             self._may_add_spares_at = now.time + self._wait_for_spares
-            self._needed = self.limit = min(self.limit + SPARE_THREADS, self.most)
+            # A trial may have lowered the limit below the number of threads that hang.
+            self._needed = self.limit = min(max(self.limit, now.threads) + SPARE_THREADS, self.most)
             self._start_again()
 
     def _start_again(self) -> None:
@@ -103,9 +104,9 @@ class PoolSizer:
         if calls := now.calls - last.calls:
             # A slow handler is silent between its waves, and that is no stall.
             mean = (now.call_seconds - last.call_seconds) / calls
-            self._stall_seconds = max(STALL_SECONDS, 2 * mean)
-            if mean > STALL_SECONDS:
+            if mean > self._stall_seconds:
                 self._needed = self.least  # Calls that had hung have returned.
+            self._stall_seconds = max(STALL_SECONDS, 2 * mean)
             self._last_call = now
         if calls or not self._is_full:
             self._progress_at = now.time

@@ -1,6 +1,7 @@
 """The pool's limit, against a simulated pool with a clock of its own, and then on a real server."""
 
 import heapq
+import itertools
 import math
 
 import pytest
@@ -154,14 +155,27 @@ def test_heartbeats_between_calls_that_hang_draw_few_threads(timeout):
     assert max(pool.limits) <= 160
 
 
-@pytest.mark.parametrize(("seconds", "calm"), [(0.1, 12), (0.001, 1)], ids=["long", "busy"])
-def test_a_stall_after_a_recovery_gets_its_threads_at_once(seconds, calm):
-    pool = Pool(200, seconds, 4)
-    pool.hanging = 56
-    for _ in range(8):
-        pool.hanging += 8
-        pool.run(60 * seconds + 0.5)
-        assert pool.run(calm) > 0.9 * 4 / seconds
+@pytest.mark.parametrize(
+    ("calm_seconds", "calm_frames", "has_recovered"),
+    [(1, 10, False), (11, 10, True), (1, 2000, True)],
+)
+def test_only_a_stall_after_a_recovery_gets_its_threads_at_once(
+    calm_seconds, calm_frames, has_recovered
+):
+    sizer = PoolSizer(64, 1024, 64, PoolSample(0, 0, 0, 0, 0, 1, 64))
+    ticks, total = itertools.count(1), 0
+
+    def run(seconds, frames, waiting):
+        nonlocal total
+        total += frames
+        for tick in itertools.islice(ticks, 10 * seconds):
+            sizer.update(PoolSample(tick / 10, total, 0, 0, total, waiting, sizer.limit))
+
+    while sizer.limit < 120:
+        run(1, frames=1, waiting=1)
+    run(calm_seconds, calm_frames, waiting=0)
+    run(1, frames=0, waiting=1)
+    assert sizer.limit == (128 if has_recovered else 120)
 
 
 def test_hung_calls_do_not_stall_the_rest_and_its_threads_stay():
@@ -170,6 +184,22 @@ def test_hung_calls_do_not_stall_the_rest_and_its_threads_stay():
     pool.run(1)
     assert pool.run(40) > 0.95 * 4 / 0.02
     assert min(pool.limits) == 72
+
+
+def test_slow_calls_do_not_pass_for_hung_ones_that_have_returned():
+    pool = Pool(100, 0.2, 4)
+    pool.hanging = 64
+    pool.run(10)
+    pool.run(200)
+    assert min(pool.limits) == 72
+
+
+def test_trying_fewer_threads_than_have_hung_does_not_stall_the_rest():
+    pool = Pool(600, 0.02)
+    pool.run(1)
+    pool.hanging = 500
+    pool.run(30)
+    assert pool.run(30) > 0.9 * 100 / 0.02
 
 
 def block(server, count):
