@@ -167,7 +167,7 @@ def test_descriptors_and_threads_are_given_back(serve):
     assert open_descriptors() <= while_idle
     server.close()
     assert server_threads() <= threads
-    assert open_descriptors() <= descriptors
+    eventually(lambda: open_descriptors() <= descriptors)  # A cluster's store closes its end too.
 
 
 def test_a_forgotten_device_releases_its_state(serve):
