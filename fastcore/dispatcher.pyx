@@ -266,7 +266,11 @@ cdef class Turns:
             store(&turn.is_at_desk, True)
             owner = owner_of(turn)
             if owner is None:
-                continue
+                if not (desk.inbox or desk.ready):
+                    continue
+                # Logins call no owner, so in a storm of them our own turns would wait for its end.
+                self.waking.wake_workers()
+                break
             turn.mailbox.remember_desk(owner, &owner.sleeper)
             owner.inbox.append(turn)
             if owner is not desk:
