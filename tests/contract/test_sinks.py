@@ -59,6 +59,7 @@ def test_an_outage_pauses_reading_and_loses_nothing(serve):
     peer, frames = server.log_in("meter"), numbered(200)
     peer.send_in_background(lines(frames))
     server.expect(paused_connections=1)
+    eventually(lambda: len(table.handled) >= 8)
     assert settled(lambda: len(table.handled)) == 8
     assert server.log_in("other").ask(b"ping") == b"ping"
     table.is_down = False
