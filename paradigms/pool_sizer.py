@@ -7,7 +7,7 @@ while they take most of the time it is zero. So a database that is down draws no
 
 from collections.abc import Generator
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import TypeVar, cast
 
 # A trial's change, as a share of the limit. It grows while the rate keeps up with the threads.
 FIRST_STEP, LARGEST_STEP = 0.25, 3.0
@@ -20,6 +20,7 @@ MEASURED_CALLS = 3
 SHORTEST_MEASUREMENT_SECONDS = 0.05
 SHORTEST_REST_SECONDS, LONGEST_REST_SECONDS = 1.0, 16.0  # After a trial that changed nothing.
 SHRINKING_SHARE = 0.1  # Of the time. Trying fewer threads costs rate if they were needed.
+STARVED = 0.5  # Such a trial ends at once if calls end at under this share of their usual rate.
 
 STALL_SECONDS = 0.25
 SPARE_THREADS = 8
@@ -46,6 +47,13 @@ class PoolSample:
     threads: int
 
 
+@dataclass(frozen=True)
+class Measurement:
+    rate: float  # Good frames a second.
+    call_rate: float
+    working: float  # The mean number of threads in calls that ended: neither hung nor idle.
+
+
 class PoolSizer:
     def __init__(self, least: int, most: int, limit: int, first: PoolSample) -> None:
         self.least, self.most, self.limit = least, most, limit
@@ -55,7 +63,6 @@ class PoolSizer:
         self._frames_at_stall = -1
         self._stalled_at = self._may_add_spares_at = first.time
         self._wait_for_spares = STALL_SECONDS
-        self._needed = least  # A stall has shown that fewer would all be stuck.
         self._trials = self._try_for_ever()
 
     @property
@@ -66,19 +73,18 @@ class PoolSizer:
     def update(self, sample: PoolSample) -> int:
         """Return the limit. Call this every sample_seconds while the pool is full or has grown."""
         previous, self._now = self._now, sample
-        is_stalled = self._is_stalled()
+        self._note_progress()
         without_idle = max(sample.threads + SPARE_THREADS, self.least)  # Idle workers have ended.
         # A pool that keeps up at its smallest has nothing to learn, and its next load may differ.
         keeps_up = self.limit == self.least and not sample.waiting
         is_late = sample.time - previous.time > LONGEST_GAP_SECONDS
         if keeps_up or is_late or without_idle < self.limit:
             self.limit = min(self.limit, without_idle)
-            self._needed = min(self._needed, self.limit)
             self._start_again()
-        elif is_stalled:
-            self._add_spares()
         else:
-            next(self._trials)
+            next(self._trials)  # First, since a trial that caused a stall ends it by going back.
+            if self._is_stalled:
+                self._add_spares()
         return self.limit
 
     def _add_spares(self) -> None:
@@ -93,24 +99,25 @@ class PoolSizer:
             self._wait_for_spares *= 2
             self._may_add_spares_at = now.time + self._wait_for_spares
             # A trial may have lowered the limit below the number of threads that hang.
-            self._needed = self.limit = min(max(self.limit, now.threads) + SPARE_THREADS, self.most)
+            self.limit = min(max(self.limit, now.threads) + SPARE_THREADS, self.most)
             self._start_again()
 
     def _start_again(self) -> None:
         self._progress_at, self._trials = self._now.time, self._try_for_ever()
 
-    def _is_stalled(self) -> bool:
+    def _note_progress(self) -> None:
         now, last = self._now, self._last_call
         if calls := now.calls - last.calls:
             # A slow handler is silent between its waves, and that is no stall.
             mean = (now.call_seconds - last.call_seconds) / calls
-            if mean > self._stall_seconds:
-                self._needed = self.least  # Calls that had hung have returned.
             self._stall_seconds = max(STALL_SECONDS, 2 * mean)
             self._last_call = now
         if calls or not self._is_full:
             self._progress_at = now.time
-        return now.time - self._progress_at > self._stall_seconds
+
+    @property
+    def _is_stalled(self) -> bool:
+        return self._is_full and self._now.time - self._progress_at > self._stall_seconds
 
     @property
     def _is_full(self) -> bool:
@@ -137,12 +144,12 @@ class PoolSizer:
 
     def _try_more(self) -> Steps[bool]:
         before, step = self.limit, FIRST_STEP
-        rate = (yield from self._measure()) if self._is_full else 0
+        rate = (yield from self._measure()).rate if self._is_full else 0
         while rate and self._is_full and self.limit < self.most:
             old = self.limit
             self.limit = min(old + min(int(old * step) + 1, self._now.waiting), self.most)
             added = self.limit / old - 1
-            gain = (yield from self._measure()) / rate - 1
+            gain = (yield from self._measure()).rate / rate - 1
             if gain < KEEPS_UP * added:
                 # Keep the threads that the gain accounts for.
                 useful = int(old * (1 + gain + NOISE)) if gain > NOISE else old
@@ -153,26 +160,51 @@ class PoolSizer:
         return self.limit > before
 
     def _try_fewer(self) -> Steps[bool]:
-        before = self.limit
-        rate = (yield from self._measure()) if self.limit > self._needed else 0
-        while self.limit > self._needed:
-            old = self.limit
-            self.limit = max(int(old * (1 - FIRST_STEP)), self._needed)
-            removed = 1 - self.limit / old
-            if (yield from self._measure()) < rate * (1 - NOISE * removed / FIRST_STEP):
+        if (before := self.limit) == self.least:
+            return False
+        usual = last = yield from self._measure()
+        while True:
+            # Only working threads can end, so a share of the whole limit could take them all.
+            old, working = self.limit, min(last.working, self.limit)
+            count = int(min(working * FIRST_STEP, working - SPARE_THREADS, old - self.least))
+            if count <= 0:
+                break
+            self.limit -= count
+            lowest_rate = usual.rate * (1 - NOISE * count / working / FIRST_STEP)
+            trial = yield from self._unless_starved(self._measure(), usual)
+            if trial is None or trial.rate < lowest_rate:
                 self.limit = old
                 break
+            last = trial
         return self.limit < before
 
-    def _measure(self) -> Steps[float]:
-        """Frames a second, once the calls that began under the last limit have ended."""
+    def _unless_starved(self, steps: Steps[T], usual: Measurement) -> Steps[T | None]:
+        """Give up if slow calls are left with all the threads: `steps` would then take minutes."""
+        since, patience = self._now, max(STALL_SECONDS, 2 * usual.working / usual.call_rate)
+        while not self._is_stalled:
+            if not self._is_full:
+                since = self._now
+            elif (seconds := self._now.time - since.time) > patience:
+                if self._now.calls - since.calls < STARVED * usual.call_rate * seconds:
+                    break
+                since = self._now
+            try:
+                yield next(steps)
+            except StopIteration as end:
+                return cast(T, end.value)
+        return None
+
+    def _measure(self) -> Steps[Measurement]:
+        """It begins once the calls that began under the last limit have ended."""
         yield from self._wait_for(self.limit, 0)
         start = self._now
         yield from self._wait_for(MEASURED_CALLS * self.limit, SHORTEST_MEASUREMENT_SECONDS)
-        in_calls = self._now.call_seconds - start.call_seconds
-        if self._now.failed_seconds - start.failed_seconds > MOSTLY_FAILING * in_calls:
-            return 0  # Or heartbeats, which queue behind the failing calls, would draw threads.
-        return (self._now.frames - start.frames) / (self._now.time - start.time)
+        now, seconds = self._now, self._now.time - start.time
+        frames, in_calls = now.frames - start.frames, now.call_seconds - start.call_seconds
+        if now.failed_seconds - start.failed_seconds > MOSTLY_FAILING * in_calls:
+            frames = 0  # Or heartbeats, which queue behind the failing calls, would draw threads.
+        calls = now.calls - start.calls
+        return Measurement(frames / seconds, calls / seconds, in_calls / seconds)
 
     def _wait_for(self, calls: int, seconds: float) -> Steps[None]:
         start = self._now

@@ -3,6 +3,7 @@
 import heapq
 import itertools
 import math
+from collections import deque
 
 import pytest
 
@@ -200,6 +201,57 @@ def test_trying_fewer_threads_than_have_hung_does_not_stall_the_rest():
     pool.hanging = 500
     pool.run(30)
     assert pool.run(30) > 0.9 * 100 / 0.02
+
+
+class MixedPool:
+    """Each device has one frame in flight, and its calls take a time of its own."""
+
+    def __init__(self, devices):
+        self._waiting = deque((0, seconds) for seconds in devices)
+        self._running = []
+        self._time = self._calls = self._call_seconds = 0
+        self._sizer = PoolSizer(64, 1024, 64, self._sample())
+
+    def add(self, seconds):
+        self._waiting.append((self._time, seconds))
+
+    def run(self, seconds):
+        """Returns the longest that a frame waited for a thread."""
+        end, longest = self._time + seconds, 0
+        while self._time < end:
+            self._time += 0.01
+            while self._running and self._running[0][0] <= self._time:
+                _, took = heapq.heappop(self._running)
+                self._calls += 1
+                self._call_seconds += took
+                self.add(took)
+            while self._waiting and len(self._running) < self._sizer.limit:
+                _, takes = self._waiting.popleft()
+                heapq.heappush(self._running, (self._time + takes, takes))
+            if self._waiting:
+                longest = max(longest, self._time - self._waiting[0][0])
+            self._sizer.update(self._sample())
+        return longest
+
+    def _sample(self):
+        totals = self._calls, self._call_seconds, 0, self._calls
+        return PoolSample(self._time, *totals, len(self._waiting), len(self._running))
+
+
+@pytest.mark.parametrize("slow_seconds", [1, 5])
+def test_a_slow_device_beside_hung_ones_does_not_cost_the_rest_their_threads(slow_seconds):
+    pool = MixedPool([math.inf] * 64 + [0.02] * 5 + [slow_seconds])
+    pool.run(1)
+    assert pool.run(60) < pool_sizer.STALL_SECONDS
+
+
+def test_a_trial_ends_at_once_if_slow_calls_are_left_with_all_the_threads():
+    pool = MixedPool([0.05] * 20)
+    for _ in range(100):
+        pool.add(30)
+        pool.run(0.3)
+    pool.run(30)
+    assert pool.run(120) < 1
 
 
 def block(server, count):
