@@ -6,7 +6,7 @@ while they take most of the time it is zero. So a database that is down draws no
 """
 
 from collections.abc import Generator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar, cast
 
 # A trial's change, as a share of the limit. It grows while the rate keeps up with the threads.
@@ -25,7 +25,8 @@ STARVED = 0.5  # Such a trial ends at once if calls end at under this share of t
 STALL_SECONDS = 0.25
 SPARE_THREADS = 8
 # Spare threads may answer a few heartbeats before they hang too. So each stall doubles the wait for
-# the next ones, unless so long has passed since the last stall, or so many frames have.
+# the next ones, unless so long has passed since the last stall, or so many frames have, without
+# most of the time going to failures.
 RECOVERED_SECONDS, RECOVERED_FRAMES = 10.0, 1000
 
 BUSY_SAMPLE_SECONDS, QUIET_SAMPLE_SECONDS = 0.003, 0.05
@@ -46,6 +47,10 @@ class PoolSample:
     waiting: int  # Turns that have no thread.
     threads: int
 
+    def mostly_failed_since(self, start: "PoolSample") -> bool:
+        in_calls = self.call_seconds - start.call_seconds
+        return self.failed_seconds - start.failed_seconds > MOSTLY_FAILING * in_calls
+
 
 @dataclass(frozen=True)
 class Measurement:
@@ -60,7 +65,7 @@ class PoolSizer:
         self._now = self._last_call = first
         self._progress_at = first.time  # When a call last ended, or no turn had to wait.
         self._stall_seconds = STALL_SECONDS
-        self._frames_at_stall = -1
+        self._last_spares = replace(first, frames=-1)  # So that the first stall gets some.
         self._stalled_at = self._may_add_spares_at = first.time
         self._wait_for_spares = STALL_SECONDS
         self._trials = self._try_for_ever()
@@ -89,18 +94,20 @@ class PoolSizer:
 
     def _add_spares(self) -> None:
         now = self._now
-        frames = now.frames - self._frames_at_stall
-        if now.time - self._stalled_at > RECOVERED_SECONDS or frames > RECOVERED_FRAMES:
-            self._may_add_spares_at, self._wait_for_spares = now.time, STALL_SECONDS
-        self._stalled_at = now.time
+        frames = now.frames - self._last_spares.frames
+        if frames > RECOVERED_FRAMES and not now.mostly_failed_since(self._last_spares):
+            self._note_recovery()
         # If the last threads that were added finished nothing, more would only hang too.
         if frames > 0 and now.time >= self._may_add_spares_at:
-            self._frames_at_stall = now.frames
+            self._last_spares = now
             self._wait_for_spares *= 2
             self._may_add_spares_at = now.time + self._wait_for_spares
             # A trial may have lowered the limit below the number of threads that hang.
             self.limit = min(max(self.limit, now.threads) + SPARE_THREADS, self.most)
             self._start_again()
+
+    def _note_recovery(self) -> None:
+        self._may_add_spares_at, self._wait_for_spares = self._now.time, STALL_SECONDS
 
     def _start_again(self) -> None:
         self._progress_at, self._trials = self._now.time, self._try_for_ever()
@@ -114,6 +121,12 @@ class PoolSizer:
             self._last_call = now
         if calls or not self._is_full:
             self._progress_at = now.time
+        elif now.time - self._progress_at > STALL_SECONDS:
+            if now.time - self._stalled_at > RECOVERED_SECONDS:
+                self._note_recovery()
+            # Calls that time out are silent for longer than a recovery takes, and are none.
+            if self._is_stalled or now.mostly_failed_since(self._last_spares):
+                self._stalled_at = now.time
 
     @property
     def _is_stalled(self) -> bool:
@@ -201,7 +214,7 @@ class PoolSizer:
         yield from self._wait_for(MEASURED_CALLS * self.limit, SHORTEST_MEASUREMENT_SECONDS)
         now, seconds = self._now, self._now.time - start.time
         frames, in_calls = now.frames - start.frames, now.call_seconds - start.call_seconds
-        if now.failed_seconds - start.failed_seconds > MOSTLY_FAILING * in_calls:
+        if now.mostly_failed_since(start):
             frames = 0  # Or heartbeats, which queue behind the failing calls, would draw threads.
         calls = now.calls - start.calls
         return Measurement(frames / seconds, calls / seconds, in_calls / seconds)

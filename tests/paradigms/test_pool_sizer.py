@@ -156,6 +156,14 @@ def test_heartbeats_between_calls_that_hang_draw_few_threads(timeout):
     assert max(pool.limits) <= 160
 
 
+@pytest.mark.parametrize(("timeout", "heartbeats"), [(5, 10), (5, 50), (15, 10), (30, 10)])
+def test_many_heartbeats_between_calls_that_time_out_are_no_recovery(timeout, heartbeats):
+    pool = Pool(1000, timeout)
+    pool.fails_every, pool.heartbeats = 1, heartbeats
+    pool.run(300)
+    assert max(pool.limits) <= 160
+
+
 @pytest.mark.parametrize(
     ("calm_seconds", "calm_frames", "has_recovered"),
     [(1, 10, False), (11, 10, True), (1, 2000, True)],
