@@ -21,6 +21,9 @@ SHORTEST_MEASUREMENT_SECONDS = 0.05
 SHORTEST_REST_SECONDS, LONGEST_REST_SECONDS = 1.0, 16.0  # After a trial that changed nothing.
 SHRINKING_SHARE = 0.1  # Of the time. Trying fewer threads costs rate if they were needed.
 STARVED = 0.5  # Such a trial ends at once if calls end at under this share of their usual rate.
+# After that or a stall, threads whose calls do not end count as hung for so long. Otherwise they
+# may only be losing the race for a connection, and would end if there were fewer.
+HUNG_SECONDS = 300.0
 
 STALL_SECONDS = 0.25
 SPARE_THREADS = 8
@@ -68,6 +71,7 @@ class PoolSizer:
         self._last_spares = replace(first, frames=-1)  # So that the first stall gets some.
         self._stalled_at = self._may_add_spares_at = first.time
         self._wait_for_spares = STALL_SECONDS
+        self._has_hung_until = first.time
         self._trials = self._try_for_ever()
 
     @property
@@ -94,6 +98,7 @@ class PoolSizer:
 
     def _add_spares(self) -> None:
         now = self._now
+        self._has_hung_until = now.time + HUNG_SECONDS
         frames = now.frames - self._last_spares.frames
         if frames > RECOVERED_FRAMES and not now.mostly_failed_since(self._last_spares):
             self._note_recovery()
@@ -177,8 +182,10 @@ class PoolSizer:
             return False
         usual = last = yield from self._measure()
         while True:
-            # Only working threads can end, so a share of the whole limit could take them all.
-            old, working = self.limit, min(last.working, self.limit)
+            old = working = self.limit
+            if self._now.time < self._has_hung_until:
+                # Only working threads can end, so a share of the whole limit could take them all.
+                working = min(round(last.working), old)
             count = int(min(working * FIRST_STEP, working - SPARE_THREADS, old - self.least))
             if count <= 0:
                 break
@@ -205,6 +212,7 @@ class PoolSizer:
                 yield next(steps)
             except StopIteration as end:
                 return cast(T, end.value)
+        self._has_hung_until = self._now.time + HUNG_SECONDS
         return None
 
     def _measure(self) -> Steps[Measurement]:

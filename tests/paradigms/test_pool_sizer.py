@@ -22,6 +22,7 @@ class Pool:
         self.fails_every = math.inf  # One call in so many.
         self.heartbeats = 0  # Before each call. They take no time, and never fail.
         self.hanging = 0  # So many of the next calls never return.
+        self.is_fair = True  # Or the newest call gets a connection, as with a Semaphore.
         self.limits = []
         self._waiting, self._hung = devices, 0
         self._queued, self._running = [], []  # For a connection, and with one.
@@ -71,7 +72,8 @@ class Pool:
             else:
                 self._queued.append(self._time)
         while self._queued and len(self._running) < self.connections:
-            heapq.heappush(self._running, (self._time + self.seconds, self._queued.pop(0)))
+            began = self._queued.pop(0 if self.is_fair else -1)
+            heapq.heappush(self._running, (self._time + self.seconds, began))
 
     def _sample(self):
         totals = self._calls + self._beats, self._call_seconds, self._failed, self.frames
@@ -117,11 +119,12 @@ def test_it_finds_the_size_of_a_larger_database():
     assert max(pool.limits) < 320
 
 
-def test_it_shrinks_when_the_threads_no_longer_help():
+@pytest.mark.parametrize("is_fair", [True, False])
+def test_it_shrinks_when_the_threads_no_longer_help(is_fair):
     pool = Pool(500, 0.05)
     pool.run(3)
     assert max(pool.limits) == 500
-    pool.connections = 40
+    pool.connections, pool.is_fair = 40, is_fair
     pool.run(25)
     assert min(pool.limits) == 64
 
