@@ -3,6 +3,7 @@
 import heapq
 import itertools
 import math
+from collections import deque
 
 import pytest
 
@@ -21,6 +22,7 @@ class Pool:
         self.fails_every = math.inf  # One call in so many.
         self.heartbeats = 0  # Before each call. They take no time, and never fail.
         self.hanging = 0  # So many of the next calls never return.
+        self.is_fair = True  # Or the newest call gets a connection, as with a Semaphore.
         self.limits = []
         self._waiting, self._hung = devices, 0
         self._queued, self._running = [], []  # For a connection, and with one.
@@ -70,7 +72,8 @@ class Pool:
             else:
                 self._queued.append(self._time)
         while self._queued and len(self._running) < self.connections:
-            heapq.heappush(self._running, (self._time + self.seconds, self._queued.pop(0)))
+            began = self._queued.pop(0 if self.is_fair else -1)
+            heapq.heappush(self._running, (self._time + self.seconds, began))
 
     def _sample(self):
         totals = self._calls + self._beats, self._call_seconds, self._failed, self.frames
@@ -116,11 +119,12 @@ def test_it_finds_the_size_of_a_larger_database():
     assert max(pool.limits) < 320
 
 
-def test_it_shrinks_when_the_threads_no_longer_help():
+@pytest.mark.parametrize("is_fair", [True, False])
+def test_it_shrinks_when_the_threads_no_longer_help(is_fair):
     pool = Pool(500, 0.05)
     pool.run(3)
     assert max(pool.limits) == 500
-    pool.connections = 40
+    pool.connections, pool.is_fair = 40, is_fair
     pool.run(25)
     assert min(pool.limits) == 64
 
@@ -152,6 +156,14 @@ def test_heartbeats_between_calls_that_hang_draw_few_threads(timeout):
     pool = Pool(1000, timeout)
     pool.fails_every = pool.heartbeats = 1
     pool.run(600)
+    assert max(pool.limits) <= 160
+
+
+@pytest.mark.parametrize(("timeout", "heartbeats"), [(5, 10), (5, 50), (15, 10), (30, 10)])
+def test_many_heartbeats_between_calls_that_time_out_are_no_recovery(timeout, heartbeats):
+    pool = Pool(1000, timeout)
+    pool.fails_every, pool.heartbeats = 1, heartbeats
+    pool.run(300)
     assert max(pool.limits) <= 160
 
 
@@ -200,6 +212,57 @@ def test_trying_fewer_threads_than_have_hung_does_not_stall_the_rest():
     pool.hanging = 500
     pool.run(30)
     assert pool.run(30) > 0.9 * 100 / 0.02
+
+
+class MixedPool:
+    """Each device has one frame in flight, and its calls take a time of its own."""
+
+    def __init__(self, devices):
+        self._waiting = deque((0, seconds) for seconds in devices)
+        self._running = []
+        self._time = self._calls = self._call_seconds = 0
+        self._sizer = PoolSizer(64, 1024, 64, self._sample())
+
+    def add(self, seconds):
+        self._waiting.append((self._time, seconds))
+
+    def run(self, seconds):
+        """Returns the longest that a frame waited for a thread."""
+        end, longest = self._time + seconds, 0
+        while self._time < end:
+            self._time += 0.01
+            while self._running and self._running[0][0] <= self._time:
+                _, took = heapq.heappop(self._running)
+                self._calls += 1
+                self._call_seconds += took
+                self.add(took)
+            while self._waiting and len(self._running) < self._sizer.limit:
+                _, takes = self._waiting.popleft()
+                heapq.heappush(self._running, (self._time + takes, takes))
+            if self._waiting:
+                longest = max(longest, self._time - self._waiting[0][0])
+            self._sizer.update(self._sample())
+        return longest
+
+    def _sample(self):
+        totals = self._calls, self._call_seconds, 0, self._calls
+        return PoolSample(self._time, *totals, len(self._waiting), len(self._running))
+
+
+@pytest.mark.parametrize("slow_seconds", [1, 5])
+def test_a_slow_device_beside_hung_ones_does_not_cost_the_rest_their_threads(slow_seconds):
+    pool = MixedPool([math.inf] * 64 + [0.02] * 5 + [slow_seconds])
+    pool.run(1)
+    assert pool.run(60) < pool_sizer.STALL_SECONDS
+
+
+def test_a_trial_ends_at_once_if_slow_calls_are_left_with_all_the_threads():
+    pool = MixedPool([0.05] * 20)
+    for _ in range(100):
+        pool.add(30)
+        pool.run(0.3)
+    pool.run(30)
+    assert pool.run(120) < 1
 
 
 def block(server, count):
