@@ -30,7 +30,7 @@ SPARE_THREADS = 8
 # Spare threads may answer a few heartbeats before they hang too. So each stall doubles the wait for
 # the next ones, unless so long has passed since the last stall, or so many frames have, without
 # most of the time going to failures.
-RECOVERED_SECONDS, RECOVERED_FRAMES = 10.0, 1000
+RECOVERED_SECONDS, RECOVERED_FRAMES = 2.0, 1000
 
 BUSY_SAMPLE_SECONDS, QUIET_SAMPLE_SECONDS = 0.003, 0.05
 LONGEST_GAP_SECONDS = 1.0  # Between the samples of one trial.

@@ -169,7 +169,7 @@ def test_many_heartbeats_between_calls_that_time_out_are_no_recovery(timeout, he
 
 @pytest.mark.parametrize(
     ("calm_seconds", "calm_frames", "has_recovered"),
-    [(1, 10, False), (11, 10, True), (1, 2000, True)],
+    [(1, 10, False), (3, 10, True), (1, 2000, True)],
 )
 def test_only_a_stall_after_a_recovery_gets_its_threads_at_once(
     calm_seconds, calm_frames, has_recovered
@@ -263,6 +263,13 @@ def test_a_trial_ends_at_once_if_slow_calls_are_left_with_all_the_threads():
         pool.run(0.3)
     pool.run(30)
     assert pool.run(120) < 1
+
+
+def test_handlers_that_hang_one_by_one_never_stall_the_rest_for_long():
+    pool = MixedPool([0.1] * 3)
+    for _ in range(200):
+        pool.add(math.inf)
+        assert pool.run(1) < 1
 
 
 def block(server, count):
