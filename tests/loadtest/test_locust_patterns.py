@@ -17,6 +17,8 @@ from support.waiting import eventually
 
 pytestmark = pytest.mark.slow
 
+CLUSTER_SECONDS = 40  # A master and its workers each import locust, on cores that tests share.
+
 OWN_FRAMER = """
 import os, ssl
 from bucketwheel.clients import Login
@@ -83,7 +85,7 @@ def test_processes_load_the_collector_over_tls_with_every_kind(serve, tls_settin
         return len(readings) == 10 and max(readings.values()) >= 50
 
     with locust(tmp_path, LOCUSTFILE, server.server.port, *flags):
-        eventually(all_have_sent)
+        eventually(all_have_sent, CLUSTER_SECONDS)
     assert server.statistics().errors == 0
 
 
@@ -118,7 +120,7 @@ def test_a_master_and_two_workers_with_another_framer_and_tls(serve, tls_setting
         master = start("--master", "--expect-workers", 2, "-u", 6, *flags)
         joining = "--worker", "--master-host", "127.0.0.1", "--master-port", port
         workers = [start(*joining) for _ in range(2)]
-        eventually(has_run)
+        eventually(has_run, CLUSTER_SECONDS)
         counts = stop_and_count(master)
 
     assert {process for _, process, _, _ in seen} == {worker.pid for worker in workers}

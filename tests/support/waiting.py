@@ -9,9 +9,9 @@ PATIENCE = 15.0
 GLANCE = 0.02
 
 
-def eventually(condition):
+def eventually(condition, patience=PATIENCE):
     """Return the first true value of condition()."""
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + patience
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.001)
