@@ -22,7 +22,7 @@ def stored():
 
 
 def test_a_backlog_is_stored_in_batches(app, serve):
-    server = serve(app, strategy="min-cost")
+    server = serve(app, strategy="min-cost", max_wait=60)  # So that slowness splits no batch.
     peer = server.log_in("freezer-7")
     peer.send_lines(*[b"%d %d" % (number, -3 if number % 2 else -20) for number in range(600)])
     assert peer.read_lines(600) == [b"OK"] * 600
