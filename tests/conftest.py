@@ -2,6 +2,8 @@
 
 import contextlib
 import gc
+import logging
+import warnings
 
 import pytest
 from hypothesis import settings
@@ -10,6 +12,17 @@ pytest.register_assert_rewrite("support")
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
+
+
+def warn_of_garbage(record):
+    """asyncio logs these as a future is collected, which may be in a later test's log."""
+    message = record.getMessage()
+    if is_garbage := "was never retrieved" in message or "was destroyed but" in message:
+        warnings.warn(f"from this or an earlier test: {message}", stacklevel=1)
+    return not is_garbage
+
+
+logging.getLogger("asyncio").addFilter(warn_of_garbage)
 
 
 def pytest_collection_finish():
