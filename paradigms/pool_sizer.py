@@ -191,15 +191,16 @@ class PoolSizer:
                 break
             self.limit -= count
             lowest_rate = usual.rate * (1 - NOISE * count / working / FIRST_STEP)
-            trial = yield from self._unless_starved(self._measure(), usual)
+            trial = yield from self._measure_unless_starved(usual)
             if trial is None or trial.rate < lowest_rate:
                 self.limit = old
                 break
             last = trial
         return self.limit < before
 
-    def _unless_starved(self, steps: Steps[T], usual: Measurement) -> Steps[T | None]:
-        """Give up if slow calls are left with all the threads: `steps` would then take minutes."""
+    def _measure_unless_starved(self, usual: Measurement) -> Steps[Measurement | None]:
+        """Give up if slow calls are left with all the threads: it would then take minutes."""
+        steps = self._measure()
         since, patience = self._now, max(STALL_SECONDS, 2 * usual.working / usual.call_rate)
         while not self._is_stalled:
             if not self._is_full:
@@ -211,7 +212,7 @@ class PoolSizer:
             try:
                 yield next(steps)
             except StopIteration as end:
-                return cast(T, end.value)
+                return cast(Measurement, end.value)
         self._has_hung_until = self._now.time + HUNG_SECONDS
         return None
 

@@ -9,9 +9,9 @@ WILDCARD = re.compile(r"[*?[]")
 
 
 @lru_cache(64)
-def id_matcher(glob: str | None) -> Callable[[str], bool]:
-    """An id always matches itself, even if it has a wildcard. None matches all."""
-    match = re.compile(translate("*" if glob is None else glob)).match
+def id_matcher(glob: str) -> Callable[[str], bool]:
+    """An id always matches itself, even if it has a wildcard."""
+    match = re.compile(translate(glob)).match
     return lambda id: id == glob or match(id) is not None
 
 

@@ -3,10 +3,7 @@
 from aiohttp import web
 
 from bucketwheel.server.admin.backend import AdminBackend
-from bucketwheel.server.admin.exchange import (
-    id_in,
-    json_answer,
-)
+from bucketwheel.server.admin.exchange import id_in, json_answer
 
 
 class KnownRoutes:

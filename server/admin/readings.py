@@ -11,10 +11,7 @@ from aiohttp import web
 
 from bucketwheel.clients.admin import Json
 from bucketwheel.server.admin.backend import AdminBackend
-from bucketwheel.server.admin.exchange import (
-    id_in,
-    whole_number_in,
-)
+from bucketwheel.server.admin.exchange import id_in, whole_number_in
 from bucketwheel.server.admin.http import dispensable
 from bucketwheel.server.errors import RequestError
 from bucketwheel.server.logs import log

@@ -10,11 +10,7 @@ from bucketwheel.clients.admin import Json
 from bucketwheel.clients.traces import ASYNC_HOOKS
 from bucketwheel.fastcore.clock import now_ns
 from bucketwheel.server.admin.backend import AdminBackend
-from bucketwheel.server.admin.exchange import (
-    LONGEST_WATCH_SECONDS,
-    number_in,
-    write_array,
-)
+from bucketwheel.server.admin.exchange import LONGEST_WATCH_SECONDS, number_in, write_array
 from bucketwheel.server.admin.http import dispensable
 from bucketwheel.server.admin.trace_parts import PartHeader, Row, TracePart
 from bucketwheel.server.errors import RequestError

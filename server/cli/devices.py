@@ -11,7 +11,6 @@ from bucketwheel.clients.flag_types import Switch, Time
 from bucketwheel.clients.text import counted, duration, local_time, printable
 from bucketwheel.server.cli.figures import print_table
 from bucketwheel.server.cli.remote import NEARBY, Target, reaching
-from bucketwheel.server.globs import literal_prefix
 from bucketwheel.server.known.records import DeviceQuery, sorted_devices
 from bucketwheel.server.readings.formats import csv_cell, iso_time
 
@@ -82,7 +81,7 @@ def devices(
             try:
                 return server.device(glob)
             except Refused as error:
-                if isinstance(error, Partial) or literal_prefix(glob) == glob:
+                if isinstance(error, Partial) or DeviceQuery(match=glob).is_one_id:
                     raise
         state: Literal["online", "offline"] = "online" if online else "offline"
         return server.devices(

@@ -57,7 +57,7 @@ class Selector:
     def __init__(self, devices: str | None, peer: str | None) -> None:
         """Raises RequestError."""
         self.devices = devices
-        self._matches = id_matcher(devices or None)
+        self._matches = id_matcher(devices or "*")
         self._port = None
         if peer and (address := re.fullmatch(r"(?:\[(.+)\]|([^:]+)):(\d{1,5})", peer)):
             peer, self._port = address[1] or address[2], int(address[3])

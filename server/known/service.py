@@ -9,10 +9,11 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
-from bucketwheel.paradigms.os_threads import NamedThread
+from bucketwheel.paradigms.os_threads import running_thread
 from bucketwheel.server.devices.device import Device
 from bucketwheel.server.devices.handlers import Handlers
 from bucketwheel.server.devices.registry import DeviceObserver, Registry
@@ -98,17 +99,12 @@ class KnownDevices:
         if not self.is_stored:
             yield
             return
-        threads = [NamedThread("known-devices", self._keep_writing, is_elsewhere)]
-        if self._needs_seeding:
-            threads.append(NamedThread("known-seeding", self._seed))
-        for thread in threads:
-            thread.start()
-        try:
+        running = partial(running_thread, is_stopping=self._stopping, join_seconds=JOIN_SECONDS)
+        with (
+            running("known-devices", lambda: self._keep_writing(is_elsewhere)),
+            running("known-seeding", self._seed) if self._needs_seeding else nullcontext(),
+        ):
             yield
-        finally:
-            self._stopping.set()
-            for thread in threads:
-                thread.join(JOIN_SECONDS)
 
     # Questions
 

@@ -37,7 +37,7 @@ class Selection:
 
     @cached_property
     def matches_glob(self) -> Callable[[str], bool]:
-        return cache(id_matcher(self.devices or None))
+        return cache(id_matcher(self.devices or "*"))
 
 
 class Search(ABC):
